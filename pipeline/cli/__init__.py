@@ -1,0 +1,58 @@
+"""The `earshot` command. Modules here only parse and print, and import anything slow inside their commands."""
+
+import importlib.util
+import logging
+import sys
+
+import typer
+
+from pipeline.cli.terminal import printable, stderr
+from policy_state.errors import EarshotError
+
+# Each command is the function of its own name in one of these modules, in the order that --help lists them.
+COMMANDS = {
+    "demo": ["demo"],
+    "files": ["inspect", "convert"],
+    "models": ["train", "preview"],
+    "replay": ["replay"],
+    "compare": ["compare"],
+    "policies": ["policies", "simulate"],
+    "study": ["init", "check"],
+    "live": ["up", "capture", "run", "archive"],
+    "results": ["status", "report", "why", "export"],
+    "steering": ["steer", "forget"],
+}
+_TAKING_BEAM_OPTIONS = {"replay", "run", "up"}
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Focused real-time capture from social media: learn which k accounts to listen to.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(lambda: None)
+    for module_name, names in COMMANDS.items():
+        if importlib.util.find_spec(f"{__name__}.{module_name}") is None:  # UNTIL ALL EXIST
+            continue
+        module = importlib.import_module(f"{__name__}.{module_name}")
+        for name in names:
+            lenient = name in _TAKING_BEAM_OPTIONS
+            settings = {"allow_extra_args": lenient, "ignore_unknown_options": lenient}
+            if hasattr(module, name):  # UNTIL ALL EXIST
+                app.command(name, context_settings=settings)(getattr(module, name))
+    return app
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
+    for package in ("pipeline", "transforms"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("kafka").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
+    try:
+        build_app()(prog_name="earshot")
+    except (EarshotError, OSError) as error:
+        stderr.print(f"Error: {printable(str(error), keep_lines=True)}", soft_wrap=True)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Sources of posts, and the loop that writes them to Kafka and seals each window."""

@@ -1,0 +1,92 @@
+"""What a platform must provide to be captured. All times are microseconds since the epoch.
+
+A source reports events in order of time, on one clock: the platform's or this machine's, never a time that a
+poster typed. An event's time also says "everything before this has been reported", which is what closes windows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+
+class Payload(NamedTuple):
+    """One record, unchanged. It is kept if one of `accounts` is followed or sampled, or if there are none."""
+
+    time: int
+    raw: bytes
+    accounts: tuple[str, ...] = ()  # its author, then any target; empty for notices and what would not parse
+    text: str | None = None  # the original's text, for a repost that carries none
+
+
+class Watching(NamedTuple):
+    """From `time` on, these accounts are really being delivered. This ends any interruption."""
+
+    time: int
+    accounts: frozenset[str]
+
+
+class Interrupted(NamedTuple):
+    """From `time` until the next `Watching`, nobody is being heard."""
+
+    time: int
+    cause: str
+
+
+class Tick(NamedTuple):
+    """Nothing happened up to `time`."""
+
+    time: int
+
+
+class Finished(NamedTuple):
+    """The source has no more to give."""
+
+    time: int
+
+
+Event = Payload | Watching | Interrupted | Tick | Finished
+
+
+class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
+    """Base of each source's `[source]` table in the study file. It never holds a secret, only where to find one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """What a source may need to know of its study."""
+
+    study: str
+    k: int
+    window_seconds: int
+    run: str  # the run directory; a source may keep its own small files under connector/
+    folder: str  # of the study file, which relative paths start from
+    resume_at: int | None  # the end of the last sealed window, after a restart
+
+
+class Source(ABC):
+    """Used from one thread. Failures that waiting may mend are `Interrupted` events; others raise `EarshotError`."""
+
+    sees_everyone = False  # reports unfollowed accounts too, which sampling and `discover = "active"` need
+    lock_step = False  # wait for each window's follow set before going on; only a recording can
+
+    @abstractmethod
+    def poll(self, timeout: float) -> Sequence[Event]:
+        """The next events, waiting at most about `timeout` seconds. With nothing to report, a `Tick`."""
+
+    @abstractmethod
+    def follow(self, accounts: frozenset[str]) -> None:
+        """Ask for a new set, which may be empty. A `Watching` event tells when, and how far, it took effect."""
+
+    def resolve(self, names: Sequence[str]) -> list[str]:
+        """The stable ids of accounts as a person would type them. Works before the first `poll`."""
+        return list(names)
+
+    def check(self) -> list[str]:
+        """Try the source and its credentials without capturing, and return what a user should be warned of."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Release connections."""

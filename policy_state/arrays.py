@@ -1,0 +1,22 @@
+"""Names for the array types that pass between modules."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Hashes = NDArray[np.uint64]
+Rows = Ints  # positions in the account table
+
+
+def no_rows() -> Rows:
+    return np.empty(0, np.int64)
+
+
+def no_floats() -> Floats:
+    return np.empty(0)
+
+
+def no_hashes() -> Hashes:
+    return np.empty(0, np.uint64)

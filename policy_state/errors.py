@@ -1,0 +1,5 @@
+"""The one exception that means "the user can mend this"."""
+
+
+class EarshotError(Exception):
+    """A mistake in input, settings or surroundings. The message names the cause and the mend."""

@@ -1,0 +1,34 @@
+"""The stored form of state: NumPy arrays and a JSON header in one .npz archive. Nothing is pickled."""
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policy_state.errors import EarshotError
+
+FORMAT_VERSION = 1
+
+
+def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    encoded = json.dumps({"format_version": FORMAT_VERSION, **header}).encode()
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, header=np.frombuffer(encoded, np.uint8), **arrays)
+    return buffer.getvalue()
+
+
+def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays.pop("header").tobytes())
+    except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
+        raise EarshotError(f"The stored policy state is damaged ({error}).") from None
+    version = header.pop("format_version")
+    if version > FORMAT_VERSION:
+        raise EarshotError(f"The stored policy state has format {version}. Upgrade Earshot to open it.")
+    return header, arrays

@@ -1,0 +1,1 @@
+"""Plain functions over blocks of posts. Their Beam wrappers, the public part, are in `transforms.beam`."""
