@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from pipeline.cli.flags import with_flags
 from pipeline.cli.terminal import printable, stderr
 from policy_state.errors import EarshotError
 
@@ -42,7 +43,7 @@ def build_app() -> typer.Typer:
             lenient = name in _TAKING_BEAM_OPTIONS
             settings = {"allow_extra_args": lenient, "ignore_unknown_options": lenient}
             if hasattr(module, name):  # UNTIL ALL EXIST
-                app.command(name, context_settings=settings)(getattr(module, name))
+                app.command(name, context_settings=settings)(with_flags(getattr(module, name)))
     return app
 
 
