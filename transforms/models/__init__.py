@@ -1,0 +1,1 @@
+"""What `earshot train` makes: a classifier and a context model, stored as plain data."""

@@ -1,0 +1,1 @@
+"""Cleaning and tokenising the text of messages."""

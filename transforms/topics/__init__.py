@@ -1,0 +1,1 @@
+"""The ways to say what is on topic, behind the one interface in `topic.py`."""
