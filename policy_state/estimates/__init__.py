@@ -1,0 +1,1 @@
+"""What policies remember about accounts, and the mathematics that several of them share."""

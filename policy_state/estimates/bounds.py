@@ -1,0 +1,16 @@
+"""The ranges that policies' parameters may take. All are finite, so that no score can be NaN."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
+Positive = Annotated[float, Meta(ge=1e-6, le=1e6)]
+Risk = Annotated[float, Meta(ge=1e-12, lt=1)]
+Windows = Annotated[int, Meta(ge=1, le=10**9)]
+
+RewardBound = Annotated[Positive, Meta(description="The largest possible reward.")]
+Delta = Annotated[Risk, Meta(description="The chance allowed for the confidence bound to fail.")]
+NoiseVariance = Annotated[Positive, Meta(description="The variance of a reward about its mean.")]
+Ridge = Annotated[Positive, Meta(description="The ridge penalty on the weights (lambda).")]
+WeightBound = Annotated[Positive, Meta(description="A bound on the length of the true weight vector.")]

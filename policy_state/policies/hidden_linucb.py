@@ -1,0 +1,124 @@
+"""HiddenLinUCB (Gisselbrecht's thesis, chapter 7): linear UCB when most contexts are never seen.
+
+The model: a reward is x'beta plus noise, an account's contexts x are N(profile, I/tau), its profile is N(0, I/tau),
+tau is Gamma(a0, b0) and beta is N(0, I). The context of a play that had none is latent, and mean-field variational
+inference fills it in. Its posterior mean is affine in the reward, so the count, sum and sum of squares of an
+account's rewards stand in exactly for all its latent vectors.
+"""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+from scipy.special import chdtri, ndtri
+
+from policy_state.arrays import Bools, Floats, Rows
+from policy_state.estimates.bounds import Delta, NoiseVariance, Positive, Risk, WeightBound, Windows
+from policy_state.estimates.ellipsoid import Ellipsoid
+from policy_state.estimates.recent import RecentPlays
+from policy_state.feedback import Feedback
+from policy_state.policy import Parameters, PerAccount, Setup
+
+
+class HiddenLinUcb(RecentPlays):
+    """Linear UCB that infers the contexts it could not see."""
+
+    name = "hidden-linucb"
+    needs_contexts = True
+
+    class Params(Parameters, frozen=True):
+        a0: Annotated[Positive, Meta(description="The shape of the prior on a context's precision.")] = 10.0
+        b0: Annotated[Positive, Meta(description="The rate of that prior.")] = 1.0
+        history: Annotated[Windows, Meta(description="For how many windows a play without a context counts.")] = 10
+        noise: NoiseVariance = 1.0
+        weight_bound: WeightBound = 1.0
+        delta: Delta = 0.05
+        delta1: Annotated[Risk, Meta(description="The same for the weights, when the context is hidden.")] = 0.025
+        delta2: Annotated[Risk, Meta(description="The same for the profile, when the context is hidden.")] = 0.025
+
+    seen_counts = PerAccount()
+    seen_sums = PerAccount(shape=lambda policy: (policy.setup.dimensions,))
+    seen_squares = PerAccount()
+    # Scoring reads every profile in every window, and single precision halves that work.
+    profiles = PerAccount(shape=lambda policy: (policy.setup.dimensions,), dtype=np.float32)
+    tau = PerAccount(lambda policy: policy.params.a0 / policy.params.b0)
+    doubt = PerAccount(lambda policy: math.sqrt(policy.params.b0 / policy.params.a0))  # a profile's deviation
+
+    def __init__(self, params: Any, setup: Setup) -> None:
+        super().__init__(params, setup)
+        d = setup.dimensions
+        # The prior and the plays with a context; `precision` and `moment` add the plays without.
+        self.seen_precision, self.seen_moment = np.eye(d), np.zeros(d)
+        self.precision, self.moment = np.eye(d), np.zeros(d)
+        self._alpha, self._alpha1 = -ndtri(params.delta / 2), -ndtri(params.delta1 / 2)
+        self._alpha2 = params.weight_bound * math.sqrt(chdtri(d, params.delta2))
+
+    def see(self, rows: Rows, contexts: Floats) -> None:
+        super().see(rows, contexts)
+        self.seen_counts[rows] += 1
+        self.seen_sums[rows] += contexts
+        self.seen_squares[rows] += np.vecdot(contexts, contexts)
+
+    def score(self, window: int, rng: np.random.Generator) -> Floats:
+        belief = Ellipsoid(self.precision, self.moment)
+        scores = belief.upper_bounds(self.profiles, self._alpha1)
+        scores += self._alpha2 * self.doubt
+        scores[self.context_rows] = belief.upper_bounds(self.contexts, self._alpha)
+        return scores
+
+    def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
+        contexts, shown = self._contexts_of(feedback.followed)
+        self.seen_precision += contexts.T @ contexts / self.params.noise
+        self.seen_moment += feedback.rewards[shown] @ contexts / self.params.noise
+        expired, _ = self.remember(feedback.followed[~shown], feedback.rewards[~shown], self.params.history)
+        settled = np.zeros(self.size, bool)
+        settled[self.context_rows] = settled[expired] = True
+        settled[self.recent_rows] = False
+        self._settle(np.flatnonzero(settled))
+        self.sweep()
+
+    def sweep(self) -> None:
+        """Update in turn the latent contexts, the weights, and the profiles and taus of accounts with latent ones."""
+        params, d = self.params, self.setup.dimensions
+        rows, owner = np.unique(self.recent_rows, return_inverse=True)
+        hidden, r1, r2 = (np.bincount(owner, self.recent_rewards**power, len(rows)) for power in (0, 1, 2))
+        tau = self.tau[rows]
+
+        # A latent context's precision is E[beta beta']/noise + tau I, so one eigenbasis is diagonal for everyone.
+        # In that basis its mean is reward * slope + offset.
+        belief = Ellipsoid(self.precision, self.moment)
+        spectrum, basis = np.linalg.eigh((belief.covariance + np.outer(belief.weights, belief.weights)) / params.noise)
+        variances = 1 / (spectrum + tau[:, None])
+        slope = variances * (belief.weights @ basis / params.noise)
+        offset = (self.profiles[rows] * tau[:, None]) @ basis * variances
+        sums = r1[:, None] * slope + hidden[:, None] * offset  # of E[x]
+        moments = r2[:, None] * slope + r1[:, None] * offset  # of reward * E[x]
+
+        scatter = slope.T @ moments + offset.T @ sums + np.diag(hidden @ variances)
+        self.precision = self.seen_precision + basis @ scatter @ basis.T / params.noise
+        self.moment = self.seen_moment + basis @ moments.sum(axis=0) / params.noise
+
+        weight = 1 + self.seen_counts[rows] + hidden
+        profiles = (self.seen_sums[rows] + sums @ basis.T) / weight[:, None]
+        squares = np.vecdot(slope, moments) + np.vecdot(offset, sums) + hidden * (variances @ np.ones(d))
+        residual = np.maximum(self.seen_squares[rows] + squares - weight * np.vecdot(profiles, profiles), 0)
+        self._store(rows, profiles, (params.a0 + d * weight / 2) / (params.b0 + (residual + d / tau) / 2), weight)
+
+    def _contexts_of(self, rows: Rows) -> tuple[Floats, Bools]:
+        """The contexts of those rows that have one in this window, and which rows they are."""
+        position = np.full(self.size, -1, np.int32)
+        position[self.context_rows] = np.arange(len(self.context_rows))
+        found = position[rows]
+        return self.contexts[found[found >= 0]], found >= 0
+
+    def _settle(self, rows: Rows) -> None:
+        """Accounts with no latent context need no iteration: the fixed point has a closed form."""
+        counts, sums = self.seen_counts[rows], self.seen_sums[rows]
+        profiles = sums / (1 + counts[:, None])
+        residual = np.maximum(self.seen_squares[rows] - np.vecdot(sums, profiles), 0)
+        tau = (self.params.a0 + self.setup.dimensions * counts / 2) / (self.params.b0 + residual / 2)
+        self._store(rows, profiles, tau, 1 + counts)
+
+    def _store(self, rows: Rows, profiles: Floats, tau: Floats, weight: Floats) -> None:
+        self.profiles[rows], self.tau[rows], self.doubt[rows] = profiles, tau, 1 / np.sqrt(tau * weight)
