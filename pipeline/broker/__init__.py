@@ -1,0 +1,1 @@
+"""Kafka: settings, clients, topics, leases, and a real broker on this machine."""
