@@ -1,0 +1,1 @@
+"""Posts from the files and records that researchers have, recognised from their content."""

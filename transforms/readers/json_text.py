@@ -1,0 +1,148 @@
+"""JSON as collectors leave it: indented, run together, wrapped in pages, cut off, or not quite to the standard."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from transforms.readers.problems import MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LONG, Damaged, Unusable
+
+T = TypeVar("T")
+
+_lenient = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff\x1e\0]*")
+
+
+def decoded(decode: Callable[[bytes], T], raw: bytes) -> T:
+    """Apply a strict, fast decoder; if it refuses the JSON, apply it to a mended copy."""
+    try:
+        try:
+            return decode(raw)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            return decode(_mended(raw))
+    except UnicodeDecodeError:
+        raise Unusable(NOT_UTF8) from None
+    except RecursionError:
+        raise Unusable(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise Unusable(_complaint(error)) from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise Unusable(f"a field is not as its format requires: {error}") from None
+
+
+def _mended(raw: bytes) -> bytes:
+    """Without byte-order marks, NaN, raw control characters, or the half emoji that truncating a text leaves."""
+    value = _lenient.decode(raw.decode().strip("\ufeff\x1e\0, \t\r\n"))
+    return _SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)).encode()
+
+
+def _complaint(error: json.JSONDecodeError) -> str:
+    if error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()):
+        return "the JSON is cut off"
+    return f"it is not valid JSON: {error.msg.removesuffix(' at').lower()}"
+
+
+def values(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes, Unusable | None]]:
+    """Each value outside or directly inside top-level arrays, with its line. An array of any size streams.
+
+    After a broken value, reading resumes at the next line that opens a value and is indented no further.
+    """
+    text = _Text(chunks)
+    while text.skip(_BETWEEN_VALUES):
+        line, problem = text.line, None
+        try:
+            end = text.end_of_value()
+        except Unusable as error:
+            problem, end = error, text.next_opening()
+        yield line, text.take(end).encode(errors="surrogateescape"), problem
+    if text.damage:
+        raise text.damage
+    if text.open_arrays > 0 and not text.broken:
+        raise Damaged("the array is never closed, so the file may be cut off")
+
+
+class _Text:
+    """A window on the text, which grows when a value runs past its edge."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._parts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
+        self._text, self._at, self._indent, self._ended = "", 0, 0, False
+        self.line, self.open_arrays, self.broken = 1, 0, False
+        self.damage: Damaged | None = None
+
+    def _grow(self) -> bool:
+        """Double what lies ahead, so that a long value is scanned only a few times."""
+        parts = [self._text[self._at :]]
+        added = 0
+        try:
+            while not self._ended and added <= len(parts[0]):
+                parts.append(next(self._parts))
+                added += len(parts[-1])
+        except StopIteration:
+            self._ended = True
+        except Damaged as damage:
+            self._ended, self.damage = True, damage
+        if added:
+            self._text, self._at = "".join(parts), 0
+        return added > 0
+
+    def take(self, length: int) -> str:
+        taken = self._text[self._at : self._at + length]
+        self._at += length
+        self.line += taken.count("\n")
+        return taken
+
+    def skip(self, pattern: re.Pattern[str]) -> bool:
+        """Pass over what matches, and say whether anything follows."""
+        while True:
+            match = pattern.match(self._text, self._at)
+            gap = self.take(len(match[0]) if match else 0)
+            self.open_arrays += gap.count("[") - gap.count("]")
+            self._indent = len(gap.rpartition("\n")[2]) if "\n" in gap else self._indent + len(gap)
+            if self._at < len(self._text):
+                return True
+            if not self._grow():
+                return False
+
+    def end_of_value(self) -> int:
+        while True:
+            try:
+                return _lenient.raw_decode(self._text, self._at)[1] - self._at
+            except RecursionError:
+                raise Unusable(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                if len(self._text) - self._at > MAX_RECORD_BYTES:
+                    raise Damaged(f"{TOO_LONG}; save the posts as JSON lines or as one plain array") from None
+                # An error at the window's edge may only mean that the value goes on.
+                at_edge = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if not (at_edge and self._grow()):
+                    raise Unusable(_complaint(error)) from None
+            except ValueError as error:
+                raise Unusable(f"it is not valid JSON: {error}") from None
+
+    def next_opening(self) -> int:
+        self.broken = True
+        opening = re.compile(rf"\n[ \t]{{0,{min(self._indent, 16)}}}[{{\[]")
+        while not (match := opening.search(self._text, self._at)):
+            if len(self._text) - self._at > MAX_RECORD_BYTES:
+                raise Damaged("the JSON is broken here, and nothing after it could be read")
+            if not self._grow():
+                return len(self._text) - self._at
+        return match.start() - self._at
+
+
+def flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> dict[str, Any]:
+    """Nested fields under dotted names, as pandas names them."""
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        if isinstance(value, dict) and depth:
+            flat.update(flattened(value, f"{prefix}{key}.", depth - 1))
+        else:
+            flat[prefix + key] = value
+    return flat

@@ -1,0 +1,25 @@
+"""How reading goes wrong, and the limits that keep it from going on for ever."""
+
+MEGABYTE = 1 << 20
+MAX_RECORD_BYTES = 32 * MEGABYTE  # a page of 500 tweets with every expansion is about 2 MB
+MAX_EXPANSION = 500  # real posts compress 5 to 20 times
+FREE_EXPANSION_BYTES = 128 * MEGABYTE  # below this, any ratio is allowed
+KEPT_CHARACTERS = 10_000  # of a rejected record
+
+TOO_LONG = f"the record is over the limit of {MAX_RECORD_BYTES // MEGABYTE} MB"
+TOO_DEEP = "the JSON is nested too deeply"
+NOT_UTF8 = "the text is not UTF-8; if the file has another encoding, name it, as in --encoding cp1252"
+
+
+class Unusable(Exception):
+    """One record cannot be used. The message is the reason."""
+
+
+class Damaged(Exception):
+    """A file cannot be read past this point. The message is the reason."""
+
+
+def quoted(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,0 +1,139 @@
+"""One JSON record of any known platform, recognised by its fields."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from transforms.posts import Deletion, Loss, Post
+from transforms.readers.json_text import decoded
+from transforms.readers.layout import CANONICAL
+from transforms.readers.platforms import jetstream, mastodon, twitter, x
+from transforms.readers.platforms.common import Item
+from transforms.readers.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
+
+__all__ = ["Unusable", "fields_of", "parse_record", "read_items", "recognise", "unwrapped"]
+
+Fields = Mapping[str, msgspec.Raw]  # an object's top level, its values not yet decoded
+Reader = Callable[[bytes], list[Item]]
+
+fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_elements_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+_PAGE_KEYS = ("statuses", "results", "tweets", "posts", "data", "items", "records", "rows", "messages", "comments")
+_X_TWEET_KEYS = frozenset(
+    ["referenced_tweets", "referenced_posts", "edit_history_tweet_ids", "edit_history_post_ids", "__twarc"]
+)
+_X_RESPONSE_KEYS = frozenset(["includes", "matching_rules", "__twarc"])
+_ERROR_KEYS = frozenset(["errors", "error", "connection_issue"])
+
+
+def parse_record(raw: bytes) -> list[Post | Deletion | Loss]:
+    """What a record holds: nothing if it is well formed but no post. Raises `Unusable` with the reason."""
+    if len(raw) > MAX_RECORD_BYTES:
+        raise Unusable(TOO_LONG)
+    usable = []
+    for item in read_items(raw):
+        if isinstance(item, Unusable):
+            raise item
+        usable.append(item)
+    return usable
+
+
+def read_items(raw: bytes) -> list[Item]:
+    """Like `parse_record`, but a failure is an item, so that one bad post does not cost its page."""
+    try:
+        return decoded(_read, raw) if raw and not raw.isspace() else []
+    except Unusable as problem:
+        return [problem]
+
+
+def _read(raw: bytes) -> list[Item]:
+    try:
+        fields = fields_of(raw)
+    except msgspec.ValidationError:
+        elements = _array(raw)
+    else:
+        if known := recognise(fields):
+            return known[1](raw)
+        if (page := unwrapped(fields)) is None:
+            raise Unusable(f"it is no known kind of post; its fields are {quoted(', '.join(fields))}")
+        elements = page
+    return [item for element in elements for item in read_items(element)]
+
+
+def _array(raw: bytes) -> list[bytes]:
+    try:
+        return [bytes(element) for element in _elements_of(raw)]
+    except msgspec.ValidationError:
+        raise Unusable("it is not a JSON object") from None
+
+
+def recognise(fields: Fields) -> tuple[str, Reader] | None:
+    """The name of a record's format, and the function that reads it."""
+    if "did" in fields and ("time_us" in fields or "seq" in fields):
+        return "jetstream", jetstream.read_event
+    if "$type" in fields and ("payload" in fields or "error" in fields):
+        return "jetstream", jetstream.read_frame
+    if "author" in fields and "time" in fields and "text" in fields:
+        return "canonical", _read_canonical
+    if _opens(fields, "user", b"{") and _is_tweet(fields):
+        return "twitter-v1", twitter.read_tweet
+    if "data" in fields and _is_x_response(fields):
+        return "x-v2", x.read_response
+    if "text" in fields and _is_x_tweet(fields):
+        return "x-v2", x.read_tweet
+    if "content" in fields and "created_at" in fields and _opens(fields, "account", b"{"):
+        return "mastodon", mastodon.read_status
+    if "event" in fields and ("payload" in fields or "stream" in fields):
+        return "mastodon", mastodon.read_frame
+    if len(fields) == 1 and not twitter.NOTICES.isdisjoint(fields):
+        return "twitter-v1", twitter.read_notice
+    if "action" in fields and "id" in fields and "reason" in fields:
+        return "x-v2", x.read_compliance
+    if len(fields) <= 5 and not _ERROR_KEYS.isdisjoint(fields) and "text" not in fields:
+        return "error", x.read_response
+    if _opens(fields, "meta", b"{") and fields.keys() <= {"meta", "__twarc"}:
+        return "x-v2", x.read_response  # a page with no results
+    return None
+
+
+def unwrapped(fields: Fields) -> list[bytes] | None:
+    """The records of a page such as {"statuses": [...]}; None if this is no page."""
+    if "text" in fields or "author" in fields:
+        return None
+    key = next((key for key in _PAGE_KEYS if _opens(fields, key, b"[")), None)
+    if key is None and len(fields) == 1:
+        key = next((key for key in fields if _opens(fields, key, b"[")), None)
+    return None if key is None else _array(bytes(fields[key]))
+
+
+def _opens(fields: Fields, key: str, bracket: bytes) -> bool:
+    return key in fields and memoryview(fields[key])[:1] == bracket
+
+
+def _is_tweet(fields: Fields) -> bool:
+    if "text" not in fields and "full_text" not in fields:
+        return False
+    return "id_str" in fields or ("created_at" in fields and "id" in fields and "id" in fields_of(fields["user"]))
+
+
+def _is_x_tweet(fields: Fields) -> bool:
+    if _opens(fields, "referenced_tweets", b"[") or _opens(fields, "public_metrics", b"{"):
+        return True
+    return "author_id" in fields and ("conversation_id" in fields or not _X_TWEET_KEYS.isdisjoint(fields))
+
+
+def _is_x_response(fields: Fields) -> bool:
+    """Other programs also keep their rows under "data"."""
+    if not _X_RESPONSE_KEYS.isdisjoint(fields):
+        return True
+    first = _array(bytes(fields["data"]))[:1] if _opens(fields, "data", b"[") else [bytes(fields["data"])]
+    if not first or not first[0].startswith(b"{"):
+        return False
+    inner = fields_of(first[0])
+    bare = inner.keys() <= {"id", "text", "author_id", "created_at", "lang", "in_reply_to_user_id", "delete"}
+    return bare or "tweet_count" in inner or "edit_history_tweet_ids" in inner or _is_x_tweet(inner)
+
+
+def _read_canonical(raw: bytes) -> list[Item]:
+    return [CANONICAL.post(msgspec.json.decode(raw))]
