@@ -5,7 +5,7 @@ import re
 import unicodedata
 
 LINK = re.compile(r"https?://\S+", re.IGNORECASE)
-_LINK_OR_MENTION = re.compile(LINK.pattern + r"|@\w+", re.IGNORECASE)
+_LINK_OR_MENTION = re.compile(r"https?://\S*|@\w+", re.IGNORECASE)
 # With its semicolon only: `html.unescape` alone would find a character in "R&regulation".
 ENTITY = re.compile(r"&#?[0-9a-zA-Z]{1,8};")
 

@@ -19,7 +19,8 @@ MAX_KEYWORD_LENGTH = 200
 MATCHED, EXCLUDED, INSIDE_A_WORD = 1.0, 0.5, 0.25
 
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no space between words, and Korean none before particles.
-_UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uac00-\ud7af\uff66-\uff9f\U00020000-\U000323af]"
+# U+30FC only lengthens the letter before it, whatever its script.
+_UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3005-\u30fa\u3400-\u9fff\uac00-\ud7af\uff66-\uff9f\U00020000-\U000323af]"
 _SPACED_LETTER = f"(?!{_UNSPACED}){LETTER}"
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 _SEPARATOR = re.compile("[,\uff0c\u3001]")
