@@ -1,0 +1,1 @@
+"""`earshot demo`: a synthetic social network, and a replay of it."""
