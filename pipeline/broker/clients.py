@@ -4,7 +4,7 @@ import os
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from pipeline.broker.settings import MAX_MESSAGE_BYTES, KafkaSettings
 from policy_state.errors import EarshotError
 
 CONNECT_SECONDS = 15
+OUTAGE_SECONDS = 120  # how long a connected client waits for a broker to come back
 _PROBE_SECONDS = 3
 
 
@@ -28,7 +29,8 @@ def producer(kafka: KafkaSettings, **overrides: Any) -> KafkaProducer:
         "max_request_size": MAX_MESSAGE_BYTES,
         "batch_size": 256 * 1024,
         "linger_ms": 5,
-        "delivery_timeout_ms": 120_000,
+        "delivery_timeout_ms": OUTAGE_SECONDS * 1000,
+        "max_block_ms": OUTAGE_SECONDS * 1000,
         "allow_auto_create_topics": False,
         "metrics_enabled": False,
     }
@@ -50,6 +52,23 @@ def consumer(kafka: KafkaSettings, topic: str, **overrides: Any) -> KafkaConsume
         client = KafkaConsumer(**_connection(kafka) | options | overrides)
         client.assign(partitions)
         return client
+
+
+def abandon(writer: KafkaProducer) -> None:
+    """Close a producer at once, giving up whatever is still unsent."""
+    with suppress(errors.KafkaError):
+        writer.close(timeout=0)
+    writer._sender.force_close()  # close() skips this when its flush times out
+
+
+def offsets_since(reader: KafkaConsumer, since_ms: int | None) -> dict[TopicPartition, int]:
+    """For each partition, its first record stamped `since_ms` or later; if it has none yet, its end."""
+    partitions = list(reader.assignment())
+    if since_ms is None:
+        return dict(reader.beginning_offsets(partitions))
+    ends = reader.end_offsets(partitions)  # first, or a record that arrives between the two questions is skipped
+    found = reader.offsets_for_times(dict.fromkeys(partitions, max(since_ms, 0)))
+    return {partition: found[partition].offset if found.get(partition) else ends[partition] for partition in partitions}
 
 
 @contextmanager
@@ -139,6 +158,8 @@ def _cause(kafka: KafkaSettings, error: Exception) -> str:
             return f"says that {kafka.username or 'this client'} is not authorised. Ask for access. ({error})"
         case errors.MessageSizeTooLargeError() | errors.RecordListTooLargeError():
             return f"takes no message this large; the limit is {MAX_MESSAGE_BYTES >> 20} MB. ({error})"
+        case errors.OffsetOutOfRangeError():
+            return f"no longer holds the next record to read. Check the topic's retention. ({error})"
         case errors.KafkaStorageError():
             return "cannot write to its disk, which may be full."
         case errors.KafkaTimeoutError() | errors.KafkaConnectionError() | errors.NodeNotReadyError():

@@ -20,7 +20,7 @@ from platformdirs import user_cache_path
 from policy_state.errors import EarshotError
 
 LOOPBACK = "127.0.0.1"
-_COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:2.8:copy-dependencies"
+_COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 _INSTALL = (
     "Install Java 17 or later and Maven: `apt install default-jdk-headless maven` on Debian or Ubuntu, "
     "`brew install maven` on macOS."

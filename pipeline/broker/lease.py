@@ -18,7 +18,7 @@ import msgspec
 from kafka import KafkaConsumer, KafkaProducer
 from kafka.errors import KafkaError, KafkaTimeoutError
 
-from pipeline.broker.clients import CONNECT_SECONDS, consumer, explained, producer
+from pipeline.broker.clients import CONNECT_SECONDS, abandon, consumer, explained, producer
 from pipeline.broker.jvm import is_alive
 from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
@@ -114,8 +114,7 @@ class _Claim:
         # If the broker is away, the claim lapses by itself.
         with suppress(KafkaError):
             self._writer.send(self._topics.leases, key=self._key, value=None).get(2)
-        with suppress(KafkaError):
-            self._writer.close(timeout=0)
+        abandon(self._writer)
 
     def _write(self, key: bytes, value: bytes | None) -> None:
         self._writer.send(self._topics.leases, key=key, value=value).get(2 * CONNECT_SECONDS)

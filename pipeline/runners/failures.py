@@ -1,0 +1,68 @@
+"""Recover a failure that the user can mend from the tracebacks in which Beam carries it."""
+
+import logging
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from policy_state.errors import EarshotError
+
+# Where Beam logs a failed bundle. The root logger has the messages of a job server.
+_LOGGERS = (*(f"apache_beam.runners.{name}" for name in ("common", "worker.sdk_worker", "worker.data_plane")), "root")
+_END_OF_MESSAGE = r" \[while running '|\n+(?:\tat |Traceback |During handling |The above exception )|\s*\Z"
+
+
+def mendable_cause(error: BaseException) -> str | None:
+    """The message of the EarshotError or OSError behind this failure, if there is one."""
+    if isinstance(error, EarshotError):
+        return re.split(_END_OF_MESSAGE, str(error))[0]
+    return _cause_in(describe(error))
+
+
+def describe(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def was_interrupt(error: BaseException | None) -> bool:
+    """Beam wraps even a KeyboardInterrupt that is raised inside a DoFn."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or was_interrupt(error.__context__))
+
+
+class Reported(logging.Filter):
+    """Keeps the traceback of a mendable failure or an interrupt out of the log, and remembers the first message."""
+
+    message: str | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.ERROR:
+            return True
+        text = logging.Formatter().format(record)
+        cause = _cause_in(text)
+        self.message = self.message or cause
+        # A broken data stream is only the echo of a failure that is reported by itself.
+        return cause is None and "KeyboardInterrupt" not in text and "inputs in the data plane" not in text
+
+
+@contextmanager
+def intercepted() -> Iterator[Reported]:
+    reported = Reported()
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(reported)
+    try:
+        yield reported
+    finally:
+        for name in _LOGGERS:
+            logging.getLogger(name).removeFilter(reported)
+
+
+def _cause_in(text: str) -> str | None:
+    ours = "|".join(re.escape(f"{kind.__module__}.{kind.__qualname__}") for kind in _family(EarshotError))
+    for start in (f"(?:{ours}): ", r"Error: (?=\[Errno \d+\])"):
+        if found := re.search(f"{start}(.*?)(?:{_END_OF_MESSAGE})", text, re.DOTALL):
+            return found[1]
+    return None
+
+
+def _family(kind: type[Exception]) -> list[type[Exception]]:
+    return [kind, *(member for child in kind.__subclasses__() for member in _family(child))]

@@ -1,0 +1,53 @@
+"""Beam's FnApiRunner, in this process or in a few beside it."""
+
+import json
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions
+from apache_beam.runners.portability.fn_api_runner import fn_runner
+
+from pipeline.broker.settings import KafkaSettings
+from pipeline.runners import failures, options, workers
+from pipeline.runners.base import Job, Runner
+from pipeline.runners.local_kafka import ReadTopic, WriteTopic
+from pipeline.runners.loopback import grpc_on_loopback
+
+
+class LocalRunner(Runner):
+    """While a source is open, only what is fused with it runs.
+
+    So a streaming graph is made of ParDos alone, stateful ones included: no Flatten, grouping, side input or timer.
+    """
+
+    is_local = True
+
+    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+        super().__init__(job, cleanup)
+        options.refuse_unknown(job.unparsed)
+        direct = job.options.view_as(DirectOptions)
+        if job.streaming:
+            direct.direct_num_workers, direct.direct_running_mode = 1, "in_memory"
+        elif direct.direct_num_workers == 1:
+            direct.direct_num_workers = job.workers
+        environment = None
+        if direct.direct_num_workers != 1 and direct.direct_running_mode != "multi_threading":
+            direct.direct_running_mode = ""  # any named mode would replace the environment
+            environment = workers.environment(json.dumps(job.options.get_all_options(drop_default=True), default=str))
+        self.pipeline = self._new_pipeline(fn_runner.FnApiRunner(default_environment=environment))
+
+    def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
+        return ReadTopic(kafka, topic, since_ms)
+
+    def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
+        return beam.ParDo(WriteTopic(kafka, topic))
+
+    def _execute(self, reported: failures.Reported) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(grpc_on_loopback())
+            stack.enter_context(workers.supervised())
+            if self._job.streaming:
+                # The runner keeps every bundle's metrics to add up at the end, and this job has no end.
+                stack.enter_context(patch.object(fn_runner, "consolidate_monitoring_infos", lambda _: []))
+            self.pipeline.run().wait_until_finish()

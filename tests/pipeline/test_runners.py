@@ -1,0 +1,152 @@
+import errno
+import gc
+import os
+import signal
+import subprocess
+import time
+import uuid
+from contextlib import closing
+
+import apache_beam as beam
+import psutil
+import pytest
+
+from pipeline.broker.clients import producer
+from pipeline.broker.topics import Topics, ensure_topics
+from pipeline.runners import local_kafka, open_runner
+from policy_state.errors import EarshotError
+from tests.deploy import toy
+
+
+@pytest.fixture
+def topics(broker):
+    topics = Topics(uuid.uuid4().hex)
+    ensure_topics(broker, topics)
+    return topics
+
+
+def run_batch(function, elements=(1,), workers=1):
+    with open_runner([], job="test", streaming=False, workers=workers) as runner:
+        _ = runner.pipeline | beam.Create(elements) | beam.Reshuffle() | beam.Map(function)
+        runner.run()
+
+
+@pytest.mark.parametrize("arguments", [[], ["--runner", "local"], ["--runner=DirectRunner"], ["--runner=FnApiRunner"]])
+def test_the_local_runner_is_never_prism(arguments):
+    with open_runner([*arguments, "--temp_location=/shared"], job="My Study", streaming=False) as runner:
+        assert (type(runner.pipeline.runner).__name__, runner.is_local) == ("FnApiRunner", True)
+        assert runner.scratch == "/shared"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--polcy", "random"], "--polcy is not an option"),
+        (["--temp-location=x"], "Did you mean Beam's --temp_location"),
+        (["stray"], "stray is not an option"),
+        (["--runner", "spark"], "does not run on spark"),
+        (["--direct_num_workers", "many"], "invalid int value: 'many'"),
+    ],
+)
+def test_mistyped_options_are_refused(arguments, complaint):
+    with pytest.raises(EarshotError, match=complaint), open_runner(arguments, job="test", streaming=False):
+        pass
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_our_failure_in_a_worker_arrives_as_its_message_alone(workers, caplog, capfd):
+    def fail(_):
+        raise EarshotError("posts.jsonl, line 3: no author.\nAdd one.")
+
+    with pytest.raises(EarshotError) as raised:
+        run_batch(fail, workers=workers)
+    assert str(raised.value) == "posts.jsonl, line 3: no author.\nAdd one."
+    assert "Traceback" not in caplog.text + capfd.readouterr().err
+
+
+def test_a_full_disk_is_mendable_a_bug_is_not_and_an_interrupted_batch_is_no_success():
+    def raising(error):
+        def fail(_):
+            raise error
+
+        return fail
+
+    with pytest.raises(EarshotError, match=r"^\[Errno 28\] No space left on device$"):
+        run_batch(raising(OSError(errno.ENOSPC, "No space left on device")))
+    with pytest.raises(ZeroDivisionError):
+        run_batch(lambda number: number / 0)
+    with pytest.raises(KeyboardInterrupt):
+        run_batch(raising(KeyboardInterrupt()))
+
+
+def test_workers_are_single_threaded_processes_served_on_loopback(tmp_path):
+    def note(_):
+        listening = {c.laddr.ip for c in psutil.Process().parent().net_connections() if c.status == "LISTEN"}
+        hosts = " ".join({ip.removeprefix("::ffff:") for ip in listening})
+        (tmp_path / str(os.getpid())).write_text(f"{os.environ['OPENBLAS_NUM_THREADS']} {hosts}")
+
+    run_batch(note, range(100), workers=2)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["1 127.0.0.1"] * 2
+
+
+def test_ctrl_c_does_not_wait_for_busy_workers(capfd):
+    def interrupt(_):
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(3600)
+
+    before = psutil.Process().children()
+    with pytest.raises(KeyboardInterrupt):
+        run_batch(interrupt, workers=2)
+    assert psutil.Process().children() == before
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_killed_worker_fails_the_job():
+    with pytest.raises(EarshotError, match="A worker process ended"):
+        run_batch(lambda _: os.kill(os.getpid(), signal.SIGKILL), workers=2)
+
+
+@pytest.mark.kafka
+def test_a_stream_starts_at_a_time_keeps_state_and_ends_on_ctrl_c(broker, topics):
+    with closing(producer(broker)) as writer:
+        for partition, stamp in [(0, 10), (0, 20), (0, 15), (1, 10)]:
+            writer.send(topics.posts, b"quiet", partition=partition, timestamp_ms=stamp)
+    with toy.running(broker, topics, since_ms=20, stderr=subprocess.PIPE) as job:
+        assert [job.ask(b"%d" % number, number % 3) for number in range(30)] == list(range(3, 33))
+        job.process.send_signal(signal.SIGINT)
+        assert "Traceback" not in job.process.communicate(timeout=60)[1]
+        assert job.process.returncode == 0
+
+
+@pytest.mark.kafka
+def test_a_long_stream_keeps_order_and_holds_on_to_nothing(broker, topics, monkeypatch):
+    monkeypatch.setattr(local_kafka, "BUNDLE_RECORDS", 2)
+    with closing(producer(broker)) as writer:
+        for number in range(1200):
+            writer.send(topics.posts, b"%d" % number, partition=1)
+
+    class Watch(beam.DoFn):
+        expected = objects = 0
+
+        def process(self, record):
+            assert record == (b"", b"%d" % self.expected)
+            self.expected += 1
+            if self.expected in (200, 1200):
+                gc.collect()
+                before, self.objects = self.objects, len(gc.get_objects())
+                if before:
+                    raise EarshotError(str(self.objects - before))
+
+    with open_runner([], job="test", streaming=True) as runner:
+        _ = runner.pipeline | runner.read(broker, topics.posts, None) | beam.ParDo(Watch())
+        with pytest.raises(EarshotError) as growth:
+            runner.run()
+    assert int(str(growth.value)) < 250  # over 500 bundles
+
+
+@pytest.mark.kafka
+def test_a_write_that_the_broker_refuses_fails_the_job(broker, topics):
+    with open_runner([], job="test", streaming=False) as runner:
+        _ = runner.pipeline | beam.Create([(b"", bytes(9 << 20))]) | runner.write(broker, topics.control)
+        with pytest.raises(EarshotError, match="no message this large"):
+            runner.run()
