@@ -33,8 +33,8 @@ class LocalRunner(Runner):
             direct.direct_num_workers = job.workers
         environment = None
         if direct.direct_num_workers != 1 and direct.direct_running_mode != "multi_threading":
-            direct.direct_running_mode = ""  # any named mode would replace the environment
             environment = workers.environment(json.dumps(job.options.get_all_options(drop_default=True), default=str))
+            direct.direct_running_mode = ""  # any named mode would replace the environment
         self.pipeline = self._new_pipeline(fn_runner.FnApiRunner(default_environment=environment))
 
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:

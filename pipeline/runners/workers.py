@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -77,7 +77,10 @@ class _Worker(GrpcWorkerHandler):
     def close(self) -> None:
         if self.control_conn._futures_by_id:  # it is in the middle of a bundle that nobody wants now
             self._process.kill()
-        super().close()
+        self.control_conn.close()
+        with suppress(EarshotError, grpc.RpcError):  # the stream of a dead worker
+            self.data_conn.close()
+        self.stop_worker()
         self._closed = True
 
     def stop_worker(self) -> None:
@@ -90,7 +93,6 @@ class _Worker(GrpcWorkerHandler):
         status = self._process.wait()
         error = EarshotError(f"A worker process ended with status {status}. If memory ran out, use fewer workers.")
         while not self._closed:
-            self.data_conn._exception = error
             for name, future in list(self.control_conn._futures_by_id.items()):
                 future.set(beam_fn_api_pb2.InstructionResponse(instruction_id=name, error=failures.describe(error)))
             time.sleep(0.1)
