@@ -13,6 +13,17 @@ _EXACT_FLOATS = 2**53
 _FLOAT = re.compile(r"\d+\.0+|\d([.,]\d+)?[eE]\+\d\d?|\d[.,]\d+[eE]\d\d?", re.ASCII)
 # The ways of keeping a spreadsheet from rounding a number, and a number shown with thousands separators.
 _GUARDED = re.compile(r"""="(\d+)"|'(\d+)'?|"(\d+)"|(\d{1,3}(?:,\d{3})+)""", re.ASCII)
+_PROFILE = re.compile(
+    r"""(?:https?://)?(?:\w+\.)?(?:
+        (?:twitter|x)\.com/(?:i/user/|intent/user\?(?:user_id|screen_name)=|\#!/|@)?(\w+)
+        | bsky\.app/profile/@?([\w.:-]+)
+        | reddit\.com/u(?:ser)?/([\w-]+))
+    | https?://[\w.-]+/@(\w+@[\w.-]+)
+    | https?://(?P<server>[\w.-]+)/(?:@|users/)(?P<name>\w+)
+    | \{.*?['"](?:username|screen_name)['"]:\ ?['"](\w+)  # a whole user, as pandas writes one into a cell
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 class Rounded(Unusable):
@@ -54,7 +65,11 @@ def _whole_number(text: str) -> str:
 def handle(value: object) -> str | None:
     """Platforms ignore the case of a handle."""
     text = identifier(value)
-    return (text.removeprefix("@").lower() or None) if text else None
+    if text is None:
+        return None
+    if not text.isalnum() and (profile := _PROFILE.match(text)):
+        text = f"{profile['name']}@{profile['server']}" if profile["server"] else profile[profile.lastindex or 0]
+    return text.removeprefix("@").lower() or None
 
 
 def zero_filled(text: str) -> bool:

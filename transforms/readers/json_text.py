@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,8 +12,11 @@ from transforms.readers.problems import MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TO
 
 T = TypeVar("T")
 
+_PAGE_KEYS = ("statuses", "results", "tweets", "posts", "data", "items", "records", "rows", "messages", "comments")
+
 _lenient = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff\x1e\0]*")
 
 
@@ -38,7 +41,13 @@ def decoded(decode: Callable[[bytes], T], raw: bytes) -> T:
 
 def _mended(raw: bytes) -> bytes:
     """Without byte-order marks, NaN, raw control characters, or the half emoji that truncating a text leaves."""
-    value = _lenient.decode(raw.decode().strip("\ufeff\x1e\0, \t\r\n"))
+    text, found = raw.decode().strip("\ufeff\x1e\0, \t\r\n"), []
+    position = 0
+    while position < len(text):  # a writer that forgot the line break leaves several values on a line
+        value, end = _lenient.raw_decode(text, position)
+        found.append(value)
+        position = _BETWEEN_RECORDS.match(text, end).end()  # type: ignore[union-attr]
+    value = found[0] if len(found) == 1 else found
     return _SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)).encode()
 
 
@@ -135,6 +144,34 @@ class _Text:
             if not self._grow():
                 return len(self._text) - self._at
         return match.start() - self._at
+
+
+def page_key(keys: Collection[str], holds_records: Callable[[str], bool]) -> str | None:
+    """The field under which a page such as {"statuses": [...]} keeps its records; None if this is no page."""
+    if "text" in keys or "author" in keys or "id" in keys:
+        return None
+    arrays = [key for key in keys if holds_records(key)]
+    usual = next((key for key in _PAGE_KEYS if key in arrays), None)
+    return usual or (arrays[0] if len(arrays) == 1 and len(keys) <= 3 else None)
+
+
+def rows_in(value: Any) -> list[Any]:
+    """The rows of an array, a page, or a table in one of pandas' layouts; anything else is one row."""
+    if isinstance(value, list):
+        return [row for element in value for row in rows_in(element)]
+    if not isinstance(value, dict) or isinstance(value.get("text"), str):
+        return [value]
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        names = list(map(str, value["columns"]))
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
+    parts = list(value.values())
+    if parts and all(isinstance(part, dict) for part in parts):
+        if all(key.isdigit() for key in value):
+            return parts
+        if parts[0] and all(key.isdigit() for key in parts[0]):
+            return [{name: column.get(index) for name, column in value.items()} for index in parts[0]]
+    key = page_key(value, lambda key: isinstance(value[key], list) and all(isinstance(v, dict) for v in value[key][:1]))
+    return [value] if key is None else list(value[key])
 
 
 def flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> dict[str, Any]:

@@ -33,57 +33,69 @@ class Layout:
     columns: Mapping[str, str]  # role -> column; the roles are those of `columns.USUAL_NAMES`
     date_order: DateOrder | None = None
     zone: tzinfo = UTC
-    rounded_ids: bool = False
+    rounded: frozenset[str] = frozenset()  # the roles whose long ids lost their last digits
     account_ids: Mapping[str, str] = field(default_factory=dict)  # by handle, for targets given only as handles
     canonical: bool = False  # Earshot's own columns, whose accounts are taken as they are
+
+    @property
+    def needed(self) -> list[str]:
+        return list(dict.fromkeys(self.columns.values()))
 
     def post(self, row: Row) -> Post:
         column = self.columns.get
         time = parse_time(self.time_cell(row), self.date_order, self.zone)
         text = _text(row.get(column("text")))
         if self.canonical:
-            author, target = identifier(row.get(column("author"))), identifier(row.get(column("target")))
-            kind = _kind(row.get(column("kind"))) or "post"
+            author, kind = identifier(row.get(column("author"))), _kind(row.get(column("kind"))) or "post"
+            target = None if kind == "post" else self._target_id(row, "target", None)
         else:
-            author = self._author(row)
+            author = self._account(*self.author(row))
             kind, target_id, target_handle = self.relation(row)
-            target = target_id or self.account_ids.get(target_handle or "", target_handle)
+            target = self._account(target_id, target_handle)
+            fuller = ("original_long_text", "original_text", "long_text") if kind == "repost" else ("long_text",)
+            text = next(filter(None, (_text(filled(row.get(column(role)))) for role in fuller)), text)
         if author is None:
             raise Unusable("it has no author")
-        original = None
-        if kind == "repost":
-            original = _exact(row.get(column("original")))
-            text = _text(_filled(row.get(column("original_text")))) or text
-        post_id = self._id(row.get(column("id")), author, time, text)
-        return Post(post_id, author, text, time, kind, None if kind == "post" else target, original)
+        original = self._exact(row, "original") if kind == "repost" else None
+        post_id = self._exact(row, "id") or _content_id(author, time, text)
+        return Post(post_id, author, text, time, kind, target, original)
 
     def time_cell(self, row: Row) -> Any:
         time = row.get(self.columns["time"])
         return f"{row.get(self.columns['date'])} {time}" if "date" in self.columns else time
 
+    def author(self, row: Row) -> tuple[str | None, str | None]:
+        """The id and the handle, as far as the row gives them."""
+        return identifier(row.get(self.columns.get("author_id"))), handle(row.get(self.columns.get("author")))
+
     def relation(self, row: Row) -> tuple[str, str | None, str | None]:
-        """The kind, then the target's id and handle as far as the row gives them."""
-        cells = {role: _filled(row.get(name)) for role, name in self.columns.items()}
+        """The kind, then the target's id and handle."""
+        cells = {role: filled(row.get(name)) for role, name in self.columns.items()}
         leading = _LEADING.match(str(cells["text"]))
         written_as = None if leading is None else "repost" if leading[1] else "reply"
         kind = _kind(cells.get("kind")) or _inferred_kind(cells, written_as)
         if kind == "post":
             return kind, None, None
-        prefix = "reposted" if kind == "repost" else "replied"
-        target_id = identifier(cells.get(f"{prefix}_id") or cells.get("target_id"))
-        named = cells.get(prefix) or cells.get("target") or (leading[2] if leading and written_as == kind else None)
-        return kind, target_id, handle(named)
+        role = "reposted" if kind == "repost" else "replied"
+        if not (cells.get(role) or cells.get(f"{role}_id")):
+            role = "target"
+        name = handle(cells.get(role) or (leading[2] if leading and written_as == kind else None))
+        # An id would never match an author who is known only by handle.
+        return kind, self._target_id(row, f"{role}_id", name) if "author_id" in self.columns else None, name
 
-    def _author(self, row: Row) -> str | None:
-        name = handle(row.get(self.columns.get("author")))
-        return identifier(row.get(self.columns.get("author_id"))) or self.account_ids.get(name or "", name)
+    def _account(self, account_id: str | None, name: str | None) -> str | None:
+        return account_id or self.account_ids.get(name or "", name)
 
-    def _id(self, cell: object, author: str, time: int, text: str) -> str:
-        """A row with no trustworthy id is known by its content, so that only true repeats are merged."""
-        given = _exact(cell)
-        if given and not (self.rounded_ids and zero_filled(given)):
-            return given
-        return "row-" + hashlib.blake2b(f"{author}\0{time}\0{text}".encode(), digest_size=12).hexdigest()
+    def _target_id(self, row: Row, role: str, name: str | None) -> str | None:
+        """A rounded id rejects its row, unless the handle is there or the user was told of the whole column."""
+        return self._exact(row, role) if name or role in self.rounded else identifier(row.get(self.columns.get(role)))
+
+    def _exact(self, row: Row, role: str) -> str | None:
+        try:
+            text = identifier(row.get(self.columns.get(role)))
+        except Rounded:
+            return None
+        return None if text and role in self.rounded and zero_filled(text) else text
 
 
 CANONICAL = Layout({name: name for name in POSTS.names}, canonical=True)
@@ -96,7 +108,7 @@ def kind_word(value: object) -> str:
 def _kind(value: object) -> str | None:
     if value in KINDS:
         return str(value)
-    if _filled(value) is None:
+    if filled(value) is None:
         return None
     if kind_word(value) not in KIND_WORDS:
         raise Unusable(f"the kind {quoted(value)} is not post, repost or reply")
@@ -119,22 +131,20 @@ def _inferred_kind(cells: Row, written_as: str | None) -> str:
     return "reply" if "kind" not in cells and (cells.get("target") or cells.get("target_id")) else "post"
 
 
-def _filled(value: Any) -> Any:
+def filled(value: Any) -> Any:
     if isinstance(value, str):
         return None if value.strip() in MISSING else value
     return value if value == value else None
 
 
-def _exact(value: object) -> str | None:
-    try:
-        return identifier(value)
-    except Rounded:
-        return None
+def _content_id(author: str, time: int, text: str) -> str:
+    """For a row with no trustworthy id, so that only true repeats are merged."""
+    return "row-" + hashlib.blake2b(f"{author}\0{time}\0{text}".encode(), digest_size=12).hexdigest()
 
 
 def _text(value: object) -> str:
     if isinstance(value, str):
-        return value.replace("\r\n", "\n").replace("\r", "\n")
+        return value
     if isinstance(value, dict | list):
         raise Unusable(f"the text is {quoted(value)}, not a string")
     return "" if value is None or value != value else str(value)

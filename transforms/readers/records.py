@@ -1,28 +1,30 @@
 """One JSON record of any known platform, recognised by its fields."""
 
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import msgspec
 
 from transforms.posts import Deletion, Loss, Post
-from transforms.readers.json_text import decoded
+from transforms.readers.json_text import decoded, page_key
 from transforms.readers.layout import CANONICAL
 from transforms.readers.platforms import jetstream, mastodon, twitter, x
 from transforms.readers.platforms.common import Item
 from transforms.readers.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
 
-__all__ = ["Unusable", "fields_of", "parse_record", "read_items", "recognise", "unwrapped"]
+__all__ = ["Unusable", "parse_record", "platforms_in", "read_items"]
 
 Fields = Mapping[str, msgspec.Raw]  # an object's top level, its values not yet decoded
 Reader = Callable[[bytes], list[Item]]
 
-fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _elements_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
-_PAGE_KEYS = ("statuses", "results", "tweets", "posts", "data", "items", "records", "rows", "messages", "comments")
-_X_TWEET_KEYS = frozenset(
-    ["referenced_tweets", "referenced_posts", "edit_history_tweet_ids", "edit_history_post_ids", "__twarc"]
-)
+_RECORDS = re.compile(rb"\[\s*[{\]]")
+_X_ARRAYS = ("referenced_tweets", "referenced_posts", "edit_history_tweet_ids", "edit_history_post_ids")
+# Tried first in a file of the format. It saves a pass over each tweet, and reads those too bare to be recognised.
+_USUAL_READER = {"twitter-v1": twitter.read_tweet, "x-v2": x.read_tweet}
 _X_RESPONSE_KEYS = frozenset(["includes", "matching_rules", "__twarc"])
 _ERROR_KEYS = frozenset(["errors", "error", "connection_issue"])
 
@@ -39,26 +41,46 @@ def parse_record(raw: bytes) -> list[Post | Deletion | Loss]:
     return usable
 
 
-def read_items(raw: bytes) -> list[Item]:
+def read_items(raw: bytes, platform: str = "") -> list[Item]:
     """Like `parse_record`, but a failure is an item, so that one bad post does not cost its page."""
+    if platform in _USUAL_READER:
+        try:
+            return _USUAL_READER[platform](raw)
+        except (Unusable, ValueError, msgspec.DecodeError, RecursionError):
+            pass
     try:
-        return decoded(_read, raw) if raw and not raw.isspace() else []
+        return decoded(lambda text: _read(text, platform), raw) if raw and not raw.isspace() else []
     except Unusable as problem:
         return [problem]
 
 
-def _read(raw: bytes) -> list[Item]:
+def platforms_in(raw: bytes) -> list[str]:
+    """The formats of a record, or of the first records of a page."""
+
+    def names(text: bytes) -> list[str]:
+        fields = None if text.lstrip().startswith(b"[") else _fields_of(text)
+        if fields is not None and (known := _recognise(fields)):
+            return [] if known[0] == "error" else [known[0]]
+        inside = _array(text) if fields is None else _unwrapped(fields) or []
+        return [name for element in inside[:20] for name in platforms_in(element)]
+
+    with suppress(Unusable):
+        return decoded(names, raw)
+    return []
+
+
+def _read(raw: bytes, platform: str) -> list[Item]:
     try:
-        fields = fields_of(raw)
+        fields = _fields_of(raw)
     except msgspec.ValidationError:
         elements = _array(raw)
     else:
-        if known := recognise(fields):
+        if known := _recognise(fields):
             return known[1](raw)
-        if (page := unwrapped(fields)) is None:
+        if (page := _unwrapped(fields)) is None:
             raise Unusable(f"it is no known kind of post; its fields are {quoted(', '.join(fields))}")
         elements = page
-    return [item for element in elements for item in read_items(element)]
+    return [item for element in elements for item in read_items(element, platform)]
 
 
 def _array(raw: bytes) -> list[bytes]:
@@ -68,7 +90,7 @@ def _array(raw: bytes) -> list[bytes]:
         raise Unusable("it is not a JSON object") from None
 
 
-def recognise(fields: Fields) -> tuple[str, Reader] | None:
+def _recognise(fields: Fields) -> tuple[str, Reader] | None:
     """The name of a record's format, and the function that reads it."""
     if "did" in fields and ("time_us" in fields or "seq" in fields):
         return "jetstream", jetstream.read_event
@@ -97,13 +119,9 @@ def recognise(fields: Fields) -> tuple[str, Reader] | None:
     return None
 
 
-def unwrapped(fields: Fields) -> list[bytes] | None:
+def _unwrapped(fields: Fields) -> list[bytes] | None:
     """The records of a page such as {"statuses": [...]}; None if this is no page."""
-    if "text" in fields or "author" in fields:
-        return None
-    key = next((key for key in _PAGE_KEYS if _opens(fields, key, b"[")), None)
-    if key is None and len(fields) == 1:
-        key = next((key for key in fields if _opens(fields, key, b"[")), None)
+    key = page_key(fields, lambda key: bool(_RECORDS.match(memoryview(fields[key]))))
     return None if key is None else _array(bytes(fields[key]))
 
 
@@ -114,13 +132,18 @@ def _opens(fields: Fields, key: str, bracket: bytes) -> bool:
 def _is_tweet(fields: Fields) -> bool:
     if "text" not in fields and "full_text" not in fields:
         return False
-    return "id_str" in fields or ("created_at" in fields and "id" in fields and "id" in fields_of(fields["user"]))
+    return "id_str" in fields or ("created_at" in fields and "id" in fields and "id" in _fields_of(fields["user"]))
 
 
 def _is_x_tweet(fields: Fields) -> bool:
-    if _opens(fields, "referenced_tweets", b"[") or _opens(fields, "public_metrics", b"{"):
-        return True
-    return "author_id" in fields and ("conversation_id" in fields or not _X_TWEET_KEYS.isdisjoint(fields))
+    """By what is nested, since a table of X's tweets keeps the same names for flat cells."""
+    if "username" in fields or "author.username" in fields:
+        return _opens(fields, "referenced_tweets", b"[")
+    return (
+        any(_opens(fields, key, b"[") for key in _X_ARRAYS)
+        or _opens(fields, "public_metrics", b"{")
+        or "__twarc" in fields
+    )
 
 
 def _is_x_response(fields: Fields) -> bool:
@@ -130,9 +153,9 @@ def _is_x_response(fields: Fields) -> bool:
     first = _array(bytes(fields["data"]))[:1] if _opens(fields, "data", b"[") else [bytes(fields["data"])]
     if not first or not first[0].startswith(b"{"):
         return False
-    inner = fields_of(first[0])
+    inner = _fields_of(first[0])
     bare = inner.keys() <= {"id", "text", "author_id", "created_at", "lang", "in_reply_to_user_id", "delete"}
-    return bare or "tweet_count" in inner or "edit_history_tweet_ids" in inner or _is_x_tweet(inner)
+    return bare or "tweet_count" in inner or _is_x_tweet(inner)
 
 
 def _read_canonical(raw: bytes) -> list[Item]:

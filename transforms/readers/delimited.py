@@ -1,0 +1,139 @@
+"""CSV and its relatives, as programs and spreadsheets write them."""
+
+import csv
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from transforms.readers.problems import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Unusable
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+
+_TITLE_ROWS = 30
+_SAMPLE_LINES = 2000
+_LINES_IN_A_CELL = 20_000
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoting: str = "doubled"  # a quote in a cell is "doubled", follows a "backslash", or quotes mean "nothing"
+    header: tuple[str, ...] = ()
+    header_line: int = 0
+    row_names: bool = False  # R's write.table leaves the first column out of the header
+
+
+def find_dialect(head: bytes, familiarity: Callable[[Sequence[str]], int]) -> Dialect:
+    """The separator and header row that give the most familiar names, then the quoting that fits the most rows."""
+    sample = [(len(line), line) for line in head.splitlines(keepends=True)[:_SAMPLE_LINES]]
+    headers = [
+        Dialect(separator, header=tuple(cell.strip('\ufeff \t\xa0"') for cell in cells), header_line=line)
+        for separator in ",\t;|"
+        for line, cells, _ in islice(_split(sample[: 10 * _TITLE_ROWS], Dialect(separator)), _TITLE_ROWS)
+        if isinstance(cells, list) and any(cells)
+    ]
+    if not headers:
+        return Dialect(",")
+    dialect = max(headers, key=lambda found: (familiarity(found.header), len(found.header) > 1, -found.header_line))
+    candidates = [
+        replace(dialect, quoting=quoting, row_names=row_names)
+        for row_names in (False, True)
+        for quoting in ("doubled", "backslash", "nothing")
+        if quoting != "nothing" or dialect.separator != ","
+    ]
+    return min(candidates, key=lambda candidate: _misfits(sample, candidate))
+
+
+def _misfits(sample: list[tuple[int, bytes]], dialect: Dialect) -> float:
+    width = len(dialect.header) + dialect.row_names
+    found = [cells for line, cells, _ in _split(sample, dialect) if line > dialect.header_line and cells]
+    wrong = sum(isinstance(cells, Unusable) or len(cells) != width for cells in found)
+    if dialect.row_names:
+        return wrong if all(isinstance(cells, Unusable) or cells[0].isdigit() for cells in found) else float("inf")
+    if dialect.quoting == "nothing":
+        # Cells wholly in quotes say that quotes do mean something, and that the errors are the rows' own.
+        wrong += sum(
+            cell.startswith('"') and '""' in cell[1:-1] for row in found if isinstance(row, list) for cell in row
+        )
+        wrong += 2 * len(found) * any(line.startswith(b'"') for _, line in sample[dialect.header_line - 1 :][:1])
+    return wrong
+
+
+def rows(
+    lines: Iterable[tuple[int, bytes]], dialect: Dialect
+) -> Iterator[tuple[int, dict[str, str] | Unusable | None, str]]:
+    """Each row's line, its cells by name (None for an empty row or a repeated header) and its text."""
+    header = dialect.header
+    for line, cells, text in _split(lines, dialect):
+        if line <= dialect.header_line:
+            continue
+        if isinstance(cells, Unusable):
+            yield line, cells, text
+            continue
+        if not "".join(cells).strip() or (
+            header[-1] in cells[-1] and tuple(c.strip('\ufeff "') for c in cells) == header
+        ):
+            yield line, None, text
+            continue
+        cells = cells[dialect.row_names :]
+        # Some writers leave out empty cells at a row's end, but a short last line was cut off.
+        if "".join(cells[len(header) :]).strip() or (len(cells) < len(header) and not text.endswith(("\n", "\r"))):
+            yield line, Unusable(f"the row has {len(cells)} cells and the header has {len(header)}"), text
+        elif not text.isascii() and not _is_unicode(text):
+            yield line, Unusable(NOT_UTF8), text
+        else:
+            yield line, dict(zip(header, cells, strict=False)), text
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
+    """A quote that is never closed costs its own line: the lines that it swallowed are read again."""
+    source = iter(lines)
+    again: deque[str] = deque()
+    used: list[str] = []
+    size = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        while True:
+            if again:
+                length, text = len(again[0]), again.popleft()
+            elif found := next(source, None):
+                length, text = found[0], found[1].decode(errors="surrogateescape").removeprefix("\ufeff")
+            else:
+                return
+            used.append(text)
+            size += length
+            if size > MAX_RECORD_BYTES or len(used) > _LINES_IN_A_CELL:
+                raise Unusable(TOO_LONG if len(used) == 1 else "a quote is never closed")
+            yield text.replace("\\", "\\\\").replace('\\\\"', '\\"') if dialect.quoting == "backslash" else text
+
+    line = 1
+    while True:
+        reader = csv.reader(
+            feed(),
+            delimiter=dialect.separator,
+            quoting=csv.QUOTE_NONE if dialect.quoting == "nothing" else csv.QUOTE_MINIMAL,
+            escapechar="\\" if dialect.quoting == "backslash" else None,
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                yield line, cells, "".join(used)
+                line, size = line + len(used), 0
+                used.clear()
+            return
+        except (csv.Error, Unusable) as error:
+            problem = error if isinstance(error, Unusable) else Unusable("a quote is out of place or never closed")
+            yield line, problem, used[0]
+            again.extendleft(reversed(used[1:]))
+            line, size = line + 1, 0
+            used.clear()

@@ -1,0 +1,107 @@
+"""Lists of accounts, as people type or save them."""
+
+import csv
+import json
+import re
+from collections.abc import Sequence
+
+from policy_state.errors import EarshotError
+from transforms import files
+from transforms.readers.columns import USUAL_NAMES, matching
+from transforms.readers.identifiers import handle, identifier, rounded_example
+from transforms.readers.problems import MAX_RECORD_BYTES, MEGABYTE, Unusable, quoted
+
+_HEADERS = [
+    *USUAL_NAMES["author_id"],
+    *"id id_str ids user_ids dids".split(),  # noqa: SIM905
+    *USUAL_NAMES["author"],
+    *"accounts handles usernames screen_names users authors seed seeds profile profile_url url link".split(),  # noqa: SIM905
+]
+_COMMENT = re.compile(r"(^|\s)(#|//).*")
+_ACCOUNT = re.compile(r"\w[\w.:@%-]*")
+_INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+_BULLET = re.compile(r"^\s*([-*•]|\d{1,3}[.)])\s+")
+_QUOTES = "\"'“”‘’[] \t\xa0"  # noqa: RUF001
+_TITLE_ROWS = 10
+
+_Cell = tuple[int, str]  # with its line
+
+
+def read_accounts(path: str) -> list[str]:
+    """The distinct accounts in their order: ids as they are, handles in lower case without the @."""
+    text = _text(path)
+    lines = [(n, _BULLET.sub("", _COMMENT.sub("", line))) for n, line in enumerate(text.splitlines(), 1)]
+    lines = [(n, line) for n, line in lines if line.strip(_QUOTES + ",;|")]
+    cells = _column(lines) or _words(lines)
+    if example := rounded_example(cell for _, cell in cells):
+        line = next((n for n, cell in cells if example in cell), cells[0][0])
+        raise EarshotError(
+            f"{path}, line {line}: the ids were rounded (one reads {quoted(example)}), as spreadsheets do to long "
+            "numbers. Export the list again with that column as text, or list handles."
+        )
+    accounts = list(dict.fromkeys(account for n, cell in cells if (account := _account(path, n, cell))))
+    if not accounts:
+        raise EarshotError(f"{path} lists no accounts. Write one handle or id a line.")
+    return accounts
+
+
+def _text(path: str) -> str:
+    try:
+        with files.open_bytes(path) as file:
+            data = file.read(MAX_RECORD_BYTES + 1)
+    except (FileNotFoundError, IsADirectoryError):
+        raise EarshotError(f"{path}: there is no such file of accounts.") from None
+    if len(data) > MAX_RECORD_BYTES:
+        raise EarshotError(f"{path} is over {MAX_RECORD_BYTES // MEGABYTE} MB, the limit for a list of accounts.")
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b", b"{")):
+        raise EarshotError(f"{path} is not a plain list. Save it as text or CSV (UTF-8), one account a line.")
+    # A stray byte does no harm in a comment, and in an account it is refused below.
+    return _INVISIBLE.sub("", data.decode(json.detect_encoding(data), errors="replace"))
+
+
+def _column(lines: Sequence[_Cell]) -> list[_Cell]:
+    """The accounts of a table with a header: its ids if they are whole, or else its handles."""
+    for index, (_, line) in enumerate(lines[:_TITLE_ROWS]):
+        separator = max(",\t;|", key=line.count)
+        header = [cell.strip(_QUOTES) for cell in line.split(separator)]
+        names = [name for name in matching(header, _HEADERS) if not name.startswith("@")]
+        # Further down, a lone word such as "user" is an account, unless only a title comes before it.
+        if not names or (len(header) == 1 and any(len(above.split()) == 1 for _, above in lines[:index])):
+            continue
+        if len(header) == 1:
+            return _words(lines[index + 1 :]) or [(0, "")]
+        reader = csv.reader((text + "\n" for _, text in lines[index + 1 :]), delimiter=separator, skipinitialspace=True)
+        rows = [(lines[index + reader.line_num][0], row) for row in reader]
+        columns = [[(n, "".join(row[header.index(name) :][:1]).strip()) for n, row in rows] for name in names]
+        return min(columns, key=_flaws) or [(0, "")]
+    return []
+
+
+def _flaws(column: list[_Cell]) -> tuple[bool, bool, int]:
+    cells = [cell for _, cell in column]
+    row_numbers = cells in ([str(n) for n in range(start, len(cells) + start)] for start in (0, 1))
+    return rounded_example(cells) is not None, row_numbers, cells.count("")
+
+
+def _words(lines: Sequence[_Cell]) -> list[_Cell]:
+    cells = []
+    for n, line in lines:
+        for part in re.split(r"[;|\t]|,(?!\d+E\+)", line):
+            words = part.strip(_QUOTES).split()
+            # "@a @b" is two accounts, but "Jane Doe" is not.
+            several = all(word[0] == "@" or re.search(r"^\d+$|\w[.:]\S", word) for word in words)
+            cells += [(n, word) for word in (words if several else [" ".join(words)])]
+    return cells
+
+
+def _account(path: str, line: int, cell: str) -> str | None:
+    try:
+        account = identifier(cell) if cell.startswith("did:") else handle(cell)
+    except Unusable as problem:
+        raise EarshotError(f"{path}, line {line}: {problem}.") from None
+    if account is not None and not _ACCOUNT.fullmatch(account):
+        raise EarshotError(
+            f"{path}, line {line}: {quoted(cell)} is not a handle, an id or a profile's address. "
+            "Write one account a line, and start comments with #."
+        )
+    return account
