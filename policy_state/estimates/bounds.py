@@ -14,3 +14,7 @@ Delta = Annotated[Risk, Meta(description="The chance allowed for the confidence 
 NoiseVariance = Annotated[Positive, Meta(description="The variance of a reward about its mean.")]
 Ridge = Annotated[Positive, Meta(description="The ridge penalty on the weights (lambda).")]
 WeightBound = Annotated[Positive, Meta(description="A bound on the length of the true weight vector.")]
+Exploration = Annotated[NonNegative, Meta(description="The weight of the bonus for exploring.")]
+Deviation = Annotated[Positive, Meta(description="The standard deviation of a reward about its mean.")]
+History = Annotated[Windows, Meta(description="How many of the latest windows are still inferred.")]
+Sweeps = Annotated[int, Meta(ge=1, le=1000, description="Rounds of variational updates in each window.")]

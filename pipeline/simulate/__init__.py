@@ -1,0 +1,1 @@
+"""The published synthetic experiments, played by the same policies that run on real streams."""
