@@ -111,7 +111,7 @@ def plain_posts(table: pa.Table, layout: Layout) -> tuple[pa.Table, pa.Array] | 
     time = table[layout.columns["time"]]
     if not layout.canonical or layout.rounded or not pa.types.is_timestamp(time.type):
         return None
-    if time.type.tz is None and layout.zone is not UTC:
+    if time.type.tz is None and layout.zone != UTC:
         return None
     found = {role: _strings(table, layout.columns.get(role)) for role in POSTS.names if role != "time"}
     if any(column is None for column in found.values()):

@@ -100,7 +100,7 @@ def _data_among(found: Iterable[File]) -> list[File]:
     return kept
 
 
-def _parts(stream: IO[bytes] | Any) -> Iterator[bytes]:
+def _parts(stream: Any) -> Iterator[bytes]:
     return iter(lambda: stream.read1(content.CHUNK_BYTES), b"")
 
 

@@ -210,7 +210,7 @@ def require_posts(name: str, posts: int, rest: Block) -> None:
         for count, what in [
             (len(rest.deletions), "deletion" + "s" * (len(rest.deletions) > 1)),
             (len(rest.losses), "notices of lost posts"),
-            (rest.skipped, "empty or other records, such as likes, errors and keep-alives"),
+            (rest.skipped, "skipped (empty rows, keep-alives, likes, errors)"),
         ]
         if count
     ]

@@ -87,10 +87,12 @@ def _json_rows(raw: bytes, nested: bool) -> Sequence[dict[str, Any] | Unusable |
         found = json_text.decoded(lambda text: json_text.rows_in(msgspec.json.decode(text)), raw)
     except Unusable as problem:
         return [problem]
+    if not found:
+        return [None]
     return [
         (json_text.flattened(row) if nested else row) if isinstance(row, dict) else Unusable("it is not a JSON object")
         for row in found
-    ] or [None]
+    ]
 
 
 def open_source(file: File, encoding: str | None, familiarity: Callable[[Sequence[str]], int]) -> Source:

@@ -44,7 +44,7 @@ def _find(source: Source, wanted: Mapping[str, Sequence[str]]) -> dict[str, str]
     names = list(source.columns)
     if source.container in ("lines", "document"):
         names = list({name: None for _, row, _ in source.rows() if isinstance(row, dict) for name in row})
-    columns = {}
+    columns: dict[str, str] = {}
     for key, usual in wanted.items():
         candidates = [name for name in matching(names, [*usual, key]) if name not in columns.values()]
         if not candidates:
