@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from policy_state.errors import EarshotError
 from transforms.models.storage import Model, load_model
 from transforms.models.vocabulary import Vocabulary
 from transforms.topics.caching import Remembered
+from transforms.topics.embeddings import embedded_topic
 from transforms.topics.keywords import Keywords, read_keywords
 from transforms.topics.scorer import Scorer
 from transforms.topics.spec import TopicSpec
@@ -43,7 +45,7 @@ class Analyser:
         )
 
     def overlaps(self, first: int, last: int) -> bool:
-        """Whether the context model learned from posts written between these times, in microseconds."""
+        """Whether the context model learned from posts written from `first` until `last`, in microseconds."""
         return self._contexts is not None and self._contexts.overlaps(first, last)
 
     def topic_words(self) -> list[list[str]]:
@@ -106,6 +108,8 @@ def _check(spec: TopicSpec) -> None:
     given = [flag for flag, value in ways.items() if value]
     if len(given) > 1:
         raise EarshotError(f"{' and '.join(given)} each define the topic. Keep one.")
+    if len(spec.keywords) == 1 and spec.keywords[0].endswith((".txt", ".csv")) and os.path.isfile(spec.keywords[0]):
+        raise EarshotError(f"{spec.keywords[0]} is a file. Give it to --keywords-file.")
     if spec.topic and not spec.model:
         raise EarshotError("--topic names a class of a trained model. Add --model, or use --keywords or --describe.")
     if spec.threshold is not None and (not given or spec.keywords or spec.keywords_file):
@@ -120,8 +124,6 @@ def _topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Topic | Non
     if spec.scorer:
         return Remembered(Scorer(spec.scorer))
     if spec.describe or spec.examples:
-        from transforms.topics.embeddings import embedded_topic
-
         return Remembered(embedded_topic(spec))
     return None
 

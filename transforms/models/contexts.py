@@ -34,7 +34,7 @@ class ContextModel:
         return [[self.spellings[term] for term in topic] for topic in best.T]
 
     def overlaps(self, first: int, last: int) -> bool:
-        return bool(np.any((self.spans[:, 0] <= last) & (first <= self.spans[:, 1])))
+        return bool(np.any((self.spans[:, 0] < last) & (first <= self.spans[:, 1])))
 
     def mixtures(self, documents: Ints, terms: Ints, count: int) -> Floats:
         """The topic mixture of each of `count` documents, given each occurrence of a term and its document."""

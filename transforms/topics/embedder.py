@@ -12,13 +12,22 @@ import platformdirs
 from numpy.typing import NDArray
 
 from policy_state.errors import EarshotError
-from transforms.text.cleaning import clean
+from transforms.text.cleaning import LINK, clean
 from transforms.topics.caching import text_key
 
 MAX_TOKENS = 128
 MAX_CACHED = 250_000  # about 500 MB
 _CACHE_FILE = "embeddings-v1.sqlite"
 _TEXTS_PER_COMMIT = 256
+_ADDRESSEES = re.compile(r"\A(?:\s*(?:RT )?@\w+:?)+")
+_TAG = re.compile(r"(?<!&)[#@](\w+)")
+_JOINT = re.compile(r"_|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
+
+
+def readable(text: str) -> str:
+    """The text as prose. A #tag, or a name within a sentence, tells much once it is split into its words."""
+    body = LINK.sub(" ", _ADDRESSEES.sub("", text))
+    return " ".join(clean(_TAG.sub(lambda tag: " " + _JOINT.sub(" ", tag[1]), body)).split())
 
 
 class Embedder:
@@ -70,7 +79,7 @@ class Embedder:
     def _fill(self, vectors: NDArray[np.float32], texts: list[str], cache: sqlite3.Connection) -> None:
         new: dict[bytes, bytes] = {}
         for row, text in enumerate(texts):
-            if body := " ".join(re.sub(r"\A\s*RT\s+:?", "", clean(text)).split()):
+            if body := readable(text):
                 key = text_key(self.checksum + body)
                 found = cache.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone()
                 if found is None and key not in new:
