@@ -37,6 +37,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     newcomers: int | None = None  # admitted per window through interactions; k/5 if unset
     max_accounts: int | None = None  # stop admitting at this many
     known_limit: int = KNOWN_LIMIT  # evict the least promising past this many
+    sample_rate: float = 0.0  # asked of the source; each observation says what was really shown
     random_share: float = 0.0
 
 

@@ -1,0 +1,72 @@
+"""`earshot replay`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from pipeline.cli.terminal import printable, stderr, stdout
+from pipeline.replay.options import Reading
+from pipeline.settings import Settings
+from policy_state.errors import EarshotError
+
+Recordings = Annotated[
+    list[str],
+    typer.Argument(metavar="FILE...", help="Recorded posts: files, folders or globs, or - for standard input."),
+]
+
+
+@contextmanager
+def progress_bars(*stages: str) -> Iterator[Callable[[dict[str, float]], None]]:
+    """Gives a function that shows the share done of each stage."""
+    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bars:
+        tasks = {stage: bars.add_task(stage.capitalize(), total=1) for stage in stages}
+
+        def show(done: dict[str, float]) -> None:
+            for stage, task in tasks.items():
+                bars.update(task, completed=done.get(stage, 0))
+
+        yield show
+
+
+def replay(
+    arguments: Recordings,
+    out: Annotated[str, typer.Option(metavar="RUN", help="The run directory to write.")],
+    settings: Settings,
+    reading: Reading,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier replay at --out.")] = False,
+) -> None:
+    """Play recorded posts as if live, and keep what the policy would have captured. Other options go to Beam."""
+    paths, beam_options = _split(arguments)
+    from pipeline.replay import launch
+    from pipeline.run_directory.store import RunDirectory
+
+    run = RunDirectory(out)
+    with progress_bars("reading", "classifying", "playing") as show:
+        launch.replay(paths, settings, reading, run, overwrite=overwrite, beam_options=beam_options, show=show)
+    summary = run.summary()
+    counts = summary.counts
+    for warning in summary.warnings:
+        stderr.print(f"Warning: {warning}", soft_wrap=True)
+    stdout.print(
+        f"Played {counts.read:,} posts in {counts.windows:,} windows; "
+        f"{counts.duplicates:,} duplicates dropped, {counts.rejected:,} records rejected.\n"
+        f"Following {settings.k:,} of {counts.accounts:,} known accounts, {settings.policy} captured {counts.posts:,} "
+        f"posts, {counts.on_topic:,} of them on topic, for a reward of {summary.total_reward:,.2f}.\n"
+        f"The run is in {printable(out)}",
+        soft_wrap=True,
+    )
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Options that are not ours arrive among the files. Each takes the next word unless it has an `=`."""
+    paths: list[str] = []
+    options: list[str] = []
+    for previous, word in zip(["", *arguments], arguments, strict=False):
+        is_value = previous.startswith("--") and "=" not in previous
+        (options if word.startswith("--") or is_value else paths).append(word)
+    if not paths:
+        raise EarshotError("Name at least one file of posts, before any Beam options.")
+    return paths, options

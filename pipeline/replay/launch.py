@@ -1,0 +1,96 @@
+"""Run a replay's pipeline on the chosen runner, and show how far it is."""
+
+import dataclasses
+import os
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import apache_beam as beam
+
+from pipeline.preparation import new_loop, read_seeds
+from pipeline.replay.graph import add_featurising, add_playing
+from pipeline.replay.job import Job, plan_job
+from pipeline.replay.options import Reading
+from pipeline.replay.scratch import scratch_folder
+from pipeline.replay.shards import Layout
+from pipeline.run_directory.store import RunDirectory
+from pipeline.runners import Runner, open_runner
+from pipeline.settings import Settings
+from policy_state.errors import EarshotError
+from transforms import files
+
+ShowProgress = Callable[[dict[str, float]], None]  # the share done of reading, classifying and playing
+
+_WORTH_PROCESSES = 32 << 20  # bytes of input; below this, starting workers costs more than they save
+
+
+def replay(
+    paths: Sequence[str],
+    settings: Settings,
+    reading: Reading,
+    run: RunDirectory,
+    *,
+    overwrite: bool = False,
+    beam_options: Sequence[str] = (),
+    show: ShowProgress = lambda done: None,
+) -> None:
+    terms, seeds = bool(new_loop(settings).rules.dimensions), read_seeds(settings)
+    if not overwrite:
+        run.make_room(overwrite=False)
+    with _prepared(paths, settings, reading, beam_options) as (job, runner):
+        # An earlier run is removed only once the new one's input has been found and recognised.
+        run.make_room(overwrite=overwrite)
+        add_playing(add_featurising(runner.pipeline, job, settings, terms=terms), job, settings, seeds, run)
+        _run(runner, job, show)
+    if not (run.has_summary() and run.summary().finished):
+        raise EarshotError(f"The replay was stopped before its end, so {run.path} is incomplete.")
+
+
+@contextmanager
+def featurised(
+    paths: Sequence[str], settings: Settings, reading: Reading, *, terms: bool, show: ShowProgress = lambda done: None
+) -> Iterator[tuple[Job, Layout]]:
+    """Featurise once on this machine, for callers that then play the shards many times."""
+    with _prepared(paths, settings, reading, ()) as (job, runner):
+        layout = add_featurising(runner.pipeline, job, settings, terms=terms)
+        _ = layout | "Hand over" >> beam.Map(lambda whole: files.write(job.path("layout"), pickle.dumps(whole)))
+        _run(runner, job, show)
+        if not files.exists(job.path("layout")):
+            raise EarshotError("Reading was stopped before its end.")
+        yield job, pickle.loads(files.read(job.path("layout")))
+
+
+@contextmanager
+def _prepared(
+    paths: Sequence[str], settings: Settings, reading: Reading, beam_options: Sequence[str]
+) -> Iterator[tuple[Job, Runner]]:
+    with ExitStack() as stack:
+        job = plan_job(paths, reading, settings.window_seconds, stack.enter_context(scratch_folder()))
+        workers = reading.workers or (_cores() if job.size > _WORTH_PROCESSES else 1)
+        runner = stack.enter_context(open_runner(beam_options, job="earshot-replay", streaming=False, workers=workers))
+        if runner.scratch:
+            job = dataclasses.replace(job, scratch=stack.enter_context(scratch_folder(runner.scratch)))
+        yield job, runner
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _run(runner: Runner, job: Job, show: ShowProgress) -> None:
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(0.5):
+            show(job.progress())
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        runner.run()
+    finally:
+        ended.set()
+        watcher.join()
+    show(job.progress())

@@ -1,0 +1,134 @@
+"""Play the featurised shards and write the run directory."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.preparation import new_loop, new_summary
+from pipeline.replay import scratch
+from pipeline.replay.job import Job
+from pipeline.replay.playing import Played, play
+from pipeline.replay.shards import Layout, Shard, featurised_path
+from pipeline.run_directory.deletions import apply_deletions
+from pipeline.run_directory.store import RunDirectory, add_up, window_part
+from pipeline.run_directory.summary import Input, Summary
+from pipeline.settings import Settings
+from policy_state.window import Steering
+from transforms import files
+from transforms.analysis import Analyser, load_analyser
+from transforms.checkpoints import save_checkpoint
+from transforms.ledger import Ledger, captured_posts
+from transforms.loop import Found
+from transforms.messages import Messages
+from transforms.posts import MICROSECONDS
+from transforms.readers.pieces import Piece
+from transforms.tables import table_of
+
+_EXPOSURE_ROWS_PER_PART = 500_000
+
+
+def describe_input(piece: Piece) -> Input:
+    digest = hashlib.sha256()
+    with files.open_bytes(piece.path) as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return Input(name=piece.name, format=piece.format, sha256=digest.hexdigest())
+
+
+def read_messages(job: Job, shard: Shard) -> Messages:
+    return Messages(scratch.read_table(featurised_path(job, shard)))
+
+
+def write_run(
+    job: Job, layout: Layout, settings: Settings, seeds: Sequence[str], inputs: Iterable[Input], run: RunDirectory
+) -> None:
+    summary = new_summary(settings, "replay", run.path.rstrip("/").rpartition("/")[2])
+    summary.inputs = sorted(inputs, key=lambda entry: entry.name)
+    summary.first_window, summary.last_window = layout.first_window, layout.last_window
+    run.create(summary)
+    loop, analyser = new_loop(settings), load_analyser(settings)
+    found = loop.open(layout.first_window, Steering(seeds=seeds))
+    windows_per_part = max(1, _EXPOSURE_ROWS_PER_PART // settings.k)
+
+    def store(messages: Messages, played: list[Played], found: Found) -> None:
+        tables = _tables(messages, played, found, analyser, job.window_seconds)
+        run.append(window_part(played[0].seen.window), tables)
+        add_up(summary, tables)
+        run.write_summary(summary)
+        job.mark("playing", len(played) / (layout.last_window + 1 - layout.first_window))
+
+    # Windows must be played one after another, so reading ahead and writing go to a second thread.
+    with ThreadPoolExecutor(1) as helper:
+        stored: Future[None] = helper.submit(lambda: None)
+        for shard, messages in _read_ahead(job, layout.shards, helper):
+            summary.counts.read += len(messages)
+            windows = play(loop, messages, range(shard.start, shard.stop), analyser)
+            while played := list(islice(windows, windows_per_part)):
+                stored.result()
+                stored, found = helper.submit(store, messages, played, found), []
+        stored.result()
+
+    save_checkpoint(run.path, loop)
+    _store_the_rest(job, layout, run, summary)
+    summary.warnings = list(_warnings(summary, analyser))
+    summary.finished = True
+    run.write_summary(summary)
+
+
+def _read_ahead(job: Job, shards: list[Shard], helper: ThreadPoolExecutor) -> Iterator[tuple[Shard, Messages]]:
+    coming = helper.submit(read_messages, job, shards[0])
+    for shard, following in zip(shards, [*shards[1:], None], strict=True):
+        messages = coming.result()
+        if following:
+            coming = helper.submit(read_messages, job, following)
+        yield shard, messages
+
+
+def _tables(
+    messages: Messages, played: list[Played], found: Found, analyser: Analyser, window_seconds: int
+) -> dict[str, pa.Table]:
+    ledger = Ledger(window_seconds)
+    ledger.note_found(played[0].seen.window, found)
+    for window in played:
+        ledger.note_window(window.choice, window.seen, messages.on_topic(window.visible, analyser))
+        ledger.note_found(window.seen.window + 1, window.found)
+    visible = np.concatenate([window.visible for window in played])
+    is_followed = np.concatenate([window.is_followed for window in played])
+    why = pa.array(["sampled", "followed"]).take(is_followed.astype(np.int8))
+    posts = messages.table.take(visible).append_column("why", why)
+    return ledger.tables() | {"posts": captured_posts(posts, messages.on_topic(visible, analyser), window_seconds)}
+
+
+def _store_the_rest(job: Job, layout: Layout, run: RunDirectory, summary: Summary) -> None:
+    """Everything in the input that was not a post."""
+    for name in files.names(job.path("rejected")):
+        rejected = {"rejected": scratch.read_table(job.path("rejected", name))}
+        run.append(name, rejected)
+        add_up(summary, rejected)
+    gaps = [(loss.time, loss.time, loss.cause, True) for loss in layout.rest.losses]
+    notices = {"deletions": table_of("deletions", layout.rest.deletions), "gaps": table_of("gaps", gaps)}
+    run.append(window_part(layout.first_window), notices)
+    add_up(summary, notices)
+    apply_deletions(run, notices["deletions"])
+    summary.counts.duplicates = layout.posts - summary.counts.read
+    summary.counts.skipped, summary.counts.outside = layout.rest.skipped, layout.outside
+
+
+def _warnings(summary: Summary, analyser: Analyser) -> Iterator[str]:
+    assert summary.first_window is not None
+    assert summary.last_window is not None
+    length = summary.window_seconds * MICROSECONDS
+    if analyser.overlaps(summary.first_window * length, (summary.last_window + 1) * length):
+        yield "The model's corpus overlaps this stream in time, so the result may flatter the policy."
+    if summary.counts.rejected:
+        yield f"{summary.counts.rejected:,} records could not be used; rejected/ has each with its reason."
+    if summary.counts.windows == 1:
+        yield "All posts fall in one window, so there was nothing to learn. Use a shorter --window."
+    elif not summary.counts.posts:
+        yield "Nothing was captured. Check that the seeds are written as the stream writes its authors."
+    elif analyser.has_topic and not summary.counts.on_topic:
+        yield "No captured message was on topic. `earshot preview` shows what the topic matches."

@@ -1,0 +1,135 @@
+"""The closed loop of one study: messages in, the next follow set out. Replay and live capture both run this."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policy_state import snapshot
+from policy_state.arrays import Bools, Floats, Hashes, Ints, no_hashes, no_rows
+from policy_state.listener import Listener, Rules
+from policy_state.sampling import hash_texts
+from policy_state.window import Choice, Observation, Steering
+from transforms import rewards
+from transforms.analysis import Analyser
+from transforms.messages import Messages
+from transforms.text.items import items_of
+
+Found = list[tuple[str, str]]  # each newly known account, and how it was found
+
+
+class Loop:
+    """A listener, with what it asked for last and what it has captured so far."""
+
+    def __init__(self, listener: Listener, topic: str = "") -> None:
+        self.listener = listener
+        self.topic = topic  # the analyser's fingerprint, to refuse a restart with another one
+        self.choice: Choice | None = None  # for the window now open
+        self.captured_items: set[int] = set()  # kept only for the novelty reward
+        self.recent_ids: Hashes = no_hashes()  # live: the last window's posts, to catch a redelivery
+        self.sealed_at = 0  # live: when the last window was sealed, which is where a restart resumes reading
+
+    @property
+    def rules(self) -> Rules:
+        return self.listener.rules
+
+    def observe(
+        self,
+        messages: Messages,
+        visible: Ints,
+        analyser: Analyser,
+        *,
+        window: int,
+        followed: Sequence[str],
+        active: Sequence[str] = (),
+        sample_rate: float = 0.0,
+    ) -> Observation:
+        """Reduce the visible messages to what a policy may learn from. Changes nothing."""
+        on_topic = messages.on_topic(visible, analyser)
+        sums = rewards.sum_per_account(messages, visible, on_topic)
+        watched = set(followed)
+        is_followed = np.array([account in watched for account in sums.accounts], bool)
+        finders, items = self._items(messages, visible[on_topic], sums.authors[on_topic])
+        match self.rules.reward:
+            case "topic":
+                earned = rewards.topic_rewards(sums.on_topic, self.rules.weights)
+            case "activity":
+                earned = rewards.activity_rewards(sums.messages)
+            case "novelty":
+                earned = rewards.novelty_rewards(finders, items, is_followed, self.captured_items)
+        # Only accounts seen in full have a context, so the others' texts need no inference.
+        seen_in_full = np.ones_like(is_followed) if sample_rate else is_followed
+        return Observation(
+            window=window,
+            followed=followed,
+            heard=sums.accounts,
+            rewards=earned,
+            messages=sums.messages,
+            on_topic=sums.on_topic,
+            contexts=self._contexts(messages, visible, sums.authors, seen_in_full, analyser),
+            item_finders=finders[is_followed[finders]],
+            items=items[is_followed[finders]],
+            active=self.listener.accounts.unknown(active),
+            sample_rate=sample_rate,
+        )
+
+    def open(self, window: int, steering: Steering) -> Found:
+        """Choose the follow set for a window."""
+        found = self.steer(steering)
+        self.choice = self.listener.choose(window)
+        return found
+
+    def advance(self, seen: Observation, steering: Steering) -> Found:
+        """Learn from a window and open the next."""
+        how = "active" if self.rules.discover == "active" else "interaction"
+        found = [(account, how) for account in self.listener.observe(seen)]
+        if self.rules.reward == "novelty":
+            self.captured_items.update(seen.items.tolist())
+        return found + self.open(seen.window + 1, steering)
+
+    def steer(self, steering: Steering) -> Found:
+        found = [(account, "seed") for account in self.listener.steer(steering)]
+        if self.choice is not None and steering.excluded:
+            kept = np.flatnonzero(~np.isin(hash_texts(self.choice.accounts), self.listener.excluded))
+            self.choice = dataclasses.replace(
+                self.choice,
+                accounts=[self.choice.accounts[index] for index in kept],
+                reasons=[self.choice.reasons[index] for index in kept],
+                scores=self.choice.scores[kept],
+            )
+        return found
+
+    def to_bytes(self) -> bytes:
+        choice = self.choice and vars(self.choice) | {"scores": self.choice.scores.tolist()}
+        arrays: dict[str, NDArray[Any]] = {
+            "listener": np.frombuffer(self.listener.to_bytes(), np.uint8),
+            "captured_items": np.array(sorted(self.captured_items), np.uint64),
+            "recent_ids": self.recent_ids,
+        }
+        return snapshot.pack({"topic": self.topic, "choice": choice, "sealed_at": self.sealed_at}, arrays)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        header, arrays = snapshot.unpack(data)
+        loop = cls(Listener.from_bytes(arrays["listener"].tobytes()), header["topic"])
+        if choice := header["choice"]:
+            loop.choice = Choice(**choice | {"scores": np.array(choice["scores"], float)})
+        loop.captured_items = set(arrays["captured_items"].tolist())
+        loop.recent_ids = arrays["recent_ids"]
+        loop.sealed_at = header["sealed_at"]
+        return loop
+
+    def _items(self, messages: Messages, positions: Ints, authors: Ints) -> tuple[Ints, Hashes]:
+        if not (self.rules.reward == "novelty" or self.listener.policy.uses_items):
+            return no_rows(), no_hashes()
+        per_message = [items_of(text) for text in messages.column("text", positions).to_pylist()]
+        finders = np.repeat(authors, [len(items) for items in per_message])
+        return finders, hash_texts(item for items in per_message for item in items)
+
+    def _contexts(self, messages: Messages, visible: Ints, authors: Ints, wanted: Bools, analyser: Analyser) -> Floats:
+        used = wanted[authors]
+        if not self.rules.dimensions or not used.any():
+            return np.zeros((len(wanted), self.rules.dimensions))
+        return analyser.contexts(messages.column("terms", visible[used]), authors[used], len(wanted))

@@ -1,0 +1,75 @@
+"""The tables of a run directory. Each column's description becomes the data dictionary of an export."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from transforms.posts import TIMESTAMP
+
+
+def _schema(*columns: tuple[str, pa.DataType, str]) -> pa.Schema:
+    return pa.schema([pa.field(name, kind, metadata={"description": text}) for name, kind, text in columns])
+
+
+_WINDOW_START = ("window_start", TIMESTAMP, "Start of the window, in UTC.")
+
+TABLES = {
+    "posts": _schema(
+        ("id", pa.string(), "The platform's id of the message."),
+        ("author", pa.string(), "The account that wrote it."),
+        ("text", pa.string(), "Its fullest text; for a repost, the original's."),
+        ("time", TIMESTAMP, "When the platform received it, in UTC."),
+        ("kind", pa.string(), "post, repost or reply; a quote is a post."),
+        ("target", pa.string(), "The account reposted or replied to, if known."),
+        ("original", pa.string(), "The id of the post reposted, if known."),
+        _WINDOW_START,
+        ("on_topic", pa.bool_(), "Whether the study's topic matched it."),
+        ("why", pa.string(), "followed, sampled, or late: it came after its window was sealed and earned nothing."),
+        ("raw", pa.string(), "The platform's payload, unchanged. Live runs only."),
+    ),
+    "exposure": _schema(
+        _WINDOW_START,
+        ("account", pa.string(), "An account that was asked for, or really watched, in the window."),
+        ("seconds", pa.float64(), "How long it was really watched."),
+        ("reward", pa.float64(), "What it earned. Empty if watched for under half the window: that is not silence."),
+        ("score", pa.float64(), "The policy's score when choosing it."),
+        ("reason", pa.string(), "policy, pinned, random, or previous: still in force from an earlier set."),
+        ("chance", pa.float64(), "For a random slot, the probability with which it was drawn."),
+        ("messages", pa.int64(), "Messages heard from it."),
+        ("on_topic", pa.int64(), "Those of them that were on topic."),
+        ("received", pa.int64(), "On-topic reposts and replies that it received."),
+    ),
+    "windows": _schema(
+        _WINDOW_START,
+        ("known", pa.int64(), "Candidates when the follow set was chosen."),
+        ("followed", pa.int64(), "Accounts watched long enough to learn from."),
+        ("posts", pa.int64(), "Distinct messages captured."),
+        ("on_topic", pa.int64(), "Those of them that were on topic."),
+        ("reward", pa.float64(), "The followed accounts' total reward."),
+    ),
+    "accounts": _schema(
+        _WINDOW_START,
+        ("account", pa.string(), "An account that became a candidate for this window and later ones."),
+        ("how", pa.string(), "seed, active (it wrote something) or interaction (met in a visible message)."),
+    ),
+    "gaps": _schema(
+        ("start", TIMESTAMP, "When the interruption began, in UTC."),
+        ("end", TIMESTAMP, "When it ended, or the end of its window."),
+        ("cause", pa.string(), "What happened."),
+        ("lost", pa.bool_(), "Whether posts may have been missed. If not, they were only delayed."),
+    ),
+    "rejected": _schema(
+        ("place", pa.string(), "Where the record came from."),
+        ("reason", pa.string(), "Why it could not be used."),
+        ("record", pa.string(), "The record."),
+    ),
+    "deletions": _schema(
+        ("id", pa.string(), "A post that the platform reported deleted."),
+        ("account", pa.string(), "Its author if known; with no id, an account deleted with all its posts."),
+    ),
+}
+
+
+def table_of(name: str, rows: Sequence[Sequence[object]]) -> pa.Table:
+    schema = TABLES[name]
+    return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
