@@ -1,0 +1,45 @@
+"""`earshot up`, and its three parts: `capture`, `run` and `archive`."""
+
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.terminal import printable, stdout
+
+StudyFile = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The study file.")]
+
+
+def up(study: StudyFile, context: typer.Context) -> None:
+    """Run a whole live study on this machine until Ctrl-C. Running it again resumes. Other options go to Beam."""
+    from pipeline.live import roles, supervisor
+    from pipeline.live.study import load_study
+    from pipeline.run_directory.store import RunDirectory
+
+    settings = load_study(study)
+    supervisor.up(study, settings, context.args)
+    run = RunDirectory(settings.out)
+    stdout.print(f"{roles.progress_line(run.summary())}\nThe run is in {printable(run.path)}", soft_wrap=True)
+
+
+def capture(study: StudyFile) -> None:
+    """Run only the connector: from the platform to the posts topic."""
+    from pipeline.live import roles
+    from pipeline.live.study import load_study
+
+    roles.capture(load_study(study))
+
+
+def run(study: StudyFile, context: typer.Context) -> None:
+    """Run only the streaming pipeline, which holds the policy. Other options go to Beam."""
+    from pipeline.live import roles
+    from pipeline.live.study import load_study
+
+    roles.run(load_study(study), context.args)
+
+
+def archive(study: StudyFile) -> None:
+    """Run only the archiver: from the results topic to the run directory."""
+    from pipeline.live import roles
+    from pipeline.live.study import load_study
+
+    roles.archive(load_study(study))

@@ -1,0 +1,128 @@
+"""`earshot up`: keep a study's broker, connector, pipeline and archiver running on this machine."""
+
+import logging
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from threading import Event
+
+from pipeline.broker.local import LocalBroker
+from pipeline.broker.settings import KafkaSettings
+from pipeline.broker.topics import Topics
+from pipeline.connectors.posts_topic import read_tail
+from pipeline.live.preparation import connect, prepare_run, seeds_of, source_of, starting_state
+from pipeline.live.roles import stop_flag
+from pipeline.live.study import Study
+from pipeline.run_directory.store import RunDirectory
+from policy_state.errors import EarshotError
+
+_log = logging.getLogger(__name__)
+
+_SETTLING_SECONDS = 120  # a part that fails sooner at its first start needs mending, not restarting
+_LONGEST_PAUSE = 60
+_PATIENCE_SECONDS = 180  # for the last windows to be archived, counted from the last sign of progress
+_STOP_SECONDS = 60
+
+
+class _Part:
+    """One child process. After a failure it is started again, with a pause that grows."""
+
+    def __init__(self, role: str, arguments: Sequence[str]) -> None:
+        self.role = role
+        # -P keeps a user's own `pipeline` or `transforms` folder from shadowing ours.
+        self._command = [sys.executable, "-P", "-m", "pipeline", role, *arguments]
+        self._failures = 0
+        self._restart_at: float | None = None
+        self._start()
+
+    def _start(self) -> None:
+        # In a session of its own, so that Ctrl-C reaches only us, and we stop the parts in order.
+        self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._started, self._restart_at = time.monotonic(), None
+
+    def keep_running(self) -> None:
+        status, now = self.process.poll(), time.monotonic()
+        if status is None:
+            return
+        if self._restart_at is None:
+            settled = now - self._started > _SETTLING_SECONDS
+            if status > 0 and not self._failures and not settled:
+                raise EarshotError(f"`earshot {self.role}` could not start; its message is above.")
+            self._failures = 1 if settled else self._failures + 1
+            pause = min(_LONGEST_PAUSE, 2 ** min(self._failures - 1, 10))
+            _log.warning("`earshot %s` ended with status %d. Starting it again in %ds.", self.role, status, pause)
+            self._restart_at = now + pause
+        if now >= self._restart_at:
+            self._start()
+
+    def stop(self) -> None:
+        self.process.send_signal(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            self.process.wait(_STOP_SECONDS)
+        self.process.kill()
+        self.process.wait()
+
+
+def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
+    # These find most mistakes, and take less time than starting a broker.
+    starting_state(study)
+    seeds_of(study)
+    source_of(study).close()
+    stop, run = stop_flag(), RunDirectory(study.out)
+    with ExitStack() as stack:
+        broker = None
+        if study.kafka.servers is None:
+            _log.info("Starting Kafka in %s. The first start fetches its jars.", study.broker_folder)
+            broker = stack.enter_context(LocalBroker(study.broker_folder))
+        kafka = connect(study)
+        prepare_run(study, kafka)
+        downstream = []
+        for role, arguments in (("archive", [path]), ("run", [path, *beam_options])):
+            downstream.append(_Part(role, arguments))
+            stack.callback(downstream[-1].stop)
+        _log.info("Capturing into %s. Ctrl-C stops cleanly.", run.path)
+        if study.source["type"] == "external":
+            _supervise(downstream, None, broker, stop)
+        else:
+            connector = _Part("capture", [path])
+            try:
+                _supervise(downstream, connector, broker, stop)
+            finally:
+                connector.stop()
+        _drain(run, kafka, Topics(study.name), downstream)
+    with run.lock():
+        summary = run.summary()
+        summary.finished = True
+        run.write_summary(summary)
+
+
+def _supervise(downstream: list[_Part], connector: _Part | None, broker: LocalBroker | None, stop: Event) -> None:
+    """Until asked to stop, or the source has no more to give."""
+    while not stop.wait(0.2) and not (connector and connector.process.poll() == 0):
+        if broker and broker.pid is None:
+            _log.warning("Kafka has ended. Starting it again.")
+            try:
+                broker.start()
+            except EarshotError as error:
+                _log.warning("%s", error)
+                stop.wait(_LONGEST_PAUSE)
+        for part in [*downstream, *([connector] if connector else [])]:
+            part.keep_running()
+
+
+def _drain(run: RunDirectory, kafka: KafkaSettings, topics: Topics, downstream: list[_Part]) -> None:
+    """Wait until everything sealed is in the run directory."""
+    _log.info("Archiving the last windows.")
+    seal = read_tail(kafka, topics.posts).seal
+    archived, deadline = None, time.monotonic() + _PATIENCE_SECONDS
+    while seal and (latest := run.summary().last_window or 0) < seal.window:
+        if latest != archived:
+            archived, deadline = latest, time.monotonic() + _PATIENCE_SECONDS
+        if time.monotonic() > deadline:
+            raise EarshotError("The last windows were not archived. They wait in Kafka for the next `earshot up`.")
+        for part in downstream:
+            part.keep_running()
+        time.sleep(0.1)

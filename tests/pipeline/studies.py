@@ -1,0 +1,119 @@
+"""Set up studies and replays of the same posts, and read what they chose."""
+
+import json
+import re
+import subprocess
+import time
+import uuid
+from collections import defaultdict
+from contextlib import closing, contextmanager
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from pipeline.broker import clients
+from pipeline.broker.topics import Topics
+from pipeline.broker.waiting import read_until
+from tests.support import EARSHOT, earshot, real_data
+
+WINDOW_SECONDS = 900
+
+
+def congress_recording(folder, windows=220):
+    """The start of a real stream as JSON lines, with one bad record and every tenth post written twice."""
+    posts = pq.read_table(real_data("streams/congress.parquet"))
+    window = pc.divide(posts["time"].cast("int64"), WINDOW_SECONDS * 1_000_000)
+    rows = posts.filter(pc.less(window, pc.min(window).as_py() + windows)).to_pylist()
+    lines = [json.dumps(row | {"time": row["time"].isoformat()}) for row in rows]
+    path = folder / "posts.jsonl"
+    path.write_text("\n".join([*lines, '{"id": "1", "text": "cut off', *lines[::10]]) + "\n")
+    return path
+
+
+def write_study(folder, broker, source, **settings):
+    """A study file with a name of its own. `broker` may be None, for a local one."""
+    settings = {"name": f"test-{uuid.uuid4().hex[:8]}", "out": "run", "window": f"{WINDOW_SECONDS}s"} | settings
+    tables = {"source": source} | ({"kafka": {"servers": broker.servers}} if broker else {})
+    lines = [f"{key} = {json.dumps(value, default=str)}" for key, value in settings.items()]
+    for name, table in tables.items():
+        lines += [f"[{name}]", *(f"{key} = {json.dumps(value, default=str)}" for key, value in table.items())]
+    path = folder / "study.toml"
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def topics_of(study):
+    return Topics(re.search(r'^name = "(.*)"', study.read_text(), re.MULTILINE)[1])
+
+
+def replay(recording, out, *extra, **settings):
+    """`earshot replay` with a study's settings as flags."""
+    flags = []
+    for key, value in ({"window": f"{WINDOW_SECONDS}s"} | settings).items():
+        flags += [f"--{key.replace('_', '-')}", ",".join(value) if isinstance(value, list) else value]
+    earshot("replay", recording, "--out", out, *flags, *extra)
+    return out
+
+
+def summary_of(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def rows_of(run, table):
+    return pq.read_table(run / table).to_pylist()
+
+
+def follow_sets(run):
+    """The accounts asked for in each window, empty sets included."""
+    length = summary_of(run)["window_seconds"]
+    sets = {int(row["window_start"].timestamp()) // length: set() for row in rows_of(run, "windows")}
+    for row in rows_of(run, "exposure"):
+        if row["reason"] != "previous":
+            sets[int(row["window_start"].timestamp()) // length].add(row["account"])
+    return sets
+
+
+def read_topic(broker, topic):
+    records = []
+    with closing(clients.consumer(broker, topic)) as reader:
+        for partition, end in reader.end_offsets(list(reader.assignment())).items():
+            reader.assign([partition])
+            reader.seek_to_beginning(partition)
+            records += read_until(reader, partition, end)
+    return records
+
+
+def control_sets(broker, study):
+    """The set sent for each window. Any that was sent again must have been the same."""
+    sent = defaultdict(set)
+    for record in read_topic(broker, topics_of(study).control):
+        message = json.loads(record.value)
+        sent[message["window"]].add(frozenset(message["accounts"]))
+    assert all(len(versions) == 1 for versions in sent.values())
+    return {window: set(*versions) for window, versions in sent.items()}
+
+
+def wait_for(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def windows_archived(run):
+    return summary_of(run)["counts"]["windows"] if (run / "summary.json").exists() else 0
+
+
+@contextmanager
+def running(*arguments, **options):
+    """An `earshot` command in the background, stopped as a service manager would stop it."""
+    with subprocess.Popen([*EARSHOT, *map(str, arguments)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(240)
+            finally:
+                process.kill()

@@ -1,0 +1,101 @@
+"""The closed loop through a real broker makes the choices that a replay makes."""
+
+import signal
+import subprocess
+from collections import Counter
+
+import pytest
+
+from tests.pipeline.studies import (
+    congress_recording,
+    control_sets,
+    follow_sets,
+    read_topic,
+    replay,
+    rows_of,
+    running,
+    summary_of,
+    topics_of,
+    wait_for,
+    windows_archived,
+    write_study,
+)
+from tests.support import earshot, real_data
+
+pytestmark = pytest.mark.kafka
+
+TOPIC = {"keywords": ["covid", "ginsburg", "court", "vote"], "k": 30}
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    return congress_recording(tmp_path_factory.mktemp("recording"))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model"
+    earshot("train", "--corpus", real_data("streams/uk-election.jsonl.zst"), "--out", path)
+    return path
+
+
+def assert_same_run(live, replayed):
+    for table, apart_from in (("exposure", ()), ("windows", ()), ("accounts", ()), ("posts", ("raw",))):
+        ours, theirs = (
+            [{key: value for key, value in row.items() if key not in apart_from} for row in rows_of(run, table)]
+            for run in (live, replayed)
+        )
+        assert ours == theirs, table
+    assert summary_of(live)["total_reward"] == summary_of(replayed)["total_reward"] > 0
+
+
+@pytest.mark.parametrize("policy", ["cucbv", "hidden-linucb"])
+def test_follow_sets_equal_those_of_replay(policy, broker, recording, model, tmp_path):
+    settings = TOPIC | {"policy": policy, "model": model, "discover": "active"}
+    study = write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings)
+    earshot("up", study)
+    replayed = replay(recording, tmp_path / "replayed", **settings)
+
+    expected, sent = follow_sets(replayed), control_sets(broker, study)
+    assert len(expected) >= 200
+    assert {window: sent[window] for window in expected} == expected
+    assert_same_run(tmp_path / "run", replayed)
+
+    counts = summary_of(tmp_path / "run")["counts"]
+    assert counts["rejected"] == 1
+    assert counts["duplicates"] > 0
+    assert counts["gaps"] == 0
+    assert any(row["followed"] and not row["posts"] for row in rows_of(tmp_path / "run", "windows"))
+    records = read_topic(broker, topics_of(study).posts)
+    assert len(Counter(record.partition for record in records if b'"payload"' in record.key)) == 3
+
+
+def test_ctrl_c_stops_cleanly_and_the_study_resumes(broker, recording, tmp_path):
+    seeds = tmp_path / "seeds.txt"
+    seeds.write_text("senategop\nsenatedems\nhousegop\nhousedemocrats\n")
+    settings = TOPIC | {"discover": "interactions", "seeds": seeds, "sample_rate": 0.05, "random_share": 0.1}
+    study, run = (
+        write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings),
+        tmp_path / "run",
+    )
+
+    with running("up", study, stderr=subprocess.PIPE, text=True) as process:
+        wait_for(lambda: windows_archived(run) >= 5, "the first windows")
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == 0
+    assert summary_of(run)["finished"]
+    stopped_at = windows_archived(run)
+
+    original = study.read_text()
+    study.write_text(original.replace("k = 30", "k = 31").replace('"vote"', '"ballot"'))
+    refusal = earshot("up", study, expect=2).stderr
+    assert "k was 30 and is now 31" in refusal
+    assert "the topic or its model has changed" in refusal
+
+    study.write_text(original)
+    earshot("up", study)
+    assert windows_archived(run) > stopped_at
+    assert_same_run(run, replay(recording, tmp_path / "replayed", **settings))
+    assert {row["why"] for row in rows_of(run, "posts")} == {"followed", "sampled"}
+    assert not rows_of(run, "gaps")

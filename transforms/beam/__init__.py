@@ -1,0 +1,5 @@
+"""Beam wrappers of the transforms. The names listed here are public."""
+
+from transforms.beam.blocks import ClassifyPosts, ParsePosts, SumRewards
+
+__all__ = ["ClassifyPosts", "ParsePosts", "SumRewards"]
