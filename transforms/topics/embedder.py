@@ -17,7 +17,7 @@ from transforms.topics.caching import text_key
 
 MAX_TOKENS = 128
 MAX_CACHED = 250_000  # about 500 MB
-_CACHE_FILE = "embeddings-v1.sqlite"
+CACHE_FILE = "embeddings-v1.sqlite"
 _TEXTS_PER_COMMIT = 256
 _ADDRESSEES = re.compile(r"\A(?:\s*(?:RT )?@\w+:?)+")
 _TAG = re.compile(r"(?<!&)[#@](\w+)")
@@ -40,7 +40,7 @@ class Embedder:
             import onnxruntime
             import tokenizers
 
-            network, tokens = _find(name)
+            network, tokens = find_model(name)
         except ImportError:
             raise EarshotError(
                 "--describe and --examples need sentence embeddings. Install Earshot with its `embeddings` extra."
@@ -60,12 +60,12 @@ class Embedder:
             total = hashlib.file_digest(file, "sha256")
         total.update(Path(tokens).read_bytes())
         self.checksum = total.hexdigest()
-        self.dimensions = len(self._compute("text"))
+        self.dimensions = len(self.compute("text"))
 
     def embed(self, texts: list[str]) -> NDArray[np.float32]:
         """Unit vectors; zeros for a text that is only links and mentions."""
         vectors = np.zeros((len(texts), self.dimensions), np.float32)
-        path = platformdirs.user_cache_path("earshot", ensure_exists=True) / _CACHE_FILE
+        path = platformdirs.user_cache_path("earshot", ensure_exists=True) / CACHE_FILE
         try:
             with closing(sqlite3.connect(path, timeout=60)) as cache:
                 cache.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB UNIQUE, vector BLOB)")
@@ -83,21 +83,21 @@ class Embedder:
                 key = text_key(self.checksum + body)
                 found = cache.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone()
                 if found is None and key not in new:
-                    new[key] = self._compute(body).tobytes()
+                    new[key] = self.compute(body).tobytes()
                 vectors[row] = np.frombuffer(found[0] if found else new[key], np.float32)
         if new:
             with cache:
                 cache.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", new.items())
                 cache.execute("DELETE FROM vectors WHERE rowid <= (SELECT max(rowid) FROM vectors) - ?", (MAX_CACHED,))
 
-    def _compute(self, text: str) -> NDArray[np.float32]:
+    def compute(self, text: str) -> NDArray[np.float32]:
         ids = np.array([self._tokenizer.encode(text).ids], np.int64)
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         mean = self._session.run(None, {name: inputs[name] for name in self._inputs})[0][0].mean(axis=0)
         return np.asarray(mean / np.sqrt(np.square(mean).sum()), np.float32)
 
 
-def _find(name: str) -> tuple[str, str]:
+def find_model(name: str) -> tuple[str, str]:
     """The paths of the network and of its tokeniser."""
     if not os.path.isdir(name):
         return _download(name, "onnx/model.onnx"), _download(name, "tokenizer.json")

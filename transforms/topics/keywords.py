@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -65,6 +66,8 @@ class Keywords:
 
 def read_keywords(path: str) -> list[str]:
     """One a line, or separated by commas. A line that starts with `#` and a space is a comment; `#tag` is a keyword."""
+    if not files.exists(path):
+        raise EarshotError(f"--keywords-file: there is no file {path}.")
     try:
         lines = files.read(path).decode("utf-8-sig").splitlines()
     except UnicodeDecodeError:
@@ -95,23 +98,20 @@ def _parse(keyword: str) -> tuple[str, bool]:
         raise EarshotError(f"The keyword {keyword!r} is empty or holds an invisible character. Type it again.")
     if clean(phrase).count(" ") > phrase.count(" "):
         raise EarshotError(f"The keyword {keyword!r} can never match: links and @mentions are removed first.")
-    if re.search(r"\s(?:OR|AND|NOT)\s|;\s*\w", bare) and not bare.isupper():
+    if re.search(r"\s(?:OR|AND|NOT)\s|[;\t|]\s*\w", bare):
         raise EarshotError(f"{keyword!r} looks like several keywords. Separate them by commas; -word excludes.")
     return phrase, bare.startswith("-")
 
 
 def _any_of(phrases: list[str], *, whole: bool) -> re.Pattern[str]:
-    def pattern(phrase: str) -> str:
-        stem = phrase.rstrip("*")
-        body = r"\s+".join(map(re.escape, stem.split()))
-        # A boundary means something only beside a letter: `c++` and `#tag` bring their own.
-        if whole and re.match(_SPACED_LETTER, stem[-1]) and stem == phrase:
-            body += f"(?!{_SPACED_LETTER})"
-        return body
-
-    bounded = [pattern(phrase) for phrase in phrases if whole and re.match(_SPACED_LETTER, phrase)]
-    free = [pattern(phrase) for phrase in phrases if not (whole and re.match(_SPACED_LETTER, phrase))]
-    return re.compile("|".join([f"(?<!{_SPACED_LETTER})(?:{'|'.join(bounded)})"] * bool(bounded) + free))
+    """Phrases are grouped by the boundaries that they need, which are slow to compile."""
+    groups = defaultdict(list)
+    for phrase in phrases:
+        # A boundary means something only beside a letter: `c++`, `#tag` and `vaccin*` bring their own.
+        before = f"(?<!{_SPACED_LETTER})" if whole and re.match(_SPACED_LETTER, phrase[0]) else ""
+        after = f"(?!{_SPACED_LETTER})" if whole and re.match(_SPACED_LETTER, phrase[-1]) else ""
+        groups[before, after].append(r"\s+".join(map(re.escape, phrase.rstrip("*").split())))
+    return re.compile("|".join(f"{before}(?:{'|'.join(group)}){after}" for (before, after), group in groups.items()))
 
 
 def _clues(phrase: str) -> set[str]:
