@@ -21,7 +21,7 @@ class Mark(Struct, frozen=True, kw_only=True):
         Meta(description="The value is the platform's payload, a JSON list of accounts that wrote, or a seal."),
     ]
     window: Window
-    serial: Annotated[int, Meta(ge=0, lt=2**63, description="Distinct within the window; a resend keeps it.")] = 0
+    serial: Annotated[int, Meta(ge=0, lt=2**62, description="Distinct within the window; a resend keeps it.")] = 0
     why: Annotated[
         Why, Meta(description="late: its own window was already sealed. oversize: cut short, as it exceeded 1 MiB.")
     ] = "followed"
