@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from policy_state.arrays import Floats, Rows, no_rows
+from policy_state.blas import one_thread
 from policy_state.errors import EarshotError
 from policy_state.feedback import Feedback
 from policy_state.ranking import top_k
@@ -99,11 +100,13 @@ class Policy(ABC):
 
     def choose(self, k: int, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
         """The rows to follow, and every account's score. Choosing never changes the state."""
-        scores = self.score(window, rng)
+        with one_thread(self):
+            scores = self.score(window, rng)
         return top_k(scores, k, rng), scores
 
     def learn(self, feedback: Feedback, rng: np.random.Generator) -> None:
-        self.update(feedback, rng)
+        with one_thread(self):
+            self.update(feedback, rng)
         self.t += 1
 
     def see(self, rows: Rows, contexts: Floats) -> None:

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
+from scipy.special import ndtri
+from scipy.stats import qmc
 
 from policy_state.arrays import Floats, Rows
 from policy_state.estimates.blocks import in_blocks
@@ -32,9 +34,10 @@ class GpUcb(LastContexts):
 
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
-        # The frequencies are part of the kernel, so every run has the same ones.
-        shape = (setup.dimensions, params.waves)
-        self.frequencies = np.random.default_rng(0).standard_normal(shape) / params.length_scale
+        # The frequencies are part of the kernel, so every run has the same ones. A Halton sequence spreads them
+        # more evenly than independent draws would.
+        quantiles = qmc.Halton(setup.dimensions, rng=0).random(params.waves)
+        self.frequencies = np.ascontiguousarray(ndtri(quantiles).T) / params.length_scale
         self.precision, self.moment = np.eye(2 * params.waves), np.zeros(2 * params.waves)
 
     def features(self, contexts: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 The model: a reward is x'beta plus noise, an account's contexts x are N(profile, I/tau), its profile is N(0, I/tau),
 tau is Gamma(a0, b0) and beta is N(0, I). The context of a play that had none is latent, and mean-field variational
-inference fills it in. Its posterior mean is affine in the reward, so the count, sum and sum of squares of an
+inference fills it in. Its posterior mean is affine in the reward, so the count, mean and variance of an
 account's rewards stand in exactly for all its latent vectors.
 """
 
@@ -81,28 +81,32 @@ class HiddenLinUcb(RecentPlays):
     def sweep(self) -> None:
         """Update in turn the latent contexts, the weights, and the profiles and taus of accounts with latent ones."""
         params, d = self.params, self.setup.dimensions
-        rows, owner = np.unique(self.recent_rows, return_inverse=True)
-        hidden, r1, r2 = (np.bincount(owner, self.recent_rewards**power, len(rows)) for power in (0, 1, 2))
-        tau = self.tau[rows]
+        rows, owner, counts = np.unique(self.recent_rows, return_inverse=True, return_counts=True)
+        mean_rewards = np.bincount(owner, self.recent_rewards) / counts
+        deviations = np.bincount(owner, (self.recent_rewards - mean_rewards[owner]) ** 2)
+        # Single precision, with accounts as columns, halves the cost of these passes.
+        hidden, mean_rewards, deviations, tau = np.array([counts, mean_rewards, deviations, self.tau[rows]], np.float32)
 
         # A latent context's precision is E[beta beta']/noise + tau I, so one eigenbasis is diagonal for everyone.
-        # In that basis its mean is reward * slope + offset.
+        # In that basis its mean is its account's centre, plus its reward's deviation times its account's slope.
         belief = Ellipsoid(self.precision, self.moment)
         spectrum, basis = np.linalg.eigh((belief.covariance + np.outer(belief.weights, belief.weights)) / params.noise)
-        variances = 1 / (spectrum + tau[:, None])
-        slope = variances * (belief.weights @ basis / params.noise)
-        offset = (self.profiles[rows] * tau[:, None]) @ basis * variances
-        sums = r1[:, None] * slope + hidden[:, None] * offset  # of E[x]
-        moments = r2[:, None] * slope + r1[:, None] * offset  # of reward * E[x]
+        rotation = basis.astype(np.float32)
+        variances = 1 / (spectrum.astype(np.float32)[:, None] + tau)
+        slopes = (belief.weights @ basis / params.noise).astype(np.float32)[:, None] * variances
+        centres = rotation.T @ self.profiles.take(rows, axis=0).T * tau * variances + slopes * mean_rewards
+        sums, spreads = centres * hidden, slopes * deviations
 
-        scatter = slope.T @ moments + offset.T @ sums + np.diag(hidden @ variances)
+        scatter = sums @ centres.T + spreads @ slopes.T + np.diag(variances @ hidden)
         self.precision = self.seen_precision + basis @ scatter @ basis.T / params.noise
-        self.moment = self.seen_moment + basis @ moments.sum(axis=0) / params.noise
+        self.moment = self.seen_moment + basis @ (sums @ mean_rewards + slopes @ deviations) / params.noise
 
         weight = 1 + self.seen_counts[rows] + hidden
-        profiles = (self.seen_sums[rows] + sums @ basis.T) / weight[:, None]
-        squares = np.vecdot(slope, moments) + np.vecdot(offset, sums) + hidden * (variances @ np.ones(d))
-        residual = np.maximum(self.seen_squares[rows] + squares - weight * np.vecdot(profiles, profiles), 0)
+        profiles = self.seen_sums.take(rows, axis=0)
+        profiles += sums.T @ rotation.T
+        profiles /= weight[:, None]
+        squares = self.seen_squares[rows] + (sums * centres + spreads * slopes + variances * hidden).sum(axis=0)
+        residual = np.maximum(squares - weight * np.vecdot(profiles, profiles), 0)
         self._store(rows, profiles, (params.a0 + d * weight / 2) / (params.b0 + (residual + d / tau) / 2), weight)
 
     def _contexts_of(self, rows: Rows) -> tuple[Floats, Bools]:

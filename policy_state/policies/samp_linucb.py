@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Meta
 
 from policy_state.arrays import Floats, Rows
+from policy_state.blas import one_thread
 from policy_state.estimates.bounds import Delta, NoiseVariance, NonNegative, Positive, Ridge, WeightBound
 from policy_state.estimates.ellipsoid import Ellipsoid
 from policy_state.estimates.means import Tally
@@ -88,5 +89,6 @@ class SampLinUcb(Tally):
         params, samples = self.params, self.samples[rows]
         trust = samples / (params.noise * samples + (params.context_bound * params.weight_bound) ** 2)
         profiles = self.profiles[rows].astype(np.float64)
-        self.precision += profiles.T * (plays * trust) @ profiles
-        self.moment += (totals * trust) @ profiles
+        with one_thread(self):  # also reached from `see` and `keep`
+            self.precision += profiles.T * (plays * trust) @ profiles
+            self.moment += (totals * trust) @ profiles
