@@ -99,7 +99,9 @@ def _distinct(
 ) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
     """The earliest copy of each post, and which of them were deleted. Fills in `report` on the way."""
     schema = POSTS if with_text else POSTS.remove(POSTS.get_field_index("text"))
-    keys, deleted_ids, deleted_accounts = [], set(), set()
+    keys = []
+    deleted_ids: set[str] = set()
+    deleted_accounts: set[str | None] = set()
     with tempfile.TemporaryDirectory(prefix="earshot-") as scratch:
         spill = os.path.join(scratch, "posts.arrow")
         with pa.ipc.new_stream(spill, schema) as writer:

@@ -21,9 +21,11 @@ _NAMES = {
         published posted_at posted post_date tweet_date tweet_timestamp timestamp_ms date_utc time_utc datetime_utc
         utc indexed_at record.created_at date local_time""",
     "date": "date day",
+    "offset": "timezone utc_offset",
     "kind": "kind tweet_type post_type type",
     "target_id": "target_id",
     "target": "target",
+    "references": "referenced_tweets",
     "is_repost": "is_retweet is_repost is_reblog retweet",
     "original": """original retweeted_id retweet_id retweet_status_id retweeted_status_id retweeted_status.id_str
         referenced_tweets.retweeted.id retweeted_tweet.id retweet_tweetid retweet_or_quote_id repost_of reblog.id""",
@@ -39,7 +41,7 @@ _NAMES = {
     "parent": """in_reply_to_status_id in_reply_to_status_id_str in_reply_to_tweet_id referenced_tweets.replied_to.id
         reply_to_status_id reply_to_sid to_tweetid to_post_uri in_reply_to_id parent_id""",
     "replied_id": """in_reply_to_user_id_str in_reply_to_user_id reply_to_user_id reply_to_uid to_user_id to_user_did
-        in_reply_to_account_id""",
+        in_reply_to_account_id record.reply.parent.uri""",
     "replied": """in_reply_to_screen_name in_reply_to_username in_reply_to_user.username in_reply_to_user
         reply_to_screen_name reply_to_sn reply_to_user replied_user to_username to_user parent_author reply_to
         in_reply_to to""",

@@ -87,8 +87,11 @@ def as_utf8(source: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         raise Damaged(f"the text is not {encoding} from about here on") from None
 
 
-def lines(source: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each line's length, and the line with its ending. Of a line over the limit only the start is kept."""
+def lines(source: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[int, bytes]]:
+    """Each line's length, and the line with its ending. Of a line over the limit only the start is kept.
+
+    The line that damage interrupts is given only if `unfinished`: half a row of CSV can look whole.
+    """
     held: list[bytes] = []  # the parts of a line that may go on
     length = 0
     try:
@@ -106,7 +109,7 @@ def lines(source: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
             held.append(last)
             length += len(last)
     except Damaged:
-        if length:
+        if length and (unfinished or held[-1].endswith((b"\n", b"\r"))):
             yield length, b"".join(held)
         raise
     if length:

@@ -21,6 +21,7 @@ class Dialect:
     quoting: str = "doubled"  # a quote in a cell is "doubled", follows a "backslash", or quotes mean "nothing"
     header: tuple[str, ...] = ()
     header_line: int = 0
+    padded: bool = False  # a space follows each separator
     row_names: bool = False  # R's write.table leaves the first column out of the header
 
 
@@ -28,7 +29,7 @@ def find_dialect(head: bytes, familiarity: Callable[[Sequence[str]], int]) -> Di
     """The separator and header row that give the most familiar names, then the quoting that fits the most rows."""
     sample = [(len(line), line) for line in head.splitlines(keepends=True)[:_SAMPLE_LINES]]
     headers = [
-        Dialect(separator, header=tuple(cell.strip('\ufeff \t\xa0"') for cell in cells), header_line=line)
+        Dialect(separator, header=_names(cells), header_line=line, padded=all(c[:1] == " " for c in cells[1:] or "x"))
         for separator in ",\t;|"
         for line, cells, _ in islice(_split(sample[: 10 * _TITLE_ROWS], Dialect(separator)), _TITLE_ROWS)
         if isinstance(cells, list) and any(cells)
@@ -45,6 +46,10 @@ def find_dialect(head: bytes, familiarity: Callable[[Sequence[str]], int]) -> Di
     return min(candidates, key=lambda candidate: _misfits(sample, candidate))
 
 
+def _names(cells: list[str]) -> tuple[str, ...]:
+    return tuple(cell.strip('\ufeff \t\xa0"') for cell in cells)
+
+
 def _misfits(sample: list[tuple[int, bytes]], dialect: Dialect) -> float:
     width = len(dialect.header) + dialect.row_names
     found = [cells for line, cells, _ in _split(sample, dialect) if line > dialect.header_line and cells]
@@ -52,11 +57,9 @@ def _misfits(sample: list[tuple[int, bytes]], dialect: Dialect) -> float:
     if dialect.row_names:
         return wrong if all(isinstance(cells, Unusable) or cells[0].isdigit() for cells in found) else float("inf")
     if dialect.quoting == "nothing":
-        # Cells wholly in quotes say that quotes do mean something, and that the errors are the rows' own.
-        wrong += sum(
-            cell.startswith('"') and '""' in cell[1:-1] for row in found if isinstance(row, list) for cell in row
-        )
-        wrong += 2 * len(found) * any(line.startswith(b'"') for _, line in sample[dialect.header_line - 1 :][:1])
+        # A doubled quote, or a quoted header, says that quotes do mean something and the errors are the rows' own.
+        wrong += sum('""' in cell for cells in found if isinstance(cells, list) for cell in cells if cell[:1] == '"')
+        wrong += len(found) * (b'"' in sample[dialect.header_line - 1][1])
     return wrong
 
 
@@ -71,9 +74,7 @@ def rows(
         if isinstance(cells, Unusable):
             yield line, cells, text
             continue
-        if not "".join(cells).strip() or (
-            header[-1] in cells[-1] and tuple(c.strip('\ufeff "') for c in cells) == header
-        ):
+        if not "".join(cells).strip() or (header[-1] in cells[-1] and _names(cells) == header):
             yield line, None, text
             continue
         cells = cells[dialect.row_names :]
@@ -123,6 +124,7 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
             delimiter=dialect.separator,
             quoting=csv.QUOTE_NONE if dialect.quoting == "nothing" else csv.QUOTE_MINIMAL,
             escapechar="\\" if dialect.quoting == "backslash" else None,
+            skipinitialspace=dialect.padded,
             strict=True,
         )
         try:

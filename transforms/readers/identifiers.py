@@ -1,18 +1,23 @@
 """Ids and handles, however a program or a spreadsheet spelled them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
+from typing import Any
 
 from transforms.readers.problems import Unusable, quoted
 
-# How pandas, R, databases and spreadsheets write an empty cell.
-MISSING = frozenset(["", "NA", "<NA>", "N/A", "#N/A", "n/a", "NaN", "nan", "None", "null", "NULL", "\\N", "-"])
+# How pandas, R, databases and spreadsheets write an empty or failed cell, and Reddit a lost author.
+MISSING = frozenset(
+    {"", "-", "NA", "<NA>", "N/A", "n/a", "NaN", "nan", "None", "null", "NULL", "\\N", "[deleted]"}
+    | {"#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!"}
+)
 
 _EXACT_FLOATS = 2**53
 _FLOAT = re.compile(r"\d+\.0+|\d([.,]\d+)?[eE]\+\d\d?|\d[.,]\d+[eE]\d\d?", re.ASCII)
 # The ways of keeping a spreadsheet from rounding a number, and a number shown with thousands separators.
-_GUARDED = re.compile(r"""="(\d+)"|'(\d+)'?|"(\d+)"|(\d{1,3}(?:,\d{3})+)""", re.ASCII)
+_GUARDED = re.compile(r"""="(\d+)"|'(\d+)'?|"(\d+)"|(\d{1,3}(?:(?:[, \xa0\u202f]\d{3})+|(?:\.\d{3}){2,}))""", re.ASCII)
 _PROFILE = re.compile(
     r"""(?:https?://)?(?:\w+\.)?(?:
         (?:twitter|x)\.com/(?:i/user/|intent/user\?(?:user_id|screen_name)=|\#!/|@)?(\w+)
@@ -33,6 +38,13 @@ class Rounded(Unusable):
         super().__init__(f"the id {quoted(value)} was rounded, as spreadsheets do to long numbers")
 
 
+def filled(value: Any) -> Any:
+    """None for any spelling of an empty cell."""
+    if isinstance(value, str):
+        return None if value.strip() in MISSING else value
+    return value if value == value else None
+
+
 def identifier(value: object) -> str | None:
     """An id as text; None for an empty cell."""
     if isinstance(value, str):
@@ -42,8 +54,11 @@ def identifier(value: object) -> str | None:
         if text.isalnum():
             return text
         if guarded := _GUARDED.fullmatch(text):
-            return guarded[guarded.lastindex or 0].replace(",", "")
-        return _whole_number(text) if _FLOAT.fullmatch(text) else text
+            return re.sub(r"\D", "", guarded[0])
+        if not _FLOAT.fullmatch(text):
+            return text
+        # A float this long is never printed in full, so the digits before its ".0" are the id's own.
+        return digits if len(digits := text.partition(".")[0]) > 16 else _whole_number(text)
     if value is None or value != value:
         return None
     if isinstance(value, int | Decimal) and not isinstance(value, bool):
@@ -69,7 +84,7 @@ def handle(value: object) -> str | None:
         return None
     if not text.isalnum() and (profile := _PROFILE.match(text)):
         text = f"{profile['name']}@{profile['server']}" if profile["server"] else profile[profile.lastindex or 0]
-    return text.removeprefix("@").lower() or None
+    return unicodedata.normalize("NFKC", text).removeprefix("@").lower() or None
 
 
 def zero_filled(text: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from transforms.readers.problems import MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LONG, Damaged, Unusable
+from transforms.readers.problems import MAX_NESTING, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LONG, Damaged, Unusable
 
 T = TypeVar("T")
 
@@ -16,6 +16,7 @@ _PAGE_KEYS = ("statuses", "results", "tweets", "posts", "data", "items", "record
 
 _lenient = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_PAGE_START = re.compile(rf'\{{[^\[]{{0,10000}}?"({"|".join(_PAGE_KEYS)})"\s*:\s*(?=\[\s*\{{)')
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff\x1e\0]*")
 
@@ -37,6 +38,19 @@ def decoded(decode: Callable[[bytes], T], raw: bytes) -> T:
         raise Unusable(_complaint(error)) from None
     except (msgspec.DecodeError, ValueError) as error:
         raise Unusable(f"a field is not as its format requires: {error}") from None
+
+
+def shallow(raw: bytes) -> Any:
+    """Decode a whole record, unless it is too deep to be handled safely afterwards."""
+    value = msgspec.json.decode(raw)
+    if len(raw) > 2 * MAX_NESTING and raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
+        level = [value] if isinstance(value, dict | list) else []
+        for _ in range(MAX_NESTING):
+            containers = (part.values() if isinstance(part, dict) else part for part in level)
+            level = [inner for container in containers for inner in container if isinstance(inner, dict | list)]
+        if level:
+            raise Unusable(TOO_DEEP)
+    return value
 
 
 def _mended(raw: bytes) -> bytes:
@@ -62,13 +76,22 @@ def values(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes, Unusable | Non
 
     After a broken value, reading resumes at the next line that opens a value and is indented no further.
     """
-    text = _Text(chunks)
+    text, in_page = _Text(chunks), False
     while text.skip(_BETWEEN_VALUES):
         line, problem = text.line, None
+        if in_page and text.open_arrays <= 0:
+            in_page, rest = False, text.take(text.next_opening(0)).encode(errors="surrogateescape")
+            if rest.strip() != b"}":
+                yield line, rest, Unusable("the page is broken or too large, so only its posts were read")
+            continue
         try:
             end = text.end_of_value()
         except Unusable as error:
-            problem, end = error, text.next_opening()
+            # A page that is too large or broken to be one record is still an array of them.
+            if not in_page and text.open_arrays <= 0 and text.enter(_PAGE_START):
+                in_page = True
+                continue
+            problem, end, text.broken = error, text.next_opening(text.indent), True
         yield line, text.take(end).encode(errors="surrogateescape"), problem
     if text.damage:
         raise text.damage
@@ -81,7 +104,7 @@ class _Text:
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._parts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
-        self._text, self._at, self._indent, self._ended = "", 0, 0, False
+        self._text, self._at, self.indent, self._ended = "", 0, 0, False
         self.line, self.open_arrays, self.broken = 1, 0, False
         self.damage: Damaged | None = None
 
@@ -113,7 +136,7 @@ class _Text:
             match = pattern.match(self._text, self._at)
             gap = self.take(len(match[0]) if match else 0)
             self.open_arrays += gap.count("[") - gap.count("]")
-            self._indent = len(gap.rpartition("\n")[2]) if "\n" in gap else self._indent + len(gap)
+            self.indent = len(gap.rpartition("\n")[2]) if "\n" in gap else self.indent + len(gap)
             if self._at < len(self._text):
                 return True
             if not self._grow():
@@ -127,7 +150,7 @@ class _Text:
                 raise Unusable(TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 if len(self._text) - self._at > MAX_RECORD_BYTES:
-                    raise Damaged(f"{TOO_LONG}; save the posts as JSON lines or as one plain array") from None
+                    raise Unusable(TOO_LONG) from None
                 # An error at the window's edge may only mean that the value goes on.
                 at_edge = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if not (at_edge and self._grow()):
@@ -135,12 +158,15 @@ class _Text:
             except ValueError as error:
                 raise Unusable(f"it is not valid JSON: {error}") from None
 
-    def next_opening(self) -> int:
-        self.broken = True
-        opening = re.compile(rf"\n[ \t]{{0,{min(self._indent, 16)}}}[{{\[]")
+    def enter(self, opening: re.Pattern[str]) -> bool:
+        match = opening.match(self._text, self._at)
+        return bool(match and self.take(len(match[0])))
+
+    def next_opening(self, indent: int) -> int:
+        opening = re.compile(rf"\n[ \t]{{0,{min(indent, 16)}}}[{{\[]")
         while not (match := opening.search(self._text, self._at)):
             if len(self._text) - self._at > MAX_RECORD_BYTES:
-                raise Damaged("the JSON is broken here, and nothing after it could be read")
+                raise Damaged(f"nothing from here on could be read: the JSON is broken, or {TOO_LONG}")
             if not self._grow():
                 return len(self._text) - self._at
         return match.start() - self._at

@@ -1,31 +1,23 @@
 """A row of a table as a post, once it is settled which column holds what."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from typing import Any
 
-from transforms.posts import KINDS, POSTS, Post
-from transforms.readers.identifiers import MISSING, Rounded, handle, identifier, zero_filled
+from transforms.posts import POSTS, Post
+from transforms.readers.identifiers import Rounded, filled, handle, identifier, zero_filled
+from transforms.readers.kinds import inferred_kind, named_kind, written_as
 from transforms.readers.options import DateOrder
 from transforms.readers.problems import Unusable, quoted
 from transforms.readers.times import parse_time
 
 Row = Mapping[Any, Any]  # by column name; a role that has no column is looked up as None
 
-KIND_WORDS = {
-    word: kind
-    for kind, words in {
-        "post": "post tweet original status quote quoted quote_tweet quotetweet submission toot mention",
-        "repost": "repost reposted retweet retweeted rt reblog boost share",
-        "reply": "reply replied_to replies_to reply_to comment",
-    }.items()
-    for word in words.split()
-}
-_TRUE = frozenset(["true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"])
-_LEADING = re.compile(r"\s*(RT )?@(\w+(?:[.@-]+\w+)*)")
+# Where an id is optional, databases and `fillna` put these for none.
+_NO_ID = frozenset(["0", "0.0", "-1", "-1.0"])
+_OPTIONAL_IDS = ("original", "parent", "reposted_id", "replied_id")
 
 
 @dataclass(frozen=True)
@@ -35,6 +27,7 @@ class Layout:
     zone: tzinfo = UTC
     rounded: frozenset[str] = frozenset()  # the roles whose long ids lost their last digits
     account_ids: Mapping[str, str] = field(default_factory=dict)  # by handle, for targets given only as handles
+    escaped_breaks: bool = False  # twarc-csv writes a line break as a backslash and an n
     canonical: bool = False  # Earshot's own columns, whose accounts are taken as they are
 
     @property
@@ -46,7 +39,7 @@ class Layout:
         time = parse_time(self.time_cell(row), self.date_order, self.zone)
         text = _text(row.get(column("text")))
         if self.canonical:
-            author, kind = identifier(row.get(column("author"))), _kind(row.get(column("kind"))) or "post"
+            author, kind = identifier(row.get(column("author"))), named_kind(row.get(column("kind"))) or "post"
             target = None if kind == "post" else self._target_id(row, "target", None)
         else:
             author = self._account(*self.author(row))
@@ -54,15 +47,18 @@ class Layout:
             target = self._account(target_id, target_handle)
             fuller = ("original_long_text", "original_text", "long_text") if kind == "repost" else ("long_text",)
             text = next(filter(None, (_text(filled(row.get(column(role)))) for role in fuller)), text)
+            text = text.replace("\\n", "\n") if self.escaped_breaks else text
         if author is None:
             raise Unusable("it has no author")
         original = self._exact(row, "original") if kind == "repost" else None
-        post_id = self._exact(row, "id") or _content_id(author, time, text)
+        post_id = self._exact(row, "id") or _content_id(author, time, text, target, original)
         return Post(post_id, author, text, time, kind, target, original)
 
     def time_cell(self, row: Row) -> Any:
         time = row.get(self.columns["time"])
-        return f"{row.get(self.columns['date'])} {time}" if "date" in self.columns else time
+        if "date" not in self.columns:
+            return time
+        return f"{row.get(self.columns['date'])} {time} {row.get(self.columns.get('offset')) or ''}"
 
     def author(self, row: Row) -> tuple[str | None, str | None]:
         """The id and the handle, as far as the row gives them."""
@@ -71,17 +67,19 @@ class Layout:
     def relation(self, row: Row) -> tuple[str, str | None, str | None]:
         """The kind, then the target's id and handle."""
         cells = {role: filled(row.get(name)) for role, name in self.columns.items()}
-        leading = _LEADING.match(str(cells["text"]))
-        written_as = None if leading is None else "repost" if leading[1] else "reply"
-        kind = _kind(cells.get("kind")) or _inferred_kind(cells, written_as)
+        cells.update({role: None for role in _OPTIONAL_IDS if str(cells.get(role)) in _NO_ID})
+        written, written_name = written_as(str(cells["text"]))
+        kind = named_kind(cells.get("kind")) or inferred_kind(cells, written)
         if kind == "post":
             return kind, None, None
         role = "reposted" if kind == "repost" else "replied"
         if not (cells.get(role) or cells.get(f"{role}_id")):
             role = "target"
-        name = handle(cells.get(role) or (leading[2] if leading and written_as == kind else None))
-        # An id would never match an author who is known only by handle.
-        return kind, self._target_id(row, f"{role}_id", name) if "author_id" in self.columns else None, name
+        name = handle(cells.get(role) or (written_name if written == kind else None))
+        if "author_id" not in self.columns or cells.get(f"{role}_id") is None:
+            return kind, None, name  # an id would never match authors known only by handle
+        target_id = self._target_id(row, f"{role}_id", name)
+        return kind, target_id.split("/")[2] if target_id and target_id.startswith("at://") else target_id, name
 
     def _account(self, account_id: str | None, name: str | None) -> str | None:
         return account_id or self.account_ids.get(name or "", name)
@@ -101,45 +99,9 @@ class Layout:
 CANONICAL = Layout({name: name for name in POSTS.names}, canonical=True)
 
 
-def kind_word(value: object) -> str:
-    return str(value).strip().lower().replace(" ", "_")
-
-
-def _kind(value: object) -> str | None:
-    if value in KINDS:
-        return str(value)
-    if filled(value) is None:
-        return None
-    if kind_word(value) not in KIND_WORDS:
-        raise Unusable(f"the kind {quoted(value)} is not post, repost or reply")
-    return KIND_WORDS[kind_word(value)]
-
-
-def _inferred_kind(cells: Row, written_as: str | None) -> str:
-    """Columns are believed first. The text speaks only for a kind that no column covers."""
-    for kind, flag, signs in (
-        ("repost", "is_repost", ("original", "reposted_id", "reposted")),
-        ("reply", "is_reply", ("parent", "replied_id", "replied")),
-    ):
-        if cells.get(flag) is not None:
-            if str(cells[flag]).strip().lower() in _TRUE:
-                return kind
-        elif any(cells.get(sign) for sign in signs) or (
-            written_as == kind and not any(sign in cells for sign in signs)
-        ):
-            return kind
-    return "reply" if "kind" not in cells and (cells.get("target") or cells.get("target_id")) else "post"
-
-
-def filled(value: Any) -> Any:
-    if isinstance(value, str):
-        return None if value.strip() in MISSING else value
-    return value if value == value else None
-
-
-def _content_id(author: str, time: int, text: str) -> str:
+def _content_id(*parts: str | int | None) -> str:
     """For a row with no trustworthy id, so that only true repeats are merged."""
-    return "row-" + hashlib.blake2b(f"{author}\0{time}\0{text}".encode(), digest_size=12).hexdigest()
+    return "row-" + hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=12).hexdigest()
 
 
 def _text(value: object) -> str:

@@ -1,12 +1,12 @@
 """Lists of accounts, as people type or save them."""
 
-import csv
 import json
 import re
 from collections.abc import Sequence
 
 from policy_state.errors import EarshotError
 from transforms import files
+from transforms.readers import delimited
 from transforms.readers.columns import USUAL_NAMES, matching
 from transforms.readers.identifiers import handle, identifier, rounded_example
 from transforms.readers.problems import MAX_RECORD_BYTES, MEGABYTE, Unusable, quoted
@@ -22,7 +22,6 @@ _ACCOUNT = re.compile(r"\w[\w.:@%-]*")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 _BULLET = re.compile(r"^\s*([-*•]|\d{1,3}[.)])\s+")
 _QUOTES = "\"'“”‘’[] \t\xa0"  # noqa: RUF001
-_TITLE_ROWS = 10
 
 _Cell = tuple[int, str]  # with its line
 
@@ -30,9 +29,7 @@ _Cell = tuple[int, str]  # with its line
 def read_accounts(path: str) -> list[str]:
     """The distinct accounts in their order: ids as they are, handles in lower case without the @."""
     text = _text(path)
-    lines = [(n, _BULLET.sub("", _COMMENT.sub("", line))) for n, line in enumerate(text.splitlines(), 1)]
-    lines = [(n, line) for n, line in lines if line.strip(_QUOTES + ",;|")]
-    cells = _column(lines) or _words(lines)
+    cells = _table_column(path, text) or _listed(path, text)
     if example := rounded_example(cell for _, cell in cells):
         line = next((n for n, cell in cells if example in cell), cells[0][0])
         raise EarshotError(
@@ -59,39 +56,59 @@ def _text(path: str) -> str:
     return _INVISIBLE.sub("", data.decode(json.detect_encoding(data), errors="replace"))
 
 
-def _column(lines: Sequence[_Cell]) -> list[_Cell]:
+def _table_column(path: str, text: str) -> list[_Cell]:
     """The accounts of a table with a header: its ids if they are whole, or else its handles."""
-    for index, (_, line) in enumerate(lines[:_TITLE_ROWS]):
-        separator = max(",\t;|", key=line.count)
-        header = [cell.strip(_QUOTES) for cell in line.split(separator)]
-        names = [name for name in matching(header, _HEADERS) if not name.startswith("@")]
-        # Further down, a lone word such as "user" is an account, unless only a title comes before it.
-        if not names or (len(header) == 1 and any(len(above.split()) == 1 for _, above in lines[:index])):
-            continue
-        if len(header) == 1:
-            return _words(lines[index + 1 :]) or [(0, "")]
-        reader = csv.reader((text + "\n" for _, text in lines[index + 1 :]), delimiter=separator, skipinitialspace=True)
-        rows = [(lines[index + reader.line_num][0], row) for row in reader]
-        columns = [[(n, "".join(row[header.index(name) :][:1]).strip()) for n, row in rows] for name in names]
-        return min(columns, key=_flaws) or [(0, "")]
-    return []
+    data = re.sub(r"(?m)^\s*?#.*", "", text).encode()
+    dialect = delimited.find_dialect(data, lambda header: bool(_account_columns(header)))
+    names = _account_columns(dialect.header)
+    if len(dialect.header) < 2 or not names:
+        return []
+    rows = []
+    for line, row, _ in delimited.rows(((len(part), part) for part in (data + b"\n").splitlines(True)), dialect):
+        if isinstance(row, Unusable):
+            raise EarshotError(f"{path}, line {line}: {row}.")
+        if row:
+            rows.append((line, row))
+    columns = [[(line, row.get(name, "").strip()) for line, row in rows] for name in names]
+    return min(columns, key=_flaws) or [(0, "")]
+
+
+def _account_columns(header: Sequence[str]) -> list[str]:
+    return [name for name in matching(header, _HEADERS) if not name.startswith("@")]
 
 
 def _flaws(column: list[_Cell]) -> tuple[bool, bool, int]:
     cells = [cell for _, cell in column]
-    row_numbers = cells in ([str(n) for n in range(start, len(cells) + start)] for start in (0, 1))
+    row_numbers = all(re.fullmatch(r"\d{0,4}", cell) for cell in cells)
     return rounded_example(cells) is not None, row_numbers, cells.count("")
 
 
-def _words(lines: Sequence[_Cell]) -> list[_Cell]:
-    cells = []
-    for n, line in lines:
-        for part in re.split(r"[;|\t]|,(?!\d+E\+)", line):
-            words = part.strip(_QUOTES).split()
-            # "@a @b" is two accounts, but "Jane Doe" is not.
-            several = all(word[0] == "@" or re.search(r"^\d+$|\w[.:]\S", word) for word in words)
-            cells += [(n, word) for word in (words if several else [" ".join(words)])]
-    return cells
+def _listed(path: str, text: str) -> list[_Cell]:
+    """The accounts of a plain list, which may have a title and a heading."""
+    numbered = ((n, _words(_BULLET.sub("", _COMMENT.sub("", line)))) for n, line in enumerate(text.splitlines(), 1))
+    lines = [(n, words) for n, words in numbered if words]
+    for index, (_, words) in enumerate(lines):
+        if len(words) == 1 and _account_columns(words):
+            lines = lines[index + 1 :]
+            break
+        if not any(" " in word for word in words):  # further down, "user" is an account
+            break
+    shapes = {tuple(word.isdigit() for word in words) for _, words in lines}
+    if len(lines) > 1 and len(shapes) == 1 and len(set(*shapes)) > 1:
+        raise EarshotError(f"{path} looks like a table. Add a header that calls one column handle or user_id.")
+    return [(n, word) for n, words in lines for word in words]
+
+
+def _words(line: str) -> list[str]:
+    if re.fullmatch(r'\s*"\d{1,3}(,\d{3})+"\s*', line):  # one number, with thousands separators
+        return [line.strip(_QUOTES)]
+    found: list[str] = []
+    for part in re.split(r"[;|\t]|,(?!\d+E\+)", line):
+        words = [part.strip()] if part.startswith('="') else part.strip(_QUOTES).split()
+        # "@a @b" is two accounts, but "Jane Doe" is not.
+        several = all(word[0] == "@" or re.search(r"^\d+$|\w[.:]\S", word) for word in words)
+        found += words if several else [" ".join(words)]
+    return found
 
 
 def _account(path: str, line: int, cell: str) -> str | None:

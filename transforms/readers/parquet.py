@@ -85,19 +85,24 @@ def _values(column: pa.ChunkedArray) -> Iterable[Any]:
             None if n is None else epoch + timedelta(0, 0, min(max(n * 10**6 // per_second, _YEAR_1), _YEAR_9999))
             for n in column.cast(pa.int64()).to_pylist()
         ]
-    if pa.types.is_nested(column.type):
-        return [None if empty else [] for empty in column.is_null().to_pylist()]
-    if _is_text(column.type) or "binary" in str(column.type):
+    if _is_text(column.type) or column.type in (pa.binary(), pa.large_binary(), pa.binary_view()):
         try:
             return list(column.cast(pa.large_binary()).cast(pa.large_string()).to_pylist())
         except pa.ArrowInvalid:
             return map(_decoded, column.cast(pa.large_binary()).to_pylist())
-    return list(column.to_pylist())
+    return list(column.to_pylist()) if pa.types.is_primitive(column.type) else map(_other, column)
+
+
+def _other(cell: pa.Scalar) -> Any:
+    try:
+        return cell.as_py()
+    except (ValueError, OverflowError):
+        return b""
 
 
 def _decoded(value: bytes | None) -> str | bytes | None:
     try:
-        return value and value.decode()
+        return None if value is None else value.decode()
     except UnicodeDecodeError:
         return value
 

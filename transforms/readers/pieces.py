@@ -21,8 +21,9 @@ from transforms.readers.paths import expand
 from transforms.readers.platforms.common import Item
 from transforms.readers.problems import KEPT_CHARACTERS, MAX_RECORD_BYTES, MEGABYTE, Unusable
 from transforms.readers.records import platforms_in, read_items
+from transforms.readers.roles import familiarity
 from transforms.readers.sources import Source, open_source
-from transforms.readers.survey import Survey, check_options, familiarity, link_accounts, survey
+from transforms.readers.survey import Survey, check_options, reconcile, survey
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +49,11 @@ def plan(paths: Sequence[str], options: ReadOptions, scratch: str) -> list[Piece
     """Recognise every file and cut the large ones. Keep `scratch` until the pieces are read."""
     check_options(options)
     sources = [
-        open_source(file, options.encoding, partial(familiarity, options=options)) for file in expand(paths, scratch)
+        open_source(file, options.encoding, partial(familiarity, given=options.columns))
+        for file in expand(paths, scratch)
     ]
     found = [_platform(source, options) or survey(source, options) for source in sources]
-    link_accounts([table for table in found if isinstance(table, Survey)])
+    reconcile([table for table in found if isinstance(table, Survey)])
     pieces = []
     for source, known in zip(sources, found, strict=True):
         whole = Piece(source.file.path, source.file.name, _format(source, known), source.file.size, source)

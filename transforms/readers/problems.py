@@ -2,12 +2,13 @@
 
 MEGABYTE = 1 << 20
 MAX_RECORD_BYTES = 32 * MEGABYTE  # a page of 500 tweets with every expansion is about 2 MB
+MAX_NESTING = 100  # a repost of a quote has about 10 levels
 MAX_EXPANSION = 500  # real posts compress 5 to 20 times
 FREE_EXPANSION_BYTES = 128 * MEGABYTE  # below this, any ratio is allowed
 KEPT_CHARACTERS = 10_000  # of a rejected record
 
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_BYTES // MEGABYTE} MB"
-TOO_DEEP = "the JSON is nested too deeply"
+TOO_DEEP = f"the JSON is nested over {MAX_NESTING} levels deep"
 NOT_UTF8 = "the text is not UTF-8; if the file has another encoding, name it, as in --encoding cp1252"
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from transforms.posts import Deletion, Loss, Post
-from transforms.readers.json_text import decoded, page_key
+from transforms.readers.json_text import decoded, page_key, shallow
 from transforms.readers.layout import CANONICAL
 from transforms.readers.platforms import jetstream, mastodon, twitter, x
 from transforms.readers.platforms.common import Item
@@ -21,6 +21,7 @@ Reader = Callable[[bytes], list[Item]]
 _fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _elements_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
+_MAX_WRAPPERS = 4  # arrays and pages around a post
 _RECORDS = re.compile(rb"\[\s*[{\]]")
 _X_ARRAYS = ("referenced_tweets", "referenced_posts", "edit_history_tweet_ids", "edit_history_post_ids")
 # Tried first in a file of the format. It saves a pass over each tweet, and reads those too bare to be recognised.
@@ -41,7 +42,7 @@ def parse_record(raw: bytes) -> list[Post | Deletion | Loss]:
     return usable
 
 
-def read_items(raw: bytes, platform: str = "") -> list[Item]:
+def read_items(raw: bytes, platform: str = "", depth: int = 0) -> list[Item]:
     """Like `parse_record`, but a failure is an item, so that one bad post does not cost its page."""
     if platform in _USUAL_READER:
         try:
@@ -49,12 +50,12 @@ def read_items(raw: bytes, platform: str = "") -> list[Item]:
         except (Unusable, ValueError, msgspec.DecodeError, RecursionError):
             pass
     try:
-        return decoded(lambda text: _read(text, platform), raw) if raw and not raw.isspace() else []
+        return decoded(lambda text: _read(text, platform, depth), raw) if raw and not raw.isspace() else []
     except Unusable as problem:
         return [problem]
 
 
-def platforms_in(raw: bytes) -> list[str]:
+def platforms_in(raw: bytes, depth: int = 0) -> list[str]:
     """The formats of a record, or of the first records of a page."""
 
     def names(text: bytes) -> list[str]:
@@ -62,14 +63,16 @@ def platforms_in(raw: bytes) -> list[str]:
         if fields is not None and (known := _recognise(fields)):
             return [] if known[0] == "error" else [known[0]]
         inside = _array(text) if fields is None else _unwrapped(fields) or []
-        return [name for element in inside[:20] for name in platforms_in(element)]
+        return [name for element in inside[:20] for name in platforms_in(element, depth + 1)]
 
     with suppress(Unusable):
-        return decoded(names, raw)
+        return decoded(names, raw) if depth <= _MAX_WRAPPERS else []
     return []
 
 
-def _read(raw: bytes, platform: str) -> list[Item]:
+def _read(raw: bytes, platform: str, depth: int) -> list[Item]:
+    if depth > _MAX_WRAPPERS:
+        raise Unusable("it is arrays within arrays, not posts")
     try:
         fields = _fields_of(raw)
     except msgspec.ValidationError:
@@ -80,7 +83,7 @@ def _read(raw: bytes, platform: str) -> list[Item]:
         if (page := _unwrapped(fields)) is None:
             raise Unusable(f"it is no known kind of post; its fields are {quoted(', '.join(fields))}")
         elements = page
-    return [item for element in elements for item in read_items(element, platform)]
+    return [item for element in elements for item in read_items(element, platform, depth + 1)]
 
 
 def _array(raw: bytes) -> list[bytes]:
@@ -159,4 +162,4 @@ def _is_x_response(fields: Fields) -> bool:
 
 
 def _read_canonical(raw: bytes) -> list[Item]:
-    return [CANONICAL.post(msgspec.json.decode(raw))]
+    return [CANONICAL.post(shallow(raw))]

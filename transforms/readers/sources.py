@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import msgspec
-
 from policy_state.errors import EarshotError
 from transforms.readers import content, delimited, json_text, parquet
 from transforms.readers.paths import File
@@ -17,6 +15,7 @@ from transforms.readers.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Da
 LARGE_BYTES = 32 * MEGABYTE  # plain JSON lines above this size are read in parallel
 _HEAD_BYTES = MEGABYTE
 _OBJECT_LINE = re.compile(rb'\{\s*".*\}\s*')
+_DOCUMENT = re.compile(rb'\s*(\[\s*[{\[\]"]|\{(.{0,150}[{\[])?[ \t]*\n)')  # an array, or an indented object
 
 # Where it is, its cells by name (or why it has none; None if it is empty), and what to show of it.
 Entry = tuple[int, dict[str, Any] | Unusable | None, object]
@@ -69,7 +68,9 @@ class Source:
         elif self.container == "delimited":
             position = self.dialect.header_line
             try:
-                for position, cells, text in delimited.rows(content.lines(self.chunks()), self.dialect):
+                for position, cells, text in delimited.rows(
+                    content.lines(self.chunks(), unfinished=False), self.dialect
+                ):
                     yield position, cells, text
             except Damaged as damage:
                 yield position + 1, Unusable(str(damage)), ""
@@ -84,7 +85,7 @@ def _json_rows(raw: bytes, nested: bool) -> Sequence[dict[str, Any] | Unusable |
     if raw.isspace():
         return [None]
     try:
-        found = json_text.decoded(lambda text: json_text.rows_in(msgspec.json.decode(text)), raw)
+        found = json_text.decoded(lambda text: json_text.rows_in(json_text.shallow(text)), raw)
     except Unusable as problem:
         return [problem]
     if not found:
@@ -108,13 +109,14 @@ def open_source(file: File, encoding: str | None, familiarity: Callable[[Sequenc
     lines = [line for line in head.splitlines()[:1000] if line.strip()][:20]
     if not lines and len(head) < _HEAD_BYTES:
         raise EarshotError(f"{file.name} is empty.")
-    if re.match(rb'\s*\[\s*[{\[\]"]', head) or (lines and re.fullmatch(rb"\s*\{(.*[{\[])?\s*", lines[0])):
+    start = b"\n".join(line[:200] for line in lines if not line.startswith((b"//", b"```")))
+    if _DOCUMENT.match(start):
         return replace(source, container="document")
     if not lines or any(_OBJECT_LINE.fullmatch(line) for line in lines if len(line) < _HEAD_BYTES // 2):
         return source
-    if lines[0].lstrip().startswith((b"{", b"\x1e{")):
+    if start.lstrip(b"\x1e \t").startswith(b"{"):
         return replace(source, container="document")
-    if b"\0" in head[:1024]:
+    if len(re.findall(rb"[\0-\x08]", head[:1024])) > len(head[:1024]) / 50:
         raise EarshotError(f"{file.name} is not JSON, CSV or Parquet: it holds binary data of another kind.")
     dialect = delimited.find_dialect(head, familiarity)
     return replace(source, container="delimited", dialect=dialect, columns=dialect.header)

@@ -1,29 +1,26 @@
 """Settle, before a table is read, the questions that no single row can answer."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, tzinfo
 from itertools import islice
-from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from policy_state.errors import EarshotError
 from transforms.posts import POSTS
-from transforms.readers.columns import ID_ROLES, USUAL_NAMES, listed, matching
+from transforms.readers.columns import USUAL_NAMES, matching
 from transforms.readers.identifiers import rounded_example
-from transforms.readers.layout import KIND_WORDS, Layout, Row, filled, kind_word
+from transforms.readers.layout import Layout, Row
 from transforms.readers.options import DateOrder, ReadOptions
 from transforms.readers.problems import NOT_UTF8, Unusable, quoted
+from transforms.readers.roles import CANONICAL_ROLES, assign, cells_of
 from transforms.readers.sources import Source
-from transforms.readers.times import parse_time, readings
+from transforms.readers.times import readings
 
 _SAMPLE_ROWS = 2000
 _MAX_COLUMNS = 5000
-_CANONICAL = ("id", "author", "text", "time", "kind")
-_CLOCK = re.compile(r"\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?( ?[AaPp][Mm])?( ?(Z|[A-Z]{3,4}|[+-][\d:]+))?")
-_ACCOUNT_ID = re.compile(r"\d+(\.0)?|did:.*|\d[.,]\d+[eE]\+\d+")
+_BY_CONTENT = "so rows are told apart by their author, time and text"
 
 
 @dataclass
@@ -31,6 +28,12 @@ class Survey:
     source: Source
     layout: Layout
     notes: list[str] = field(default_factory=list)  # what the user should know about how it is read
+    numbered: bool = False  # its ids are just the numbers of its rows
+
+    def distrust_ids(self, because: str) -> None:
+        columns = dict(self.layout.columns)
+        self.notes.append(f"{self.source.file.name}: column {columns.pop('id')!r} {because}, {_BY_CONTENT}.")
+        self.layout = replace(self.layout, columns=columns)
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         entries = self.source.rows(self.layout.needed)
@@ -47,24 +50,17 @@ def check_options(options: ReadOptions) -> tzinfo:
         raise EarshotError(f"--timezone {options.timezone!r} is unknown. Give one such as Europe/Paris.") from None
 
 
-def familiarity(cells: Sequence[str], options: ReadOptions) -> int:
-    """How many of a post's main parts these cells name."""
-    roles = ("id", "author", "author_id", "text", "time")
-    return sum(bool(matching(cells, [options.columns.get(role) or role, *USUAL_NAMES[role]])) for role in roles)
-
-
 def survey(source: Source, options: ReadOptions) -> Survey:
     names, sample = _sample(source, options)
-    columns = _choose(source, names, sample, options)
-    canonical = all(matching([columns.get(role, "")], [role]) for role in _CANONICAL)
-    if canonical and options.columns.keys() <= set(POSTS.names):
-        columns = {role: name for role, name in columns.items() if role in POSTS.names}
-        if not source.columns:  # JSON may leave out what is null
-            columns = {role: role for role in POSTS.names if role not in options.columns} | columns
-    else:
-        canonical, columns = False, _with_id_roles(columns, sample)
-    found = Survey(source, Layout(columns, options.date_order, check_options(options), canonical=canonical))
+    columns, canonical = assign(source.file.name, names, sample, options.columns)
+    if canonical and not source.columns:  # JSON may leave out what is null
+        columns = {role: role for role in POSTS.names if role not in options.columns} | columns
+    escaped = source.container == "delimited" and any(name.startswith("__twarc") for name in names)
+    layout = Layout(columns, options.date_order, check_options(options), escaped_breaks=escaped, canonical=canonical)
+    found = Survey(source, layout)
     _settle_rounding(found, sample)
+    if "id" in columns and not canonical and "id" not in found.layout.rounded:
+        _check_ids(found, sample)
     if options.date_order is None and any(readings(found.layout.time_cell(row)) for row in sample):
         found.layout = replace(found.layout, date_order=_date_order(found))
     return found
@@ -86,7 +82,7 @@ def _sample(source: Source, options: ReadOptions) -> tuple[list[str], list[Row]]
         reason = f" {source.place(problems[0][0])}: {problems[0][1]}." if problems else ""
         raise EarshotError(f"{source.file.name} holds no posts.{reason}")
     names = dict.fromkeys(name for row in sample for name in row)
-    if not names.keys() >= set(_CANONICAL):
+    if not names.keys() >= set(CANONICAL_ROLES):
         for _, row, _ in entries:  # a field may first appear at the first reply
             if isinstance(row, dict) and not row.keys() <= names.keys() and len(names) < _MAX_COLUMNS:
                 names.update(dict.fromkeys(row))
@@ -94,91 +90,10 @@ def _sample(source: Source, options: ReadOptions) -> tuple[list[str], list[Row]]
     return list(names), sample
 
 
-def _cells(sample: list[Row], name: str) -> list[Any]:
-    return [cell for row in sample if (cell := filled(row.get(name))) is not None]
-
-
-def _choose(source: Source, names: list[str], sample: list[Row], options: ReadOptions) -> dict[str, str]:
-    canonical = all(matching(names, [role]) for role in _CANONICAL)
-    columns = {}
-    for role, usual in USUAL_NAMES.items():
-        if role in options.columns:
-            found = matching(names, [options.columns[role]]) if options.columns[role] else []
-            if options.columns[role] and not found:
-                raise EarshotError(
-                    f"{source.file.name} has no column {options.columns[role]!r}. Its columns are: {listed(names)}."
-                )
-        elif canonical and role in POSTS.names:
-            found = matching(names, [role])
-        else:
-            found = [name for name in matching(names, usual) if _could_hold(role, _cells(sample, name))]
-            found.sort(key=lambda name: _fitness(role, _cells(sample, name)), reverse=True)
-        if found:
-            columns[role] = found[0]
-    for role, id_role in [*ID_ROLES.items(), ("text", "long_text")]:
-        if role in options.columns and id_role not in options.columns:
-            columns.pop(id_role, None)  # the user's choice is not to be overruled
-    clocks = [name for name in matching(names, [options.columns.get("time", "time")]) if _all(_CLOCK, sample, name)]
-    if clocks and "date" in columns and (columns.get("time") in (clocks[0], columns["date"])):
-        columns["time"] = clocks[0]
-    else:
-        columns.pop("date", None)
-    missing = [role for role in ("author", "text", "time") if role not in columns and ID_ROLES.get(role) not in columns]
-    if missing:
-        raise EarshotError(
-            f"{source.file.name} holds no posts that Earshot recognises: it has no column for {' or '.join(missing)}. "
-            f"Its columns are: {listed(names)}. "
-            f"If they are there under other names, add --columns {','.join(f'{role}=NAME' for role in missing)}."
-        )
-    if twice := [name for name in columns.values() if names.count(name) > 1]:
-        raise EarshotError(f"{source.file.name} has two columns named {twice[0]!r}. Rename or remove one.")
-    return columns
-
-
-def _could_hold(role: str, cells: list[Any]) -> bool:
-    """Names such as `type` and `reply_to` are also used for other things."""
-    if role == "kind":
-        return 2 * sum(kind_word(cell) in KIND_WORDS for cell in cells) > len(cells)
-    lists = (isinstance(cell, list) or (role in ID_ROLES and str(cell).startswith("[")) for cell in cells)
-    return 2 * sum(lists) <= len(cells)
-
-
-def _fitness(role: str, cells: list[Any]) -> tuple[bool, ...]:
-    """Of several columns with a usual name, prefer one that is filled, exact and readable."""
-    if role == "time":
-        # A bare date is the last resort.
-        return 2 * sum(map(_is_time, cells[:50])) > len(cells[:50]), any(
-            len(str(cell)) > 10 or str(cell).isdigit() for cell in cells
-        )
-    return bool(cells), "text" in role or rounded_example(cells) is None
-
-
-def _is_time(cell: object) -> bool:
-    with suppress(Unusable):
-        parse_time(cell, next(iter(readings(cell)), None))
-        return True
-    return False
-
-
-def _all(pattern: re.Pattern[str], sample: list[Row], name: str) -> bool:
-    cells = _cells(sample, name)
-    return bool(cells) and sum(bool(pattern.fullmatch(str(cell).strip())) for cell in cells) >= 0.9 * len(cells)
-
-
-def _with_id_roles(columns: dict[str, str], sample: list[Row]) -> dict[str, str]:
-    """A column called `author` or `to` may hold ids rather than handles."""
-    for role, id_role in ID_ROLES.items():
-        if role in columns and id_role not in columns and _all(_ACCOUNT_ID, sample, columns[role]):
-            columns[id_role] = columns.pop(role)
-    if "author_id" in columns and not _cells(sample, columns["author_id"]) and "author" in columns:
-        del columns["author_id"]
-    return columns
-
-
 def _settle_rounding(found: Survey, sample: list[Row]) -> None:
     columns, rounded = dict(found.layout.columns), set()
     for role in ("id", "author_id", "author", "original", "target", "target_id", "reposted_id", "replied_id"):
-        example = rounded_example(_cells(sample, columns[role])) if role in columns else None
+        example = rounded_example(cells_of(sample, columns[role])) if role in columns else None
         if example is None:
             continue
         fact = (
@@ -193,11 +108,26 @@ def _settle_rounding(found: Survey, sample: list[Row]) -> None:
             del columns[role]
             found.notes.append(f"{fact}, so accounts are known by their handles.")
         elif role == "id":
-            found.notes.append(f"{fact}, so rows are told apart by their author, time and text.")
+            found.notes.append(f"{fact}, {_BY_CONTENT}.")
         else:
             found.notes.append(f"{fact}, so they are not used.")
         rounded.add(role)
     found.layout = replace(found.layout, columns=columns, rounded=frozenset(rounded))
+
+
+def _check_ids(found: Survey, sample: list[Row]) -> None:
+    """A column called `id` may hold an account's id, or the number of the row."""
+    columns = found.layout.columns
+    ids = [str(cell) for cell in cells_of(sample, columns["id"])]
+    rows = [row for row in sample if cells_of([row], columns["id"])]
+    # A second copy of a post may differ in its text or in its time, but not in both.
+    versions = min(
+        len({(str(row[columns["id"]]), str(row.get(columns[role]))) for row in rows}) for role in ("text", "time")
+    )
+    if versions > 1.05 * len(set(ids)):
+        found.distrust_ids("gives the same id to different posts")
+    else:
+        found.numbered = ids in ([str(n + start) for n in range(len(ids))] for start in (0, 1))
 
 
 def _date_order(found: Survey) -> DateOrder | None:
@@ -225,7 +155,15 @@ def _date_order(found: Survey) -> DateOrder | None:
     return possible.pop() if len(possible) == 1 else None
 
 
-def link_accounts(surveys: Sequence[Survey]) -> None:
+def reconcile(surveys: Sequence[Survey]) -> None:
+    """Settle the questions that span tables."""
+    if len(numbered := [found for found in surveys if found.numbered]) > 1:
+        for found in numbered:
+            found.distrust_ids("numbers the rows, as another file's does")
+    _link_accounts(surveys)
+
+
+def _link_accounts(surveys: Sequence[Survey]) -> None:
     """Where a row gives only a handle, as "RT @name" does, use the id that any of the tables gives for it."""
     tables = [found for found in surveys if not found.layout.canonical]
     if not any(found.layout.columns.keys() >= {"author", "author_id"} for found in tables):

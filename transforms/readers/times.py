@@ -40,6 +40,8 @@ def parse_time(value: object, order: DateOrder | None = None, zone: tzinfo = UTC
     """`zone` applies to times that name none; `order` to dates that begin with neither a year nor a word."""
     if isinstance(value, str):
         moment = _from_text(value.strip(), order, zone)
+    elif isinstance(value, int) and EARLIEST <= value < END:
+        return value
     elif isinstance(value, datetime):
         moment = value
     elif isinstance(value, date):
@@ -53,12 +55,6 @@ def parse_time(value: object, order: DateOrder | None = None, zone: tzinfo = UTC
     if not EARLIEST <= moment < END:
         raise Unusable(f"the time {quoted(value)} is outside the years 1990 to 2100")
     return moment
-
-
-def unix_microseconds(value: int) -> int:
-    if not EARLIEST <= value < END:
-        raise Unusable(f"the time {quoted(value)} is outside the years 1990 to 2100")
-    return value
 
 
 def readings(value: object) -> dict[DateOrder, date]:

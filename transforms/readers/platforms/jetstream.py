@@ -6,9 +6,9 @@ A post's time is when Jetstream saw it: `createdAt` is whatever the poster's cli
 import msgspec
 
 from transforms.posts import Deletion, Loss, Post
-from transforms.readers.platforms.common import Item
+from transforms.readers.platforms.common import Id, Item
 from transforms.readers.problems import Unusable, quoted
-from transforms.readers.times import parse_time, unix_microseconds
+from transforms.readers.times import parse_time
 
 _POST = "app.bsky.feed.post"
 _REPOST = "app.bsky.feed.repost"
@@ -44,7 +44,7 @@ class _Event(_Commit, gc=False):
     """v1 holds the commit in a field; v2 spreads it over the event."""
 
     did: str = ""
-    time_us: int | None = None
+    time_us: Id = None
     time: str | None = None
     commit: _Commit | None = None
     account: _Account | None = None
@@ -83,7 +83,7 @@ def _items(event: _Event) -> list[Item]:
     uri = f"at://{event.did}/{commit.collection}/{commit.rkey}"
     if commit.operation == "delete":
         return [Deletion(uri, event.did)]
-    time = parse_time(event.time) if event.time_us is None else unix_microseconds(event.time_us)
+    time = parse_time(event.time_us or event.time)
     record = _decode_record(commit.record)
     if commit.collection == _REPOST:
         if record.subject is None:
