@@ -38,7 +38,7 @@ _SAMP_LINUCB = {
 NOISY_PROFILES = Experiment(
     title="Noisy profiles: 50 accounts, contexts shown with chance p",
     measure="regret",
-    seeds=50,
+    seeds=20,
     settings=[
         Setting(
             label=f"sigma={sigma}",
@@ -58,6 +58,6 @@ _HIDDEN_LINUCB = {
 HIDDEN_CONTEXTS = Experiment(
     title="Hidden contexts: 50 accounts, contexts shown with chance p",
     measure="regret",
-    seeds=10,
+    seeds=5,
     settings=[Setting(label="k=5", world=hidden_contexts, windows=5000, k=5, players=_HIDDEN_LINUCB | _BASELINES)],
 )

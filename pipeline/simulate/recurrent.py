@@ -100,7 +100,7 @@ _FORGETFUL = (
 PERIODIC = Experiment(
     title="Periodic rewards: 200 accounts on one cycle",
     measure="reward",
-    seeds=3,
+    seeds=2,
     settings=[
         Setting(
             label="k=50",

@@ -51,7 +51,7 @@ def round_robin(world: World, k: int, rng: np.random.Generator) -> list[Rows]:
 POISSON = Experiment(
     title="Poisson arms: 6 arms, capped at 10",
     measure="regret",
-    seeds=20,
+    seeds=10,
     settings=[
         Setting(
             label="k=1",
@@ -73,7 +73,7 @@ POISSON = Experiment(
 DISCOVERY = Experiment(
     title="Discovery: 7 experts with N items each, relevant ones paid once",
     measure="reward",
-    seeds=10,
+    seeds=5,
     settings=[
         Setting(
             label=f"N={items}",
