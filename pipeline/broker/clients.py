@@ -115,11 +115,15 @@ def password(kafka: KafkaSettings) -> str:
     return secret
 
 
-def _connection(kafka: KafkaSettings) -> dict[str, Any]:
+def servers(kafka: KafkaSettings) -> str:
     if kafka.servers is None:
         raise BrokerError("No broker is named or running. Set kafka.servers, or start one with `earshot up`.")
+    return ",".join(f"{host}:{port}" for host, port in kafka.addresses)
+
+
+def _connection(kafka: KafkaSettings) -> dict[str, Any]:
     return {
-        "bootstrap_servers": [f"{host}:{port}" for host, port in kafka.addresses],
+        "bootstrap_servers": servers(kafka).split(","),
         "client_id": "earshot",
         "bootstrap_timeout_ms": CONNECT_SECONDS * 1000,
         "reconnect_backoff_max_ms": 1000,

@@ -22,7 +22,7 @@ from policy_state.errors import EarshotError
 LOOPBACK = "127.0.0.1"
 _COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 _INSTALL = (
-    "Install Java 17 or later and Maven: `apt install default-jdk-headless maven` on Debian or Ubuntu, "
+    "Install Java 17 or later (a JDK) and Maven: `apt install default-jdk-headless maven` on Debian or Ubuntu, "
     "`brew install maven` on macOS."
 )
 _START_SECONDS = 180
@@ -112,20 +112,24 @@ def is_alive(pid: int) -> bool:
         return False
 
 
-def spawn(command: Sequence[str], log_file: Path) -> subprocess.Popen[bytes]:
+def spawn(command: Sequence[str], log_file: Path, stdin: int = subprocess.DEVNULL) -> subprocess.Popen[bytes]:
     """Start a server in its own session, so that Ctrl-C reaches its clients first."""
     with log_file.open("ab") as output:
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
+        return subprocess.Popen(command, stdin=stdin, stdout=output, stderr=output, start_new_session=True)
 
 
 def wait_until_ready(name: str, pid: int, log_file: Path, is_ready: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while not is_ready():
         if not is_alive(pid) or time.monotonic() > deadline:
-            lines = log_file.read_text(errors="replace").splitlines()
-            last = "\n".join([line[:300] for line in lines if not line.startswith("\t")][-6:])
-            raise EarshotError(f"{name} did not start. The end of {log_file}:\n{last}")
+            raise EarshotError(f"{name} did not start. The end of {log_file}:\n{last_lines(log_file)}")
         time.sleep(0.1)
+
+
+def last_lines(log_file: Path) -> str:
+    """The end of a log, without the frames of stack traces."""
+    lines = log_file.read_text(errors="replace").splitlines()
+    return "\n".join([line[:300] for line in lines if not line.startswith("\t")][-6:])
 
 
 def terminate(pid: int, grace_seconds: float = 30) -> None:

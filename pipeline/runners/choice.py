@@ -8,6 +8,8 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from pipeline.runners import options
 from pipeline.runners.base import Job, Runner
+from pipeline.runners.dataflow import DataflowRunner
+from pipeline.runners.flink import FlinkRunner
 from pipeline.runners.local import LocalRunner
 from policy_state.errors import EarshotError
 
@@ -16,6 +18,8 @@ _RUNNERS: dict[str, type[Runner]] = {
     "local": LocalRunner,
     "direct": LocalRunner,
     "fnapi": LocalRunner,
+    "flink": FlinkRunner,
+    "dataflow": DataflowRunner,
 }
 
 

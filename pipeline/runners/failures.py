@@ -2,9 +2,14 @@
 
 import logging
 import re
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
+
+import grpc
+from apache_beam.runners.worker import sdk_worker
 
 from policy_state.errors import EarshotError
 
@@ -17,7 +22,7 @@ def mendable_cause(error: BaseException) -> str | None:
     """The message of the EarshotError or OSError behind this failure, if there is one."""
     if isinstance(error, EarshotError):
         return re.split(_END_OF_MESSAGE, str(error))[0]
-    return _cause_in(describe(error))
+    return cause_in(describe(error))
 
 
 def describe(error: BaseException) -> str:
@@ -33,12 +38,19 @@ class Reported(logging.Filter):
     """Keeps the traceback of a mendable failure or an interrupt out of the log, and remembers the first message."""
 
     message: str | None = None
+    _silent = False
+
+    def silence(self) -> None:
+        """The job is over, and what workers say as their connections close is of no interest."""
+        self._silent = True
 
     def filter(self, record: logging.LogRecord) -> bool:
+        if self._silent:
+            return False
         if record.levelno < logging.ERROR:
             return True
         text = logging.Formatter().format(record)
-        cause = _cause_in(text)
+        cause = cause_in(text)
         self.message = self.message or cause
         # A broken data stream is only the echo of a failure that is reported by itself.
         return cause is None and "KeyboardInterrupt" not in text and "inputs in the data plane" not in text
@@ -49,14 +61,26 @@ def intercepted() -> Iterator[Reported]:
     reported = Reported()
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(reported)
+    report = threading.excepthook
+
+    def report_unless_hung_up(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, grpc.RpcError):
+            report(failure)
+
     try:
-        yield reported
+        # A worker prints each failure besides logging it.
+        with patch.object(threading, "excepthook", report_unless_hung_up), patch.object(sdk_worker, "print", _ignore):
+            yield reported
     finally:
         for name in _LOGGERS:
             logging.getLogger(name).removeFilter(reported)
 
 
-def _cause_in(text: str) -> str | None:
+def _ignore(*_: object, **__: object) -> None:
+    pass
+
+
+def cause_in(text: str) -> str | None:
     ours = "|".join(re.escape(f"{kind.__module__}.{kind.__qualname__}") for kind in _family(EarshotError))
     for start in (f"(?:{ours}): ", r"Error: (?=\[Errno \d+\])"):
         if found := re.search(f"{start}(.*?)(?:{_END_OF_MESSAGE})", text, re.DOTALL):

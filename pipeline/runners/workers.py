@@ -25,8 +25,8 @@ from pipeline.broker.jvm import LOOPBACK
 from pipeline.runners import failures
 from policy_state.errors import EarshotError
 
-# Logging is set up first, because importing Beam logs warnings.
-_PROGRAM = f"import logging; logging.basicConfig(level='ERROR'); from {__name__} import serve; serve()"
+# Beam logs warnings when imported, and every step of a worker's life.
+_PROGRAM = f"import logging; logging.disable(logging.WARNING); from {__name__} import serve; serve()"
 
 
 def environment(options_json: str) -> SubprocessSDKEnvironment:
@@ -36,16 +36,7 @@ def environment(options_json: str) -> SubprocessSDKEnvironment:
 
 @contextmanager
 def supervised() -> Iterator[None]:
-    report = threading.excepthook
-
-    def report_unless_hung_up(failure: threading.ExceptHookArgs) -> None:
-        if not isinstance(failure.exc_value, grpc.RpcError):
-            report(failure)
-
-    with (
-        patch.dict(WorkerHandler._registered_environments, {python_urns.SUBPROCESS_SDK: (_Worker, bytes)}),
-        patch.object(threading, "excepthook", report_unless_hung_up),
-    ):
+    with patch.dict(WorkerHandler._registered_environments, {python_urns.SUBPROCESS_SDK: (_Worker, bytes)}):
         yield
 
 

@@ -1,0 +1,75 @@
+"""Google Cloud Dataflow."""
+
+import importlib
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DebugOptions, SetupOptions, TestOptions
+
+from pipeline.broker import jvm
+from pipeline.broker.settings import KafkaSettings
+from pipeline.runners import failures, kafka_io, options
+from pipeline.runners.base import Job, Runner
+from pipeline.runners.services import POM, JavaServices
+from policy_state.errors import EarshotError
+
+# Left out, Beam would ask gcloud for a region, create a bucket, and start workers that lack Earshot.
+_REQUIRED = ("project", "region", "temp_location", "sdk_container_image")
+_NOT_FOR_WORKERS = ("flink-", "beam-runners-flink", "slf4j-simple")
+
+
+class DataflowRunner(Runner):
+    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+        from apache_beam.runners.dataflow import dataflow_runner  # slow, and of no use to the other runners
+
+        super().__init__(job, cleanup)
+        options.refuse_unknown(job.unparsed)
+        given = job.options.get_all_options()
+        if missing := [f"--{name}" for name in _REQUIRED if not given[name]]:
+            raise EarshotError(f"Dataflow needs {', '.join(missing)}. See docs/deployment.md.")
+        if not given["temp_location"].startswith("gs://"):
+            raise EarshotError("On Dataflow, --temp_location must be a gs:// address.")
+        job.options.view_as(SetupOptions).sdk_location = "container"
+        job.options.view_as(SetupOptions).save_main_session = False
+        job.options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
+        self._starts: list[kafka_io.Start] = []
+        self._services: JavaServices | None = None
+        self.pipeline = self._new_pipeline(dataflow_runner.DataflowRunner())
+
+    def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
+        self._starts.append(kafka_io.Start(kafka, topic, since_ms))
+        return kafka_io.Read(self._starts[-1], self._expansion_service())
+
+    def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
+        return kafka_io.Write(kafka, topic, self._expansion_service())
+
+    def _expansion_service(self) -> str:
+        if self._services is None:
+            folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="earshot-")))
+            jars = [
+                str(jar) for jar in sorted(jvm.jars(POM).glob("*.jar")) if not jar.name.startswith(_NOT_FOR_WORKERS)
+            ]
+            self._services = JavaServices(folder, [f"--filesToStage={','.join(jars)}"], heap_mb=512)
+            self._cleanup.callback(self._services.close)
+        return self._services.expansion_service
+
+    def _execute(self, reported: failures.Reported) -> None:
+        try:
+            importlib.import_module("apache_beam.runners.dataflow.internal.apiclient")
+        except ImportError:
+            raise EarshotError(
+                "Dataflow needs Google's libraries. In Earshot's folder, run: pip install '.[dataflow]'"
+            ) from None
+        if not self._job.options.view_as(TestOptions).dry_run:
+            for start in self._starts:
+                start.commit()
+        result = self.pipeline.run()
+        if self._services:
+            self._services.close()
+        try:
+            result.wait_until_finish()  # at once for a template, which is only written
+        except KeyboardInterrupt:
+            result.cancel()
+            raise

@@ -1,0 +1,110 @@
+"""Kafka for Flink and Dataflow, through Beam's Java KafkaIO."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import apache_beam as beam
+from apache_beam.io.kafka import ReadFromKafka, WriteToKafka
+from kafka import OffsetAndMetadata
+
+from pipeline.broker import clients
+from pipeline.broker.settings import MAX_MESSAGE_BYTES, KafkaSettings
+
+Record = tuple[bytes, bytes]
+
+_PROVIDERS = "org.apache.kafka.common.config.provider"
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a job that has no checkpoint yet begins to read.
+
+    KafkaIO's own start time fails on a partition with no record that late. So the offsets are worked out here and
+    left with a consumer group, which is where KafkaIO looks next.
+    """
+
+    kafka: KafkaSettings
+    topic: str
+    since_ms: int | None
+
+    @property
+    def group(self) -> str:
+        return f"{self.topic}.pipeline"
+
+    def commit(self) -> None:
+        with closing(clients.consumer(self.kafka, self.topic, group_id=self.group)) as reader:
+            with clients.explained(self.kafka):
+                offsets = clients.offsets_since(reader, self.since_ms)
+                positions = {partition: OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()}
+                reader.commit(positions, timeout_ms=clients.OUTAGE_SECONDS * 1000)
+
+
+class Read(beam.PTransform):
+    def __init__(self, start: Start, expansion_service: str) -> None:
+        super().__init__()
+        config = java_settings(start.kafka) | {
+            "group.id": start.group,
+            "enable.auto.commit": "false",
+            "auto.offset.reset": "earliest",
+        }
+        self._read = ReadFromKafka(config, [start.topic], expansion_service=expansion_service)
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        return begin | "KafkaIO" >> self._read | "Fill nulls" >> beam.Map(_without_nulls).with_output_types(Record)
+
+
+class Write(beam.PTransform):
+    def __init__(self, kafka: KafkaSettings, topic: str, expansion_service: str) -> None:
+        super().__init__()
+        config = java_settings(kafka) | {
+            "acks": "all",
+            "enable.idempotence": "true",
+            "retries": str(2**31 - 1),  # KafkaIO would give up after three, however short the outage
+            "delivery.timeout.ms": str(clients.OUTAGE_SECONDS * 1000),
+            "compression.type": "zstd",
+            "max.request.size": str(MAX_MESSAGE_BYTES),
+        }
+        self._write = WriteToKafka(config, topic, expansion_service=expansion_service)
+
+    def expand(self, records: beam.PCollection) -> beam.PCollection:
+        # Java can decode the records only if their type is declared.
+        return records | "As bytes" >> beam.Map(_without_nulls).with_output_types(Record) | "KafkaIO" >> self._write
+
+
+def _without_nulls(record):  # type: ignore[no-untyped-def]  # Beam would hold the input to an annotation
+    return record[0] or b"", record[1] or b""
+
+
+def java_settings(kafka: KafkaSettings) -> dict[str, str]:
+    """These go into the job graph, so they only say where each worker finds the secrets."""
+    settings = {"bootstrap.servers": clients.servers(kafka), "security.protocol": kafka.protocol}
+    for store, file in (("truststore", kafka.tls_ca_file), ("keystore", kafka.tls_client_file)):
+        if file:
+            settings |= {f"ssl.{store}.type": "PEM", f"ssl.{store}.location": str(Path(file).absolute())}
+    return settings | _login(kafka) if kafka.sasl else settings
+
+
+def _login(kafka: KafkaSettings) -> dict[str, str]:
+    if kafka.password_env:
+        provider, reference = "EnvVar", kafka.password_env
+        marked = False
+    else:
+        file = Path(str(kafka.password_file)).absolute()
+        provider, reference = "Directory", f"{file.parent}:{file.name}"
+        marked = file.exists() and file.read_bytes().startswith(b"\xef\xbb\xbf")
+    # Java pastes the secret between quotes as it is, and would quote pieces of it when complaining of the syntax.
+    if marked or set(f"{kafka.username}{clients.password(kafka)}") & set('"\\\r\n'):
+        raise clients.BrokerError(
+            "On Flink and Dataflow, Kafka's user name and password may hold no double quote, backslash or line break, "
+            "and a password file no byte order mark. Change the password, or save the file as plain UTF-8."
+        )
+    module = "plain.PlainLoginModule" if kafka.sasl == "PLAIN" else "scram.ScramLoginModule"
+    # A line break closes the quotation too, so a file may end with one or not.
+    options = f'username="{kafka.username}" password="${{secret:{reference}}}\n;'
+    return {
+        "sasl.mechanism": str(kafka.sasl),
+        "sasl.jaas.config": f"org.apache.kafka.common.security.{module} required {options}",
+        "config.providers": "secret",
+        "config.providers.secret.class": f"{_PROVIDERS}.{provider}ConfigProvider",
+    }
