@@ -12,11 +12,12 @@ import numpy as np
 from msgspec import Meta
 
 from policy_state.arrays import Floats, Rows
-from policy_state.estimates.bounds import Deviation, History, Positive, Sweeps
+from policy_state.estimates.bounds import Deviation, History, Scale, Sweeps
 from policy_state.feedback import Feedback
 from policy_state.policy import Parameters, Policy, Setup
 
 _GRADIENT_STEPS = 3
+_WILDEST_GUESS = 10  # times the largest reward seen
 
 
 class RelationalTs(Policy):
@@ -27,7 +28,7 @@ class RelationalTs(Policy):
 
     class Params(Parameters, frozen=True):
         sigma: Deviation = 1.0
-        alpha: Annotated[Positive, Meta(description="The prior deviation of one account's effect on another.")] = 1.0
+        alpha: Annotated[Scale, Meta(description="The prior deviation of one account's effect on another.")] = 1.0
         history: History = 200
         memory: Annotated[bool, Meta(description="Keep what older windows taught.")] = True
         sweeps: Sweeps = 1
@@ -79,8 +80,11 @@ class RelationalTs(Policy):
                 self.frozen_precision, self.frozen_moments = self._statistics(1)
             self.predecessor = self.rewards[0]
             self.rewards, self.variances = self.rewards[1:], self.variances[1:]
+        limit = _WILDEST_GUESS * (np.abs(self.rewards[self.variances == 0]).max() + self.params.sigma)
         for _ in range(self.params.sweeps):
             self.infer_rewards()
+            # With a small sigma, early effects overfit and their forecasts would grow until they overflow.
+            self.rewards.clip(-limit, limit, out=self.rewards)
             self.infer_effects()
 
     def infer_rewards(self) -> None:

@@ -12,7 +12,7 @@ from msgspec import Meta
 from scipy.sparse import csr_array
 
 from policy_state.arrays import Floats, Rows
-from policy_state.estimates.bounds import Deviation, History, Positive, Sweeps
+from policy_state.estimates.bounds import Deviation, History, Scale, Sweeps
 from policy_state.estimates.recent import RecentPlays
 from policy_state.feedback import Feedback
 from policy_state.policy import Parameters, PerAccount, Setup
@@ -36,9 +36,9 @@ class StateTs(RecentPlays):
     class Params(Parameters, frozen=True):
         d: Annotated[int, Meta(ge=1, le=50, description="The dimension of the hidden state.")] = 5
         sigma: Deviation = 0.1
-        delta: Annotated[Positive, Meta(description="The deviation of the state's noise.")] = 0.1
-        alpha: Annotated[Positive, Meta(description="The prior deviation of the transition's entries.")] = 1.0
-        gamma: Annotated[Positive, Meta(description="The prior deviation of an account's loadings.")] = 1.0
+        delta: Annotated[Scale, Meta(description="The deviation of the state's noise.")] = 0.1
+        alpha: Annotated[Scale, Meta(description="The prior deviation of the transition's entries.")] = 1.0
+        gamma: Annotated[Scale, Meta(description="The prior deviation of an account's loadings.")] = 1.0
         history: History = 100
         transition_memory: Annotated[bool, Meta(description="Keep what older windows taught of the state.")] = True
         account_memory: Annotated[bool, Meta(description="Keep what older windows taught of accounts.")] = True

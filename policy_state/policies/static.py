@@ -31,7 +31,7 @@ class Static(Policy):
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
         listed = params.accounts.split(",") if isinstance(params.accounts, str) else params.accounts
-        self._listed = {account.strip() for account in listed} - {""}
+        self._listed = {account.strip().removeprefix("@").lower() for account in listed} - {""}
         self._opening = 0 if self._listed else math.ceil(params.opening_hours * 3600 / setup.window_seconds)
         if len(self._listed) > setup.k:
             raise EarshotError(
@@ -43,7 +43,7 @@ class Static(Policy):
         start = self.size
         super().add(accounts)
         if self._listed:
-            self.standing[start:] = [account in self._listed for account in accounts]
+            self.standing[start:] = [account.lower() in self._listed for account in accounts]
 
     def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
         if self.t <= self._opening:

@@ -1,5 +1,6 @@
 """What every registered policy promises, checked through the listener that replay and live capture use."""
 
+import msgspec
 import numpy as np
 import pytest
 from scipy.stats import chisquare
@@ -129,6 +130,15 @@ def test_constant_rewards_without_any_context(variant, reward):
     listener = listener_for(variant)
     for window in range(30):
         listener.learn(window, dict.fromkeys(choose(listener, window).accounts, reward))
+
+
+@pytest.mark.parametrize("name", policy_names())
+def test_any_real_parameter_may_be_at_either_end_of_its_range(name):
+    for field in msgspec.inspect.type_info(policy_type(name).Params).fields:
+        kind = getattr(field.type, "type", field.type)  # without its description
+        if isinstance(kind, msgspec.inspect.FloatType):
+            for end in (kind.ge if kind.gt is None else kind.gt + 1e-9, kind.le or kind.lt - 1e-9):
+                play(listener_for((name, {field.name: end})), range(20))
 
 
 def test_runs_without_a_model_or_says_that_it_needs_one(variant):

@@ -158,7 +158,7 @@ def test_good_ucb_counts_the_items_seen_exactly_once():
     assert policy.score(0, rng()) == pytest.approx([1 / 3 + 0.5 * sqrt(LOG_T / 3)] * 2 + [INF])
 
 
-@pytest.mark.parametrize("listed", [" b, d ,,x", ["b", "d", "x"]])
+@pytest.mark.parametrize("listed", [" b, @D ,,x", ["b", "d", "x"]])
 def test_static_follows_its_list_and_nobody_else(listed):
     listener = Listener(Rules(k=3, policy="static", params={"accounts": listed}))
     listener.add(["a", "b", "c"])
