@@ -176,7 +176,7 @@ def page_key(keys: Collection[str], holds_records: Callable[[str], bool]) -> str
     """The field under which a page such as {"statuses": [...]} keeps its records; None if this is no page."""
     if "text" in keys or "author" in keys or "id" in keys:
         return None
-    arrays = [key for key in keys if holds_records(key)]
+    arrays = [key for key in keys if key != "errors" and holds_records(key)]
     usual = next((key for key in _PAGE_KEYS if key in arrays), None)
     return usual or (arrays[0] if len(arrays) == 1 and len(keys) <= 3 else None)
 

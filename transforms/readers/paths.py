@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import lzma
 import os
 import sys
 import tarfile
@@ -113,7 +114,7 @@ def _spool(parts: Iterable[bytes], name: str, scratch: str) -> File:
         try:
             for part in parts:
                 copy.write(part)
-        except (Damaged, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+        except (Damaged, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             damage = f"the archive is damaged or cut off from here on ({error})"
         return File(copy.name, name, copy.tell(), damage)
 
@@ -148,8 +149,8 @@ def _zip_members(file: File, stream: IO[bytes], scratch: str) -> Iterator[File]:
             for member in archive.infolist():
                 if not member.is_dir() and not _hidden(member.filename):
                     yield _spool(_parts(archive.open(member)), f"{file.name}/{member.filename}", scratch)
-    except (zipfile.BadZipFile, RuntimeError) as error:  # the latter for a password or an unknown method
-        raise EarshotError(f"{file.name} is a zip archive that is cut off, damaged or locked: {error}.") from None
+    except (zipfile.BadZipFile, OSError, ValueError, RuntimeError) as error:  # the last for a password
+        raise EarshotError(f"{file.name} cannot be unzipped; it may be cut off, damaged or locked: {error}.") from None
 
 
 def _tar_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
@@ -158,8 +159,11 @@ def _tar_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             for member in archive:
                 if member.isfile() and not _hidden(member.name):
-                    content.check_expansion(file.name, member.size, file.size)
-                    members.append(_spool(_parts(archive.extractfile(member)), f"{file.name}/{member.name}", scratch))
+                    # Copied by position, since tarfile withholds the readable part of a cut-off member.
+                    data = content.chunks(
+                        file.path, file.name, None, member.offset_data, member.offset_data + member.size
+                    )
+                    members.append(_spool(data, f"{file.name}/{member.name}", scratch))
     except tarfile.TarError as error:
         members[-1:] = [replace(last, damage=f"the archive is damaged or cut off ({error})") for last in members[-1:]]
     return members

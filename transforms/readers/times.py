@@ -29,6 +29,7 @@ _ZONE_HOURS = {
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE]\+?\d{1,2})?", re.ASCII)
 _COMPACT = re.compile(r"(19|20)\d\d[01]\d[0-3]\d(\d{4}|\d{6})?", re.ASCII)
 _TWITTER = re.compile(r"\w{3} (\w{3}) (\d\d) (\d\d:\d\d:\d\d) ([+-]\d{4}) (\d{4})")
+_UNAMBIGUOUS = re.compile(rf"^\d{{4}}|\d{{4}}-\d\d-\d\d|{'|'.join(_MONTHS)}", re.IGNORECASE)
 _NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])", re.ASCII)
 _DOTTED_CLOCK = re.compile(r"(?<=[ T])(\d\d?)[.h](\d\d)(?:\.(\d\d))?(?=$| ?[AaPp][Mm]| [A-Z+-])")
 # dateutil takes GMT+1 the POSIX way, as an hour behind; no export means that.
@@ -59,7 +60,7 @@ def parse_time(value: object, order: DateOrder | None = None, zone: tzinfo = UTC
 
 def readings(value: object) -> dict[DateOrder, date]:
     """The day that a date such as 01/02/2024 means under each order that it allows; empty for other spellings."""
-    match = _NUMERIC_DATE.search(value) if isinstance(value, str) else None
+    match = _NUMERIC_DATE.search(value) if isinstance(value, str) and not _UNAMBIGUOUS.search(value) else None
     return _readings(*match.groups()) if match else {}
 
 
@@ -109,11 +110,10 @@ def _from_number(text: str) -> datetime | int:
 
 
 def _with_iso_date(text: str, order: DateOrder | None) -> str:
-    match = _NUMERIC_DATE.search(text)
-    if match is None:
+    if _UNAMBIGUOUS.search(text):
         return text
-    days = _readings(*match.groups())
-    if not days:
+    match = _NUMERIC_DATE.search(text)
+    if match is None or not (days := _readings(*match.groups())):
         raise ValueError
     if order is None and len(set(days.values())) > 1:
         raise Unusable(f"the date {quoted(text)} could be day first or month first; say which with --date-order")

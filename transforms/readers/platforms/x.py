@@ -69,7 +69,7 @@ class _Problem(msgspec.Struct):
 
 
 class _Response(msgspec.Struct, gc=False):
-    data: list[_Tweet] | _Tweet | None = None
+    data: msgspec.Raw = msgspec.Raw(b"null")  # decoded a tweet at a time, so that a bad one costs only itself
     includes: _Includes | None = None
     errors: list[_Problem] | None = None
 
@@ -80,22 +80,24 @@ class _Compliance(msgspec.Struct):
 
 
 _decode_response = msgspec.json.Decoder(_Response).decode
+_decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_tweet = msgspec.json.Decoder(_Tweet).decode
 
 
 def read_response(raw: bytes) -> list[Item]:
     response = _decode_response(raw)
-    if response.data is None:
+    data = bytes(response.data)
+    if data == b"null":
         closings = [problem for problem in response.errors or [] if problem.disconnect_type]
         return [Loss(None, f"X closed the stream: {quoted(problem.title)}") for problem in closings]
     includes = response.includes or _Includes()
     included = {tweet.id: tweet for tweet in includes.tweets + includes.posts}
     items: list[Item] = []
-    for tweet in response.data if isinstance(response.data, list) else [response.data]:
+    for tweet in _decode_array(data) if data.startswith(b"[") else [response.data]:
         try:
-            items.append(_item(tweet, included, includes.users))
-        except Unusable as problem:
-            items.append(problem)
+            items.append(_item(_decode_tweet(tweet), included, includes.users))
+        except (Unusable, msgspec.ValidationError) as problem:
+            items.append(Unusable(str(problem)))
     return items
 
 
