@@ -26,6 +26,7 @@ class Watching(NamedTuple):
 
     time: int
     accounts: frozenset[str]
+    trouble: str | None = None  # what is missing all the same, and why; listed as a gap while it lasts
 
 
 class Interrupted(NamedTuple):

@@ -19,7 +19,7 @@ class Watch:
         return self._state.accounts if isinstance(self._state, Watching) else frozenset()
 
     def change(self, state: Watching | Interrupted) -> None:
-        if state[1] != self._state[1]:
+        if state[1:] != self._state[1:]:
             self._record_until(state.time)
             self._state = state._replace(time=self._state.time)
 
@@ -46,6 +46,8 @@ class Watch:
             return
         if isinstance(state, Watching):
             self._spans.append(((state.time, end), state.accounts))
+            if state.trouble:
+                self._gaps.append(Gap(state.time, end, state.trouble))
         else:
             self._gaps.append(Gap(state.time, end, state.cause))
         self._state = state._replace(time=end)
