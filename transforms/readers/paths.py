@@ -23,6 +23,7 @@ from transforms.readers.problems import Damaged
 logger = logging.getLogger(__name__)
 
 _NOT_DATA = frozenset([".md", ".html", ".pdf", ".png", ".jpg", ".py", ".r", ".ipynb", ".toml", ".log", ".crc", ".ini"])
+_HIDDEN = (".", "__MACOSX", "_SUCCESS", "_temporary", "_metadata", "_common_metadata", "_committed_", "_started_")
 _MAX_ARCHIVE_DEPTH = 2
 
 
@@ -51,7 +52,8 @@ def _named(path: str, scratch: str) -> list[File]:
         with open(path, "rb") as pipe:
             found = [_spool(_parts(pipe), path, scratch)]
     else:
-        matches = [path] if os.path.isdir(path) else glob.glob(path, recursive=True)
+        globbed = (match for match in glob.iglob(path, recursive=True) if not _hidden(os.path.basename(match)))
+        matches = [path] if os.path.isdir(path) else list(globbed)
         if not matches:
             raise EarshotError(f"{path}: there is no such file or folder.")
         names = sorted({name for match in matches for name in _below(match)})
@@ -70,8 +72,8 @@ def _below(path: str) -> Iterator[str]:
 
 
 def _hidden(path: str) -> bool:
-    """By the conventions of Unix, and of Spark and macOS with their _SUCCESS and __MACOSX."""
-    return any(part.startswith((".", "_")) for part in PurePosixPath(path).parts)
+    """Dot files, and what Spark and macOS leave behind. Not every underscore: a file may be named for an account."""
+    return any(part.startswith(_HIDDEN) for part in PurePosixPath(path).parts)
 
 
 def _remote(url: str) -> list[File]:
@@ -86,7 +88,7 @@ def _remote(url: str) -> list[File]:
             matches = [match for match in inside if not _hidden(match.path.removeprefix(url))]
     except ValueError as error:
         raise EarshotError(f"{url} cannot be opened: {error}") from None
-    matches.sort(key=lambda match: match.path)
+    matches = sorted((m for m in matches if not _hidden(m.path.rpartition("/")[2])), key=lambda match: match.path)
     return _data_among(File(match.path, match.path, match.size_in_bytes) for match in matches)
 
 

@@ -76,12 +76,15 @@ def _platform(source: Source, options: ReadOptions) -> str | None:
         votes.update(platforms_in(raw))
         if (size := size + len(raw)) > MEGABYTE:
             break
-    if options.columns and votes:  # naming fields that the records have asks for them to be read as a table
+    # A stray notice does not make a table a platform's file, nor do a few unknown objects do the reverse.
+    rows = votes.pop("table", 0)
+    if 3 * votes.total() <= rows:
+        return None
+    if any(options.columns.values()):  # naming fields that the records have asks for them to be read as a table
         first = next((row for _, row, _ in source.rows() if isinstance(row, dict)), {})
-        if all(name in first for name in options.columns.values()):
+        if all(name in first for name in options.columns.values() if name):
             return None
-    commonest = votes.most_common(1)
-    return commonest[0][0] if commonest and commonest[0][0] != "canonical" else None
+    return votes.most_common(1)[0][0]
 
 
 def _format(source: Source, known: str | Survey) -> str:

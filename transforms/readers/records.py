@@ -56,13 +56,15 @@ def read_items(raw: bytes, platform: str = "", depth: int = 0) -> list[Item]:
 
 
 def platforms_in(raw: bytes, depth: int = 0) -> list[str]:
-    """The formats of a record, or of the first records of a page."""
+    """The formats of a record, or of the first records of a page; "table" for an object of no platform."""
 
     def names(text: bytes) -> list[str]:
         fields = None if text.lstrip().startswith(b"[") else _fields_of(text)
         if fields is not None and (known := _recognise(fields)):
-            return [] if known[0] == "error" else [known[0]]
-        inside = _array(text) if fields is None else _unwrapped(fields) or []
+            return [] if known[0] == "error" else ["table" if known[0] == "canonical" else known[0]]
+        inside = _array(text) if fields is None else _unwrapped(fields)
+        if inside is None:
+            return ["table"]
         return [name for element in inside[:20] for name in platforms_in(element, depth + 1)]
 
     with suppress(Unusable):

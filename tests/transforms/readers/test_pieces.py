@@ -77,6 +77,12 @@ def test_every_line_is_accounted_for(tmp_path):
     ]
 
 
+def test_a_stray_notice_does_not_hide_a_table(tmp_path):
+    rows = [{"id": id, "user": "ann", "date": s.ISO, "text": "hi"} for id in IDS]
+    block = read(save(tmp_path, s.json_lines([{"limit": {"track": 3}}, *rows])))
+    assert (ids_of(block), len(block.rejected)) == (IDS, 1)
+
+
 def test_one_bad_tweet_does_not_cost_its_page(tmp_path):
     tweets = [s.x_tweet(1), s.x_tweet(2, created_at="0001-01-01"), s.x_tweet(3, author_id=["x"]), s.x_tweet(4)]
     block = read(save(tmp_path, json.dumps({"data": tweets, "includes": {}})))
@@ -167,7 +173,7 @@ def test_results_do_not_depend_on_the_cut(tmp_path, monkeypatch, form):
 def test_folders_and_globs(tmp_path):
     (tmp_path / "day[1]").mkdir()
     save(tmp_path / "day[1]", s.json_lines(TWEETS[:1]), "a.json")
-    for name, data in {"b.json": json.dumps(TWEETS[1]), "_SUCCESS": "", "README.md": "x", "c.json": ""}.items():
+    for name, data in {"_b.json": json.dumps(TWEETS[1]), "_SUCCESS": "", "README.md": "x", "c.json": ""}.items():
         save(tmp_path, data, name)
     assert ids_of(read(tmp_path)) == ids_of(read(tmp_path / "**" / "*.json")) == ["101", "100"]
     assert ids_of(read(tmp_path / "day[1]" / "a.json")) == ["100"]
