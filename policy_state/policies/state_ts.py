@@ -18,6 +18,7 @@ from policy_state.feedback import Feedback
 from policy_state.policy import Parameters, PerAccount, Setup
 
 _ROWS_PER_BLOCK = 8192
+_WILDEST_STATE = 100  # times the size of state that the rewards call for
 
 
 def _vector(policy: "StateTs") -> tuple[int, ...]:
@@ -76,8 +77,11 @@ class StateTs(RecentPlays):
         if len(self.states) > params.history:
             self._freeze(*expired)
         plays = self.live_plays(self.t)
+        limit = _WILDEST_STATE * (np.abs(self.recent_rewards).max(initial=0) / params.gamma + params.delta)
         for _ in range(params.sweeps):
             self.infer_states(*plays)
+            # In an outage nothing checks an unstable transition, and the states would grow until they overflow.
+            self.states.clip(-limit, limit, out=self.states)
             self.infer_transition()
             self.infer_loadings(*plays)
 
