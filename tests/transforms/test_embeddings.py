@@ -1,6 +1,7 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pytest
 from policy_state.errors import EarshotError
 from transforms.analysis import Analyser
 from transforms.topics import embedder
+from transforms.topics.embeddings import Learned
 from transforms.topics.spec import TopicSpec
 
 SPACE = ["The rover landed on Mars", "A rocket launched three satellites into orbit", "Astronomers found a galaxy"]
@@ -56,6 +58,19 @@ def test_examples_find_their_topic_in_any_order_and_batch(folder, tmp_path):
     assert one.analyse(UNSEEN)[0].tolist() == [True, False, False]
     assert one.fingerprint == other.fingerprint
     assert one.scores(UNSEEN).tolist() == [other.scores(UNSEEN[row : row + 1])[0] for row in range(3)]
+
+
+def test_a_rare_topic_is_still_found_at_the_default_threshold():
+    rng = np.random.default_rng(0)
+    is_yes = np.arange(2200) % 20 == 0
+    vectors = rng.normal(size=(2200, 384)) + np.outer(is_yes, 7 * np.eye(384)[0])
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    table = SimpleNamespace(checksum="", embed=lambda rows: vectors[list(map(int, rows))])
+    rows = np.arange(2200).astype(str)
+    topic = Learned(table, rows[:200][is_yes[:200]].tolist(), rows[:200][~is_yes[:200]].tolist())
+    found = topic.scores(pa.array(rows[200:])) >= topic.threshold
+    assert found[is_yes[200:]].mean() > 0.7
+    assert is_yes[200:][found].mean() > 0.7
 
 
 def test_examples_may_all_be_on_topic(folder, tmp_path):

@@ -10,7 +10,7 @@ from scipy import sparse
 from policy_state.arrays import Floats, Ints
 
 # A fixed number, because testing each document for convergence costs more than the steps that it saves.
-STEPS = 20
+STEPS = 16
 _DOCUMENTS_AT_ONCE = 256  # so that the arrays of a step stay in the processor's cache
 
 

@@ -17,7 +17,7 @@ _WORD = re.compile(LETTER + "{2,}")
 
 def clean(text: str) -> str:
     """The text without its links and @mentions, and with HTML entities decoded."""
-    text = _LINK_OR_MENTION.sub(" ", text)
+    text = _LINK_OR_MENTION.sub(" ", text) if "@" in text or "://" in text else text
     return ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
 
 

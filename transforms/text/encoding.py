@@ -1,5 +1,6 @@
 """Turn a column of texts into numbers for their words, quickly."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -57,7 +58,7 @@ class Encoder:
     """
 
     def __init__(self, ids_of: Callable[[str], Sequence[int]]) -> None:
-        by_word = _Memo(lambda word: np.array(ids_of(word), np.int32).tobytes())
+        by_word = _Memo(lambda word: array("i", ids_of(word)).tobytes())
         self._by_piece = _Memo(lambda piece: b"".join(map(by_word.__getitem__, words_of(piece))))
 
     def encode(self, texts: pa.Array) -> Bags:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
-from policy_state.arrays import Floats
+from policy_state.arrays import Bools, Floats
 from policy_state.errors import EarshotError
 from transforms.models.labelled import read_examples
 from transforms.topics.embedder import Embedder
@@ -14,6 +14,7 @@ from transforms.topics.spec import TopicSpec
 from transforms.topics.topic import Topic, digest
 
 MAX_EXAMPLES = 5000
+_FEWEST_TO_LEAVE_OUT = 3
 _ANSWERS = dict.fromkeys(("yes", "y", "true", "1", "1.0"), True) | dict.fromkeys(
     ("no", "n", "false", "0", "0.0"), False
 )
@@ -33,7 +34,7 @@ class Similar:
             )
         self._direction = mean / np.sqrt(np.square(mean).sum())
         # The mean of many posts resembles any post somewhat, as one sentence does not.
-        self.threshold = 0.2 if len(texts) == 1 else 0.4
+        self.threshold = 0.3 if len(texts) == 1 else 0.4
         self.fingerprint = digest("similar", embedder.checksum, *texts)
 
     def scores(self, texts: pa.Array) -> Floats:
@@ -41,7 +42,7 @@ class Similar:
 
 
 class Learned:
-    """Kernel ridge regression of 1 for yes and 0 for no, with the two answers given equal weight in all."""
+    """Kernel ridge regression of yes against no, with the two answers given equal weight in all."""
 
     threshold = 0.5
     costly = True
@@ -50,17 +51,23 @@ class Learned:
         self._embedder = embedder
         self._examples = embedder.embed(yes + no).astype(np.float64)
         sizes = np.array([len(yes), len(no)])
+        targets = np.repeat([0.5, -0.5], sizes)
         ridge = np.diag(np.repeat(2 * sizes / sizes.sum(), sizes))  # the rarer answer is fitted more closely
         with threadpool_limits(1):  # every worker fits this for itself, and all must get the same bits
-            gram = _kernel(self._examples @ self._examples.T)
-            self._weights = np.linalg.solve(gram + ridge, np.repeat([0.5, -0.5], sizes))
+            inverse = np.linalg.inv(_kernel(self._examples @ self._examples.T) + ridge)
+            self._weights = inverse @ targets
+        # A rare answer's new texts score far below its examples. So the more uneven the answers, the further the
+        # threshold moves to where it best divides the examples, each scored as if left out of the fit.
+        left_out = targets - self._weights / inverse.diagonal()
+        cut = _best_cut(left_out, targets > 0) if sizes.min() >= _FEWEST_TO_LEAVE_OUT else 0
+        self._offset = self.threshold - cut * np.ptp(sizes) / sizes.sum()
         self.fingerprint = digest("learned", embedder.checksum, digest(*yes), digest(*no))
 
     def scores(self, texts: pa.Array) -> Floats:
         return _each(self._embedder, texts, self._score)
 
     def _score(self, vector: Floats) -> float:
-        return 0.5 + float(np.sum(self._weights * _kernel(np.einsum("nd,d->n", self._examples, vector))))
+        return float(self._offset + np.sum(self._weights * _kernel(np.einsum("nd,d->n", self._examples, vector))))
 
 
 def embedded_topic(spec: TopicSpec) -> Topic:
@@ -87,6 +94,14 @@ def _read_answers(path: str) -> tuple[list[str], list[str]]:
             raise EarshotError(f"{path}: example {number} {problem}.")
         texts[_ANSWERS[label.lower()]].add(text)
     return sorted(texts[True]), sorted(texts[False])
+
+
+def _best_cut(scores: Floats, is_yes: Bools) -> float:
+    """The cut between two neighbouring scores that gives the highest F1."""
+    order = np.argsort(-scores, kind="stable")
+    f1 = 2 * is_yes[order].cumsum() / (np.arange(1, len(order) + 1) + is_yes.sum())
+    best = f1[:-1].argmax()
+    return float(scores[order[best : best + 2]].mean())
 
 
 def _kernel(cosines: Floats) -> Floats:
