@@ -15,6 +15,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.forgetting.rows import without_forgotten
+from pipeline.forgetting.state import Sweeper, forgotten_in
 from pipeline.run_directory.deletions import apply_deletions
 from pipeline.run_directory.store import RunDirectory, add_up, window_part
 from pipeline.run_directory.summary import Summary
@@ -44,6 +46,7 @@ class Archiver:
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
         self._waiting: dict[int, _Window] = {}
+        self._sweeper = Sweeper(run)
         self._deleted_at = -float(_DELETING_EVERY_SECONDS)
         with run.lock():
             summary = run.summary()
@@ -60,7 +63,7 @@ class Archiver:
             _log.warning("Ignoring message %d of the results topic: %s", offset, error)
         else:
             if result.window is None:
-                self._run.append_once(f"stray-{result.attempt}-{result.part}", _tables([result]))
+                self._run.append_once(f"stray-{result.attempt}-{result.part}", _tables([result]), self._storable)
             elif self._last_window is None or result.window > self._last_window:
                 self._waiting.setdefault(result.window, _Window(offset)).attempts[result.attempt][result.part] = result
         self.offset = offset + 1
@@ -84,6 +87,9 @@ class Archiver:
         return summary
 
     def apply_deletions(self, *, now: bool = False) -> None:
+        """The platform's, to the posts; and the researcher's, to what the pipeline has written since."""
+        with self._run.lock():
+            self._sweeper.sweep(again=now)
         if not now and time.monotonic() - self._deleted_at < _DELETING_EVERY_SECONDS:
             return
         self._deleted_at = time.monotonic()
@@ -96,7 +102,8 @@ class Archiver:
                 self._run.write_summary(summary)
 
     def _storable(self, tables: dict[str, pa.Table]) -> dict[str, pa.Table]:
-        """A platform may deliver a post again after it was deleted."""
+        """A platform may deliver a post again after it was deleted. Called under the lock, so `forget` misses none."""
+        tables = without_forgotten(tables, forgotten_in(self._run))
         posts = tables.get("posts")
         if posts is None or not self._deleted_ids:
             return tables

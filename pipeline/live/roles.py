@@ -11,13 +11,14 @@ from pipeline.broker import clients
 from pipeline.broker.lease import hold
 from pipeline.broker.topics import Topics
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.control_topic import ControlReader
 from pipeline.connectors.posts_topic import PostsWriter, read_tail
+from pipeline.forgetting.resuming import ForgetfulReader, as_stored
 from pipeline.live.archiver import Archiver
 from pipeline.live.metrics import serve_metrics
 from pipeline.live.outages import noting_outages
 from pipeline.live.preparation import connect, prepare_run, source_of
 from pipeline.live.study import Study
+from pipeline.report.page import Refresher
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Summary
 from policy_state.errors import EarshotError
@@ -53,7 +54,7 @@ def capture(study: Study) -> None:
         resume_at = window and window * study.window_seconds * MICROSECONDS
         source = stack.enter_context(closing(source_of(study, resume_at)))
         posts = stack.enter_context(closing(PostsWriter(kafka, topics.posts, tail)))
-        control = stack.enter_context(closing(ControlReader(kafka, topics.control, study.name)))
+        control = stack.enter_context(closing(ForgetfulReader(kafka, topics.control, study)))
         Capture(study, source, posts, control, window).run(stop)
 
 
@@ -66,7 +67,7 @@ def run(study: Study, beam_options: Sequence[str]) -> None:
         signal.signal(number, signal.default_int_handler)
     kafka, topics = connect(study), Topics(study.name)
     with hold(kafka, topics, "run"), open_runner(beam_options, job=f"earshot-{study.name}", streaming=True) as runner:
-        add_live_loop(runner, study, kafka, prepare_run(study, kafka))
+        add_live_loop(runner, study, kafka, prepare_run(as_stored(study), kafka))
         with noting_outages(RunDirectory(study.out), kafka, topics, "pipeline"):
             runner.run()
 
@@ -79,7 +80,7 @@ def archive(study: Study) -> None:
         while not run.has_summary():
             if stop.wait(0.2):
                 return
-        archiver = Archiver(run)
+        archiver, report = Archiver(run), Refresher(run)
         stack.enter_context(noting_outages(run, kafka, topics, "archiver"))
         if study.metrics_port:
             stack.enter_context(serve_metrics(run, study.metrics_host, study.metrics_port))
@@ -97,6 +98,7 @@ def archive(study: Study) -> None:
                 logged_at = time.monotonic()
                 _log.info("%s", progress_line(summary))
             archiver.apply_deletions()
+            report.refresh()
         archiver.apply_deletions(now=True)
 
 

@@ -15,6 +15,7 @@ from pipeline.replay.job import Job, plan_job
 from pipeline.replay.options import Reading
 from pipeline.replay.scratch import scratch_folder
 from pipeline.replay.shards import Layout
+from pipeline.report.page import write_report
 from pipeline.run_directory.store import RunDirectory
 from pipeline.runners import Runner, open_runner
 from pipeline.settings import Settings
@@ -46,6 +47,7 @@ def replay(
         _run(runner, job, show)
     if not (run.has_summary() and run.summary().finished):
         raise EarshotError(f"The replay was stopped before its end, so {run.path} is incomplete.")
+    write_report(run)
 
 
 @contextmanager

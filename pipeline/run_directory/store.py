@@ -1,6 +1,6 @@
 """Read and write a run directory. Every file appears atomically."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -97,11 +97,17 @@ class RunDirectory:
             if len(rows):
                 self.write_part(table, part, rows)
 
-    def append_once(self, part: str, tables: Mapping[str, pa.Table]) -> None:
+    def append_once(
+        self,
+        part: str,
+        tables: Mapping[str, pa.Table],
+        storable: Callable[[dict[str, pa.Table]], dict[str, pa.Table]] = dict,
+    ) -> None:
         """Add and count rows that belong to no window. Doing it again changes nothing."""
         with self.lock():
             summary = self.summary()
             new = {table: rows for table, rows in tables.items() if not files.exists(self.part_path(table, part))}
+            new = storable(new)
             self.append(part, new)
             add_up(summary, new)
             self.write_summary(summary)

@@ -1,0 +1,63 @@
+"""`earshot init` and `earshot check`."""
+
+import os
+import shlex
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.live import StudyFile
+from pipeline.cli.terminal import printable, stdout
+from pipeline.report.wording import counted
+from pipeline.starter import starter
+from policy_state.errors import EarshotError
+from policy_state.listener import MAX_K
+from transforms import files
+
+SourceType = StrEnum("SourceType", ["bluesky", "x", "kafka", "recording"])
+
+
+def init(
+    study: StudyFile,
+    source: Annotated[
+        SourceType | None, typer.Option(help="Where posts come from. Default: bluesky, or recording with --file.")
+    ] = None,
+    keywords: Annotated[str, typer.Option(metavar="A,B", help="What is on topic.")] = "climate,emissions",
+    k: Annotated[int, typer.Option("--k", min=1, max=MAX_K, metavar="N", help="Accounts to follow at once.")] = 50,
+    file: Annotated[list[str] | None, typer.Option("--file", metavar="FILE", help="Recorded posts to play.")] = None,
+) -> None:
+    """Write a short, commented study file to start from."""
+    kind = str(source or ("recording" if file else "bluesky"))
+    if file and kind != "recording":
+        raise EarshotError(f"--file goes with --source recording, not {kind}.")
+    if not study.lower().endswith(".toml"):
+        raise EarshotError(f"A study file's name ends in .toml, as in {study}.toml.")
+    if files.exists(study):
+        raise EarshotError(f"{study} already exists. Edit it, or choose another name.")
+    folder = os.path.dirname(study) or "."
+    recordings = [
+        path if os.path.isabs(path) or files.is_remote(path) else os.path.relpath(path, folder) for path in file or []
+    ]
+    words = [word.strip() for word in keywords.split(",") if word.strip()]
+    files.write(study, starter(os.path.basename(study), kind, words, recordings or ["posts.jsonl"], k).encode())
+    seeds = ", list some accounts in seeds.txt beside it" if kind in ("bluesky", "x") else ""
+    stdout.print(
+        printable(f"Wrote {study}. Edit it{seeds}, then run: earshot check {shlex.quote(study)}"), soft_wrap=True
+    )
+
+
+def check(study: StudyFile) -> None:
+    """Try a study's topic, model, source, credentials, seeds and broker, and name each mend. Captures nothing."""
+    from pipeline.checks import check_study
+    from pipeline.live.study import load_study
+
+    problems = []
+    for finding in check_study(load_study(study)):
+        stdout.print(
+            f"{finding.verdict:<8} {finding.part:<7} {printable(finding.text, keep_lines=True)}", soft_wrap=True
+        )
+        problems += [finding.part] * (finding.verdict == "problem")
+    if problems:
+        raise EarshotError(f"{study} has {counted(len(problems), 'problem')} to mend: {', '.join(problems)}.")
+    stdout.print(printable(f"Ready. Start it with: earshot up {shlex.quote(study)}"), soft_wrap=True)
