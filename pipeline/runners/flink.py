@@ -1,10 +1,12 @@
 """Apache Flink, through Beam's portable runner: a cluster named by --flink_master, or one inside the job server."""
 
 import hashlib
+import itertools
 import logging
 import tempfile
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.runners.runner import PipelineState
 
 from pipeline.broker import jvm
+from pipeline.broker.clients import partitions_of
 from pipeline.broker.settings import KafkaSettings
 from pipeline.runners import failures, flink_cluster, kafka_io, options
 from pipeline.runners.base import Job, Runner
@@ -92,9 +95,8 @@ class FlinkRunner(Runner):
         beam_options = self._job.options
         if self._job.streaming:
             beam_options._flags[:0] = _STREAMING_DEFAULTS
-        flink, portable = beam_options.view_as(FlinkRunnerOptions), beam_options.view_as(PortableOptions)
-        flink.flink_master = self._master or "[local]"
-        flink.parallelism = flink.parallelism if flink.parallelism > 0 else 2
+        beam_options.view_as(FlinkRunnerOptions).flink_master = self._master or "[local]"
+        portable = beam_options.view_as(PortableOptions)
         portable.job_endpoint = endpoint
         portable.environment_type = portable.environment_type or "LOOPBACK"
         # Workers have Earshot installed, so nothing is staged for them.
@@ -106,6 +108,9 @@ class FlinkRunner(Runner):
         sources = " ".join(f"{start.kafka.servers}/{start.topic}" for start in self._starts) or uuid.uuid4().hex
         name = f"{self._job.name}-{hashlib.sha256(sources.encode()).hexdigest()[:8]}"
         self.pipeline.options.view_as(GoogleCloudOptions).job_name = name
+        flink = self.pipeline.options.view_as(FlinkRunnerOptions)
+        counts = [len(partitions_of(start.kafka, start.topic)) for start in self._starts]
+        flink.parallelism = parallelism_for(counts, flink.parallelism if flink.parallelism > 0 else None)
         if self._master:
             flink_cluster.cancel_jobs(self._master, name)
         for start in self._starts:
@@ -156,6 +161,24 @@ class FlinkRunner(Runner):
                 flink_cluster.cancel_jobs(self._master, name)
             except EarshotError as error:
                 log.warning("The job %s may still be running. %s", name, error)
+
+
+def parallelism_for(partition_counts: Sequence[int], asked: int | None) -> int:
+    """The parallelism asked for, or else the least from 2 up, that gives no task two of KafkaIO's readers.
+
+    A task takes one record from each of its readers in turn, and waits on one that has none. That holds a busy
+    partition to some 200 records a second. KafkaIO makes a reader per task only if the partitions divide evenly.
+    """
+
+    def fits(tasks: int) -> bool:
+        return all(count % tasks == 0 or count < tasks for count in partition_counts)
+
+    least = next(filter(fits, itertools.count(asked or 2)))
+    if asked not in (None, least):
+        raise EarshotError(
+            f"--parallelism {asked} would share Kafka's partitions unevenly, which stalls Flink's reader. Use {least}."
+        )
+    return least
 
 
 def _check_version(master: str) -> None:

@@ -33,11 +33,11 @@ class Start:
         return f"{self.topic}.pipeline"
 
     def commit(self) -> None:
-        with closing(clients.consumer(self.kafka, self.topic, group_id=self.group)) as reader:
-            with clients.explained(self.kafka):
-                offsets = clients.offsets_since(reader, self.since_ms)
-                positions = {partition: OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()}
-                reader.commit(positions, timeout_ms=clients.OUTAGE_SECONDS * 1000)
+        reader = clients.consumer(self.kafka, self.topic, group_id=self.group)
+        with closing(reader), clients.explained(self.kafka):
+            offsets = clients.offsets_since(reader, self.since_ms)
+            positions = {partition: OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()}
+            reader.commit(positions, timeout_ms=clients.OUTAGE_SECONDS * 1000)
 
 
 class Read(beam.PTransform):
