@@ -3,8 +3,11 @@
 import os
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
+
+from policy_state.errors import EarshotError
 
 
 def is_remote(path: str) -> bool:
@@ -46,16 +49,19 @@ def write(path: str, data: bytes | memoryview, *, durable: bool = True) -> None:
             file.write(bytes(data))
         _beam().rename([partial], [path])
         return
-    os.makedirs(folder or ".", exist_ok=True)
     try:
+        os.makedirs(folder or ".", exist_ok=True)
         with open(partial, "wb") as file:
             file.write(data)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(partial, path)
+    except OSError as error:
+        raise EarshotError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
-        Path(partial).unlink(missing_ok=True)
+        with suppress(OSError):
+            os.unlink(partial)
 
 
 def names(folder: str, *, hidden: bool = False) -> list[str]:

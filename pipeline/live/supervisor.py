@@ -34,7 +34,7 @@ class _Part:
         self.role = role
         # -P keeps a user's own `pipeline` or `transforms` folder from shadowing ours.
         self._command = [sys.executable, "-P", "-m", "pipeline", role, *arguments]
-        self._failures = 0
+        self._pause, self._restarted = 1, False
         self._restart_at: float | None = None
         self._start()
 
@@ -49,10 +49,11 @@ class _Part:
             return
         if self._restart_at is None:
             settled = now - self._started > _SETTLING_SECONDS
-            if status > 0 and not self._failures and not settled:
+            if status > 0 and not (settled or self._restarted):
                 raise EarshotError(f"`earshot {self.role}` could not start; its message is above.")
-            self._failures = 1 if settled else self._failures + 1
-            pause = min(_LONGEST_PAUSE, 2 ** min(self._failures - 1, 10))
+            # Killed from outside, it is likely to work at once; failing by itself, it waits ever longer.
+            self._pause = pause = 1 if settled or status < 0 else min(2 * self._pause, _LONGEST_PAUSE)
+            self._restarted = True
             _log.warning("`earshot %s` ended with status %d. Starting it again in %ds.", self.role, status, pause)
             self._restart_at = now + pause
         if now >= self._restart_at:

@@ -1,10 +1,12 @@
 """The closed loop through a real broker makes the choices that a replay makes."""
 
+import json
 import signal
 import subprocess
 from collections import Counter
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from tests.pipeline.studies import (
     congress_recording,
@@ -20,7 +22,7 @@ from tests.pipeline.studies import (
     windows_archived,
     write_study,
 )
-from tests.support import earshot, real_data
+from tests.support import ROOT, earshot, real_data
 
 pytestmark = pytest.mark.kafka
 
@@ -68,6 +70,24 @@ def test_follow_sets_equal_those_of_replay(policy, broker, recording, model, tmp
     assert any(row["followed"] and not row["posts"] for row in rows_of(tmp_path / "run", "windows"))
     records = read_topic(broker, topics_of(study).posts)
     assert len(Counter(record.partition for record in records if b'"payload"' in record.key)) == 3
+    assert_messages_fit_their_schemas(broker, topics_of(study))
+
+
+def assert_messages_fit_their_schemas(broker, topics):
+    posts = read_topic(broker, topics.posts)
+    sent = {
+        "posts-key": [record.key for record in posts],
+        "posts-seal": [record.value for record in posts if json.loads(record.key)["type"] == "seal"],
+        **{
+            name: [record.value for record in read_topic(broker, getattr(topics, name)) if record.value]
+            for name in ("control", "results", "leases")
+        },
+    }
+    for name, messages in sent.items():
+        validator = Draft202012Validator(json.loads((ROOT / "docs" / "schemas" / f"{name}.v1.json").read_text()))
+        assert messages
+        for message in messages[:50]:
+            validator.validate(json.loads(message))
 
 
 def test_ctrl_c_stops_cleanly_and_the_study_resumes(broker, recording, tmp_path):
