@@ -13,9 +13,11 @@ from pipeline.broker.local import LocalBroker
 from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
 from pipeline.connectors.posts_topic import read_tail
+from pipeline.forgetting.resuming import as_stored
 from pipeline.live.preparation import connect, prepare_run, seeds_of, source_of, starting_state
 from pipeline.live.roles import stop_flag
 from pipeline.live.study import Study
+from pipeline.report.page import write_report
 from pipeline.run_directory.store import RunDirectory
 from policy_state.errors import EarshotError
 
@@ -68,6 +70,7 @@ class _Part:
 
 
 def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
+    study = as_stored(study)
     # These find most mistakes, and take less time than starting a broker.
     starting_state(study)
     seeds_of(study)
@@ -98,6 +101,7 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
         summary = run.summary()
         summary.finished = True
         run.write_summary(summary)
+    write_report(run)
 
 
 def _supervise(downstream: list[_Part], connector: _Part | None, broker: LocalBroker | None, stop: Event) -> None:
