@@ -43,8 +43,8 @@ _NAMES = {
     "replied_id": """in_reply_to_user_id_str in_reply_to_user_id reply_to_user_id reply_to_uid to_user_id to_user_did
         in_reply_to_account_id record.reply.parent.uri""",
     "replied": """in_reply_to_screen_name in_reply_to_username in_reply_to_user.username in_reply_to_user
-        reply_to_screen_name reply_to_sn reply_to_user replied_user to_username to_user parent_author reply_to
-        in_reply_to to""",
+        reply_to_screen_name reply_to_sn reply_to_user replied_user replied_author to_username to_user parent_author
+        reply_to in_reply_to to""",
 }
 USUAL_NAMES = {role: names.split() for role, names in _NAMES.items()}
 

@@ -1,6 +1,7 @@
 """CSV and its relatives, as programs and spreadsheets write them."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
 _TITLE_ROWS = 30
 _SAMPLE_LINES = 2000
 _LINES_IN_A_CELL = 20_000
+_HIDDEN_RETURN = "\ud800"  # stands in while the csv module reads; decoding never gives it
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Dialect:
     quoting: str = "doubled"  # a quote in a cell is "doubled", follows a "backslash", or quotes mean "nothing"
     header: tuple[str, ...] = ()
     header_line: int = 0
+    returns_end_rows: bool = False  # else a lone carriage return is text: pandas leaves it unquoted
     padded: bool = False  # a space follows each separator
     row_names: bool = False  # R's write.table leaves the first column out of the header
 
@@ -28,10 +31,11 @@ class Dialect:
 def find_dialect(head: bytes, familiarity: Callable[[Sequence[str]], int]) -> Dialect:
     """The separator and header row that give the most familiar names, then the quoting that fits the most rows."""
     sample = [(len(line), line) for line in head.splitlines(keepends=True)[:_SAMPLE_LINES]]
+    returns = bool(re.match(rb"[^\r\n]*\r(?!\r*\n)", head))
     headers = [
-        Dialect(separator, header=_names(cells), header_line=line, padded=all(c[:1] == " " for c in cells[1:] or "x"))
-        for separator in ",\t;|"
-        for line, cells, _ in islice(_split(sample[: 10 * _TITLE_ROWS], Dialect(separator)), _TITLE_ROWS)
+        replace(plain, header=_names(cells), header_line=line, padded=all(c[:1] == " " for c in cells[1:] or "x"))
+        for plain in (Dialect(separator, returns_end_rows=returns) for separator in ",\t;|")
+        for line, cells, _ in islice(_split(sample[: 10 * _TITLE_ROWS], plain), _TITLE_ROWS)
         if isinstance(cells, list) and any(cells)
     ]
     if not headers:
@@ -95,9 +99,22 @@ def _is_unicode(text: str) -> bool:
     return True
 
 
+def _ended_by_line_feeds(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    held, total = [], 0
+    for length, line in lines:
+        total += length
+        if total <= MAX_RECORD_BYTES:
+            held.append(line)
+        if not line.endswith(b"\r"):
+            yield total, b"".join(held)
+            held, total = [], 0
+    if total:
+        yield total, b"".join(held)
+
+
 def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
     """A quote that is never closed costs its own line: the lines that it swallowed are read again."""
-    source = iter(lines)
+    source = iter(lines) if dialect.returns_end_rows else _ended_by_line_feeds(lines)
     again: deque[str] = deque()
     used: list[str] = []
     size = 0
@@ -115,6 +132,9 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
             size += length
             if size > MAX_RECORD_BYTES or len(used) > _LINES_IN_A_CELL:
                 raise Unusable(TOO_LONG if len(used) == 1 else "a quote is never closed")
+            if not dialect.returns_end_rows:
+                body = text.rstrip("\r\n")
+                text = body.replace("\r", _HIDDEN_RETURN) + text[len(body) :]
             yield text.replace("\\", "\\\\").replace('\\\\"', '\\"') if dialect.quoting == "backslash" else text
 
     line = 1
@@ -129,7 +149,12 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
         )
         try:
             for cells in reader:
-                yield line, cells, "".join(used)
+                text = "".join(used)
+                yield (
+                    line,
+                    [cell.replace(_HIDDEN_RETURN, "\r") for cell in cells] if "\r" in text.rstrip("\r\n") else cells,
+                    text,
+                )
                 line, size = line + len(used), 0
                 used.clear()
             return

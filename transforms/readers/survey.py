@@ -55,7 +55,9 @@ def survey(source: Source, options: ReadOptions) -> Survey:
     columns, canonical = assign(source.file.name, names, sample, options.columns)
     if canonical and not source.columns:  # JSON may leave out what is null
         columns = {role: role for role in POSTS.names if role not in options.columns} | columns
-    escaped = source.container == "delimited" and any(name.startswith("__twarc") for name in names)
+    escaped = source.container == "delimited" and any(
+        name.startswith(("__twarc", "referenced_tweets.")) for name in names
+    )
     layout = Layout(columns, options.date_order, check_options(options), escaped_breaks=escaped, canonical=canonical)
     found = Survey(source, layout)
     _settle_rounding(found, sample)

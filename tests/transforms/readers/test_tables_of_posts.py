@@ -232,6 +232,13 @@ def test_a_broken_row_costs_only_itself(tmp_path):
     assert [record.place.rpartition(" ")[2] for record in block.rejected] == ["3", "5", "7"]
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\r\n"])
+def test_an_unquoted_carriage_return_stays_in_its_text(tmp_path, ending):
+    content = ending.join(["user,text,time", f"ann,a\rb\r,{ISO}", f"ann,c,{ISO}", ""])
+    block = read(save(tmp_path, content))
+    assert (block.posts["text"].to_pylist(), block.rejected) == (["a\rb\r", "c"], [])
+
+
 def test_quotes_mean_nothing_in_a_plain_tsv(tmp_path):
     texts = ['"Go" she said', '"open', "b"]
     content = "user\ttime\ttext\n" + "".join(f"ann\t{ISO}\t{text}\n" for text in texts)
