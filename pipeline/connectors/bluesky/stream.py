@@ -1,0 +1,102 @@
+"""An unbroken stream out of sessions that break: resume from the cursor, change host, and drop repeats.
+
+A new follow set also takes a new session, in v1 too. An update on an open connection is not acknowledged, so
+nobody could say from when it held; a cursor says so exactly.
+"""
+
+import logging
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from pipeline.connectors.bluesky.protocol import Frame
+from pipeline.connectors.bluesky.session import Line, Session
+from pipeline.connectors.bluesky.settings import Settings
+from pipeline.connectors.timeline import present, span
+
+_log = logging.getLogger(__name__)
+
+_MOST_DOUBLINGS = 6
+
+
+class Progress(NamedTuple):
+    """How far the stream can be vouched for. Nothing was heard before `begins`."""
+
+    begins: int
+    until: int
+    down: list[Line]  # connections that are done without
+
+
+class Stream:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._session: Session | None = None
+        self._waiting: list[Frame] = []
+        self._seen: dict[Hashable, int] = {}
+        self._host = 0
+        self._failures = 0  # since a session last made progress with all its connections
+        self._retry_at = 0
+        self._broken: Line | None = None
+        self.failure: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._session is not None
+
+    def open_if_due(self, accounts: frozenset[str] | None, start: int) -> None:
+        if self._session is None and present() >= self._retry_at:
+            self._session = Session(self._settings, self._settings.servers[self._host], accounts, start)
+
+    def progress(self, now: int) -> Progress:
+        if (session := self._session) is None:
+            return Progress(now, now, [])
+        down = [line for line in session.lines if line.failure]
+        # Do without some connections only once every host has been asked for all of them.
+        bearable = self._failures >= len(self._settings.servers) and len(down) < len(session.lines)
+        self._broken = session.pulse if session.pulse.failure else down[0] if down and not bearable else None
+        if not bearable:
+            down = []
+        until = min(line.reached for line in (session.pulse, *session.lines) if line not in down)
+        self._waiting += session.take()
+        if until > now and not self._broken:
+            self.failure = None
+            if not down:
+                self._failures = 0
+        return Progress(session.history_begins, until, down)
+
+    def take_before(self, until: int) -> list[Frame]:
+        """In order of time, and none that was taken before."""
+        due = sorted((frame for frame in self._waiting if frame.time < until), key=lambda frame: frame.time)
+        self._waiting = [frame for frame in self._waiting if frame.time >= until]
+        fresh = []
+        for frame in due:
+            if frame.key is None or frame.key not in self._seen:
+                self._seen[frame.key] = frame.time
+                fresh.append(frame)
+        horizon = until - 3 * span(self._settings.rewind)
+        self._seen = {key: moment for key, moment in self._seen.items() if moment >= horizon}
+        return fresh
+
+    def mend(self, progress: Progress) -> None:
+        """End the session if it has failed, or if it is time to ask again for the connections that it lacks."""
+        if self._session is None:
+            return
+        if self._broken:
+            self.fail(str(self._broken.failure), self._broken.retry_after)
+        elif progress.down:
+            pause = max(2 * self._settings.patience, *(line.retry_after for line in progress.down))
+            if present() - self._session.opened_at > span(pause):
+                self.close()
+
+    def fail(self, cause: str, retry_after: float = 0) -> None:
+        self.close()
+        hosts = self._settings.servers
+        pause = max(retry_after, self._settings.beat * 2 ** min(self._failures, _MOST_DOUBLINGS))
+        self._failures += 1
+        self._host = (self._host + 1) % len(hosts)
+        self.failure, self._retry_at = cause, present() + span(pause)
+        _log.warning("%s. Trying %s in %.1fs.", cause, hosts[self._host], pause)
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session, self._broken, self._waiting = None, None, []

@@ -1,0 +1,54 @@
+"""The day's count of posts, which survives restarts and crashes."""
+
+from typing import Literal
+
+import msgspec
+
+from pipeline.connectors.timeline import present, span
+from policy_state.errors import EarshotError
+from transforms import files
+
+_DAY = span(86400)
+
+
+class _Spent(msgspec.Struct):
+    day: int  # since the epoch
+    posts: int
+    format_version: Literal[1] = 1
+
+
+class Budget:
+    """The stored count runs a little ahead, so that a crash can only overstate what was spent."""
+
+    def __init__(self, run: str, limit: int) -> None:
+        self._path, self._limit = files.join(run, "connector", "x-budget.json"), limit
+        self._reserve = min(100, limit // 100)
+        try:
+            stored = files.exists(self._path)
+            self._spent = msgspec.json.decode(files.read(self._path), type=_Spent) if stored else _Spent(0, 0)
+        except (msgspec.DecodeError, UnicodeError):
+            raise EarshotError(f"{self._path} is damaged. Delete it to count today's posts from zero.") from None
+        self._stored = self._spent.posts
+
+    @property
+    def left(self) -> int:
+        return max(0, self._limit - self._today().posts)
+
+    def spend(self, posts: int) -> None:
+        spent = self._today()
+        spent.posts += posts
+        if spent.posts > self._stored:
+            self._store(spent.posts + self._reserve)
+
+    def settle(self) -> None:
+        if self._stored != self._spent.posts:
+            self._store(self._spent.posts)
+
+    def _today(self) -> _Spent:
+        if (day := present() // _DAY) > self._spent.day:  # a clock that is set back earns no second budget
+            self._spent, self._stored = _Spent(day, 0), 0
+        return self._spent
+
+    def _store(self, posts: int) -> None:
+        files.write(self._path, msgspec.json.encode(_Spent(self._spent.day, posts)))
+        self._stored = posts

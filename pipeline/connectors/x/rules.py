@@ -1,0 +1,154 @@
+"""Pack a follow set into X's rules, and change as few of them as possible."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from pipeline.connectors.remote import batches
+from pipeline.connectors.x.api import Api, Problem
+from pipeline.connectors.x.settings import Settings
+
+_PATH = "/2/tweets/search/stream/rules"
+_RULES_AT_ONCE = 250
+_MOST_TO_SPLIT = 8  # when more rules than this are refused, the cause is not an account
+
+Group = tuple[str, ...]
+
+
+class Rule(msgspec.Struct):
+    id: str
+    value: str
+    tag: str = ""
+
+
+class _Meta(msgspec.Struct):
+    next_token: str | None = None
+
+
+class _Answer(msgspec.Struct):
+    meta: _Meta = msgspec.field(default_factory=_Meta)
+    data: list[Rule] = []
+    errors: list[Problem] = []
+
+
+def rule_for(accounts: Iterable[str], settings: Settings) -> str:
+    operators = ("from", "to", "retweets_of") if settings.received else ("from",)
+    return " OR ".join(f"{operator}:{account}" for account in accounts for operator in operators)
+
+
+def pack(accounts: Iterable[str], settings: Settings) -> list[Group]:
+    groups: list[list[str]] = []
+    room = 0
+    for account in sorted(accounts):
+        size = len(rule_for([account], settings) + " OR ")
+        if size > room:
+            groups.append([])
+            room = settings.rule_length + len(" OR ")
+        groups[-1].append(account)
+        room -= size
+    return [tuple(group) for group in groups]
+
+
+class Rules:
+    """The rules that carry a study's tag; no others are touched. `report` is told whom they cover, as that changes."""
+
+    def __init__(self, api: Api, settings: Settings, study: str, report: Callable[[frozenset[str]], None]) -> None:
+        self._api, self._settings, self._report = api, settings, report
+        self._tag = f"earshot/{study}"
+        self._ours: dict[str, Group] = {}  # by the rule's id
+        self._refused: dict[str, str] = {}  # accounts that X takes in no rule, and why
+        self.foreign = 0
+
+    def read(self) -> None:
+        rules: list[Rule] = []
+        query: dict[str, str | int] = {"max_results": 1000}
+        while True:
+            answer = self._api.ask("GET", _PATH, _Answer, params=query)
+            rules += answer.data
+            if not answer.meta.next_token:
+                break
+            query["pagination_token"] = answer.meta.next_token
+        self._ours = {rule.id: self._accounts_in(rule) for rule in rules if rule.tag == self._tag}
+        self.foreign = len(rules) - len(self._ours)
+        self._announce()
+
+    def apply(self, wanted: frozenset[str]) -> str | None:
+        """Returns what stood in the way, if anything did."""
+        self.read()
+        self._refused = {account: why for account, why in self._refused.items() if account in wanted}
+        obstacle = next(iter(self._refused.values()), None)
+        stale, missing = self._plan(wanted.difference(self._refused))
+        while missing:
+            room = self._settings.max_rules - self.foreign - len(self._ours)
+            if room > 0:
+                size = min(room, _RULES_AT_ONCE)
+                again, refusal = self._add(missing[:size])
+                missing, obstacle = again + missing[size:], refusal or obstacle
+            elif stale:  # the only case in which deleting comes first
+                needed = len(missing) - room
+                obstacle = self._delete(stale[:needed]) or obstacle
+                stale = stale[needed:]
+            else:
+                return f"the project may have no more than {self._settings.max_rules:,} rules"
+        return self._delete(stale) or obstacle
+
+    def forget_refusals(self) -> None:
+        self._refused = {}
+
+    def _plan(self, wanted: frozenset[str]) -> tuple[list[str], list[Group]]:
+        """The rules to delete and to add. A rule stays while all of its accounts do."""
+        kept, left = [], set(wanted)
+        for rule, accounts in sorted(self._ours.items(), key=lambda item: -len(item[1])):
+            if accounts and left.issuperset(accounts):
+                kept.append(rule)
+                left.difference_update(accounts)
+        room, missing = self._settings.max_rules - self.foreign, pack(left, self._settings)
+        # Half-empty rules pile up as the set changes, and are merged once they are in the way.
+        if len(pack(wanted, self._settings)) <= room:
+            while kept and len(kept) + len(missing) > room:
+                left.update(self._ours[kept.pop()])
+                missing = pack(left, self._settings)
+        unchanged = {self._ours[rule] for rule in self._ours if rule not in kept}.intersection(missing)
+        stale = [rule for rule, accounts in self._ours.items() if rule not in kept and accounts not in unchanged]
+        return stale, [group for group in missing if group not in unchanged]
+
+    def _add(self, groups: Sequence[Group]) -> tuple[list[Group], str | None]:
+        """Returns the groups that are worth another try, and any refusal. X refuses rules in an answer of 200."""
+        left = {rule_for(group, self._settings): group for group in groups}
+        answer = self._change({"add": [{"value": value, "tag": self._tag} for value in left]})
+        self._ours |= {rule.id: left.pop(rule.value) for rule in answer.data if rule.value in left}
+        self._announce()
+        if not left:
+            return [], None
+        why = f"X refused a rule ({(answer.errors or [Problem()])[0].name})"
+        blamed = {problem.value for problem in answer.errors if problem.name != "rule-cap"}
+        refused = [left.pop(value) for value in list(left) if value in blamed]
+        if not 0 < len(refused) <= _MOST_TO_SPLIT:
+            return [], why
+        # Halve them, so that one account does not cost the others in its rule.
+        self._refused |= {group[0]: why for group in refused if len(group) == 1}
+        halves = [half for group in refused if len(group) > 1 for half in (group[::2], group[1::2])]
+        return [*halves, *left.values()], why if any(len(group) == 1 for group in refused) else None
+
+    def _delete(self, rules: Sequence[str]) -> str | None:
+        obstacle = None
+        for batch in batches(rules, _RULES_AT_ONCE):
+            for rule in batch:
+                del self._ours[rule]
+            self._announce()  # first, since the rules may go even if no answer comes
+            if errors := self._change({"delete": {"ids": batch}}).errors:
+                obstacle = f"X did not delete a rule ({errors[0].name})"
+        return obstacle
+
+    def _change(self, body: dict[str, Any]) -> _Answer:
+        return self._api.ask("POST", _PATH, _Answer, json=body)
+
+    def _accounts_in(self, rule: Rule) -> Group:
+        """None, if the rule was written with other settings or by hand."""
+        accounts = tuple(re.findall(r"from:([0-9]+)", rule.value))
+        return accounts if rule.value == rule_for(accounts, self._settings) else ()
+
+    def _announce(self) -> None:
+        self._report(frozenset(account for accounts in self._ours.values() for account in accounts))

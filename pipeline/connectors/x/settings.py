@@ -1,0 +1,35 @@
+"""The [source] table of a study on X."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from pipeline.connectors.remote import USUAL_PATIENCE, Patience, require_url
+from pipeline.connectors.source import SourceSettings
+
+_LONGEST_NAME = 64  # of a variable; a token is longer
+
+
+class Settings(SourceSettings, tag="x", frozen=True, kw_only=True):
+    daily_posts: Annotated[int, Meta(ge=1, description="The budget: posts a UTC day, after which the stream stops.")]
+    received: Annotated[
+        bool, Meta(description="Also buy other people's replies to, and reposts of, the followed accounts.")
+    ] = False
+    token_env: Annotated[str, Meta(description="Environment variable that holds the bearer token.")] = "X_BEARER_TOKEN"
+    token_file: Annotated[str | None, Meta(description="File that holds the token instead.")] = None
+    max_rules: Annotated[int, Meta(ge=1, description="Rules that your project may have.")] = 1000
+    rule_length: Annotated[int, Meta(ge=100, description="Characters that a rule may have.")] = 1024
+    api: Annotated[str, Meta(description="X's API.")] = "https://api.x.com"
+    patience: Patience = USUAL_PATIENCE
+
+    def __post_init__(self) -> None:
+        require_url("api", self.api, "https")
+        if not self.token_env.isidentifier() or len(self.token_env) > _LONGEST_NAME:
+            raise ValueError("token_env is the name of an environment variable, not the token or $NAME")
+        if self.token_file and self.token_file.startswith(("AAAAAAAA", "Bearer ")):
+            raise ValueError("token_file is the name of a file, not the token")
+
+    @property
+    def scale(self) -> float:
+        """Of X's documented waits."""
+        return self.patience / USUAL_PATIENCE
