@@ -1,58 +1,88 @@
-"""The default policy: forecast each account's on-topic messages, and follow the most promising."""
+"""The default policy. docs/hybrid.md describes the model and measures what each part is worth."""
+
+from typing import Any
 
 import numpy as np
 
 from policy_state.arrays import Floats
+from policy_state.estimates.blocks import in_blocks
 from policy_state.feedback import Feedback
-from policy_state.policy import PerAccount, Policy
+from policy_state.forecast import memory as m
+from policy_state.forecast.evidence import Evidence, gather, worth_per_kind
+from policy_state.forecast.features import PRIOR, Description, Singles, describe
+from policy_state.forecast.regression import common_level, newton_step
+from policy_state.policy import Setup
 
-HALF_LIVES = np.array([1500, 96, 8, 1.5])
-FEATURES = 2 * len(HALF_LIVES) + 3
+_ROWS_PER_BLOCK = 4096
+_PRIOR_SPREAD = np.array([[0.28], [0.28], [0.1]])  # of each forecast's weights
+_LEAST_CERTAIN = ("constant", "just discovered", "discovered last window", "unfamiliar")
 
 
-class Hybrid(Policy):
-    """Forecasts each account's next window from its profile and rhythm, with one model shared by all."""
+class Hybrid(m.Memory):
+    """Forecasts each account's next window from its profile, its recent activity and its daily rhythm."""
 
     name = "hybrid"
 
-    counts = PerAccount(shape=lambda policy: (3, len(HALF_LIVES)))  # windows watched, messages, earning messages
-    age = PerAccount()
-    silence = PerAccount()
-
-    def __init__(self, params, setup) -> None:  # type: ignore[no-untyped-def]
+    def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
-        self.totals = np.array([1.0, 0.1, 0.01])
-        self.weights = np.zeros(FEATURES)
-        self.weights[1 + len(HALF_LIVES) : 1 + 2 * len(HALF_LIVES)] = 1 / len(HALF_LIVES)
-        self.precision = 10 * np.eye(FEATURES)
-
-    def _features(self, rows: slice | np.ndarray) -> Floats:
-        counts, columns = self.counts[rows], []
-        for kind in (1, 2):
-            rate = self.totals[kind] / self.totals[0]
-            for scale in range(len(HALF_LIVES)):
-                rate = (counts[:, kind, scale] + 0.5) / (counts[:, 0, scale] + 0.5 / rate)
-                columns.append(np.log(rate))
-        return np.column_stack([np.ones(len(counts)), *columns, np.log1p(self.age[rows]), np.log1p(self.silence[rows])])
+        self._worth = worth_per_kind(setup)
+        self._earning = np.array([self._worth[:3].any(), self._worth[3:].any()], np.float32)  # writing, receiving
+        self._prior = np.array(list(PRIOR.values()), float).T.copy()
+        self._firmness = (_PRIOR_SPREAD * [2 if name in _LEAST_CERTAIN else 1 for name in PRIOR]) ** -2
+        self.weights = self._prior.copy()
+        self.information = np.zeros((*self.weights.shape, len(PRIOR)))
+        self.recent = np.zeros((2, 3))  # totals observed and expected, over the last few windows
+        self.volume = np.zeros(3)  # of events, over the last fifty
 
     def score(self, window: int, rng: np.random.Generator) -> Floats:
-        doubt = 1 / np.sqrt(1 + self.counts[:, 1, 0] + 0.05 * self.counts[:, 0, 0])
-        scores: Floats = self._features(slice(None)) @ self.weights + doubt * (1 + 0.3 * rng.standard_normal(self.size))
-        return scores
+        """The logarithm of the earning messages expected, plus what a look would teach."""
+
+        def score_block(block: slice) -> Any:
+            accounts = describe(self, block, window)
+            forecasts = self._forecast(accounts)
+            earning = (forecasts[0] * self._earning[0] + forecasts[1] * self._earning[1]) * forecasts[2]
+            return np.log(earning) + self._curiosity(accounts) + 0.1 * rng.random(len(earning), np.float32)
+
+        return in_blocks(self.size, _ROWS_PER_BLOCK, score_block)
 
     def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
-        rows = np.concatenate([feedback.followed, feedback.sampled])
-        earned = 10 * np.clip(np.concatenate([feedback.rewards, feedback.sampled_rewards]), 0, 1)
-        features = self._features(rows)
-        expected = np.exp(np.minimum(features @ self.weights, 2))
-        self.precision += (features.T * np.maximum(expected, earned)) @ features
-        self.weights += np.linalg.solve(self.precision, features.T @ (earned - expected))
-        messages = np.zeros(self.size)
-        messages[feedback.heard] = feedback.messages.sum(axis=1)
-        seen = np.column_stack([np.ones(len(rows)), np.maximum(messages[rows], earned), earned])
-        self.counts *= 0.5 ** (1 / HALF_LIVES)
-        self.counts[rows] += seen[:, :, None]
-        self.totals += seen.sum(axis=0)
-        self.age += 1
-        self.silence += 1
-        self.silence[feedback.heard] = 0
+        seen, pace = gather(feedback, self._worth, self.setup.reward), 0.0
+        if seen.watched:
+            accounts = describe(self, seen.rows[: seen.watched], feedback.window)
+            self._fit(accounts, seen)
+            pace = self.pace(seen.written[: seen.watched].sum(), accounts.writing.sum(dtype=float))
+        self.remember(seen, feedback.window, pace)
+
+    def _forecast(self, accounts: Description) -> Singles:
+        """Paying messages written, messages received, and the share of them on topic."""
+        logs = accounts.baselines + self.weights.astype(np.float32) @ accounts.features
+        forecasts: Singles = np.exp(np.clip(logs, -30, 4))
+        forecasts[2] = 1 if self.setup.reward == "activity" else forecasts[2] / (1 + forecasts[2])
+        return forecasts
+
+    def _curiosity(self, accounts: Description) -> Singles:
+        """Optimism about rates that rest on few events, and about accounts not watched for long."""
+        lasting, since = accounts.tallies[:, 0], accounts.since
+        bonus: Singles = 0.2 / np.sqrt(1 + 0.6 * (lasting[m.WRITTEN] + lasting[m.RECEIVED]))
+        if self.setup.reward != "activity":
+            bonus += 0.3 / np.sqrt(1 + lasting[m.RELEVANT])
+        round_of_everyone = max(1, self.size / self.setup.k)  # in windows
+        bonus += 0.55 * np.log(1 + np.minimum(since[m.WATCHED], since[m.DISCOVERED]) / (3 * round_of_everyone))
+        bonus += 0.2 / np.sqrt(since[m.DISCOVERED])
+        return bonus
+
+    def _fit(self, accounts: Description, seen: Evidence) -> None:
+        observed = np.array([seen.paying, seen.received, seen.relevant])[:, : seen.watched]
+        if self.setup.reward == "activity":
+            observed[0] = np.minimum(observed[0], 1)
+        expected = self._forecast(accounts).astype(float)
+        expected[2] *= seen.judged[: seen.watched]
+        totals = np.array([observed.sum(axis=1), expected.sum(axis=1)])
+        self.recent = self.recent / 2 + totals
+        expected *= common_level(self.recent)[:, None]
+        features, drift = accounts.features.astype(float), self.weights - self._prior
+        step, self.information = newton_step(drift, self.information, self._firmness, features, observed, expected)
+        # With the level divided out, the constants must be learned apart: they keep the totals right.
+        self.volume = 0.98 * self.volume + totals.mean(axis=0)
+        step[:, 0] = (totals[0] - totals[1]) / (self.volume + 10)
+        self.weights = self.weights + step
