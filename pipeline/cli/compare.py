@@ -1,0 +1,61 @@
+"""`earshot compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from msgspec import Meta
+from rich.table import Column, Table
+
+from pipeline.cli.replay import Recordings, progress_bars
+from pipeline.cli.terminal import printable, stderr, stdout
+from pipeline.replay.options import Reading
+from pipeline.settings import Settings
+from policy_state.errors import EarshotError
+from transforms import files
+
+_FILES = ("compare.html", "compare.json", "compare.svg")
+
+
+class Contest(msgspec.Struct, frozen=True, kw_only=True):
+    policies: Annotated[
+        list[str],
+        Meta(description="What to compare: names, each perhaps with parameters as in cucbv:c=0.01, or `all`."),
+    ] = []
+    repeats: Annotated[int, Meta(ge=1, le=1000, description="How many seeds to play, from --seed on.")] = 3
+    other_k: Annotated[
+        list[int] | None, Meta(description="Other values of k, each played with one seed. Default: k/4 and 4k.")
+    ] = None
+
+
+def compare(
+    paths: Recordings,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the page, the JSON and the chart.")],
+    contest: Contest,
+    settings: Settings,
+    reading: Reading,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier comparison at --out.")] = False,
+) -> None:
+    """Replay recorded posts with several policies, beside random, greedy and what hindsight would earn."""
+    if not overwrite and set(files.names(out)) & set(_FILES):
+        raise EarshotError(f"{out} already holds a comparison. Choose another --out, or pass --overwrite.")
+    if not files.is_remote(out) and Path(out).is_file():
+        raise EarshotError(f"--out {out} is a file. Name a folder.")
+    from pipeline.compare import page, table
+    from pipeline.compare.contest import compare as run_contest
+
+    with progress_bars("reading", "classifying", "playing") as show:
+        comparison = run_contest(paths, settings, reading, show=show, **msgspec.structs.asdict(contest))
+
+    first, *figures = table.headings(comparison)
+    grid = Table(Column(first, overflow="fold"), *(Column(heading, justify="right") for heading in figures), box=None)
+    for entry, cells in table.rows(comparison):
+        grid.add_row(printable(entry.label), *cells, style=None if entry.role == "policy" else "dim")
+    stdout.print(grid)
+    failures = [f"{entry.label} could not run. {entry.failure}" for entry in comparison.entries if entry.failure]
+    stdout.print("", *map(printable, comparison.verdicts + failures), sep="\n", soft_wrap=True)
+    for warning in comparison.warnings:
+        stderr.print(f"Warning: {warning}", soft_wrap=True)
+    page.write_files(comparison, out)
+    stderr.print(f"Wrote {', '.join(_FILES)} in {printable(out)}", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""`earshot compare`: featurise a recording once, play several policies on it, and judge them against baselines."""
