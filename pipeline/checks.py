@@ -93,11 +93,11 @@ def _seeds(study: Study) -> _Results:
 
 
 def _run(study: Study) -> _Results:
-    starting_state(as_stored(study))
     if not files.is_remote(study.out):
         nearest = next(folder for folder in [Path(study.out), *Path(study.out).parents] if folder.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise EarshotError(f"{nearest} is not a folder that you may write in. Choose another `out`.")
+    starting_state(as_stored(study))
     resumed = RunDirectory(study.out).has_summary()
     yield "ok", f"It will {'resume the run' if resumed else 'start a new run'} in {study.out}."
     if study.metrics_port:

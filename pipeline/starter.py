@@ -11,7 +11,7 @@ _COMMON = """\
 
 keywords = {keywords}   # what is on topic; a leading - excludes
 k = {k}   # how many accounts to listen to at once
-window = "15m"   # how often to choose them again
+window = {window}   # how often to choose them again
 random_share = 0.1   # of the k, kept for random accounts to estimate what is missed
 {discovery}
 """
@@ -43,12 +43,13 @@ retention_days = 7   # Kafka's copies of posts, which `earshot forget` cannot re
 """
 
 
-def starter(path: str, source: str, keywords: list[str], recordings: list[str], k: int) -> str:
+def starter(path: str, source: str, *, keywords: list[str], recordings: list[str], k: int, window: str) -> str:
     text = f'{_COMMON}\n[source]\ntype = "{source}"\n{_SOURCES[source]}\n[kafka]\n{_BROKER}'
     return text.format(
         path=printable(shlex.quote(path)),
         keywords=_array(keywords),
         k=k,
+        window=json.dumps(window),
         discovery=_SEEDS if source in ("bluesky", "x") else _ACTIVE,
         files=_array(recordings),
     )

@@ -10,6 +10,7 @@ import typer
 from pipeline.cli.live import StudyFile
 from pipeline.cli.terminal import printable, stdout
 from pipeline.report.wording import counted
+from pipeline.settings import seconds_in
 from pipeline.starter import starter
 from policy_state.errors import EarshotError
 from policy_state.listener import MAX_K
@@ -25,6 +26,7 @@ def init(
     ] = None,
     keywords: Annotated[str, typer.Option(metavar="A,B", help="What is on topic.")] = "climate,emissions",
     k: Annotated[int, typer.Option("--k", min=1, max=MAX_K, metavar="N", help="Accounts to follow at once.")] = 50,
+    window: Annotated[str, typer.Option(metavar="LENGTH", help="How long each follow set lasts.")] = "15m",
     file: Annotated[list[str] | None, typer.Option("--file", metavar="FILE", help="Recorded posts to play.")] = None,
 ) -> None:
     """Write a short, commented study file to start from."""
@@ -35,12 +37,16 @@ def init(
         raise EarshotError(f"A study file's name ends in .toml, as in {study}.toml.")
     if files.exists(study):
         raise EarshotError(f"{study} already exists. Edit it, or choose another name.")
+    seconds_in(window)
     folder = os.path.dirname(study) or "."
     recordings = [
         path if os.path.isabs(path) or files.is_remote(path) else os.path.relpath(path, folder) for path in file or []
     ]
     words = [word.strip() for word in keywords.split(",") if word.strip()]
-    files.write(study, starter(os.path.basename(study), kind, words, recordings or ["posts.jsonl"], k).encode())
+    text = starter(
+        os.path.basename(study), kind, keywords=words, recordings=recordings or ["posts.jsonl"], k=k, window=window
+    )
+    files.write(study, text.encode())
     seeds = ", list some accounts in seeds.txt beside it" if kind in ("bluesky", "x") else ""
     stdout.print(
         printable(f"Wrote {study}. Edit it{seeds}, then run: earshot check {shlex.quote(study)}"), soft_wrap=True

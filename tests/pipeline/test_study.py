@@ -1,79 +1,89 @@
-"""Study files and flags, as people really write them."""
+"""`init`, `check` and `steer`."""
+
+import json
 
 import pytest
 
+from pipeline.checks import check_study
 from pipeline.live.study import load_study
-from policy_state import EarshotError
+from policy_state.errors import EarshotError
+from tests.pipeline.runs import FIRST, Live, command
+from tests.pipeline.studies import write_study
 from tests.support import earshot
+from transforms.steering import read_orders, steering_for
 
-CLEAN = 'keywords = ["flood", "high water"]\nk = 20\nsample_rate = 0.1\nseeds = "seeds.txt"\n'
-SOURCE = '[source]\ntype = "recording"\nfiles = "posts.jsonl"\n'
-
-
-def load(folder, text, encoding="utf-8"):
-    (folder / "My study.toml").write_bytes(text.encode(encoding))
-    return load_study(str(folder / "My study.toml"))
+POST = {"id": "1", "author": "a", "text": "climate", "time": "2030-01-01T00:00:00Z"}
 
 
-def test_paths_start_beside_the_file(tmp_path):
-    study = load(tmp_path, CLEAN + SOURCE)
-    assert (study.name, study.discover) == ("My-study", "interactions")
-    assert (study.out, study.seeds) == (str(tmp_path / "My-study-run"), str(tmp_path / "seeds.txt"))
+@pytest.mark.parametrize("source", ["bluesky", "x", "kafka", "recording"])
+def test_init_writes_a_short_study_that_loads(source, tmp_path):
+    path = tmp_path / "my study.toml"
+    command("init", path, "--source", source, "--keywords", 'sea level, "CO₂"', "--k", 7)
+    study = load_study(str(path))
+    assert (study.source["type"], study.keywords, study.k) == (source, ["sea level", '"CO₂"'], 7)
+    assert len(path.read_text().splitlines()) < 20
+    with pytest.raises(EarshotError, match="already exists"):
+        command("init", path)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeff" + (CLEAN + SOURCE).replace("\n", "\r\n"),
-        CLEAN.replace('["flood", "high water"]', '"flood, high water"') + SOURCE,
-        CLEAN.replace("k = 20", 'K = "20"').replace("sample_rate", "sample-rate") + SOURCE,
-    ],
-)
-def test_other_spellings_give_the_same_study(text, tmp_path):
-    assert load(tmp_path, text) == load(tmp_path, CLEAN + SOURCE)
+def test_init_finds_a_recording_from_the_study_files_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command("init", "studies/one.toml", "--file", "data/posts.csv")
+    assert load_study("studies/one.toml").source["files"] == ["../data/posts.csv"]
 
 
-@pytest.mark.parametrize(
-    ("text", "mend"),
-    [
-        (CLEAN + "polcy = 'cucb'\n" + SOURCE, "Did you mean `policy`"),
-        (SOURCE + CLEAN, "above the first"),
-        (CLEAN + "window = 900\n" + SOURCE, "needs a unit"),
-        (CLEAN + "window = '1.5s'\n" + SOURCE, "whole number of seconds"),
-        (CLEAN + "policy = \u201ccucb\u201d\n" + SOURCE, "line 5.*straight quotes"),
-        (CLEAN.replace("20", "1000000") + SOURCE, "<= 40000 for `k`"),
-        (CLEAN, r"needs a \[source\]"),
-        (CLEAN + "[source]\ntype = 'twitter'", "must be one of: bluesky"),
-    ],
-)
-def test_a_mistake_names_its_mend(text, mend, tmp_path):
-    with pytest.raises(EarshotError, match=mend):
-        load(tmp_path, text)
+def test_check_names_every_problem_at_once(tmp_path):
+    (tmp_path / "taken").write_text("")
+    settings = {"name": "no spaces", "model": "absent.npz", "policy": "best", "seeds": "absent.txt", "out": "taken/run"}
+    study = write_study(tmp_path, None, {"type": "recording", "files": ["absent.jsonl"]}, **settings)
+    done = earshot("check", study, expect=2)
+    for cause in (
+        "absent.npz",
+        "no policy named 'best'",
+        "absent.jsonl",
+        "absent.txt",
+        "taken is not a folder",
+        "'no spaces'",
+    ):
+        assert done.stdout.count(cause) == 1, cause
+    assert "6 problems" in done.stderr
 
 
-def test_a_secret_in_the_file_is_refused_unechoed(tmp_path):
-    with pytest.raises(EarshotError, match="password_") as caught:
-        load(tmp_path, CLEAN + SOURCE + '[kafka]\npassword = "hunter2"')
-    assert "hunter2" not in str(caught.value)
+@pytest.mark.kafka
+def test_check_passes_a_good_study_and_leaves_nothing_behind(broker, tmp_path):
+    (tmp_path / "posts.jsonl").write_text(json.dumps(POST) + "\n{broken\n")
+    (tmp_path / "seeds.txt").write_text("@A\nb\n")
+    for kafka in (broker, None):
+        study = write_study(
+            tmp_path, kafka, {"type": "recording", "files": "posts.jsonl"}, keywords="climate", seeds="seeds.txt"
+        )
+        findings = list(check_study(load_study(str(study))))
+        assert {finding.part for finding in findings if finding.verdict == "warning"} == {"source", "seeds", "broker"}
+        assert {finding.verdict for finding in findings} == {"ok", "warning"}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["posts.jsonl", "seeds.txt", "study.toml"]
 
 
-def test_utf_16_is_named(tmp_path):
-    with pytest.raises(EarshotError, match="Save it as UTF-8"):
-        load(tmp_path, CLEAN + SOURCE, "utf-16")
+def test_orders_add_up_and_a_refused_one_changes_nothing(tmp_path):
+    live = Live(tmp_path, ["MixedCase"], k=2).window()
+    (tmp_path / "more.txt").write_text("@Dave\n")
+    said = command(
+        "steer", live.study, "--pin", "@Alice, MixedCase", "--seed", "carol", "--seeds", tmp_path / "more.txt"
+    )
+    assert "within 15 min" in said
+    assert "2 of the 2 slots are pinned: MixedCase, alice" in said
 
+    orders = read_orders(live.run.path)
+    for flags, cause in [
+        (["--pin", "bob", "--seed", "erin"], "would pin 3 accounts, and k is 2"),
+        (["--unpin", "bob"], "not pinned"),
+        (["--seed", "bob", "--exclude", "bob"], "contradict"),
+    ]:
+        with pytest.raises(EarshotError, match=cause):
+            command("steer", live.path, *flags)
+    assert read_orders(live.run.path) == orders
 
-@pytest.mark.parametrize(
-    ("flags", "mend"),
-    [
-        (["--k", "0"], "--k '0'"),
-        (["--window", "15"], "needs a number and a unit"),
-        (["--sample-rate", "nan"], "--sample-rate"),
-        (["--set", "c"], "NAME=VALUE"),
-        (["--policy", "cucbv", "--set", "d=1"], "Its parameters: a, c, b"),
-        (["--policy", "linucb"], "needs contexts"),
-        (["--weights", "likes=1"], "own_post"),
-        (["--discover", "interactions"], "give seeds"),
-    ],
-)
-def test_a_bad_flag_names_its_mend(flags, mend, tmp_path):
-    assert mend in earshot("replay", "absent.jsonl", "--keywords", "a", "--out", tmp_path, *flags, expect=2).stderr
+    command("steer", live.path, "--exclude", "alice", "--pin", "bob")
+    live.loop.open(FIRST + 2, steering_for(read_orders(live.run.path).values(), FIRST + 2))
+    assert live.loop.choice.accounts == ["MixedCase", "bob"]
+    assert set(live.loop.listener.accounts.ids) == {"MixedCase", "bob", "carol", "dave"}
+    assert "1 of the 2" in command("steer", live.path, "--unpin", "bob")
