@@ -1,7 +1,7 @@
 """The table of known accounts, which turns ids into the rows that policies work on."""
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import filterfalse, repeat
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Accounts:
 
     def unknown(self, ids: Iterable[str]) -> list[str]:
         """Sorted, so that rows do not depend on the order in which messages arrived."""
-        return sorted({account for account in ids if account not in self._rows})
+        return sorted(set(filterfalse(self._rows.__contains__, ids)))
 
     def add(self, ids: Sequence[str]) -> None:
         self._rows.update(zip(ids, range(len(self), len(self) + len(ids)), strict=True))

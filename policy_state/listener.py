@@ -215,8 +215,9 @@ class Listener:
         return accounts
 
     def _evict(self, scores: Floats, chosen: Rows, rng: np.random.Generator) -> None:
-        best = top_k(np.nan_to_num(scores), int(_KEPT_AT_EVICTION * self.rules.known_limit) - len(chosen), rng)
-        self._keep(np.union1d(best, chosen))
+        promise = np.nan_to_num(scores)
+        promise[chosen] = np.inf
+        self._keep(top_k(promise, int(_KEPT_AT_EVICTION * self.rules.known_limit), rng))
 
     def _keep(self, rows: Rows) -> None:
         if len(rows) < len(self.accounts):

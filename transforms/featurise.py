@@ -15,13 +15,13 @@ def with_windows(posts: pa.Table, window_seconds: int) -> pa.Table:
     return posts.append_column("window", pc.divide(posts["time"].cast(pa.int64()), window_seconds * MICROSECONDS))
 
 
-def in_time_order(posts: pa.Table) -> pa.Table:
-    return posts.sort_by(_ORDER)
+def in_time_order(posts: pa.Table, then_by: str | None = None) -> pa.Table:
+    return posts.sort_by([*_ORDER, (then_by, "ascending")] if then_by else _ORDER)
 
 
-def distinct(posts: pa.Table) -> pa.Table:
+def distinct(posts: pa.Table, then_by: str | None = None) -> pa.Table:
     """The earliest copy of each id, in time order."""
-    ordered = in_time_order(posts)
+    ordered = in_time_order(posts, then_by)
     ids = ordered["id"].combine_chunks()
     is_first = pc.index_in(ids, value_set=ids).to_numpy() == np.arange(len(ids))
     return ordered if is_first.all() else ordered.filter(is_first)

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from pipeline.cli.replay import progress_bars
-from pipeline.cli.terminal import printable, stdout
+from pipeline.cli.terminal import printable, progress_bars, stdout
 from transforms.readers.options import ReadOptions
 
 if TYPE_CHECKING:

@@ -1,13 +1,10 @@
 """`earshot replay`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
-from rich.progress import Progress
 
-from pipeline.cli.terminal import printable, stderr, stdout
+from pipeline.cli.terminal import printable, progress_bars, stderr, stdout
 from pipeline.replay.options import Reading
 from pipeline.settings import Settings
 from policy_state.errors import EarshotError
@@ -16,19 +13,6 @@ Recordings = Annotated[
     list[str],
     typer.Argument(metavar="FILE...", help="Recorded posts: files, folders or globs, or - for standard input."),
 ]
-
-
-@contextmanager
-def progress_bars(*stages: str) -> Iterator[Callable[[dict[str, float]], None]]:
-    """Gives a function that shows the share done of each stage."""
-    with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as bars:
-        tasks = {stage: bars.add_task(stage.capitalize(), total=1) for stage in stages}
-
-        def show(done: dict[str, float]) -> None:
-            for stage, task in tasks.items():
-                bars.update(task, completed=done.get(stage, 0))
-
-        yield show
 
 
 def replay(

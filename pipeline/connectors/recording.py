@@ -16,6 +16,7 @@ from pipeline.live.study import beside
 from pipeline.replay import scratch
 from pipeline.replay.job import Job, plan_job
 from pipeline.replay.options import Reading
+from pipeline.replay.seeds import spelled_as_recorded
 from pipeline.replay.shards import Layout, load_shard, put_in_order
 from transforms import files
 from transforms.featurise import in_time_order
@@ -74,6 +75,9 @@ class Recording(Source):
         if self._settings.speed and self._origin is None:
             self._origin = _Origin(self._now, time.time(), self._settings.speed)
             files.write(self._origin_path, msgspec.json.encode(self._origin))
+
+    def resolve(self, names: Sequence[str]) -> list[str]:
+        return spelled_as_recorded(self._read()[0], names)[0]
 
     def check(self) -> list[str]:
         _, layout = self._read()

@@ -12,6 +12,7 @@ from pipeline.preparation import new_loop, new_summary
 from pipeline.replay import scratch
 from pipeline.replay.job import Job
 from pipeline.replay.playing import Played, play
+from pipeline.replay.seeds import spelled_as_recorded
 from pipeline.replay.shards import Layout, Shard, featurised_path
 from pipeline.run_directory.deletions import apply_deletions
 from pipeline.run_directory.store import RunDirectory, add_up, window_part
@@ -51,6 +52,7 @@ def write_run(
     summary.first_window, summary.last_window = layout.first_window, layout.last_window
     run.create(summary)
     loop, analyser = new_loop(settings), load_analyser(settings)
+    seeds, absent = spelled_as_recorded(job, seeds)
     found = loop.open(layout.first_window, Steering(seeds=seeds))
     windows_per_part = max(1, _EXPOSURE_ROWS_PER_PART // settings.k)
 
@@ -74,7 +76,12 @@ def write_run(
 
     save_checkpoint(run.path, loop)
     _store_the_rest(job, layout, run, summary)
-    summary.warnings = list(_warnings(summary, analyser))
+    summary.warnings = [
+        *dict.fromkeys(note for piece in job.pieces for note in piece.notes),
+        *_warnings(summary, analyser),
+    ]
+    if absent:
+        summary.warnings.append(f"{len(absent):,} of the seeds never appear in the stream, as author or as target.")
     summary.finished = True
     run.write_summary(summary)
 

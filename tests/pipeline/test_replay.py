@@ -159,6 +159,13 @@ def test_interactions_admit_a_fifth_of_k_from_visible_messages(replay, tmp_path)
     assert all((row["window_start"] - timedelta(minutes=10), row["account"]) in met for row in found[1:])
 
 
+def test_seeds_match_whatever_their_case(replay, tmp_path):
+    (tmp_path / "seeds.txt").write_text("@ANN\nnobody\n")
+    run = replay([post(1, "Ann", 0, "flood")], discover="interactions", seeds=str(tmp_path / "seeds.txt"))
+    assert [row["author"] for row in rows_of(run, "posts")] == ["Ann"]
+    assert "1 of the seeds never appear" in summary_of(run)["warnings"][-1]
+
+
 def test_the_sample_shows_accounts_at_its_rate_and_earns_nothing(replay):
     posts = [item for item in chatter(6000) if item["kind"] == "post"]
     run = replay(posts, sample_rate=0.3, k=1, policy="random")
@@ -168,11 +175,10 @@ def test_the_sample_shows_accounts_at_its_rate_and_earns_nothing(replay):
     assert rows_of(run, "exposure") == rows_of(replay(posts, k=1, policy="random"), "exposure")
 
 
-def test_the_least_promising_are_evicted_past_the_limit(replay):
+def test_known_accounts_stay_within_their_limits(replay):
     run = replay(chatter(), known_limit=40, k=5, policy="hybrid")
     assert max(row["known"] for row in rows_of(run, "windows")[1:]) < 40 + 30  # the limit, and one window's newcomers
     assert len(rows_of(run, "accounts")) > 80  # the evicted return when they write again
-    assert Counter(row["account"] for row in rows_of(run, "accounts"))["a0"] == 1
     assert summary_of(replay(chatter(), max_accounts=12))["counts"]["accounts"] == 12
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from policy_state.arrays import Bools, Ints
+from policy_state.sampling import hash_texts
 from transforms import ipc
 from transforms.analysis import Analyser
 from transforms.featurise import analysed
@@ -41,7 +42,7 @@ class _Encoded(msgspec.Struct):
 
 @dataclass
 class Arrivals:
-    """Records of any windows. `posts` is featurised, and also has `serial`, `why`, `raw` and the source's `clock`."""
+    """Records of any windows. `posts` is featurised, with `serial`, `id_hash`, `why`, `raw` and the source's `clock`."""
 
     posts: pa.Table
     notes: list[Note] = field(default_factory=list)
@@ -80,11 +81,12 @@ class Arrivals:
 
     def records(self) -> Counter[int]:
         """How many distinct records each window has here."""
-        pairs = set(
-            zip(self.posts["window"].to_numpy().tolist(), self.posts["serial"].to_numpy().tolist(), strict=True)
-        )
-        pairs.update((note.window, note.serial) for note in self.notes)
-        return Counter(window for window, _ in pairs)
+        noted = np.array([(note.window, note.serial) for note in self.notes], np.int64).reshape(-1, 2)
+        windows = np.concatenate([self.posts["window"].to_numpy(), noted[:, 0]])
+        serials = np.concatenate([self.posts["serial"].to_numpy(), noted[:, 1]])
+        counts = pa.table([windows, serials], ["window", "serial"]).group_by("window", use_threads=False)
+        rows = counts.aggregate([("serial", "count_distinct")]).to_pylist()
+        return Counter({row["window"]: row["serial_count_distinct"] for row in rows})
 
 
 def parse_arrivals(
@@ -115,6 +117,7 @@ def parse_arrivals(
     for name, values, kind in [
         ("window", [mark.window for mark in marks], pa.int64()),
         ("serial", [mark.serial for mark in marks], pa.int64()),
+        ("id_hash", hash_texts(post.id for post in posts), pa.uint64()),
         ("clock", [mark.time for mark in marks], pa.int64()),
         ("why", [mark.why for mark in marks], pa.string()),
         ("raw", [raw.decode(errors="backslashreplace") for raw in payloads], pa.string()),

@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policy_state.errors import EarshotError
-from policy_state.sampling import hash_texts
 from policy_state.window import Steering
 from transforms.analysis import Analyser
 from transforms.featurise import distinct
@@ -38,9 +37,10 @@ class Closing:
         self._shortfall = _shortfall(seal, arrivals.records()[window])
         self._seconds = _seconds_watched(seal) if seal else {}
 
-        posts = distinct(arrivals.posts.sort_by("serial"))
-        ids = hash_texts(posts["id"].to_pylist())
-        self._messages = Messages(posts.filter(~np.isin(ids, loop.recent_ids)))
+        posts = distinct(arrivals.posts, then_by="serial")
+        ids = posts["id_hash"].to_numpy()
+        again = np.isin(ids, loop.recent_ids)
+        self._messages = Messages(posts.filter(~again) if again.any() else posts)
         on_time = np.flatnonzero(pc.not_equal(self._messages.table["why"], "late").to_numpy())
         trusted = seal is not None and self._shortfall is None
         followed = [account for account, seconds in self._seconds.items() if trusted and 2 * seconds >= self._length]
