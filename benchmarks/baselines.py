@@ -1,0 +1,133 @@
+"""The two baselines of a full replay, with the same model, policy and rules.
+
+    python benchmarks/baselines.py obvious|beam-free STREAM MODEL OUT
+
+obvious: Beam with one element per post, scikit-learn and gensim called per post, and CombinePerKey. It reads JSON
+lines, writes no run directory, and saves its reward, its on-topic count and its seconds after start-up.
+beam-free: Earshot's own batched functions, called one after another in one process.
+"""
+
+import json
+import sys
+import time
+from collections import defaultdict
+
+import numpy as np
+
+from pipeline.settings import Settings
+
+
+def settings_for(model: str) -> Settings:
+    return Settings(model=model, topic="politics", policy="hidden-linucb", k=100, window="100s")
+
+
+def beam_free(stream: str, model: str, out: str) -> None:
+    from pipeline.replay.job import plan_job
+    from pipeline.replay.options import Reading
+    from pipeline.replay.scratch import scratch_folder
+    from pipeline.replay.shards import featurise_shard, put_in_order
+    from pipeline.replay.writing import describe_input, write_run
+    from pipeline.report import write_report
+    from pipeline.run_directory.store import RunDirectory
+
+    settings = settings_for(model)
+    with scratch_folder() as scratch:
+        job = plan_job([stream], Reading(), settings.window_seconds, scratch)
+        layout = put_in_order(job)
+        for shard in layout.shards:
+            featurise_shard(job, shard, settings, terms=True)
+        write_run(job, layout, settings, [], [describe_input(job.pieces[0])], RunDirectory(out))
+    write_report(RunDirectory(out))
+
+
+class PerPost:
+    """The stored model, put back into scikit-learn's and gensim's objects."""
+
+    def __init__(self, path: str) -> None:
+        from gensim.corpora import Dictionary
+        from gensim.models import LdaModel
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        from sklearn.svm import LinearSVC
+        from Stemmer import Stemmer
+
+        from transforms.models.storage import load_model
+        from transforms.text.cleaning import words_of
+
+        model = load_model(path)
+        classifier, contexts = model.classifier, model.contexts
+        self.words_of, self.stemmer, self.stop_words = words_of, Stemmer("porter"), set(contexts.stop_words)
+        self.tfidf = TfidfVectorizer(analyzer=list, sublinear_tf=True, vocabulary=classifier.words)
+        self.tfidf.idf_ = classifier.idf
+        self.svm = LinearSVC()
+        self.svm.coef_, self.svm.intercept_ = classifier.weights.T.astype(float), classifier.intercepts
+        self.svm.classes_ = classifier.classes_of("politics")
+        self.terms = Dictionary([[term] for term in contexts.terms])
+        self.lda = LdaModel(num_topics=contexts.dimensions, id2word=self.terms, alpha=contexts.prior, random_state=0)
+        self.lda.expElogbeta = contexts.weights.T
+
+    def __call__(self, text: str) -> tuple[bool, np.ndarray]:
+        words = self.words_of(text)
+        vector = self.tfidf.transform([words])
+        stems = self.stemmer.stemWords([word for word in words if word not in self.stop_words])
+        gamma = self.lda.inference([self.terms.doc2bow(stems)])[0][0]
+        return bool(vector.nnz and self.svm.predict(vector)[0]), gamma / gamma.sum()
+
+
+def obvious(stream: str, model: str, out: str) -> None:
+    import builtins
+
+    import apache_beam as beam
+    from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+    from pipeline.preparation import new_loop
+    from policy_state.window import Observation
+    from transforms.posts import KINDS, MICROSECONDS
+    from transforms.readers.records import parse_record
+    from transforms.rewards import topic_rewards
+
+    settings = settings_for(model)
+    # Where the in-process workers find it without a copy: pickling it would be a cost that is not per post.
+    builtins.per_post, listener = PerPost(model), new_loop(settings).listener
+
+    def contributions(line: str):
+        """Per (window, account): five counts of messages, five of those on topic, and the sum of LDA mixtures."""
+        (post,) = parse_record(line.encode())
+        on_topic, mixture = per_post(post.text)  # noqa: F821
+        window, kind = post.time // MICROSECONDS // settings.window_seconds, KINDS.index(post.kind)
+        yield (window, post.author), np.hstack([np.eye(5)[kind], on_topic * np.eye(5)[kind], mixture])
+        if post.target not in (None, post.author):
+            yield (window, post.target), np.hstack([np.eye(5)[kind + 2], on_topic * np.eye(5)[kind + 2], 0 * mixture])
+
+    def play(sums: list) -> None:
+        windows, total = defaultdict(dict), 0.0
+        for (window, account), row in sums:
+            windows[window][account] = row
+        for window in range(min(windows), max(windows) + 1):
+            followed, rows = listener.choose(window).accounts, windows[window]
+            heard = sorted(rows.keys() & set(followed))
+            table = np.array([rows[account] for account in heard]).reshape(len(heard), 10 + listener.rules.dimensions)
+            messages, on_topic = table[:, :5].astype(int), table[:, 5:10].astype(int)
+            seen = Observation(
+                window=window,
+                followed=followed,
+                heard=heard,
+                rewards=topic_rewards(on_topic, listener.rules.weights),
+                messages=messages,
+                on_topic=on_topic,
+                contexts=table[:, 10:] / np.maximum(messages[:, :3].sum(axis=1, keepdims=True), 1),
+                active=[account for account, row in rows.items() if row[:3].any()],
+            )
+            listener.observe(seen)
+            total += seen.rewards.sum()
+        on_topic_posts = int(sum(row[5:8].sum() for _, row in sums))
+        with open(out, "w") as file:
+            json.dump({"reward": total, "on_topic": on_topic_posts, "seconds": time.monotonic() - began}, file)
+
+    began = time.monotonic()
+    with beam.Pipeline(FnApiRunner()) as pipeline:
+        pairs = pipeline | beam.io.ReadFromText(stream) | beam.FlatMap(contributions)
+        _ = pairs | beam.CombinePerKey(sum) | beam.combiners.ToList() | beam.Map(play)
+
+
+if __name__ == "__main__":
+    {"obvious": obvious, "beam-free": beam_free}[sys.argv[1]](*sys.argv[2:])

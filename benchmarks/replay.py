@@ -1,0 +1,84 @@
+"""Time a full replay (parse, clean, SVM, LDA, hidden-linucb, run directory) against its baselines, in one run.
+
+    python benchmarks/replay.py MODEL FOLDER [--posts 1500000] [--format jsonl] [--texts A.parquet B.parquet]
+
+MODEL comes from `earshot train --labelled 20newsgroups --corpus ...`. Streams are kept in FOLDER for the next run.
+The baselines and one core are timed at --posts, and two cores also at ten times as many.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from measuring import Cost, measure
+from stream import read_texts, write_stream
+
+from transforms.analysis import load_analyser
+from transforms.readers.options import ReadOptions
+from transforms.readers.stream import read_blocks
+from transforms.topics.spec import TopicSpec
+
+SAMPLE = 10_000
+BASELINES = [sys.executable, Path(__file__).with_name("baselines.py")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--posts", type=int, default=1_500_000)
+    parser.add_argument("--format", choices=["jsonl", "parquet"], default="jsonl")
+    parser.add_argument("--texts", nargs="*", default=[])
+    parser.add_argument("--one-core-at-ten-times", action="store_true", help="Also time the long stream on one core.")
+    options = parser.parse_args()
+    folder, posts = options.folder, options.posts
+    folder.mkdir(exist_ok=True)
+
+    def stream(count: int, suffix: str = options.format) -> Path:
+        path = folder / f"{count}.{suffix}"
+        if not path.exists():
+            write_stream(count, str(path), read_texts(options.texts))
+        return path
+
+    def timed(name: str, count: int, command: list[object], cores: int) -> Cost:
+        shutil.rmtree(folder / name, ignore_errors=True)
+        cost = measure([*command, folder / name], cores)
+        print(
+            f"{name:12} {count:>10,} posts, {cores} cores: {cost.wall:6.1f} s, {cost.cpu:6.1f} CPU s, {cost.peak_gb:.2f} GB"
+        )
+        return cost
+
+    def replay(count: int, cores: int) -> Cost:
+        flags = ["--model", options.model, "--topic", "politics", "--policy", "hidden-linucb", "--k", 100]
+        command = [sys.executable, "-m", "pipeline", "replay", stream(count), *flags, "--window", "100s", "--out"]
+        return timed(f"replay-{cores}", count, command, cores)
+
+    sample = stream(SAMPLE, "jsonl")
+    timed("obvious", SAMPLE, [*BASELINES, "obvious", sample, options.model], 1)
+    obvious = json.loads((folder / "obvious").read_text())
+    analyser = load_analyser(TopicSpec(model=options.model, topic="politics"))
+    on_topic = sum(
+        analyser.analyse(block.posts["text"])[0].sum() for block in read_blocks([str(sample)], ReadOptions())
+    )
+    print(f"On topic in the sample: {obvious['on_topic']} post by post, {on_topic} batched.")
+
+    beam_free = timed("beam-free", posts, [*BASELINES, "beam-free", stream(posts), options.model], 1)
+    one, two = replay(posts, 1), replay(posts, 2)
+    exposures = [pq.read_table(folder / name / "exposure") for name in ("beam-free", "replay-1", "replay-2")]
+    print("The three runs chose and earned the same:", exposures[0] == exposures[1] == exposures[2])
+    print(
+        f"Per post on one core, against the obvious pipeline: {obvious['seconds'] / SAMPLE / (one.wall / posts):.0f}x"
+    )
+    print(f"CPU against no Beam: {one.cpu / beam_free.cpu:.2f}x on one core, {two.cpu / beam_free.cpu:.2f}x on two")
+    print(f"Two cores against one: {one.wall / two.wall:.2f}x", flush=True)
+    long = replay(10 * posts, 2)
+    print(f"Ten times the posts: {long.wall / two.wall:.1f}x the time", flush=True)
+    if options.one_core_at_ten_times:
+        print(f"Two cores against one, at ten times the posts: {replay(10 * posts, 1).wall / long.wall:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
