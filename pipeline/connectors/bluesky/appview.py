@@ -59,13 +59,16 @@ class AppView:
         typed = [name if is_did(name) else name.removeprefix("@").lower() for name in names]
         found = {name: name for name in typed if is_did(name)}
         for batch in batches([name for name in dict.fromkeys(typed) if _HANDLE.fullmatch(name)], _BATCH):
-            answer = self._get("app.bsky.actor.getProfiles", {"actors": batch}, _Profiles, self._settings.patience)
-            found |= {profile.handle.lower(): profile.did for profile in answer.profiles}
+            found |= self.look_up(batch)
         require_found("Bluesky", [name for name in typed if name not in found])
         return [found[name] for name in typed]
 
-    def check(self) -> None:
-        self._get("app.bsky.actor.getProfiles", {"actors": ["bsky.app"]}, _Profiles, self._settings.patience)
+    def look_up(self, handles: Sequence[str]) -> dict[str, str]:
+        try:
+            answer = self._get("app.bsky.actor.getProfiles", {"actors": handles}, _Profiles, self._settings.patience)
+        except EarshotError as error:
+            raise EarshotError(f"Cannot look up handles: {error}. Check `api`, or try again later.") from None
+        return {profile.handle.lower(): profile.did for profile in answer.profiles}
 
     def note(self, uri: str, text: str) -> None:
         self._texts[uri] = text[:_LONGEST_TEXT]

@@ -38,8 +38,8 @@ class Settings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
         for host in self.servers:
             require_url("hosts", host, "wss")
         require_url("api", self.api, "https")
-        if self.catch_up < self.patience:
-            raise ValueError(f"catch_up must be at least patience, {self.patience:g} seconds")
+        if self.catch_up < 2 * self.patience:
+            raise ValueError(f"catch_up must be at least twice patience, so {2 * self.patience:g} seconds")
 
     @property
     def servers(self) -> list[str]:

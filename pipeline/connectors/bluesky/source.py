@@ -88,9 +88,9 @@ class Bluesky(Source):
         if len(warnings) == len(hosts):
             raise EarshotError(f"No Jetstream host works: {'; '.join(warnings)}. Check `hosts` and `protocol`.")
         try:
-            self._appview.check()
+            self._appview.look_up(["bsky.app"])
         except EarshotError as error:
-            warnings.append(f"Handles cannot be resolved, and reposts will lack their text: {error}")
+            warnings.append(f"{error} Until then, reposts will lack their text")
         if not self.sees_everyone:
             typical = frozenset(f"did:plc:{number:024}" for number in range(self._surroundings.k))
             if (needed := len(protocol.filtered(self._settings, hosts[0], present(), typical))) > _MANY_CONNECTIONS:

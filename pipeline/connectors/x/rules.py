@@ -105,11 +105,11 @@ class Rules:
                 kept.append(rule)
                 left.difference_update(accounts)
         room, missing = self._settings.max_rules - self.foreign, pack(left, self._settings)
-        # Half-empty rules pile up as the set changes, and are merged once they are in the way.
-        if len(pack(wanted, self._settings)) <= room:
-            while kept and len(kept) + len(missing) > room:
-                left.update(self._ours[kept.pop()])
-                missing = pack(left, self._settings)
+        # Half-empty rules pile up as the set changes. Once they are in the way, the smallest are merged.
+        step = 1
+        while kept and len(kept) + len(missing) > room:
+            left.update(account for rule in kept[-step:] for account in self._ours[rule])
+            kept, missing, step = kept[:-step], pack(left, self._settings), 2 * step
         unchanged = {self._ours[rule] for rule in self._ours if rule not in kept}.intersection(missing)
         stale = [rule for rule, accounts in self._ours.items() if rule not in kept and accounts not in unchanged]
         return stale, [group for group in missing if group not in unchanged]

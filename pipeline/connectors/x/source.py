@@ -12,7 +12,7 @@ from pipeline.connectors.remote import counted
 from pipeline.connectors.sieve import accounts_of
 from pipeline.connectors.source import Event, Payload, Source, Surroundings
 from pipeline.connectors.timeline import Timeline, present
-from pipeline.connectors.x.api import Api
+from pipeline.connectors.x.api import Api, Passing
 from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import Rules, pack
 from pipeline.connectors.x.settings import Settings
@@ -62,7 +62,10 @@ class X(Source):
         reader.start()
 
     def resolve(self, names: Sequence[str]) -> list[str]:
-        return self._api.resolve(names)
+        try:
+            return self._api.resolve(names)
+        except Passing as failure:
+            raise EarshotError(f"Cannot look up handles: {failure}. Try again later, or give numeric ids.") from None
 
     def check(self) -> list[str]:
         """Only lists the rules, which is free."""
@@ -111,7 +114,8 @@ class X(Source):
     def _take(self, news: Heard | Down) -> None:
         if isinstance(news, Down):
             self._down = news.cause
-            self._describe()
+            self._describe()  # from the last line heard, or the last failure
+            self._advance(news.time)
             return
         self._advance(news.time)
         self._down = None

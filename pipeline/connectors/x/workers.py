@@ -46,6 +46,9 @@ class Heard(NamedTuple):
 
 
 class Down(NamedTuple):
+    """It was noticed at `time` that the stream is closed."""
+
+    time: int
     cause: str
 
 
@@ -153,7 +156,7 @@ class StreamReader(_Worker):
     def _turn(self) -> None:
         if reason := self._reason_to_rest():
             if reason != self._resting:
-                self.news.append(Down(reason))
+                self.news.append(Down(present(), reason))
             self._resting = reason
             self.stopping.wait(self._settings.scale / 2)
             return
@@ -164,7 +167,7 @@ class StreamReader(_Worker):
                 self._read(response)
         except Passing as failure:
             if not self.stopping.is_set():
-                self.news.append(Down(str(failure)))
+                self.news.append(Down(present(), str(failure)))
                 self._wait_after(failure)
 
     def _read(self, response: httpx.Response) -> None:

@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.pipeline.connectors.loopback import sitecustomize
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch, tmp_path_factory):
+    """A source takes a refusal for an outage and carries on, so the refusals are listed and fail the test."""
+    record = tmp_path_factory.mktemp("guard") / "refused"
+    monkeypatch.setenv(sitecustomize.RECORD, str(record))
+    monkeypatch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("no_proxy", "*")
+    yield
+    assert not record.exists(), f"tried to reach {record.read_text()}"

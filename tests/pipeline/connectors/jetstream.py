@@ -1,0 +1,225 @@
+"""Bluesky on loopback: two Jetstream hosts with both protocols, and the public API, with their documented limits."""
+
+import asyncio
+import itertools
+import json
+import re
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from urllib.parse import parse_qs, urlsplit
+
+from websockets.asyncio.server import broadcast, serve
+from websockets.exceptions import ConnectionClosed
+
+from tests.pipeline.connectors.serving import HttpServer, Published, now
+
+POST, REPOST, LIKE, GATE = (f"app.bsky.feed.{name}" for name in ("post", "repost", "like", "threadgate"))
+V2 = "network.bsky.jetstream.subscribeEvents"
+
+
+def did(name):
+    return f"did:plc:{name:2>24}"
+
+
+def iso(moment):
+    return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=moment)).isoformat().replace("+00:00", "Z")
+
+
+def valid(dids):
+    return len(set(dids)) <= 10_000 and all(re.fullmatch(r"did:[a-z]+:[\w.:%-]*[\w.-]", name) for name in dids)
+
+
+class Subscriber:
+    def __init__(self, socket):
+        url = urlsplit(socket.request.path)
+        self.socket, self.query, self.is_v2 = socket, parse_qs(url.query), url.path != "/subscribe"
+        self.dids = set(self.query.get("dids" if self.is_v2 else "wantedDids", []))
+        self.collections = self.query.get("collections" if self.is_v2 else "wantedCollections", [])
+
+    def offer(self, event, skew):
+        collection = event.get("commit", {}).get("collection")
+        if self.dids and event["did"] not in self.dids:  # an empty list lets everyone through
+            return
+        if (collection and self.collections and collection not in self.collections) or (
+            event["kind"] == "sync" and not self.is_v2
+        ):
+            return
+        event = event | {"time_us": event["time_us"] + skew}
+        if self.is_v2:
+            head = {"$type": f"{V2}#{event.pop('kind')}", "seq": 1, "time": iso(event.pop("time_us"))}
+            commit = event.pop("commit", {})
+            event = {"$type": "message", "payload": head | event | commit}
+        self.send(json.dumps(event))
+
+    def send(self, text):
+        broadcast([self.socket], text)
+
+
+class Host:
+    def __init__(self, network, skew):
+        self.network, self.skew = network, skew
+        self.subscribers, self.history = [], []
+        self.open = 0
+        self.refusal = None  # an HTTP status
+        self.stalled = False  # accepts connections and answers pings, but sends nothing
+        self.most_connections = 1000
+        self.longest_url = 8000
+
+    def admit(self, socket, request):
+        url = urlsplit(request.path)
+        query = parse_qs(url.query)
+        if len(request.path) > self.longest_url:
+            return socket.respond(414, "too long")
+        if self.refusal or self.open >= self.most_connections:
+            return socket.respond(self.refusal or 429, "not now")
+        if url.path not in ("/subscribe", f"/xrpc/{V2}"):
+            return socket.respond(404, "no such path")
+        mixed = url.path != "/subscribe" and not query.keys() <= {"dids", "collections", "kinds", "cursor"}
+        if mixed or not valid(query.get("dids", []) + query.get("wantedDids", [])):
+            return socket.respond(400, '{"error": "InvalidRequest"}')
+        self.open += 1
+        socket.connection_lost_waiter.add_done_callback(lambda _: setattr(self, "open", self.open - 1))
+        return None
+
+    async def handle(self, socket):
+        subscriber = Subscriber(socket)
+        with suppress(ConnectionClosed):
+            if subscriber.query.get("requireHello") == ["true"]:
+                while (hello := json.loads(await socket.recv()))["type"] != "options_update":
+                    pass
+                subscriber.dids = set(hello["payload"].get("wantedDids", []))
+                subscriber.collections = hello["payload"].get("wantedCollections", [])
+                if not valid(subscriber.dids):
+                    return await socket.close(1008, "bad options")
+            self.history.append(subscriber)
+            if not self.stalled:
+                self._replay(subscriber)
+            self.subscribers.append(subscriber)
+            try:
+                async for _ in socket:
+                    await socket.close(1008, "unexpected message")
+            finally:
+                self.subscribers.remove(subscriber)
+        return None
+
+    def _replay(self, subscriber):
+        cursor, oldest = int(subscriber.query.get("cursor", [0])[0]), self.network.oldest
+        if cursor < 10**15:  # a sequence number from the future
+            return
+        if cursor < oldest and subscriber.is_v2:
+            info = {"$type": f"{V2}#info", "name": "OutdatedCursor", "message": "too old"}
+            subscriber.send(json.dumps({"$type": "message", "payload": info}))
+        for event in self.network.log:
+            if event["time_us"] + self.skew >= max(cursor, oldest):
+                subscriber.offer(event, self.skew)
+
+    def drop(self, error=None):
+        def cut():
+            for subscriber in self.subscribers:
+                if error:
+                    subscriber.send(json.dumps({"$type": "error", "error": error, "message": "free text"}))
+                subscriber.socket.transport.abort()
+
+        self.network.call(cut)
+
+
+class Api(HttpServer):
+    def __init__(self):
+        super().__init__()
+        self.handles, self.texts, self.asked = {}, {}, []
+        self.refusal = None
+
+    def answer(self, request):
+        names = request.query.get("actors") or request.query.get("uris") or []
+        self.asked.append(names)
+        if self.refusal or not 0 < len(names) <= 25 or any(" " in name or "." not in name for name in names):
+            request.reply(self.refusal or 400, {"error": "InvalidRequest"})
+        elif request.route == "/xrpc/app.bsky.actor.getProfiles":
+            found = [{"did": self.handles[name], "handle": name} for name in names if name in self.handles]
+            request.reply(200, {"profiles": found})
+        else:
+            assert request.route == "/xrpc/app.bsky.feed.getPosts"
+            found = [{"uri": uri, "record": {"text": self.texts[uri]}} for uri in names if uri in self.texts]
+            request.reply(200, {"posts": found})
+
+
+class Network:
+    """Each of `talkers` posts ten times a second. The second host stamps every event 3 ms later than the first."""
+
+    def __init__(self, talkers):
+        self.talkers, self.log, self.published = talkers, [], []
+        self.oldest = 0  # the hosts have forgotten what came before
+        self.api, self.hosts = Api(), [Host(self, 0), Host(self, 3000)]
+        self._keys = itertools.count()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._wait_for(self._start())
+
+    def settings(self, **changes):
+        return {"type": "bluesky", "hosts": [host.url for host in self.hosts], "api": self.api.url} | changes
+
+    def subscriptions(self):
+        return [subscriber for host in self.hosts for subscriber in host.history]
+
+    def call(self, function):
+        async def run():
+            return function()
+
+        return self._wait_for(run())
+
+    def create(self, author, collection=POST, **record):
+        return self.call(lambda: self._create(author, collection, **record))
+
+    def repost(self, author, uri):
+        return self.create(author, REPOST, subject={"uri": uri, "cid": "bafy"})
+
+    def delete(self, uri):
+        author, collection, rkey = uri.split("/")[2:]
+        self.send(author, "commit", {"operation": "delete", "collection": collection, "rkey": rkey, "rev": "2"})
+
+    def send(self, author, kind, body):
+        self.call(lambda: self._publish({"did": author, "kind": kind, kind: body}))
+
+    def close(self):
+        self._wait_for(self._stop())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self.api.close()
+
+    def _wait_for(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+
+    async def _start(self):
+        for host in self.hosts:
+            host.server = await serve(host.handle, "127.0.0.1", 0, process_request=host.admit, close_timeout=0.2)
+            host.url = f"ws://127.0.0.1:{host.server.sockets[0].getsockname()[1]}"
+        self._talking = asyncio.create_task(self._talk())
+
+    async def _stop(self):
+        self._talking.cancel()
+        for host in self.hosts:
+            host.server.close()
+            await host.server.wait_closed()
+
+    async def _talk(self):
+        for turn in itertools.count():
+            self._create(did("gatekeeper"), GATE)
+            for author in self.talkers[turn % 4 :: 4]:
+                self.published.append(Published(self._create(author, text="flood"), author, self.log[-1]["time_us"]))
+            await asyncio.sleep(0.025)
+
+    def _create(self, author, collection=POST, **record):
+        rkey = f"3m{next(self._keys)}"
+        record = {"$type": collection, "createdAt": iso(now())} | record
+        commit = {"operation": "create", "collection": collection, "rkey": rkey, "rev": "1", "record": record}
+        self._publish({"did": author, "kind": "commit", "commit": commit})
+        return f"at://{author}/{collection}/{rkey}"
+
+    def _publish(self, event):
+        self.log.append(event | {"time_us": now()})
+        for host in self.hosts:
+            for subscriber in [] if host.stalled else host.subscribers:
+                subscriber.offer(self.log[-1], host.skew)

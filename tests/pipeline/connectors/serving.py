@@ -1,0 +1,59 @@
+"""What the stand-ins for the platforms share."""
+
+import json
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import parse_qs, urlsplit
+
+
+def now():
+    return time.time_ns() // 1000
+
+
+class Published(NamedTuple):
+    id: str
+    author: str
+    time: int
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        self.route, self.query = url.path, parse_qs(url.query)
+        self.body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        with suppress(ConnectionError):
+            self.server.answer(self)
+
+    do_POST = do_DELETE = do_GET
+
+    def reply(self, status, body, headers=None):
+        content = json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(content)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+class HttpServer(ThreadingHTTPServer):
+    """Subclasses write `answer(request)`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.stopping = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self.stopping.set()
+        self.shutdown()
+        self.server_close()

@@ -1,0 +1,279 @@
+"""The X source against the API's stand-in."""
+
+import json
+import logging
+import time
+from contextlib import closing
+from itertools import pairwise
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.connectors import x
+from pipeline.connectors.x import budget
+from pipeline.connectors.x.api import Api, BackOff, Passing
+from pipeline.connectors.x.rules import Rules, pack, rule_for
+from policy_state.errors import EarshotError
+from tests.pipeline.connectors.rig import Rig, source_in, stored_bytes
+from tests.pipeline.connectors.serving import now
+from tests.pipeline.connectors.xapi import RULES, STREAM, TOKEN, XApi, problem, user
+from tests.pipeline.studies import wait_for
+
+TALKERS = A, B, C, D = [user(number) for number in range(4)]
+QUIET, STRANGER = user(50), user(51)
+MARGIN = 250_000  # X's posts are stamped on arrival
+DAY = 86400 * 10**6
+
+
+@pytest.fixture
+def api(monkeypatch, caplog, tmp_path):
+    monkeypatch.setenv("X_BEARER_TOKEN", TOKEN)
+    caplog.set_level(logging.DEBUG)
+    with closing(XApi(TALKERS)) as api:
+        yield api
+    assert not any(TOKEN in record.getMessage() for record in caplog.get_records("call"))
+    assert TOKEN.encode() not in stored_bytes(tmp_path)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)
+
+
+@pytest.fixture
+def rules(api):
+    """Three accounts fit in a rule, and five rules in the project."""
+    api.rule_length, api.max_rules = 100, 5
+    options = msgspec.convert(api.settings(rule_length=100, max_rules=5), x.Settings)
+    covered = []
+    with closing(Api(options, ".")) as client:
+        rules = Rules(client, options, "flood", covered.append)
+        rules.covered = covered
+        yield rules
+
+
+def table(api, **changes):
+    return api.settings(patience=1.0) | changes
+
+
+def users(*numbers):
+    return frozenset(map(user, numbers))
+
+
+def test_the_set_changes_and_only_our_rules_are_touched(api, rig):
+    foreign = [api.add_rule(f"from:{D}", "earshot/flood-2"), api.add_rule("cats", "")]
+    api.add_rule(f"from:{STRANGER}", "earshot/flood")  # left by a crash
+    rig.chosen[STRANGER] = now()
+    with rig.capturing(table(api)):
+        rig.hear(A, B, QUIET)
+        rig.hear(B, C)
+        rig.hear()
+        wait_for(lambda: not api.is_streaming, "the stream to close", 10)
+        rig.hear(A)
+    rig.assert_true(api.published, MARGIN)
+    assert not rig.failures()
+    assert len(rig.spans()[B]) == 1
+    assert {post.author for post, _ in rig.posts()} == {A, B, C}
+    assert list(api.rules.values()) == foreign
+
+
+def test_a_dropped_and_a_silent_stream_are_gaps_from_the_last_line(api, rig):
+    with rig.capturing(table(api)):
+        rig.hear(A, QUIET)
+        api.send(None)
+        rig.wait_for_gap("dropped the connection", since=1)
+        rig.wait_until([A, QUIET])
+        api.send(json.dumps({"errors": [problem("operational-disconnect", disconnect_type="OperationalDisconnect")]}))
+        rig.wait_for_gap("operational-disconnect", since=1)
+        rig.wait_until([A, QUIET])
+        api.stalled, stalled_at = True, now()
+        rig.wait_for_gap("sent nothing for 1s")
+        resumed_at, api.stalled = now(), False
+        rig.wait_until([A, QUIET])
+    rig.assert_true(api.published, MARGIN)
+    assert rig.gaps("sent nothing")[0].start < stalled_at + MARGIN
+    assert not rig.watched_at((stalled_at + resumed_at) // 2)
+
+
+def test_a_429_is_a_gap_and_is_waited_out(api, rig):
+    api.refusals[STREAM] = 429
+    with rig.capturing(table(api, patience=0.45)):
+        rig.follow(A)
+        wait_for(lambda: sum(route == STREAM for _, route, _ in api.requests) == 2, "a second try", 20)
+        api.refusals.clear()
+        rig.wait_until([A])
+    rig.assert_true(api.published, MARGIN)
+    tries = [moment for _, route, moment in api.requests if route == STREAM]
+    first, second = [later - earlier for earlier, later in pairwise(tries)][:2]
+    assert first >= 0.9
+    assert second >= 1.8
+    assert rig.gaps("HTTP 429")[-1].end == rig.spans()[A][0][0]
+
+
+def test_a_refused_rule_costs_one_account_and_a_failed_change_keeps_the_old_set(api, rig):
+    api.banned = {B}
+    with rig.capturing(table(api)):
+        rig.follow(A, B, C, "cats OR dogs")
+        rig.wait_until([A, C])
+        api.refusals[RULES] = 503
+        rig.follow(D)
+        rig.wait_for_gap("1 account unheard, as X answered HTTP 503")
+        api.refusals.clear()
+        rig.wait_until([D])
+    rig.assert_true(api.published, MARGIN)
+    assert rig.gaps("2 accounts unheard, as X refused a rule (invalid-rules)")
+    assert rig.watched_at(rig.gaps("HTTP 503")[0].start) == {A, C}
+    assert B not in rig.spans()
+    assert not any(B in cause for cause in rig.failures())
+
+
+def test_the_budget_holds_across_a_restart_and_until_the_next_day(api, rig, monkeypatch):
+    monkeypatch.setattr(budget, "present", lambda: 20_000 * DAY + DAY - 1)
+    with rig.capturing(table(api, daily_posts=20)):
+        rig.follow(A, B)
+        rig.wait_for_gap("the daily budget of 20 posts is spent")
+    billed = api.billed
+    with rig.capturing(table(api, daily_posts=20)):
+        rig.wait_for_gap("budget")
+        assert (len(rig.posts()), api.billed, api.is_streaming) == (20, billed, False)
+        monkeypatch.setattr(budget, "present", lambda: 20_001 * DAY)
+        wait_for(lambda: len(rig.posts()) == 40, "the next day's posts", 20)
+        rig.wait_for_gap("budget")
+    assert len(rig.posts()) == 40
+    rig.assert_true(api.published, MARGIN)
+
+
+def test_a_crash_never_understates_what_was_spent(tmp_path):
+    spending = budget.Budget(str(tmp_path), 1000)
+    for spent in range(1, 40):
+        spending.spend(1)
+        assert 1000 - spent - 10 <= budget.Budget(str(tmp_path), 1000).left <= 1000 - spent
+    spending.settle()
+    assert budget.Budget(str(tmp_path), 1000).left == 961
+
+
+def test_attention_received_is_captured_whole(api, rig):
+    with rig.capturing(table(api, received=True)):
+        rig.hear(QUIET)
+        original = api.post(QUIET, "line\u2028break \x85 flood")
+        api.post(STRANGER, "RT @quiet: line…", original)
+        api.post(STRANGER, "yes", in_reply_to_user_id=QUIET)
+        api.send('{"data": {"id": "1", "te')
+        rig.wait_until([QUIET])
+    assert [(post.kind, post.target, post.text) for post, _ in rig.posts()] == [
+        ("post", None, original["text"]),
+        ("repost", QUIET, original["text"]),
+        ("reply", QUIET, "yes"),
+    ]
+    assert rig.notices() == ['{"data": {"id": "1", "te']
+    assert budget.Budget(str(rig.run), 100).left == 95  # the included original and the damaged line count too
+
+
+def test_few_rules_change_and_adding_comes_first(api, rules):
+    rules.apply(users(*range(9)))
+    api.changes.clear()
+    assert rules.apply(users(*range(8), 20)) is None
+    assert api.changes == [
+        ("add", f"from:{user(6)} OR from:{user(7)} OR from:{user(20)}"),
+        ("delete", f"from:{user(6)} OR from:{user(7)} OR from:{user(8)}"),
+    ]
+    rules.apply(users(*range(8), 20))
+    assert len(api.changes) == 2
+
+
+def test_any_set_that_fits_the_cap_is_covered(api, rules):
+    api.add_rule("cats", "pets")
+
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(st.sets(st.integers(0, 15), max_size=12))
+    def follow(numbers):
+        assert rules.apply(users(*numbers)) is None
+        named = [term[5:] for rule in api.rules.values() for term in rule["value"].split(" OR ") if term != "cats"]
+        assert sorted(named) == sorted(rules.covered[-1]) == sorted(users(*numbers))
+
+    follow()
+    assert "no more than 5 rules" in rules.apply(users(*range(15)))
+    assert len(rules.covered[-1]) == 12
+
+
+@pytest.mark.parametrize("all_or_nothing", [False, True])
+def test_errors_in_a_reply_of_200_are_read(all_or_nothing, api, rules):
+    api.banned, api.all_or_nothing = {user(4)}, all_or_nothing
+    assert "invalid-rules" in rules.apply(users(*range(6)))
+    assert rules.covered[-1] == users(0, 1, 2, 3, 5)
+    api.max_rules = len(api.rules)
+    assert "rule-cap" in rules.apply(users(0, 1, 2, 3, 5, 30))
+    assert rules.covered[-1] == users(0, 1, 2, 3, 5)
+
+
+@pytest.mark.parametrize(("received", "accounts"), [(False, 36), (True, 11)])
+def test_rules_are_packed_full(received, accounts):
+    options = x.Settings(daily_posts=1, received=received)
+    groups = pack(users(*range(100)), options)
+    assert len(groups[0]) == accounts
+    assert max(len(rule_for(group, options)) for group in groups) <= 1024
+
+
+def test_the_waits_are_those_that_x_documents():
+    def waits(kind, count, reset=0):
+        back_off = BackOff(1)
+        return [back_off.after(Passing("", kind, reset)) for _ in range(count)]
+
+    assert waits("network", 70)[:3] == [0.25, 0.5, 0.75]
+    assert waits("network", 70)[-1] == 16
+    assert waits("http", 8) == [5, 10, 20, 40, 80, 160, 320, 320]
+    assert waits("limit", 3) == [60, 120, 240]
+    assert 800 < waits("limit", 1, time.time() + 900)[0] <= 900
+
+
+def test_resolving_needs_a_token_only_for_handles(api, tmp_path, monkeypatch):
+    api.handles = {f"user{number}": user(number) for number in range(120)}
+    with source_in(tmp_path, table(api)) as source:
+        monkeypatch.delenv("X_BEARER_TOKEN")
+        assert source.resolve([A, B]) == [A, B]
+        with pytest.raises(EarshotError, match="variable X_BEARER_TOKEN"):
+            source.resolve(["user1"])
+        assert not api.requests
+        monkeypatch.setenv("X_BEARER_TOKEN", TOKEN)
+        assert source.resolve([*api.handles, "@User1"]) == [*api.handles.values(), B]
+        for name in ("nobody", "not.a.handle"):
+            with pytest.raises(EarshotError, match=f"no account named '{name}'"):
+                source.resolve(["user1", name])
+
+
+def test_check_tries_the_token_and_changes_nothing(api, tmp_path, tmp_path_factory):
+    api.add_rule("cats", "pets")
+    secret = tmp_path_factory.mktemp("secret") / "token.txt"
+    secret.write_text(f"Bearer {TOKEN}\r\n", "utf-8-sig")
+    with source_in(tmp_path, table(api, daily_posts=2000, token_file=str(secret)), k=40_000) as source:
+        warnings = " ".join(source.check())
+    for part in ("$10.00 a day", "tracking users", "1 other rule", "1,112 rules", "windows under"):
+        assert part in warnings
+    assert {(method, route) for method, route, _ in api.requests} == {("GET", RULES)}
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("token", [f"{TOKEN}x", f"{TOKEN}\nX-Other: 1", f"{TOKEN}é"])
+def test_a_bad_token_stops_the_capture_without_being_shown(token, api, rig, monkeypatch):
+    monkeypatch.setenv("X_BEARER_TOKEN", token)
+    rig.follow(A)
+    with pytest.raises(EarshotError, match="variable X_BEARER_TOKEN") as raised, rig.capturing(table(api)):
+        wait_for(lambda: rig.error, "the refusal", 20)
+    assert TOKEN not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({}, "daily_posts"),
+        ({"daily_posts": 5, "token_env": TOKEN}, "not the token"),
+        ({"daily_posts": 5, "token_file": TOKEN}, "not the token"),
+        ({"daily_posts": 5, "api": "http://api.invalid"}, "https://HOST"),
+    ],
+)
+def test_unusable_settings_are_refused(setting, message):
+    with pytest.raises(msgspec.ValidationError, match=message) as raised:
+        msgspec.convert(setting, x.Settings)
+    assert TOKEN not in str(raised.value)
