@@ -27,7 +27,7 @@ def beam_free(stream: str, model: str, out: str) -> None:
     from pipeline.replay.scratch import scratch_folder
     from pipeline.replay.shards import featurise_shard, put_in_order
     from pipeline.replay.writing import describe_input, write_run
-    from pipeline.report import write_report
+    from pipeline.report.page import write_report
     from pipeline.run_directory.store import RunDirectory
 
     settings = settings_for(model)

@@ -46,9 +46,7 @@ def main() -> None:
     def timed(name: str, count: int, command: list[object], cores: int) -> Cost:
         shutil.rmtree(folder / name, ignore_errors=True)
         cost = measure([*command, folder / name], cores)
-        print(
-            f"{name:12} {count:>10,} posts, {cores} cores: {cost.wall:6.1f} s, {cost.cpu:6.1f} CPU s, {cost.peak_gb:.2f} GB"
-        )
+        print(f"{name}: {count:,} posts, {cores} cores, {cost.wall:.1f} s, {cost.cpu:.1f} CPU s, {cost.peak_gb:.2f} GB")
         return cost
 
     def replay(count: int, cores: int) -> Cost:

@@ -1,6 +1,6 @@
 """The `earshot` command. Modules here only parse and print, and import anything slow inside their commands."""
 
-import importlib.util
+import importlib
 import logging
 import sys
 
@@ -36,14 +36,11 @@ def build_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for module_name, names in COMMANDS.items():
-        if importlib.util.find_spec(f"{__name__}.{module_name}") is None:  # UNTIL ALL EXIST
-            continue
         module = importlib.import_module(f"{__name__}.{module_name}")
         for name in names:
             lenient = name in _TAKING_BEAM_OPTIONS
             settings = {"allow_extra_args": lenient, "ignore_unknown_options": lenient}
-            if hasattr(module, name):  # UNTIL ALL EXIST
-                app.command(name, context_settings=settings)(with_flags(getattr(module, name)))
+            app.command(name, context_settings=settings)(with_flags(getattr(module, name)))
     return app
 
 

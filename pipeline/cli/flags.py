@@ -12,7 +12,13 @@ from msgspec import inspect as types
 
 from policy_state.errors import EarshotError
 
-_METAVARS = {types.IntType: "N", types.FloatType: "X", types.DictType: "NAME=VALUE", types.ListType: "A,B"}
+_METAVARS = {
+    types.IntType: "N",
+    types.FloatType: "X",
+    types.DictType: "NAME=VALUE",
+    types.ListType: "A,B",
+    types.StrType: "TEXT",
+}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

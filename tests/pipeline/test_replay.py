@@ -18,6 +18,7 @@ from pipeline.replay.options import Reading
 from pipeline.run_directory.store import RunDirectory
 from pipeline.settings import Settings
 from policy_state import EarshotError
+from tests.bucket import PREFIX, Bucket
 from tests.pipeline.studies import follow_sets, rows_of, summary_of
 from tests.support import earshot, real_data
 
@@ -220,6 +221,32 @@ def test_a_bluesky_repost_takes_its_topic_from_the_original_and_deletions_apply(
     ]
     run = replay(events, reading={"batch_size": 1})
     assert [(row["kind"], row["text"], row["on_topic"]) for row in rows_of(run, "posts")] == [("repost", "flood", True)]
+
+
+def test_the_run_and_the_scratch_folder_may_be_urls(replay, tmp_path):
+    path, settings = (
+        save(tmp_path / "posts.jsonl", chatter()),
+        Settings(keywords=["flood"], window="10m", k=8, policy="cucbv"),
+    )
+    run = RunDirectory(f"{PREFIX}runs/first")
+    for overwrite in (False, True):
+        options = ["--temp_location", f"{PREFIX}scratch"]
+        launch.replay([str(path)], settings, Reading(), run, overwrite=overwrite, beam_options=options)
+    assert run.read("exposure").to_pylist() == rows_of(replay(path), "exposure")
+    assert run.file("report.html") in Bucket.objects
+    assert not [name for name in Bucket.objects if name.endswith(".tmp") or "scratch" in name]
+
+
+def test_a_model_of_newsgroups_and_congress_drives_hidden_linucb_on_trolls(replay, tmp_path):
+    corpora = ["--labelled", real_data("20news-bydate.tar.gz"), "--corpus", real_data("streams/congress.parquet")]
+    earshot("train", *corpora, "--out", tmp_path / "model")
+    settings = {"keywords": [], "model": str(tmp_path / "model"), "topic": "politics", "window": "1h", "k": 20}
+    trolls = real_data("streams/trolls.parquet")
+    learned, chance = (summary_of(replay(trolls, policy=name, **settings)) for name in ("hidden-linucb", "random"))
+    assert learned["total_reward"] > 2 * chance["total_reward"]
+    assert learned["warnings"] == []
+    congress = replay(real_data("streams/congress.parquet"), reading={"until": "2020-09-22"}, **settings)
+    assert "overlaps" in summary_of(congress)["warnings"][0]
 
 
 def test_a_run_is_never_overwritten_unasked(tmp_path):

@@ -5,11 +5,13 @@ import json
 import pytest
 
 from pipeline.checks import check_study
-from pipeline.live.study import load_study
+from pipeline.cli import COMMANDS
+from pipeline.live.study import Study, load_study
+from pipeline.replay.options import Reading
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import FIRST, Live, command
 from tests.pipeline.studies import write_study
-from tests.support import earshot
+from tests.support import ROOT, earshot
 from transforms.steering import read_orders, steering_for
 
 POST = {"id": "1", "author": "a", "text": "climate", "time": "2030-01-01T00:00:00Z"}
@@ -87,3 +89,13 @@ def test_orders_add_up_and_a_refused_one_changes_nothing(tmp_path):
     assert live.loop.choice.accounts == ["MixedCase", "bob"]
     assert set(live.loop.listener.accounts.ids) == {"MixedCase", "bob", "carol", "dave"}
     assert "1 of the 2" in command("steer", live.path, "--unpin", "bob")
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    names = {
+        *Study.__struct_fields__,
+        *Reading.__struct_fields__,
+        *(name for names in COMMANDS.values() for name in names),
+    }
+    assert {name for name in names if f"`{name}`" not in manual} == set()

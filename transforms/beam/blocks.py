@@ -56,7 +56,7 @@ class SumRewards(beam.PTransform):
             blocks
             | "Split by window" >> beam.FlatMap(_by_window, self._window_seconds)
             | "Group" >> beam.GroupByKey()
-            | "Sum" >> beam.FlatMapTuple(_sum, self._window_seconds, self._weights)
+            | "Sum" >> beam.FlatMap(_sum, self._window_seconds, self._weights)
         )
 
 
@@ -88,7 +88,8 @@ def _by_window(block: pa.Table, window_seconds: int) -> Iterator[tuple[int, Any]
     return ((window, block.filter(windows == window)) for window in np.unique(windows).tolist())
 
 
-def _sum(window: int, blocks: Iterable[Any], window_seconds: int, weights: Sequence[float]) -> Iterator[dict[str, Any]]:
+def _sum(group: tuple[int, Iterable[Any]], window_seconds: int, weights: Sequence[float]) -> Iterator[dict[str, Any]]:
+    window, blocks = group
     messages = Messages(distinct(pa.concat_tables(blocks)))
     sums = sum_per_account(messages, np.arange(len(messages)), messages.table["on_topic"].to_numpy())
     start = datetime.fromtimestamp(window * window_seconds, UTC)

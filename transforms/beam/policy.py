@@ -5,6 +5,7 @@ directory. Everything follows from the posts topic, so a crash anywhere costs on
 and the archiver recognise by its window and ignore.
 """
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -139,6 +140,8 @@ class PolicyFn(beam.DoFn):
             Metrics.counter("earshot", name).inc(len(tables[name]))
         Metrics.counter("earshot", "reward_thousandths").inc(round(1000 * tables["windows"]["reward"][0].as_py()))
         Metrics.gauge("earshot", "last_window").set(window)
+        Metrics.gauge("earshot", "last_seal_ms").set(loop.sealed_at)
+        Metrics.gauge("earshot", "lag_ms").set(time.time_ns() // 1_000_000 - loop.sealed_at)
 
         steps = head.version.steps + 1
         is_old = steps >= _SNAPSHOT_STEPS or steps * loop.rules.window_seconds >= _SNAPSHOT_SECONDS

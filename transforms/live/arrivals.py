@@ -42,7 +42,7 @@ class _Encoded(msgspec.Struct):
 
 @dataclass
 class Arrivals:
-    """Records of any windows. `posts` is featurised, with `serial`, `id_hash`, `why`, `raw` and the source's `clock`."""
+    """Records of any windows. `posts` is featurised, plus `serial`, `id_hash`, `why`, `raw` and `clock`."""
 
     posts: pa.Table
     notes: list[Note] = field(default_factory=list)

@@ -1,41 +1,12 @@
 import gzip
-import io
 
 import pytest
-from apache_beam.io.filesystem import FileMetadata
-from apache_beam.io.localfilesystem import LocalFileSystem
 
 from pipeline import inspection
 from policy_state.errors import EarshotError
+from tests.bucket import PREFIX, Bucket
 from tests.transforms.readers import samples as s
 from transforms.readers.options import ReadOptions
-
-PREFIX = "readers-test://"
-
-
-class Bucket(LocalFileSystem):
-    """A store that, like a cloud's, knows only objects and their prefixes."""
-
-    objects = {}  # noqa: RUF012
-
-    @classmethod
-    def scheme(cls):
-        return PREFIX.removesuffix("://")
-
-    def has_dirs(self):
-        return False
-
-    def exists(self, path):
-        return path in self.objects
-
-    def metadata(self, path):
-        return FileMetadata(path, len(self.objects[path]))
-
-    def _list(self, prefix):
-        return [FileMetadata(path, len(data)) for path, data in self.objects.items() if path.startswith(prefix)]
-
-    def open(self, path, *_, **__):
-        return io.BytesIO(self.objects[path])
 
 
 def test_files_folders_and_globs_of_another_file_system(tmp_path):
