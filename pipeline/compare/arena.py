@@ -1,8 +1,9 @@
 """Play one policy over a featurised recording, or work out what hindsight would have earned on it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +28,7 @@ _POINTS_PER_CURVE = 200
 
 @dataclass(frozen=True)
 class Hindsight:
-    ranking: list[str]  # every account that could have earned, the best first
+    earnings: dict[str, float]  # of every account that could have earned, the best first
     ceilings: list[Run]  # the best k of each window, for each k asked about
     posts: int
     on_topic: int
@@ -68,9 +69,9 @@ class Arena:
         run = self._run(settings.k, np.array(rewards))
         return replace(run, seed=settings.seed, messages=caught, on_topic=on_topic, turnover=turnover)
 
-    def play_fixed(self, settings: Settings, ranking: Sequence[str]) -> Run:
+    def play_fixed(self, settings: Settings, ranking: Iterable[str]) -> Run:
         """Follow the first k of `ranking`, each from the window in which it could be known."""
-        panel = list(ranking[: settings.k])
+        panel = list(islice(ranking, settings.k))
         fixed = replace(settings, policy="static", set={"accounts": panel}, sample_rate=0, random_share=0)
         if settings.discover == "interactions":
             return replace(Arena(self.job, self.layout, panel).play(replace(fixed, max_accounts=None)), seed=None)
@@ -101,7 +102,8 @@ class Arena:
                 best.append([highest_first[:k].sum() for k in ks])
                 listener.add(messages.authors(positions))
         ceilings = [self._run(k, rewards) for k, rewards in zip(ks, np.array(best).T, strict=True)]
-        return Hindsight(sorted(totals, key=lambda account: (-totals[account], account)), ceilings, posts, on_topic)
+        earnings = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
+        return Hindsight(earnings, ceilings, posts, on_topic)
 
     def _shards(self) -> Iterator[tuple[Shard, Messages]]:
         return ((shard, read_messages(self.job, shard)) for shard in self.layout.shards)

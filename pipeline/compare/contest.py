@@ -50,13 +50,13 @@ def compare(
     with featurised(paths, settings, reading, terms=terms, show=show) as (job, layout):
         arena = Arena(job, layout, seeds)
         hindsight = arena.hindsight(settings, ks)
-        if not hindsight.ranking:
+        if not hindsight.earnings:
             raise EarshotError(
                 f"No policy could earn anything: {hindsight.on_topic:,} of {hindsight.posts:,} posts are on topic, in "
                 f"{arena.windows:,} windows, and an account earns only after the window in which it is first seen. "
                 "Check the topic with `earshot preview`, or use a shorter --window."
             )
-        fixed = [arena.play_fixed(replace(settings, k=k), hindsight.ranking) for k in ks]
+        fixed = [arena.play_fixed(replace(settings, k=k), hindsight.earnings) for k in ks]
         outcomes = _outcomes(arena, [own for _, own in plays], reading.workers)
         for done, ((label, own), outcome) in enumerate(zip(plays, outcomes, strict=True), 1):
             _record(entries[label], outcome, is_main=own.k == settings.k)

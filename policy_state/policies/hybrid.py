@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from policy_state.arrays import Floats
+from policy_state.arrays import Floats, Rows
 from policy_state.estimates.blocks import in_blocks
 from policy_state.feedback import Feedback
 from policy_state.forecast import memory as m
@@ -22,15 +22,16 @@ class Hybrid(m.Memory):
     """Forecasts each account's next window from its profile, its recent activity and its daily rhythm."""
 
     name = "hybrid"
+    _features = PRIOR
 
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
         self._worth = worth_per_kind(setup)
         self._earning = np.array([self._worth[:3].any(), self._worth[3:].any()], np.float32)  # writing, receiving
-        self._prior = np.array(list(PRIOR.values()), float).T.copy()
-        self._firmness = (_PRIOR_SPREAD * [2 if name in _LEAST_CERTAIN else 1 for name in PRIOR]) ** -2
+        self._prior = np.array(list(self._features.values()), float).T.copy()
+        self._firmness = (_PRIOR_SPREAD * [2 if name in _LEAST_CERTAIN else 1 for name in self._features]) ** -2
         self.weights = self._prior.copy()
-        self.information = np.zeros((*self.weights.shape, len(PRIOR)))
+        self.information = np.zeros((*self.weights.shape, len(self._features)))
         self.recent = np.zeros((2, 3))  # totals observed and expected, over the last few windows
         self.volume = np.zeros(3)  # of events, over the last fifty
 
@@ -38,7 +39,7 @@ class Hybrid(m.Memory):
         """The logarithm of the earning messages expected, plus what a look would teach."""
 
         def score_block(block: slice) -> Any:
-            accounts = describe(self, block, window)
+            accounts = self._describe(block, window)
             forecasts = self._forecast(accounts)
             earning = (forecasts[0] * self._earning[0] + forecasts[1] * self._earning[1]) * forecasts[2]
             return np.log(earning) + self._curiosity(accounts) + 0.1 * rng.random(len(earning), np.float32)
@@ -48,10 +49,13 @@ class Hybrid(m.Memory):
     def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
         seen, pace = gather(feedback, self._worth, self.setup.reward), 0.0
         if seen.watched:
-            accounts = describe(self, seen.rows[: seen.watched], feedback.window)
+            accounts = self._describe(seen.rows[: seen.watched], feedback.window)
             self._fit(accounts, seen)
             pace = self.pace(seen.written[: seen.watched].sum(), accounts.writing.sum(dtype=float))
         self.remember(seen, feedback.window, pace)
+
+    def _describe(self, rows: Rows | slice, window: int) -> Description:
+        return describe(self, rows, window)
 
     def _forecast(self, accounts: Description) -> Singles:
         """Paying messages written, messages received, and the share of them on topic."""
