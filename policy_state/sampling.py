@@ -10,7 +10,7 @@ from policy_state.arrays import Bools, Floats, Hashes
 
 def hash_texts(texts: Iterable[str]) -> Hashes:
     """The first 8 bytes of each text's SHA-256, read as a little-endian integer."""
-    return np.frombuffer(b"".join([sha256(text.encode()).digest()[:8] for text in texts]), "<u8")
+    return np.frombuffer(b"".join([sha256(text.encode(errors="replace")).digest()[:8] for text in texts]), "<u8")
 
 
 def lottery(hashes: Hashes, seed: int, window: int) -> Floats:

@@ -35,7 +35,9 @@ class Bucket(LocalFileSystem):
     def create(self, path, *_, **__):
         class Upload(io.BytesIO):
             def close(upload):
-                self.objects[path] = upload.getvalue()
+                if not upload.closed:
+                    self.objects[path] = upload.getvalue()
+                super().close()
 
         return Upload()
 

@@ -31,16 +31,18 @@ _LOG_SECONDS = 10.0
 
 
 def stop_flag() -> threading.Event:
-    """Set by Ctrl-C or SIGTERM. A second one interrupts as usual."""
+    """Set by Ctrl-C, SIGTERM or the closing of the terminal. A second Ctrl-C interrupts as usual."""
     stop = threading.Event()
 
-    def handle(*_: object) -> None:
-        if stop.is_set():
+    def handle(number: int, _: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handle)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, handle)
     return stop
 
 

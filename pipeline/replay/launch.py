@@ -42,6 +42,7 @@ def replay(
         run.make_room(overwrite=False)
     with _prepared(paths, settings, reading, beam_options) as (job, runner):
         # An earlier run is removed only once the new one's input has been found and recognised.
+        _refuse_input_inside(run, job)
         run.make_room(overwrite=overwrite)
         add_playing(add_featurising(runner.pipeline, job, settings, terms=terms), job, settings, seeds, run)
         _run(runner, job, show)
@@ -75,6 +76,15 @@ def _prepared(
         if runner.scratch:
             job = dataclasses.replace(job, scratch=stack.enter_context(scratch_folder(runner.scratch)))
         yield job, runner
+
+
+def _refuse_input_inside(run: RunDirectory, job: Job) -> None:
+    def whole(path: str) -> str:
+        return path if files.is_remote(path) else os.path.realpath(path)
+
+    for piece in job.pieces:
+        if whole(piece.path).startswith(files.join(whole(run.path), "")):
+            raise EarshotError(f"{piece.name} lies inside {run.path}, which would be replaced. Choose another --out.")
 
 
 def _cores() -> int:

@@ -41,7 +41,10 @@ class RunDirectory:
         return files.exists(self.file("summary.json"))
 
     def refuse_foreign_files(self) -> None:
-        if foreign := set(files.names(self.path)) - _ENTRIES:
+        foreign = set(files.names(self.path)) - _ENTRIES
+        if not self.has_summary():  # then a folder named like one of our tables is the user's, unless it is empty
+            foreign |= {table for table in TABLES if set(files.names(self.file(table))) - {f"{_SCHEMA_PART}.parquet"}}
+        if foreign:
             raise EarshotError(f"{self.path} holds {min(foreign)!r}, which is no part of a run. Choose another folder.")
 
     def make_room(self, *, overwrite: bool) -> None:
@@ -49,7 +52,9 @@ class RunDirectory:
         self.refuse_foreign_files()
         if not files.names(self.path):
             return
-        if self.has_summary() and self.summary().mode == "live":
+        if not self.has_summary():
+            raise EarshotError(f"{self.path} is not empty, and holds no run to replace. Choose another folder.")
+        if self.summary().mode == "live":
             raise EarshotError(f"{self.path} holds a live capture, which is never overwritten. Choose another folder.")
         if not overwrite:
             raise EarshotError(f"{self.path} already holds a run. Choose another --out, or pass --overwrite.")

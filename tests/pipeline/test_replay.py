@@ -255,7 +255,14 @@ def test_a_run_is_never_overwritten_unasked(tmp_path):
     earshot(*command, tmp_path / "run", "--runner", "local")
     assert "--overwrite" in earshot(*command, tmp_path / "run", expect=2).stderr
     earshot(*command[:1], tmp_path / "absent.jsonl", *command[2:], tmp_path / "run", "--overwrite", expect=2)
+    own_posts = [command[0], tmp_path / "run" / "posts", *command[2:], tmp_path / "run", "--overwrite"]
+    assert "lies inside" in earshot(*own_posts, expect=2).stderr
     assert summary_of(tmp_path / "run")["finished"]
+
+    (tmp_path / "mine" / "posts").mkdir(parents=True)
+    kept = save(tmp_path / "mine" / "posts" / "may.jsonl", chatter(5))
+    earshot(*command, tmp_path / "mine", "--overwrite", expect=2)
+    assert kept.exists()
 
 
 @pytest.mark.parametrize(
