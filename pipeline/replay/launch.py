@@ -38,6 +38,7 @@ def replay(
     show: ShowProgress = lambda done: None,
 ) -> None:
     terms, seeds = bool(new_loop(settings).rules.dimensions), read_seeds(settings)
+    run.refuse_foreign_files()
     if not overwrite:
         run.make_room(overwrite=False)
     with _prepared(paths, settings, reading, beam_options) as (job, runner):
