@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 
 import apache_beam as beam
 import msgspec
+import psutil
 from apache_beam.transforms.userstate import ReadModifyWriteStateSpec
 from apache_beam.transforms.window import GlobalWindows
 
@@ -81,8 +82,16 @@ def running(kafka, topics, *options, since_ms=None, **popen):
             process.kill()
 
 
+def listening(pid):
+    """The addresses on which a process and its descendants accept connections."""
+    process = psutil.Process(pid)
+    connections = [c for member in (process, *process.children(recursive=True)) for c in member.net_connections()]
+    return {c.laddr.ip.removeprefix("::ffff:") for c in connections if c.status == psutil.CONN_LISTEN}
+
+
 def main(kafka_json, study, since_ms, *options):
-    logging.basicConfig(level=logging.ERROR)
+    logging.basicConfig(level=logging.ERROR, force=True)
+    logging.getLogger("pipeline").setLevel(logging.WARNING)
     logging.getLogger("kafka").setLevel(logging.CRITICAL)
     kafka, topics = msgspec.json.decode(kafka_json, type=KafkaSettings), Topics(study)
     try:
