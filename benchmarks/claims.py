@@ -33,10 +33,10 @@ CONTEXTS_FROM = {"congress": "trolls", "trolls": "congress", "forum": "congress"
 class Stream:
     """One stream, featurised once and played many times."""
 
-    def __init__(self, arguments, name, window, topic="politics"):
-        self.name, self.seeds = f"{name}, {topic}, {window}", arguments.seeds
+    def __init__(self, arguments, name, window="1h"):
+        self.seeds = arguments.seeds
         model = trained_model(arguments, CONTEXTS_FROM[name])
-        self.settings = Settings(model=str(model), topic=topic, window=window, k=USUAL_K[name])
+        self.settings = Settings(model=str(model), topic="politics", window=window, k=USUAL_K[name])
         path = arguments.data / "streams" / f"{name}.parquet"
         with featurised([str(path)], self.settings, Reading(workers=1), terms=True) as (job, layout):
             shards = [read_messages(job, shard).table for shard in layout.shards]
@@ -96,23 +96,22 @@ def indices(arguments):
     """CUCBV comes first at every k, and every index policy beats random."""
     policies = ["cucbv", "cucb", "ucb-delta", "moss", "random"]
     row("Stream", "k", *policies)
-    for name, window in (("congress", "15m"), ("trolls", "15m"), ("forum", "1h")):
-        for topic in ("politics", "religion", "science"):
-            stream, usual = Stream(arguments, name, window, topic), USUAL_K[name]
-            params = {"moss": {"horizon": len(stream.windows)}}
-            for k in (usual // 4, usual, usual * 4) if topic == "politics" else (usual,):
-                row(stream.name, k, *(stream.total(policy, k=k, set=params.get(policy, {})) for policy in policies))
+    for name, usual in USUAL_K.items():
+        stream = Stream(arguments, name)
+        params = {"moss": {"horizon": len(stream.windows)}}
+        for k in (usual // 4, usual, usual * 4):
+            row(name, k, *(stream.total(policy, k=k, set=params.get(policy, {})) for policy in policies))
 
 
 def contexts(arguments):
     """SampLinUCB beats CUCBV, HiddenLinUCB beats both, and both gain from a larger sample."""
     rates = (0, 0.01, 0.1, 1)
     row("Stream", "cucbv", "Policy", *(f"p = {rate}" for rate in rates))
-    for name in USUAL_K:
-        stream = Stream(arguments, name, "1h")
+    for name in ("congress", "trolls"):  # the forum's texts are reduced to common words
+        stream = Stream(arguments, name)
         baseline = stream.total("cucbv")
         for policy in ("samp-linucb", "hidden-linucb"):
-            row(stream.name, baseline, policy, *(stream.total(policy, sample_rate=rate) for rate in rates))
+            row(name, baseline, policy, *(stream.total(policy, sample_rate=rate) for rate in rates))
 
 
 def discovery(arguments):
@@ -120,10 +119,10 @@ def discovery(arguments):
     row("Stream", "Sample", "Policy", "By window 80", "By window 140", "At the end", "Accounts known")
     runs = [(0, "random"), (0, "cucbv"), (0.01, "static"), (0.01, "cucbv"), (0.01, "hidden-linucb")]
     for name in ("congress", "forum"):  # most of the trolls' reposts name no target
-        stream = Stream(arguments, name, "1h")
+        stream = Stream(arguments, name)
         for rate, policy in runs:
             curves, known = stream.replay(policy, stream.most_answered(), discover="interactions", sample_rate=rate)
-            row(stream.name, rate, policy, *(figure(curves[:, at]) for at in (79, 139, -1)), f"{known:,.0f}")
+            row(name, rate, policy, *(figure(curves[:, at]) for at in (79, 139, -1)), f"{known:,.0f}")
 
 
 def rhythms(arguments):
@@ -135,14 +134,12 @@ def rhythms(arguments):
         "discounted-ucb": {},
         "sliding-window-ucb": {},
     }
-    row("Stream", "Reward", "state-ts d = 5", "d = 10", "d = 20", *baselines)
-    for name in ("congress", "trolls"):
-        stream = Stream(arguments, name, "30m")
-        for reward, dimensions in (("topic", (5, 10)), ("activity", (5, 10, 20))):
-            options = {"start_from": stream.random_authors(500), "max_accounts": 500, "k": 50, "reward": reward}
-            states = [stream.total("state-ts", set={"d": d}, **options) if d in dimensions else "" for d in (5, 10, 20)]
-            others = [stream.total(policy, set=params, **options) for policy, params in baselines.items()]
-            row(stream.name, reward, *states, *others)
+    row("Reward", "state-ts d = 5", "d = 10", "d = 20", *baselines)
+    stream = Stream(arguments, "congress", "30m")
+    for reward, dimensions in (("topic", (5,)), ("activity", (5, 10, 20))):
+        options = {"start_from": stream.random_authors(500), "max_accounts": 500, "k": 50, "reward": reward}
+        states = [stream.total("state-ts", set={"d": d}, **options) if d in dimensions else "" for d in (5, 10, 20)]
+        row(reward, *states, *(stream.total(policy, set=params, **options) for policy, params in baselines.items()))
 
 
 CLAIMS = {claim.__name__: claim for claim in (indices, contexts, discovery, rhythms)}

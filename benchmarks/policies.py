@@ -23,13 +23,13 @@ from multiprocessing import get_context
 
 import numpy as np
 import scipy.special
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from policy_state import Feedback, Listener, Rules, policy_names
 from policy_state.registry import policy_type
 
 ACCOUNTS, K, DIMENSIONS = 100_000, 5000, 30
-ROUNDS, WINDOWS_PER_ROUND = 5, 5
 
 
 class Crowd:
@@ -179,9 +179,9 @@ def timed_windows(contender, crowd, tour, k=K):
         yield 1000 * elapsed
 
 
-def medians(timers, rounds=ROUNDS):
+def medians(timers, rounds=5, windows=5):
     """Contenders take turns, so that a busy moment on the machine slows them all."""
-    times = [[[next(timer) for _ in range(WINDOWS_PER_ROUND)] for timer in timers] for _ in range(rounds)]
+    times = [[[next(timer) for _ in range(windows)] for timer in timers] for _ in range(rounds)]
     return np.median(times, axis=(0, 2))
 
 
@@ -210,15 +210,25 @@ class Seeing(ByRow):
             self.policy.see(rows, contexts)
 
 
+def without_sweeps(policy, tour):
+    """Fill a recurrent sampler's history without the minutes of inference, which the timed windows then do in full."""
+    params = policy.params
+    if hasattr(params, "sweeps"):
+        policy.params = replace(params, sweeps=0)
+    yield from tour
+    policy.params = params
+
+
 def measure_scale(name):
     """Runs in a process of its own, so that the peak memory is this policy's, with both tables held at once."""
     limit = policy_type(name).account_limit
     timers = []
     for size, k in [(limit, 50)] if limit else [(ACCOUNTS, K), (10 * ACCOUNTS, K)]:
         crowd = Crowd(size)
-        timers.append(timed_windows(Seeing(name, crowd, k), crowd, crowd.tour(200, k), k))
+        contender = Seeing(name, crowd, k)
+        timers.append(timed_windows(contender, crowd, without_sweeps(contender.policy, crowd.tour(200, k)), k))
     with threadpool_limits(1):
-        times = medians(timers, rounds=3)
+        times = medians(timers, rounds=2, windows=3)
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     if limit:
         return f"| {name} | {times[0]:.1f} at {limit} accounts, k = 50 | | | {gigabytes:.2f} |"

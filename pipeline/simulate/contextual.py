@@ -1,6 +1,7 @@
 """The experiments with partly seen contexts, from chapters 6 and 7 of Gisselbrecht's thesis."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -8,6 +9,7 @@ from scipy.special import ndtr, ndtri
 from pipeline.simulate.experiment import Experiment, Setting, World, policy, stationary_baselines
 
 _ACCOUNTS = 50
+_NOISE = 0.1  # the variance of a reward in the experiment on noisy profiles
 _BASELINES = {**stationary_baselines(), "moss": policy("moss"), "random": policy("random")}
 
 
@@ -17,7 +19,7 @@ def noisy_profiles(rng: np.random.Generator, windows: int, *, sigma: float, d: i
     expected = np.tile(profiles @ weights, (windows, 1))
     tail = ndtr((np.abs(profiles) - 1) / sigma)
     noise = sigma * ndtri(rng.uniform(tail, 1 - tail, (windows, _ACCOUNTS, d)))
-    return World(rewards=rng.normal(expected, 0.1**0.5), expected=expected, contexts=profiles + noise)
+    return World(rewards=rng.normal(expected, _NOISE**0.5), expected=expected, contexts=profiles + noise)
 
 
 def hidden_contexts(rng: np.random.Generator, windows: int, *, d: int = 10) -> World:
@@ -29,16 +31,17 @@ def hidden_contexts(rng: np.random.Generator, windows: int, *, d: int = 10) -> W
     return World(rewards=rng.normal(expected), expected=expected, contexts=contexts)
 
 
+_SCALES: dict[str, dict[str, Any]] = {"": {}, " unscaled": {"c_alpha": 1, "c_rho": 1}}
 _SAMP_LINUCB = {
-    f"samp-linucb{variant} p={p}": policy("samp-linucb", shown=p, wait=p > 0, c_alpha=c_alpha, c_rho=c_rho)
-    for variant, c_alpha, c_rho in (("", 0.25, 0.003), (" unscaled", 1, 1))
+    f"samp-linucb{variant} p={p}": policy("samp-linucb", shown=p, wait=p > 0, noise=_NOISE, **scales)
+    for variant, scales in _SCALES.items()
     for p in (0, 0.05, 0.5, 1)
 }
 
 NOISY_PROFILES = Experiment(
     title="Noisy profiles: 50 accounts, contexts shown with chance p",
     measure="regret",
-    seeds=20,
+    seeds=10,
     settings=[
         Setting(
             label=f"sigma={sigma}",

@@ -107,8 +107,9 @@ PERIODIC = Experiment(
             world=_one_cycle,
             windows=10_000,
             k=50,
-            players=_state_ts([1, 2, 4, 8]) | _FORGETFUL | _PERIODIC_BASELINES,
+            players=_state_ts([1, 2, 4]) | _PERIODIC_BASELINES,
         ),
+        Setting(label="k=50, variants", world=_one_cycle, windows=2500, k=50, players=_state_ts([4, 8]) | _FORGETFUL),
         *(Setting(label=f"k={k}", world=_one_cycle, windows=2500, k=k, players=_UNIT_AND_TUNED) for k in (10, 150)),
     ],
 )

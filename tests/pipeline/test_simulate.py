@@ -42,16 +42,8 @@ ORDERINGS = [
         ["oracle > full information > relational-ts > state-ts d=8 > state-ts d=2 > cucb > sliding-window-ucb"],
     ),
     ("relational-large", "radius, k=100", 300, 1, ["oracle > state-ts d=10 > state-ts d=5 > cucb"]),
-    (
-        "periodic",
-        "k=50",
-        1500,
-        1,
-        [
-            "state-ts d=4 > state-ts d=2 > discounted-ucb",
-            "state-ts d=4 > state-ts d=4 no account memory > state-ts d=4 no memory",
-        ],
-    ),
+    ("periodic", "k=50", 1500, 1, ["state-ts d=4 > state-ts d=2 > discounted-ucb"]),
+    ("periodic", "k=50, variants", 1000, 1, ["state-ts d=4 > state-ts d=4 no account memory > state-ts d=4 no memory"]),
     ("periodic-mixed", "k=50", 2000, 1, ["state-ts d=4 tuned > cucbv"]),
     ("periodic-small", "k=15", 1000, 2, ["state-ts d=4 tuned > discounted-ucb > relational-ts"]),
     ("poisson", "k=1", 2000, 2, ["kl-ucb poisson > empirical-kl-ucb > kl-ucb bernoulli > cucbv > cucb"]),

@@ -158,18 +158,6 @@ def test_survives_windows_in_which_nobody_was_followed(variant):
         play(listener, normal)
 
 
-@pytest.mark.parametrize(
-    "unstable", [("relational-ts", {"sigma": 0.01}), ("state-ts", {"sigma": 0.01, "delta": 0.01})], ids=str
-)
-def test_forecasts_stay_finite_through_a_long_outage(unstable):
-    for seed in range(2):
-        listener = listener_for(unstable, seed=seed)
-        play(listener, range(100))
-        for window in range(100, 250):
-            listener.observe(observation(window, []))
-        assert np.abs([scores for _, scores in play(listener, range(250, 260))]).max() < 1e6
-
-
 def test_ties_favour_no_account(variant):
     accounts = 9
     counts = np.zeros((2, accounts))

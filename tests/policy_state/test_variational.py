@@ -159,3 +159,16 @@ def test_state_memory_counts_each_play_once(memory, windows):
     # The bias's input is always 1, so its statistics are plain counts and sums.
     assert precisions[:, -1, -1] == pytest.approx(1 + PLAYED[windows].sum(axis=0))
     assert np.vecdot(precisions[:, -1], policy.loadings) == pytest.approx((REWARDS * PLAYED)[windows].sum(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("name", "params"), [("relational-ts", {"sigma": 0.01}), ("state-ts", {"sigma": 0.01, "delta": 0.01})]
+)
+def test_forecasts_stay_finite_through_a_long_outage(name, params):
+    policy, rng = make_policy(name, Setup(k=3), params), np.random.default_rng(0)
+    policy.add([str(row) for row in range(12)])
+    for window in range(260):
+        rows, scores = policy.choose(3, window, rng)
+        assert np.abs(scores).max() < 1e6
+        rows = rows[:0] if 100 < window < 250 else rows
+        policy.learn(Feedback(window=window, followed=rows, rewards=np.tanh(0.5 * rng.poisson(rows / 4))), rng)
