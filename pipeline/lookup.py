@@ -25,14 +25,15 @@ class Opened:
     def accounts(self, typed: Sequence[str]) -> list[str]:
         """Ids for handles, @handles, profile addresses or ids. The platform is asked only of those not in the run."""
         spellings = [(text.strip(), plain_name(text)) for text in typed]
-        known = self._known([name for pair in spellings for name in pair])
-        names = [exact if exact in known else plain for exact, plain in spellings]
+        known = self._known([name.lower() for pair in spellings for name in pair])
+        any_case = {account.lower(): account for account in sorted(known)}
+        names = [exact if exact in known else any_case.get(plain, plain) for exact, plain in spellings]
         unknown = [name for name in names if name not in known]
         ids = dict(zip(unknown, self._resolved(unknown), strict=True))
         return [ids.get(name, name) for name in names]
 
     def _known(self, names: list[str]) -> set[str]:
-        found = self.run.read("accounts", ["account"], pc.field("account").isin(names))
+        found = self.run.read("accounts", ["account"], pc.utf8_lower(pc.field("account")).isin(names))
         return set(found["account"].to_pylist())
 
     def _resolved(self, names: list[str]) -> list[str]:

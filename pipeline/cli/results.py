@@ -10,9 +10,11 @@ import typer
 
 from pipeline.cli.terminal import printable, stderr, stdout
 from pipeline.report.wording import counted, duration, moment
+from policy_state.errors import EarshotError
 from transforms import files
 
 if TYPE_CHECKING:
+    from pipeline.lookup import Opened
     from pipeline.report.account import Story
     from pipeline.report.status import Status
 
@@ -75,7 +77,7 @@ def why(
     from pipeline.report.account import story_of
 
     opened = open_run(run)
-    story = story_of(opened.run, opened.summary, opened.accounts([account])[0])
+    story = story_of(opened.run, opened.summary, account_named(opened, account))
     if as_json:
         _print_json(story)
     else:
@@ -111,6 +113,18 @@ def export(
     stdout.print("\n".join(map(printable, [*lines, f"{note}: provenance and data dictionary"])), soft_wrap=True)
     if not opened.summary.counts.posts:
         stderr.print("Warning: the run has captured no posts. `earshot status` and `earshot report` say why.")
+
+
+def account_named(opened: "Opened", text: str) -> str:
+    """A deleted account no longer resolves, and an old run's source may be gone. Neither should stop a command."""
+    from pipeline.lookup import plain_name
+
+    name = plain_name(text)
+    try:
+        return opened.accounts([text])[0]
+    except EarshotError as error:
+        stderr.print(printable(f"Warning: {error} Going by the name alone."), soft_wrap=True)
+        return name
 
 
 def _print_json(value: msgspec.Struct) -> None:

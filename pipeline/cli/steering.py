@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.cli.results import Run
-from pipeline.cli.terminal import printable, stderr, stdout
+from pipeline.cli.results import Run, account_named
+from pipeline.cli.terminal import printable, stdout
 from pipeline.report.wording import counted, duration
-from policy_state.errors import EarshotError
 
 if TYPE_CHECKING:
     from pipeline.lookup import Opened
@@ -62,11 +61,7 @@ def forget(
     opened = open_run(run)
     names = set()
     for text in accounts:
-        found = name = plain_name(text)
-        try:
-            (found,) = opened.accounts([text])
-        except EarshotError as error:  # a deleted account no longer resolves, and must be forgotten all the same
-            stderr.print(printable(f"Warning: {error} Going by the name alone."), soft_wrap=True)
+        found, name = account_named(opened, text), plain_name(text)
         names.update([found] if found.lower() == name else [found, name])
     erasure = erase(opened.run, names)
     removed = ", ".join(f"{count:,} of {table}" for table, count in erasure.removed.items() if count)

@@ -43,7 +43,7 @@ def export(
         raise EarshotError(f"{taken[0]} already exists. Choose another --out, or pass --overwrite.")
 
     summary = run.summary()
-    reader = _Reader(run, summary, Pseudonyms(key, _all_accounts(run, summary)) if key else None)
+    reader = _Reader(run, summary, Pseudonyms(key, _names_to_hide(run, summary)) if key else None)
     written = [_write(reader, form, name, path) for name, path in paths.items()]
     files.write(str(note), note_for(run, summary, written, reader.pseudonyms).encode())
     return written, note
@@ -113,7 +113,12 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def _all_accounts(run: RunDirectory, summary: Summary) -> set[str]:
-    tables = [batches(run, summary, "accounts", ["account"]), batches(run, summary, "posts", ["author", "target"])]
-    columns = (column for table in tables for rows in table for column in rows.columns)
-    return {account for column in columns for account in column.unique().drop_null().to_pylist()}
+def _names_to_hide(run: RunDirectory, summary: Summary) -> set[str]:
+    """Candidates and authors. An account that was only ever answered is often named by a plain word, like @senate."""
+    names: set[str] = set()
+    for rows in batches(run, summary, "accounts", ["account"]):
+        names.update(rows["account"].to_pylist())
+    for posts in batches(run, summary, "posts", ["author", "target"]):
+        names.update(posts["author"].unique().to_pylist())
+        names.update(name for name in posts["target"].unique().drop_null().to_pylist() if not name.isalpha())
+    return names

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Set
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.forgetting.names import SHORTEST_UNMARKED
 from policy_state.errors import EarshotError
@@ -39,7 +40,7 @@ def read_key(key_file: str | None) -> bytes:
 
 
 class Pseudonyms:
-    """`accounts` are all those in the run, so that their names are caught in a text even without an @."""
+    """The names of `accounts` are caught in a text even without an @."""
 
     def __init__(self, key: bytes, accounts: Set[str]) -> None:
         self._key = key
@@ -66,10 +67,19 @@ class Pseudonyms:
         return text
 
     def rows(self, rows: pa.Table) -> pa.Table:
-        ways: dict[str, Callable[[str], str]] = dict.fromkeys(("author", "target", "account"), self.account)
-        ways |= dict.fromkeys(("id", "original"), self.post) | dict.fromkeys(("text", "cause"), self.text)
-        columns = {name: _mapped(rows[name], ways[name]) if name in ways else rows[name] for name in rows.column_names}
-        return pa.table(columns)
+        return pa.table({name: self._column(name, rows[name].combine_chunks()) for name in rows.column_names})
+
+    def _column(self, name: str, values: pa.Array) -> pa.Array:
+        match name:
+            case "author" | "target" | "account":
+                return _mapped(values, self.account)
+            case "id" | "original":
+                return _mapped(values, self.post)
+            case "text" | "cause":
+                # No name spans a space, and there are far fewer distinct words than words.
+                words = pc.split_pattern(values.fill_null(""), " ")
+                return pc.binary_join(pa.ListArray.from_arrays(words.offsets, _mapped(words.values, self.text)), " ")
+        return values
 
     def _piece(self, match: re.Match[str]) -> str:
         if match["mention"]:
@@ -84,6 +94,6 @@ class Pseudonyms:
         return f"{kind}_{hmac.digest(self._key, f'{kind}:{value}'.encode(), 'sha256')[:10].hex()}"
 
 
-def _mapped(column: pa.ChunkedArray, function: Callable[[str], str]) -> pa.Array:
-    encoded = column.combine_chunks().dictionary_encode()
+def _mapped(values: pa.Array, function: Callable[[str], str]) -> pa.Array:
+    encoded = values.dictionary_encode()
     return pa.array(map(function, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)

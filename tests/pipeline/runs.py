@@ -59,6 +59,7 @@ class Live:
     def __init__(self, folder, known=(), **settings):
         settings = {"keywords": ["climate"], "k": 3, "discover": "active"} | settings
         self.study = write_study(folder, None, {"type": "recording", "files": ["posts.jsonl"]}, **settings)
+        (folder / "posts.jsonl").write_text(json.dumps(post("0", "someone", time=at(0).isoformat())))
         study = load_study(str(self.study))
         self.path, self.run, self.windows = folder / "run", RunDirectory(study.out), -1
         summary, self.loop = new_summary(study, "live", study.name), new_loop(study)

@@ -27,8 +27,10 @@ from tests.pipeline.studies import (
     windows_archived,
     write_study,
 )
-from tests.support import earshot
+from tests.support import earshot, real_data
 from transforms.checkpoints import load_checkpoint, save_checkpoint
+from transforms.posts import Post
+from transforms.readers.records import parse_record
 from transforms.steering import give_order
 
 ALICE, BOB = "did:plc:alice", "did:plc:alice2"
@@ -144,7 +146,25 @@ def test_a_handle_finds_its_id_and_a_short_id_spares_other_numbers(tmp_path):
         ("3", "a dozen", posts[2]["raw"]),
     ]
     assert load_checkpoint(live.run.path).listener.accounts.ids == ["123"]
+    (tmp_path / "posts.jsonl").unlink()  # so the source can resolve nothing
     assert "No table held anything" in command("forget", live.path, "nobody")
+
+
+@pytest.mark.parametrize("name", ["x_v2/flat.jsonl", "bluesky/jetstream_v1.jsonl"])
+def test_real_payloads_lose_the_account_and_its_handles(name, tmp_path):
+    lines = real_data(f"formats/{name}").read_bytes().splitlines()
+    found = [(item, line) for line in lines for item in parse_record(line) if isinstance(item, Post)]
+    posts = [post(**item._asdict(), raw=line.decode()) for item, line in found]
+    account = Counter(item.target for item, _ in found if item.target).most_common(1)[0][0]
+    live = Live(tmp_path, [account]).window(posts)
+    names = command("forget", live.path, account).splitlines()[0].removeprefix("Forgot ").rstrip(".").split(", ")
+    assert len(names) == (2 if name.startswith("x") else 1)
+
+    live.window(posts)
+    assert [files_holding(live.path, each) for each in names] == [[]] * len(names)
+    apart = {row["id"] for row in posts if not any(each in row["raw"].lower() for each in names)}
+    assert apart
+    assert {row["id"] for row in rows_of(live.path, "posts") if row["raw"]} == apart
 
 
 def test_a_deleted_post_stays_deleted_after_a_restart(tmp_path):

@@ -69,7 +69,7 @@ def test_orders_add_up_and_a_refused_one_changes_nothing(tmp_path):
     live = Live(tmp_path, ["MixedCase"], k=2).window()
     (tmp_path / "more.txt").write_text("@Dave\n")
     said = command(
-        "steer", live.study, "--pin", "@Alice, MixedCase", "--seed", "carol", "--seeds", tmp_path / "more.txt"
+        "steer", live.study, "--pin", "@Alice, mixedcase", "--seed", "carol", "--seeds", tmp_path / "more.txt"
     )
     assert "within 15 min" in said
     assert "2 of the 2 slots are pinned: MixedCase, alice" in said
