@@ -29,8 +29,7 @@ class Opened:
         any_case = {account.lower(): account for account in sorted(known)}
         names = [exact if exact in known else any_case.get(plain, plain) for exact, plain in spellings]
         unknown = [name for name in names if name not in known]
-        ids = dict(zip(unknown, self._resolved(unknown), strict=True))
-        return [ids.get(name, name) for name in names]
+        return [name for name in names if name in known] + self._resolved(unknown)
 
     def _known(self, names: list[str]) -> set[str]:
         found = self.run.read("accounts", ["account"], pc.utf8_lower(pc.field("account")).isin(names))

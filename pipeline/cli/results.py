@@ -121,7 +121,8 @@ def account_named(opened: "Opened", text: str) -> str:
 
     name = plain_name(text)
     try:
-        return opened.accounts([text])[0]
+        found = opened.accounts([text])  # a recording may hold the name in several cases
+        return text if text in found else found[0]
     except EarshotError as error:
         stderr.print(printable(f"Warning: {error} Going by the name alone."), soft_wrap=True)
         return name

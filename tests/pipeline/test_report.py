@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 import time
 from datetime import UTC, datetime, timedelta
 from html.parser import HTMLParser
@@ -19,7 +21,7 @@ from pipeline.report.timeline import Timeline
 from pipeline.run_directory import scanning
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import FIRST, HOSTILE, LENGTH, Live, at, command, post, watch
-from tests.support import earshot
+from tests.support import ROOT, earshot, real_data
 
 
 class Page(HTMLParser):
@@ -207,6 +209,15 @@ def test_the_interval_for_missed_activity_covers_sparse_bursts(windows):
     assert np.mean(covered) >= 0.93
     assert np.mean(estimates) == pytest.approx(1, abs=0.12)
     assert windows < 1000 or np.median(highs) < 2.5
+
+
+@pytest.mark.soak
+def test_the_interval_for_missed_activity_covers_replays_of_a_real_stream():
+    options = "--keywords clinton,hillary --window 6h --k 20 --policy thompson --seeds 100".split()  # noqa: SIM905
+    benchmark = [sys.executable, ROOT / "benchmarks/coverage.py", real_data("streams/trolls.parquet"), *options]
+    early, whole = subprocess.run(benchmark, capture_output=True, text=True, check=True).stdout.splitlines()[-2:]
+    assert all(float(row.split()[3].rstrip("%")) >= 92 for row in (early, whole))
+    assert float(whole.split()[2]) == pytest.approx(1, abs=0.15)
 
 
 def test_what_is_not_a_run_is_refused(tmp_path):
