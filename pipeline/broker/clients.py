@@ -10,6 +10,7 @@ from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
 
+from pipeline.broker.logins import net_client
 from pipeline.broker.settings import MAX_MESSAGE_BYTES, KafkaSettings
 from policy_state.errors import EarshotError
 
@@ -125,6 +126,7 @@ def _connection(kafka: KafkaSettings) -> dict[str, Any]:
     return {
         "bootstrap_servers": servers(kafka).split(","),
         "client_id": "earshot",
+        "kafka_client": net_client,
         "bootstrap_timeout_ms": CONNECT_SECONDS * 1000,
         "reconnect_backoff_max_ms": 1000,
         "security_protocol": kafka.protocol,

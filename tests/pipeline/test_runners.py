@@ -81,8 +81,7 @@ def test_a_full_disk_is_mendable_a_bug_is_not_and_an_interrupted_batch_is_no_suc
 
 def test_workers_are_single_threaded_processes_served_on_loopback(tmp_path):
     def note(_):
-        listening = {c.laddr.ip for c in psutil.Process().parent().net_connections() if c.status == "LISTEN"}
-        hosts = " ".join({ip.removeprefix("::ffff:") for ip in listening})
+        hosts = " ".join(toy.listening(os.getppid()))
         (tmp_path / str(os.getpid())).write_text(f"{os.environ['OPENBLAS_NUM_THREADS']} {hosts}")
 
     run_batch(note, range(100), workers=2)
