@@ -8,8 +8,8 @@ import typer
 from msgspec import Meta
 from rich.table import Column, Table
 
-from pipeline.cli.replay import Recordings, progress_bars
-from pipeline.cli.terminal import printable, stderr, stdout
+from pipeline.cli.replay import Recordings
+from pipeline.cli.terminal import printable, progress_bars, stderr, stdout
 from pipeline.replay.options import Reading
 from pipeline.settings import Settings
 from policy_state.errors import EarshotError
