@@ -11,7 +11,7 @@ from contextlib import suppress
 from pipeline.connectors.remote import counted
 from pipeline.connectors.sieve import accounts_of
 from pipeline.connectors.source import Event, Payload, Source, Surroundings
-from pipeline.connectors.timeline import Timeline, present
+from pipeline.connectors.timeline import Timeline, present, span
 from pipeline.connectors.x.api import Api, Passing
 from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import Rules, pack
@@ -117,6 +117,10 @@ class X(Source):
             self._describe()  # from the last line heard, or the last failure
             self._advance(news.time)
             return
+        # X would have been given up for dead by now, unless this machine was asleep.
+        if not self._down and news.time - self._timeline.now > span(2 * self._settings.patience):
+            self._down = "the connector stood still"
+            self._describe()
         self._advance(news.time)
         self._down = None
         self._describe()

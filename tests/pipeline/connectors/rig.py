@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 
 import msgspec
+import pytest
 
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import open_source
@@ -18,6 +19,9 @@ from tests.pipeline.studies import wait_for
 from transforms.live.wire import Control, Mark, Seal
 from transforms.posts import MICROSECONDS, Post
 from transforms.readers.records import parse_record
+
+# These cases wait on the clock, and every run already meets them through `earshot up`.
+also_through_up = pytest.mark.soak
 
 
 def source_in(folder, table, k=3, resume_at=None):

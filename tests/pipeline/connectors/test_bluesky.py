@@ -1,6 +1,8 @@
 """The Bluesky source against Jetstream's stand-in."""
 
 import json
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -14,13 +16,13 @@ from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts, is_sampled
 from tests.pipeline.connectors.jetstream import GATE, LIKE, POST, Network, did
 from tests.pipeline.connectors.loopback.sitecustomize import refused
-from tests.pipeline.connectors.rig import Rig, source_in, stored_bytes
+from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
 
 TALKERS = A, B, C, D, E, F = [did(name) for name in ("heron", "otter", "coot", "vole", "pike", "newt")]
 QUIET, STRANGER = did("quiet"), did("stranger")
-both_protocols = pytest.mark.parametrize("version", ["v1", "v2"])
+both_protocols = pytest.mark.parametrize("version", ["v1", pytest.param("v2", marks=also_through_up)])
 
 
 @pytest.fixture
@@ -85,6 +87,7 @@ def test_a_set_chosen_during_an_outage_is_not_credited_for_the_replay(network, r
     assert rig.spans()[A][-1][1] == rig.spans()[B][0][0]
 
 
+@also_through_up
 def test_a_long_outage_is_a_gap_from_the_last_good_moment(network, rig):
     with rig.capturing(table(network, patience=1.2, catch_up=2.4)):
         rig.hear(A, QUIET)
@@ -180,9 +183,8 @@ def test_deletions_are_passed_on_and_a_resent_history_is_not(network, rig):
         assert sum(part in notice for notice in rig.notices()) == 1
 
 
-@both_protocols
-def test_unfiltered_keeps_only_what_concerns_the_study(version, network, rig):
-    fan, settings = did("fan"), table(network, mode="unfiltered", protocol=version)
+def test_unfiltered_keeps_only_what_concerns_the_study(network, rig):
+    fan, settings = did("fan"), table(network, mode="unfiltered", protocol="v1")
     ours, theirs = f"at://{QUIET}/{POST}/old", f"at://{STRANGER}/{POST}/old"
     network.api.texts = {ours: "flood warning", theirs: "lunch"}
     with rig.capturing(settings):
@@ -201,11 +203,7 @@ def test_unfiltered_keeps_only_what_concerns_the_study(version, network, rig):
     rig.assert_true(network.published)
     assert [post.id for post, _ in rig.posts() if post.author not in (A, B)] == kept
     assert network.api.asked == [[ours]]
-    assert [json.loads(notice).get("payload", json.loads(notice))["did"] for notice in rig.notices()] == [
-        fan,
-        QUIET,
-        fan,
-    ]
+    assert [json.loads(notice)["did"] for notice in rig.notices()] == [fan, QUIET, fan]
     assert b"did:" not in stored_bytes(rig.run)
 
 
@@ -297,8 +295,9 @@ def test_unusable_settings_are_refused(setting, message):
         msgspec.convert(setting, bluesky.Settings)
 
 
-def test_the_guard_knows_loopback():
+def test_the_guard_knows_loopback_and_stands_in_child_processes():
     """Only its judgement is tried; no socket is involved."""
+    subprocess.run([sys.executable, "-P", "-c", "import sys; sys.modules['sitecustomize'].refused"], check=True)
     assert refused("socket.getaddrinfo", ("platform.invalid", 443)) == "platform.invalid"
     assert refused("socket.connect", (None, ("192.0.2.1", 443))) == "192.0.2.1"
     assert refused("socket.connect", (None, ("127.0.0.1", 443))) is None

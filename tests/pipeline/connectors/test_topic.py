@@ -10,10 +10,11 @@ from kafka import TopicPartition
 from kafka.errors import KafkaTimeoutError
 
 from pipeline.broker import clients
+from pipeline.broker.local import LocalBroker
 from pipeline.connectors.partitions import Fetched, Partition, Place
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.feed import Feed
-from tests.pipeline.connectors.rig import Rig, source_in, stored_bytes
+from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
 
@@ -101,6 +102,7 @@ def test_records_deleted_before_they_were_read_are_a_gap(feed, rig, broker):
 
 
 @pytest.mark.kafka
+@also_through_up
 def test_a_silent_producer_is_a_gap_from_its_last_record(feed, rig):
     with rig.capturing(feed.settings(max_silence=1.5)):
         rig.hear(A)
@@ -133,6 +135,23 @@ def test_a_broker_that_does_not_answer_holds_the_clock_and_then_is_a_gap(feed, r
     first, last = rig.spans()[A][0][0], rig.spans()[A][-1][1]
     due = [post.id for post in feed.published if post.author == A and first <= post.time < last]
     assert sorted(post.id for post, mark in rig.posts() if first <= mark.time < last) == sorted(due)
+
+
+@pytest.mark.kafka
+@pytest.mark.soak
+def test_a_broker_that_stops_and_starts_again(java, rig, tmp_path_factory):
+    with LocalBroker(tmp_path_factory.mktemp("kafka")) as local, closing(Feed(local.settings, TALKERS)) as feed:
+        with rig.capturing(feed.settings(catch_up=3.0)):
+            rig.hear(A)
+            local.stop()
+            stopped_at = now()
+            rig.wait_for_gap("did not answer")
+            local.start()
+            rig.wait_until([A])
+            due = {post.id for post in feed.published if post.author == A and post.time >= rig.spans()[A][0][0]}
+            wait_for(lambda: due <= {post.id for post, _ in rig.posts()}, "the posts made meanwhile", 60)
+        assert not rig.watched_at(stopped_at)
+        assert len({post.id for post, _ in rig.posts()}) == len(rig.posts())
 
 
 @pytest.mark.kafka

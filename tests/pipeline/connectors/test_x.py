@@ -16,7 +16,7 @@ from pipeline.connectors.x import budget
 from pipeline.connectors.x.api import Api, BackOff, Passing
 from pipeline.connectors.x.rules import Rules, pack, rule_for
 from policy_state.errors import EarshotError
-from tests.pipeline.connectors.rig import Rig, source_in, stored_bytes
+from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.connectors.xapi import RULES, STREAM, TOKEN, XApi, problem, user
 from tests.pipeline.studies import wait_for
@@ -79,6 +79,7 @@ def test_the_set_changes_and_only_our_rules_are_touched(api, rig):
     assert list(api.rules.values()) == foreign
 
 
+@also_through_up
 def test_a_dropped_and_a_silent_stream_are_gaps_from_the_last_line(api, rig):
     with rig.capturing(table(api)):
         rig.hear(A, QUIET)
@@ -97,6 +98,15 @@ def test_a_dropped_and_a_silent_stream_are_gaps_from_the_last_line(api, rig):
     assert not rig.watched_at((stalled_at + resumed_at) // 2)
 
 
+def test_a_machine_that_slept_was_not_watching(api, rig, monkeypatch):
+    with rig.capturing(table(api)):
+        rig.hear(QUIET)
+        monkeypatch.setattr("pipeline.connectors.x.workers.present", lambda: now() + 5 * 10**6)
+        rig.wait_for_gap("stood still")
+    assert not rig.watched_at(rig.gaps("stood still")[0].start + 4 * 10**6)
+
+
+@also_through_up
 def test_a_429_is_a_gap_and_is_waited_out(api, rig):
     api.refusals[STREAM] = 429
     with rig.capturing(table(api, patience=0.45)):
