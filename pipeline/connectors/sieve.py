@@ -25,8 +25,7 @@ class Sieve:
 
     def __init__(self, surroundings: Surroundings) -> None:
         run = RunDirectory(surroundings.run)
-        summary = run.summary()
-        self._rate, self._seed = summary.settings["sample_rate"], summary.seed
+        self._rate, self._seed = surroundings.sample_rate, surroundings.seed
         self._length = surroundings.window_seconds * MICROSECONDS
         self._older_path, self._recent_path = (run.file("connector", f"heard-{age}.v1") for age in ("older", "recent"))
         self._older, self._recent = _load(self._older_path), set(_load(self._recent_path).tolist())

@@ -62,6 +62,8 @@ class Surroundings:
     study: str
     k: int
     window_seconds: int
+    sample_rate: float = 0.0
+    seed: int = 0
     run: str  # the run directory; a source may keep its own small files under connector/
     folder: str  # of the study file, which relative paths start from
     resume_at: int | None  # the end of the last sealed window, after a restart

@@ -11,6 +11,7 @@ from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.source import Source, Surroundings
+from pipeline.forgetting.resuming import as_stored
 from pipeline.live.study import Study
 from pipeline.preparation import new_loop, new_summary, read_seeds
 from pipeline.run_directory.store import RunDirectory
@@ -41,6 +42,8 @@ def source_of(study: Study, resume_at: int | None = None) -> Source:
         study=study.name,
         k=study.k,
         window_seconds=study.window_seconds,
+        sample_rate=study.sample_rate,
+        seed=study.seed,
         run=study.out,
         folder=study.folder,
         resume_at=resume_at,
@@ -56,7 +59,7 @@ def source_of(study: Study, resume_at: int | None = None) -> Source:
 
 def starting_state(study: Study) -> Loop:
     """The stored state if there is a run to resume, else a new or warm-started one. Changes nothing."""
-    run, wanted = RunDirectory(study.out), new_loop(study)
+    run, wanted = RunDirectory(study.out), new_loop(as_stored(study))
     if not run.has_summary():
         run.refuse_foreign_files()
         return _warm_started(wanted, study.warm_start) if study.warm_start else wanted

@@ -12,7 +12,7 @@ from pipeline.broker.lease import hold
 from pipeline.broker.topics import Topics
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.posts_topic import PostsWriter, read_tail
-from pipeline.forgetting.resuming import ForgetfulReader, as_stored
+from pipeline.forgetting.resuming import ForgetfulReader
 from pipeline.live.archiver import Archiver
 from pipeline.live.metrics import serve_metrics
 from pipeline.live.outages import noting_outages
@@ -69,7 +69,7 @@ def run(study: Study, beam_options: Sequence[str]) -> None:
         signal.signal(number, signal.default_int_handler)
     kafka, topics = connect(study), Topics(study.name)
     with hold(kafka, topics, "run"), open_runner(beam_options, job=f"earshot-{study.name}", streaming=True) as runner:
-        add_live_loop(runner, study, kafka, prepare_run(as_stored(study), kafka))
+        add_live_loop(runner, study, kafka, prepare_run(study, kafka))
         with noting_outages(RunDirectory(study.out), kafka, topics, "pipeline"):
             runner.run()
 

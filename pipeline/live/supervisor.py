@@ -13,7 +13,6 @@ from pipeline.broker.local import LocalBroker
 from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
 from pipeline.connectors.posts_topic import read_tail
-from pipeline.forgetting.resuming import as_stored
 from pipeline.live.preparation import connect, prepare_run, seeds_of, source_of, starting_state
 from pipeline.live.roles import stop_flag
 from pipeline.live.study import Study
@@ -70,7 +69,6 @@ class _Part:
 
 
 def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
-    study = as_stored(study)
     # These find most mistakes, and take less time than starting a broker.
     starting_state(study)
     seeds_of(study)

@@ -5,14 +5,11 @@ import time
 from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 
-import msgspec
 import pytest
 
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.source import Surroundings
-from pipeline.run_directory.store import RunDirectory
-from pipeline.run_directory.summary import Summary
 from pipeline.settings import Settings
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
@@ -24,9 +21,11 @@ from transforms.readers.records import parse_record
 also_through_up = pytest.mark.soak
 
 
-def source_in(folder, table, k=3, resume_at=None):
+def source_in(folder, table, k=3, resume_at=None, sample_rate=0.0):
     run = str(folder / "run")
-    surroundings = Surroundings(study="flood", k=k, window_seconds=1, run=run, folder=str(folder), resume_at=resume_at)
+    surroundings = Surroundings(
+        study="flood", k=k, window_seconds=1, run=run, folder=str(folder), resume_at=resume_at, sample_rate=sample_rate
+    )
     return closing(open_source(table, surroundings))
 
 
@@ -89,10 +88,6 @@ class Rig(Sealed):
         self.settings = Settings(window="1s", **settings)
         self.records, self.chosen = [], {}
         self.newest, self.count, self.error = None, 0, None
-        summary = Summary(
-            mode="live", name="flood", window_seconds=1, seed=0, settings=msgspec.to_builtins(self.settings)
-        )
-        RunDirectory(str(self.run)).create(summary)
 
     @contextmanager
     def capturing(self, table, *, crash=False):
@@ -101,7 +96,12 @@ class Rig(Sealed):
 
         def capture():
             try:
-                with source_in(self.folder, table, resume_at=window and window * MICROSECONDS) as source:
+                with source_in(
+                    self.folder,
+                    table,
+                    resume_at=window and window * MICROSECONDS,
+                    sample_rate=self.settings.sample_rate,
+                ) as source:
                     Capture(self.settings, source, self, self, window).run(stop)
             except Exception as error:
                 self.error = error
