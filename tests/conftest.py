@@ -1,5 +1,6 @@
 import os
 import shutil
+import uuid
 
 import pytest
 
@@ -24,3 +25,13 @@ def broker(java, tmp_path_factory):
 
     with LocalBroker(tmp_path_factory.mktemp("kafka")) as local:
         yield local.settings
+
+
+@pytest.fixture
+def topics(broker):
+    """The topics of a new study on that broker."""
+    from pipeline.broker.topics import Topics, ensure_topics
+
+    topics = Topics(uuid.uuid4().hex)
+    ensure_topics(broker, topics)
+    return topics

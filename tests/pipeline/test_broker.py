@@ -32,13 +32,6 @@ with hold(KafkaSettings(servers=sys.argv[1]), Topics(sys.argv[2]), "run"):
 
 
 @pytest.fixture
-def topics(broker):
-    topics = Topics(uuid.uuid4().hex)
-    ensure_topics(broker, topics)
-    return topics
-
-
-@pytest.fixture
 def holder(broker, topics):
     command = [sys.executable, "-c", HOLDER, broker.servers, topics.study]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -12,7 +12,7 @@ from pipeline.runners import open_runner
 from pipeline.runners.flink import parallelism_for
 from pipeline.runners.flink_cluster import LocalFlink, ask
 from policy_state.errors import EarshotError
-from tests.deploy.toy import listening
+from tests.deploy import toy
 from tests.pipeline.studies import (
     congress_recording,
     control_sets,
@@ -97,6 +97,20 @@ class TestOnOneCluster:
         assert summary_of(run)["last_window"] > killed_at + 5
         assert_same_choices(broker, study, replay(recording, tmp_path / "replayed", **SETTINGS), 80)
 
+    @pytest.mark.soak
+    def test_the_job_of_a_killed_launcher_is_cancelled_by_the_next(self, cluster, broker, worker_pool, topics):
+        options = ["--runner=flink", f"--flink_master={cluster.master}", *worker_pool]
+        with toy.running(broker, topics, *options) as first:
+            assert first.ask(b"first") == 1
+        (orphan,) = jobs(cluster, "RUNNING")
+        with toy.running(broker, topics, *options, stderr=subprocess.PIPE) as second:
+            wait_for(lambda: jobs(cluster, "RUNNING") not in ([], [orphan]), "the second job")
+            assert orphan in jobs(cluster, "CANCELED")
+            assert second.ask(b"second") == 2
+            second.writer.send(topics.posts, b"fail")
+            assert second.process.communicate(timeout=120)[1].endswith("told to fail.\nTell it something else.\n")
+        assert not jobs(cluster, "RUNNING")
+
 
 def test_batch_replay_on_the_deploy_script_equals_the_local_one(java, tmp_path):
     recording, (kafka_port, flink_port) = congress_recording(tmp_path), jvm.free_ports(2)
@@ -107,7 +121,7 @@ def test_batch_replay_on_the_deploy_script_equals_the_local_one(java, tmp_path):
             options = script.stdout.readline().partition(":  ")[2].split()
             on_flink = replay(recording, tmp_path / "on-flink", *options, **SETTINGS)
             assert [job["state"] for job in ask(options[-1], "/jobs/overview")["jobs"]] == ["FINISHED"]
-            assert listening(script.pid) == {"127.0.0.1"}
+            assert toy.listening(script.pid) == {"127.0.0.1"}
         finally:
             script.send_signal(signal.SIGINT)
     assert script.returncode == 0

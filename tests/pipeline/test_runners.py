@@ -3,26 +3,21 @@ import gc
 import os
 import signal
 import subprocess
+import threading
 import time
-import uuid
 from contextlib import closing
 
 import apache_beam as beam
 import psutil
 import pytest
 
+from pipeline.broker import clients
 from pipeline.broker.clients import producer
+from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.runners import local_kafka, open_runner
 from policy_state.errors import EarshotError
 from tests.deploy import toy
-
-
-@pytest.fixture
-def topics(broker):
-    topics = Topics(uuid.uuid4().hex)
-    ensure_topics(broker, topics)
-    return topics
 
 
 def run_batch(function, elements=(1,), workers=1):
@@ -141,6 +136,38 @@ def test_a_long_stream_keeps_order_and_holds_on_to_nothing(broker, topics, monke
         with pytest.raises(EarshotError) as growth:
             runner.run()
     assert int(str(growth.value)) < 250  # over 500 bundles
+
+
+@pytest.mark.kafka
+def test_a_stream_outlasts_a_broker_restart_but_not_its_loss(java, tmp_path, monkeypatch):
+    monkeypatch.setattr(local_kafka, "_CHECK_BROKER_SECONDS", 0)
+    topics = Topics("study")
+
+    def send(value):
+        with closing(producer(kafka)) as writer:
+            writer.send(topics.posts, value)
+
+    def restart():
+        local.stop()
+        local.start()
+        send(b"stop")
+
+    def stop():
+        monkeypatch.setattr(clients, "OUTAGE_SECONDS", 2)
+        local.stop()
+
+    # Called from the DoFn through a module, because a closure would be pickled.
+    restarting = threading.Thread(target=restart)
+    monkeypatch.setattr(toy, "orders", {b"restart": restarting.start, b"stop": stop}, raising=False)
+    with LocalBroker(tmp_path) as local, open_runner([], job="test", streaming=True) as runner:
+        kafka = local.settings
+        ensure_topics(kafka, topics)
+        send(b"restart")
+        _ = runner.pipeline | runner.read(kafka, topics.posts, None) | beam.Map(lambda record: toy.orders[record[1]]())
+        with pytest.raises(EarshotError, match="is unreachable"):
+            runner.run()
+        assert clients.OUTAGE_SECONDS == 2  # so the record sent after the restart was read
+        restarting.join()
 
 
 @pytest.mark.kafka
