@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 
 from pipeline.broker import clients, jvm, local
 from pipeline.broker.topics import Topics
-from pipeline.forgetting.resuming import as_stored
 from pipeline.live.preparation import seeds_of, source_of, starting_state
 from pipeline.live.study import Study
 from pipeline.preparation import new_loop
@@ -97,7 +96,7 @@ def _run(study: Study) -> _Results:
         nearest = next(folder for folder in [Path(study.out), *Path(study.out).parents] if folder.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise EarshotError(f"{nearest} is not a folder that you may write in. Choose another `out`.")
-    starting_state(as_stored(study))
+    starting_state(study)
     resumed = RunDirectory(study.out).has_summary()
     yield "ok", f"It will {'resume the run' if resumed else 'start a new run'} in {study.out}."
     if study.metrics_port:

@@ -9,7 +9,6 @@ import pytest
 
 from pipeline.demo.network import generate
 from pipeline.forgetting.names import ERASED, Names, recognise
-from pipeline.forgetting.resuming import as_stored
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
 from pipeline.live.study import load_study
@@ -123,7 +122,7 @@ def test_nothing_is_left_and_nothing_comes_back(tmp_path):
     }
     assert [row["account"] for row in rows_of(live.path, "exposure")] == [BOB, BOB]
     assert len(rows_of(live.path, "rejected")) == len(rows_of(live.path, "deletions")) == 2
-    resumed = starting_state(as_stored(load_study(str(live.study))))
+    resumed = starting_state(load_study(str(live.study)))
     assert resumed.choice.accounts == resumed.listener.accounts.ids == [BOB]
     assert resumed.listener.add([ALICE]) == []
     assert "forgotten" in command("why", live.path, ALICE)
