@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import logging
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Sequence
@@ -161,6 +162,11 @@ class FlinkRunner(Runner):
                 flink_cluster.cancel_jobs(self._master, name)
             except EarshotError as error:
                 log.warning("The job %s may still be running. %s", name, error)
+        # Workers in this process complain as their connections close, so let them end while they are silenced.
+        deadline = time.monotonic() + 5
+        for thread in threading.enumerate():
+            if thread.name.startswith(("run_worker", "read_grpc_client_inputs", "read_state")):
+                thread.join(max(0, deadline - time.monotonic()))
 
 
 def parallelism_for(partition_counts: Sequence[int], asked: int | None) -> int:
