@@ -202,7 +202,9 @@ class Seeing(ByRow):
     """As in a real run, each window also shows the contexts of the accounts followed in it."""
 
     def lesson(self, rows, rewards):
-        return rows, rewards, self.crowd.contexts[rows].astype(float) if self.policy.needs_contexts else None
+        contexts = self.crowd.contexts[rows].astype(float)
+        # Rewards of exactly 0 or 1 would let the KL and Bayes indices skip their solvers on the larger table.
+        return rows, contexts[:, 0].copy(), contexts if self.policy.needs_contexts else None
 
     def learn(self, rows, rewards, contexts):
         super().learn(rows, rewards)
