@@ -30,9 +30,9 @@ from pipeline.connectors.control_topic import ControlReader
 from pipeline.connectors.posts_topic import PostsWriter, read_tail
 from pipeline.connectors.source import Event, Finished, Payload, Source, Tick, Watching
 from pipeline.live.preparation import connect
-from pipeline.live.study import load_study
 from pipeline.preparation import new_loop
 from pipeline.run_directory.store import RunDirectory
+from pipeline.study.file import load_study
 from transforms.checkpoints import save_checkpoint
 
 WINDOW = 100_000_000

@@ -9,15 +9,15 @@ from threadpoolctl import ThreadpoolController
 
 
 @cache
-def _libraries(user: type) -> list[Any]:
-    """Looked up anew for each class, because importing it may have loaded another library."""
+def _libraries(module: str) -> list[Any]:
+    """Looked up anew for each module, because importing it may have loaded another library."""
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 @contextmanager
 def one_thread(user: object) -> Iterator[None]:
     """Like `threadpool_limits(1)`, but cheap enough to enter in every window."""
-    before = [(library, library.get_num_threads()) for library in _libraries(user.__class__)]
+    before = [(library, library.get_num_threads()) for library in _libraries(type(user).__module__)]
     for library, _ in before:
         library.set_num_threads(1)
     try:

@@ -1,8 +1,12 @@
 import os
 import shutil
+import signal
 import uuid
 
 import pytest
+
+# A shell starts background jobs with Ctrl-C ignored, children inherit that, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

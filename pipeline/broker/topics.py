@@ -71,6 +71,7 @@ def _specifications(kafka: KafkaSettings, topics: Topics) -> dict[str, dict[str,
 
     retention_ms = -1 if kafka.retention_days is None else round(kafka.retention_days * 24 * _HOUR_MS)
     log: dict[str, int | str] = {"cleanup.policy": "delete", "retention.ms": retention_ms, "retention.bytes": -1}
+    log["segment.ms"] = 24 * _HOUR_MS  # Kafka deletes whole segments, so this bounds how long a post outstays its time
     # Only closed segments are compacted, and the lag lets a reader that keeps up see every message.
     compacted: dict[str, int | str] = {"cleanup.policy": "compact", "min.compaction.lag.ms": _HOUR_MS}
     return {

@@ -7,7 +7,8 @@ import sys
 import typer
 
 from pipeline.cli.flags import with_flags
-from pipeline.cli.terminal import printable, stderr
+from pipeline.cli.terminal import stderr
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 
 # Each command is the function of its own name in one of these modules, in the order that --help lists them.

@@ -9,9 +9,10 @@ from msgspec import Meta
 from rich.table import Column, Table
 
 from pipeline.cli.replay import Recordings
-from pipeline.cli.terminal import printable, progress_bars, stderr, stdout
+from pipeline.cli.terminal import progress_bars, stderr, stdout
 from pipeline.replay.options import Reading
 from pipeline.settings import Settings
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 from transforms import files
 

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from pipeline.cli.replay import progress_bars
-from pipeline.cli.terminal import printable, stdout
+from pipeline.cli.terminal import progress_bars, stdout
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 from transforms import files
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from pipeline.cli.terminal import printable, progress_bars, stdout
+from pipeline.cli.terminal import progress_bars, stdout
+from pipeline.wording import printable
 from transforms.readers.options import ReadOptions
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.terminal import printable, stdout
+from pipeline.cli.terminal import stdout
+from pipeline.wording import printable
 
 StudyFile = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The study file.")]
 
@@ -12,8 +13,8 @@ StudyFile = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The study 
 def up(study: StudyFile, context: typer.Context) -> None:
     """Run a whole live study on this machine until Ctrl-C. Running it again resumes. Other options go to Beam."""
     from pipeline.live import roles, supervisor
-    from pipeline.live.study import load_study
     from pipeline.run_directory.store import RunDirectory
+    from pipeline.study.file import load_study
 
     settings = load_study(study)
     supervisor.up(study, settings, context.args)
@@ -24,7 +25,7 @@ def up(study: StudyFile, context: typer.Context) -> None:
 def capture(study: StudyFile) -> None:
     """Run only the connector: from the platform to the posts topic."""
     from pipeline.live import roles
-    from pipeline.live.study import load_study
+    from pipeline.study.file import load_study
 
     roles.capture(load_study(study))
 
@@ -32,7 +33,7 @@ def capture(study: StudyFile) -> None:
 def run(study: StudyFile, context: typer.Context) -> None:
     """Run only the streaming pipeline, which holds the policy. Other options go to Beam."""
     from pipeline.live import roles
-    from pipeline.live.study import load_study
+    from pipeline.study.file import load_study
 
     roles.run(load_study(study), context.args)
 
@@ -40,6 +41,6 @@ def run(study: StudyFile, context: typer.Context) -> None:
 def archive(study: StudyFile) -> None:
     """Run only the archiver: from the results topic to the run directory."""
     from pipeline.live import roles
-    from pipeline.live.study import load_study
+    from pipeline.study.file import load_study
 
     roles.archive(load_study(study))

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipeline.cli.replay import Recordings
-from pipeline.cli.terminal import printable, stdout
+from pipeline.cli.terminal import stdout
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 from transforms import files
 from transforms.readers.options import ReadOptions

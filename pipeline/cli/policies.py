@@ -12,7 +12,8 @@ from rich.padding import Padding
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from pipeline.cli.terminal import printable, stderr, stdout
+from pipeline.cli.terminal import stderr, stdout
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 from policy_state.registry import policy_names, policy_type
 

@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.terminal import printable, progress_bars, stderr, stdout
+from pipeline.cli.terminal import progress_bars, stderr, stdout
 from pipeline.replay.options import Reading
 from pipeline.settings import Settings
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 
 Recordings = Annotated[

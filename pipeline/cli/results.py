@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from pipeline.cli.terminal import printable, stderr, stdout
-from pipeline.report.wording import counted, duration, moment
+from pipeline.cli.terminal import stderr, stdout
+from pipeline.wording import counted, duration, moment, printable
 from policy_state.errors import EarshotError
 from transforms import files
 
 if TYPE_CHECKING:
-    from pipeline.lookup import Opened
     from pipeline.report.account import Story
     from pipeline.report.status import Status
+    from pipeline.study.lookup import Opened
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the study file that names one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -36,8 +36,8 @@ def status(
     ] = None,
 ) -> None:
     """Say whether a capture is alive and what it yields. Exits with 1 if it is stale or broken."""
-    from pipeline.lookup import open_run
     from pipeline.report.status import status_of
+    from pipeline.study.lookup import open_run
 
     opened = open_run(run)
     found = status_of(opened.run, opened.summary, grace)
@@ -55,8 +55,8 @@ def report(
 ) -> None:
     """Write one self-contained page about a run, during or after it."""
     from pipeline.export.exporting import require_outside
-    from pipeline.lookup import open_run
     from pipeline.report.page import report_page, write_report
+    from pipeline.study.lookup import open_run
 
     directory = open_run(run).run
     if out is None or os.path.abspath(out) == os.path.abspath(directory.file("report.html")):
@@ -73,8 +73,8 @@ def why(
     as_json: AsJson = False,
 ) -> None:
     """Tell how an account was found, when it was watched, what it earned, and why it is in or out."""
-    from pipeline.lookup import open_run
     from pipeline.report.account import story_of
+    from pipeline.study.lookup import open_run
 
     opened = open_run(run)
     story = story_of(opened.run, opened.summary, account_named(opened, account))
@@ -103,7 +103,7 @@ def export(
     """Copy a run's tables for other tools, with a note of provenance and a data dictionary."""
     from pipeline.export import exporting
     from pipeline.export.pseudonyms import read_key
-    from pipeline.lookup import open_run
+    from pipeline.study.lookup import open_run
 
     opened, extension = open_run(run), out.rpartition(".")[2].lower()
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))
@@ -117,7 +117,7 @@ def export(
 
 def account_named(opened: "Opened", text: str) -> str:
     """A deleted account no longer resolves, and an old run's source may be gone. Neither should stop a command."""
-    from pipeline.lookup import plain_name
+    from pipeline.study.lookup import plain_name
 
     name = plain_name(text)
     try:

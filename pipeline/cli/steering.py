@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipeline.cli.results import Run, account_named
-from pipeline.cli.terminal import printable, stdout
-from pipeline.report.wording import counted, duration
+from pipeline.cli.terminal import stdout
+from pipeline.wording import counted, duration, printable
 
 if TYPE_CHECKING:
-    from pipeline.lookup import Opened
+    from pipeline.study.lookup import Opened
     from transforms.steering import Action
 
 _DONE = {"pin": "Pinned", "unpin": "Unpinned", "exclude": "Excluded for good", "seed": "Added as seeds"}
@@ -27,8 +27,8 @@ def steer(
     seeds: Annotated[str | None, typer.Option(metavar="FILE", help="Make a file's accounts candidates.")] = None,
 ) -> None:
     """Pin, unpin, exclude or add accounts while a study runs. With no option, list those pinned."""
-    from pipeline import steering
-    from pipeline.lookup import open_run
+    from pipeline.study import steering
+    from pipeline.study.lookup import open_run
     from transforms.readers.lists import read_accounts
 
     opened = open_run(run)
@@ -56,7 +56,7 @@ def forget(
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
     from pipeline.forgetting.forget import forget as erase
-    from pipeline.lookup import open_run, plain_name
+    from pipeline.study.lookup import open_run, plain_name
 
     opened = open_run(run)
     names = set()

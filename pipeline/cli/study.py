@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.live import StudyFile
-from pipeline.cli.terminal import printable, stdout
-from pipeline.report.wording import counted
+from pipeline.cli.terminal import stdout
 from pipeline.settings import seconds_in
-from pipeline.starter import starter
+from pipeline.study.starter import starter
+from pipeline.wording import counted, printable
 from policy_state.errors import EarshotError
 from policy_state.listener import MAX_K
 from transforms import files
@@ -55,8 +55,8 @@ def init(
 
 def check(study: StudyFile) -> None:
     """Try a study's topic, model, source, credentials, seeds and broker, and name each mend. Captures nothing."""
-    from pipeline.checks import check_study
-    from pipeline.live.study import load_study
+    from pipeline.study.checks import check_study
+    from pipeline.study.file import load_study
 
     problems = []
     for finding in check_study(load_study(study)):

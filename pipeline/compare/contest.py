@@ -17,6 +17,7 @@ from pipeline.preparation import new_loop, new_summary, read_seeds, rules_for
 from pipeline.replay import scratch
 from pipeline.replay.launch import ShowProgress, featurised
 from pipeline.replay.options import Reading
+from pipeline.replay.seeds import spelled_as_recorded
 from pipeline.replay.writing import describe_input
 from pipeline.settings import Settings
 from policy_state.errors import EarshotError
@@ -48,7 +49,7 @@ def compare(
     plays = [(label, replace(own, **changes)) for label, own in able.items() for changes in variations]
 
     with featurised(paths, settings, reading, terms=terms, show=show) as (job, layout):
-        arena = Arena(job, layout, seeds)
+        arena = Arena(job, layout, spelled_as_recorded(job, seeds)[0])
         hindsight = arena.hindsight(settings, ks)
         if not hindsight.earnings:
             raise EarshotError(

@@ -12,12 +12,12 @@ import pyarrow as pa
 from msgspec import Meta
 
 from pipeline.connectors.source import Event, Finished, Payload, Source, SourceSettings, Surroundings, Tick, Watching
-from pipeline.live.study import beside
 from pipeline.replay import scratch
 from pipeline.replay.job import Job, plan_job
 from pipeline.replay.options import Reading
 from pipeline.replay.seeds import spelled_as_recorded
 from pipeline.replay.shards import Layout, load_shard, put_in_order
+from pipeline.study.file import beside
 from transforms import files
 from transforms.featurise import in_time_order
 from transforms.posts import MICROSECONDS, POSTS

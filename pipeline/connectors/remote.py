@@ -38,7 +38,3 @@ def require_found(platform: str, missing: Sequence[str]) -> None:
         more = f" and {len(missing) - _NAMES_SHOWN:,} more" if len(missing) > _NAMES_SHOWN else ""
         names = ", ".join(map(quoted, missing[:_NAMES_SHOWN]))
         raise EarshotError(f"{platform} has no account named {names}{more}. Correct or remove each, or give its id.")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

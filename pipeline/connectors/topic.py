@@ -17,7 +17,7 @@ from pipeline.connectors.partitions import Bookmarks, Fetched, Partition, Place
 from pipeline.connectors.sieve import Sieve, accounts_of
 from pipeline.connectors.source import Event, Payload, Source, SourceSettings, Surroundings
 from pipeline.connectors.timeline import Timeline, present, span
-from pipeline.live.study import beside
+from pipeline.study.file import beside
 from transforms.posts import MICROSECONDS, Deletion, Loss, Post
 from transforms.readers.records import Unusable, parse_record
 

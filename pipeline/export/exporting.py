@@ -13,11 +13,11 @@ import pyarrow as pa
 from pipeline.export import formats, graph
 from pipeline.export.note import Written, note_for
 from pipeline.export.pseudonyms import Pseudonyms
-from pipeline.report.wording import counted
 from pipeline.run_directory.deletions import deleted_by, pending_deletions
 from pipeline.run_directory.scanning import batches
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Summary
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms import files
 from transforms.tables import TABLES

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pipeline.cli.terminal import printable
+from pipeline.wording import printable
 
 # What a spreadsheet would run as a formula, or turn into a number or a date. It keeps a short whole number as it is.
 _FORMULA = r"^[\s\p{Z}]*[=+\-@'＝＋－＠]|^[\t\r\n]"  # noqa: RUF001

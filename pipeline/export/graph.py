@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.cli.terminal import printable
 from pipeline.run_directory.scanning import add_groups
+from pipeline.wording import printable
 
 POST_COLUMNS = ["author", "target", "kind", "on_topic"]
 EXPOSURE_COLUMNS = ["account", "reward"]

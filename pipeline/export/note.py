@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pipeline.cli.terminal import printable
 from pipeline.export.pseudonyms import Pseudonyms
 from pipeline.report.facts import facts_of
 from pipeline.report.gaps import interruptions, seconds_lost
-from pipeline.report.wording import counted, duration, moment, window_start
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Summary
+from pipeline.wording import counted, duration, moment, printable, window_start
 from transforms.steering import read_orders
 
 _BIAS = """\

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from pipeline.broker.settings import KafkaSettings
 from pipeline.connectors.control_topic import ControlReader
 from pipeline.forgetting.state import erased, forgotten_in
-from pipeline.live.study import Study
 from pipeline.run_directory.store import RunDirectory
+from pipeline.study.file import Study
 from policy_state.sampling import hash_texts
 from transforms.live.wire import Control
 

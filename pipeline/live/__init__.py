@@ -1,1 +1,1 @@
-"""A live study: its file, its streaming pipeline, its archiver, and running them together."""
+"""A live study at work: its streaming pipeline, its archiver, and running them together."""

@@ -2,8 +2,8 @@
 
 from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
-from pipeline.live.study import Study
 from pipeline.runners import Runner
+from pipeline.study.file import Study
 from transforms.beam.live import CloseWindows
 from transforms.beam.policy import CONTROL, RESULTS
 from transforms.loop import Loop

@@ -12,10 +12,10 @@ from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.source import Source, Surroundings
 from pipeline.forgetting.resuming import as_stored
-from pipeline.live.study import Study
 from pipeline.preparation import new_loop, new_summary, read_seeds
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Progress
+from pipeline.study.file import Study
 from policy_state.errors import EarshotError
 from policy_state.listener import Listener
 from policy_state.registry import read_parameters

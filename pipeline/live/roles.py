@@ -17,10 +17,10 @@ from pipeline.live.archiver import Archiver
 from pipeline.live.metrics import serve_metrics
 from pipeline.live.outages import noting_outages
 from pipeline.live.preparation import connect, prepare_run, source_of
-from pipeline.live.study import Study
 from pipeline.report.page import Refresher
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Summary
+from pipeline.study.file import Study
 from policy_state.errors import EarshotError
 from transforms.posts import MICROSECONDS
 

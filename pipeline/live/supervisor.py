@@ -15,9 +15,9 @@ from pipeline.broker.topics import Topics
 from pipeline.connectors.posts_topic import read_tail
 from pipeline.live.preparation import connect, prepare_run, seeds_of, source_of, starting_state
 from pipeline.live.roles import stop_flag
-from pipeline.live.study import Study
 from pipeline.report.page import write_report
 from pipeline.run_directory.store import RunDirectory
+from pipeline.study.file import Study
 from policy_state.errors import EarshotError
 
 _log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.report.wording import counted, moment, window_start
 from pipeline.run_directory.scanning import batches, committed_parts, part_holding
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Summary
+from pipeline.wording import counted, moment, window_start
 from policy_state.estimates.divergences import bernoulli_upper
 from policy_state.sampling import hash_texts
 from transforms.checkpoints import load_checkpoint

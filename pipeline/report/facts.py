@@ -1,7 +1,7 @@
 """What a run was, in the words that the report and an export's note both use."""
 
-from pipeline.report.wording import duration, moment
 from pipeline.run_directory.summary import Summary
+from pipeline.wording import duration, moment
 
 _TOPIC_SETTINGS = ("keywords", "keywords_file", "model", "topic", "scorer", "describe", "examples", "threshold")
 _PATHS = ("keywords_file", "model", "scorer", "examples")

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock
 
-from pipeline.cli.terminal import printable
+from pipeline import wording
 from pipeline.pages import render
-from pipeline.report import charts, wording
+from pipeline.report import charts
 from pipeline.report.facts import facts_of
 from pipeline.report.following import following_of
 from pipeline.report.gaps import interruptions, seconds_lost
@@ -25,6 +25,7 @@ from pipeline.run_directory.deletions import deleted_by, pending_deletions
 from pipeline.run_directory.scanning import batches, committed_parts, part_holding
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Summary
+from pipeline.wording import printable
 from transforms import files
 from transforms.steering import read_orders
 

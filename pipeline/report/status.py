@@ -6,10 +6,10 @@ from typing import Literal
 import msgspec
 
 from pipeline.report.gaps import Interruption, interruptions, seconds_lost
-from pipeline.report.wording import counted, duration, moment, window_start
 from pipeline.run_directory.scanning import committed_parts
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Counts, Summary
+from pipeline.wording import counted, duration, moment, window_start
 from transforms import files
 
 State = Literal["starting", "capturing", "quiet", "broken", "stale", "stopped", "finished", "unfinished"]

@@ -7,7 +7,7 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 
-from pipeline.report.wording import duration, window_start
+from pipeline.wording import duration, window_start
 from policy_state.arrays import Floats, Ints
 from transforms.posts import MICROSECONDS
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 import yaml
@@ -20,9 +21,10 @@ DEPLOY = ROOT / "deploy"
 
 
 def check_with(tool, *arguments, **options):
-    if shutil.which(tool) is None:
+    program = shutil.which(tool, path=os.path.dirname(sys.executable)) or shutil.which(tool)
+    if program is None:
         pytest.skip(f"{tool} is not on the PATH")
-    done = subprocess.run([tool, *arguments], capture_output=True, text=True, **options)
+    done = subprocess.run([program, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 from pipeline.cli import build_app
 from pipeline.live.archiver import Archiver
-from pipeline.live.study import load_study
 from pipeline.preparation import new_loop, new_summary
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Progress
+from pipeline.study.file import load_study
 from policy_state.window import Steering
 from tests.pipeline.studies import write_study
 from transforms.checkpoints import save_checkpoint

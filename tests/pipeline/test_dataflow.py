@@ -45,7 +45,7 @@ sys.addaudithook(refuse_all_but_loopback)
 
 from google.protobuf.json_format import MessageToDict
 from pipeline.live.graph import add_live_loop
-from pipeline.live.study import load_study
+from pipeline.study.file import load_study
 from pipeline.preparation import new_loop
 from pipeline.runners import open_runner
 

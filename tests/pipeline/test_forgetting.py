@@ -11,7 +11,7 @@ from pipeline.demo.network import generate
 from pipeline.forgetting.names import ERASED, Names, recognise
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
-from pipeline.live.study import load_study
+from pipeline.study.file import load_study
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts
 from tests.pipeline.runs import Live, at, command, files_holding, post, watch

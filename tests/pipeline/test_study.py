@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from pipeline.checks import check_study
 from pipeline.cli import COMMANDS
-from pipeline.live.study import Study, load_study
 from pipeline.replay.options import Reading
+from pipeline.study.checks import check_study
+from pipeline.study.file import Study, load_study
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import FIRST, Live, command
 from tests.pipeline.studies import write_study

@@ -14,10 +14,10 @@ from pipeline.connectors.bluesky.selection import Selection
 from pipeline.connectors.bluesky.session import Session
 from pipeline.connectors.bluesky.settings import Settings
 from pipeline.connectors.bluesky.stream import Progress, Stream
-from pipeline.connectors.remote import counted
 from pipeline.connectors.sieve import Sieve
 from pipeline.connectors.source import Event, Source, Surroundings
 from pipeline.connectors.timeline import Timeline, present, span
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms import files
 

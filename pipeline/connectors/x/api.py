@@ -15,7 +15,7 @@ import msgspec
 
 from pipeline.connectors.remote import batches, require_found
 from pipeline.connectors.x.settings import Settings
-from pipeline.live.study import beside
+from pipeline.study.file import beside
 from policy_state.errors import EarshotError
 
 T = TypeVar("T")

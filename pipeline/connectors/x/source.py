@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pipeline.connectors.remote import counted
 from pipeline.connectors.sieve import accounts_of
 from pipeline.connectors.source import Event, Payload, Source, Surroundings
 from pipeline.connectors.timeline import Timeline, present, span
@@ -17,6 +16,7 @@ from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import Rules, pack
 from pipeline.connectors.x.settings import Settings
 from pipeline.connectors.x.workers import Coverage, Down, Heard, RuleKeeper, StreamReader
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms.posts import Post
 from transforms.readers.records import Unusable, parse_record

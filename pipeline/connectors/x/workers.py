@@ -12,12 +12,12 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
-from pipeline.connectors.remote import counted
 from pipeline.connectors.timeline import present
 from pipeline.connectors.x.api import Api, BackOff, Passing, Problem, is_id
 from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import Rules
 from pipeline.connectors.x.settings import Settings
+from pipeline.wording import counted
 from transforms.readers.json_text import decoded
 from transforms.readers.problems import MAX_RECORD_BYTES, Unusable
 

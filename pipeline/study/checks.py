@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 from pipeline.broker import clients, jvm, local
 from pipeline.broker.topics import Topics
 from pipeline.live.preparation import seeds_of, source_of, starting_state
-from pipeline.live.study import Study
 from pipeline.preparation import new_loop
-from pipeline.report.wording import counted
 from pipeline.run_directory.store import RunDirectory
+from pipeline.study.file import Study
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from transforms import files

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import msgspec
 import pyarrow.compute as pc
 
-from pipeline.live.study import Study, load_study
 from pipeline.run_directory.store import RunDirectory
 from pipeline.run_directory.summary import Summary
+from pipeline.study.file import Study, load_study
 from policy_state.errors import EarshotError
 from transforms import files
 from transforms.readers.identifiers import handle

@@ -1,8 +1,11 @@
-"""Times, lengths of time and counts, as every page and message words them."""
+"""Times, counts and users' text, as every page and message shows them."""
 
+import re
 from datetime import UTC, datetime
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+# Control characters, the marks that reorder a line, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def window_start(window: int, window_seconds: int) -> datetime:
@@ -26,3 +29,8 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str, *, keep_lines: bool = False) -> str:
+    """Spell out the characters that a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda match: match[0] if keep_lines and match[0] == "\n" else ascii(match[0])[1:-1], text)

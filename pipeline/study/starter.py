@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from pipeline.cli.terminal import printable
+from pipeline.wording import printable
 
 _COMMON = """\
 # An Earshot study. Try it with `earshot check {path}`, then start it with `earshot up {path}`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from pipeline.lookup import Opened
+from pipeline.study.lookup import Opened
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts
 from transforms.steering import Action, give_order, read_orders, steering_for

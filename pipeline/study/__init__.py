@@ -1,0 +1,1 @@
+"""A study as its researcher handles it: the file, checking it, and steering."""
