@@ -14,6 +14,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from pipeline.allocation import tune_allocation
 from pipeline.settings import Settings
 
 
@@ -130,4 +131,5 @@ def obvious(stream: str, model: str, out: str) -> None:
 
 
 if __name__ == "__main__":
+    tune_allocation()
     {"obvious": obvious, "beam-free": beam_free}[sys.argv[1]](*sys.argv[2:])

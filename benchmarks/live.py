@@ -23,6 +23,7 @@ import psutil
 from measuring import memory_gb
 from stream import read_texts
 
+from pipeline.allocation import tune_allocation
 from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import Topics
 from pipeline.connectors.capture import Capture
@@ -109,6 +110,7 @@ def main() -> None:
     parser.add_argument("--settle", action="store_true")
     parser.add_argument("--texts", nargs="*", default=[])
     options = parser.parse_args()
+    tune_allocation()
     options.folder.mkdir()
     path = options.folder / "benchmark.toml"
     path.write_text(STUDY.format(k=options.k))

@@ -3,7 +3,7 @@
     python benchmarks/replay.py MODEL FOLDER [--posts 1500000] [--format jsonl] [--texts A.parquet B.parquet]
 
 MODEL comes from `earshot train --labelled 20newsgroups --corpus ...`. Streams are kept in FOLDER for the next run.
-The baselines and one core are timed at --posts, and two cores also at ten times as many.
+All is timed at --posts and at ten times as many, except the obvious pipeline, which gets a sample.
 """
 
 import argparse
@@ -32,7 +32,6 @@ def main() -> None:
     parser.add_argument("--posts", type=int, default=1_500_000)
     parser.add_argument("--format", choices=["jsonl", "parquet"], default="jsonl")
     parser.add_argument("--texts", nargs="*", default=[])
-    parser.add_argument("--one-core-at-ten-times", action="store_true", help="Also time the long stream on one core.")
     options = parser.parse_args()
     folder, posts = options.folder, options.posts
     folder.mkdir(exist_ok=True)
@@ -62,20 +61,23 @@ def main() -> None:
         analyser.analyse(block.posts["text"])[0].sum() for block in read_blocks([str(sample)], ReadOptions())
     )
     print(f"On topic in the sample: {obvious['on_topic']} post by post, {on_topic} batched.")
+    print(f"The obvious pipeline took {obvious['seconds']:.1f} s after start-up.")
 
-    beam_free = timed("beam-free", posts, [*BASELINES, "beam-free", stream(posts), options.model], 1)
-    one, two = replay(posts, 1), replay(posts, 2)
-    exposures = [pq.read_table(folder / name / "exposure") for name in ("beam-free", "replay-1", "replay-2")]
-    print("The three runs chose and earned the same:", exposures[0] == exposures[1] == exposures[2])
-    print(
-        f"Per post on one core, against the obvious pipeline: {obvious['seconds'] / SAMPLE / (one.wall / posts):.0f}x"
-    )
-    print(f"CPU against no Beam: {one.cpu / beam_free.cpu:.2f}x on one core, {two.cpu / beam_free.cpu:.2f}x on two")
-    print(f"Two cores against one: {one.wall / two.wall:.2f}x", flush=True)
-    long = replay(10 * posts, 2)
-    print(f"Ten times the posts: {long.wall / two.wall:.1f}x the time", flush=True)
-    if options.one_core_at_ten_times:
-        print(f"Two cores against one, at ten times the posts: {replay(10 * posts, 1).wall / long.wall:.2f}x")
+    def compare(count: int) -> Cost:
+        two, one = replay(count, 2), replay(count, 1)
+        beam_free = timed("beam-free", count, [*BASELINES, "beam-free", stream(count), options.model], 1)
+        exposures = [pq.read_table(folder / name / "exposure") for name in ("beam-free", "replay-1", "replay-2")]
+        print("  the three chose and earned the same:", exposures[0] == exposures[1] == exposures[2])
+        per_post = obvious["seconds"] / SAMPLE
+        print(f"  speed against the obvious pipeline: {per_post * count / one.wall:.0f}x on one core")
+        print(
+            f"  CPU against no Beam: {one.cpu / beam_free.cpu:.2f}x on one core, {two.cpu / beam_free.cpu:.2f}x on two"
+        )
+        print(f"  speed on two cores against one: {one.wall / two.wall:.2f}x", flush=True)
+        return two
+
+    short, long = compare(posts), compare(10 * posts)
+    print(f"Ten times the posts take {long.wall / short.wall:.1f}x the time, on two cores.")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 import pyarrow as pa
@@ -58,7 +59,7 @@ class Loss(NamedTuple):
 
 
 def post_table(posts: Sequence[Post]) -> pa.Table:
-    return pa.table(list(zip(*posts, strict=True)), schema=POSTS) if posts else POSTS.empty_table()
+    return pa.table([list(map(itemgetter(index), posts)) for index in range(len(POSTS))], schema=POSTS)
 
 
 @dataclass

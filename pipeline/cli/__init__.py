@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from pipeline.allocation import tune_allocation
 from pipeline.cli.flags import with_flags
 from pipeline.cli.terminal import stderr
 from pipeline.wording import printable
@@ -46,6 +47,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    tune_allocation()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
     for package in ("pipeline", "transforms"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -21,6 +21,7 @@ from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcWo
 from apache_beam.runners.worker import sdk_worker_main
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
+from pipeline.allocation import tune_allocation
 from pipeline.broker.jvm import LOOPBACK
 from pipeline.runners import failures
 from policy_state.errors import EarshotError
@@ -41,6 +42,7 @@ def supervised() -> Iterator[None]:
 
 
 def serve() -> None:
+    tune_allocation()
     with failures.intercepted():
         sdk_worker_main.main([])
 

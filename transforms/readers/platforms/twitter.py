@@ -1,5 +1,6 @@
 """Twitter API v1.1: tweets, and the notices that its streams carried among them."""
 
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from transforms.posts import Deletion, Loss, Post
 from transforms.readers.identifiers import identifier
 from transforms.readers.platforms.common import Id, Item, required_id
-from transforms.readers.problems import quoted
+from transforms.readers.problems import Unusable, quoted
 from transforms.readers.times import parse_time
 
 NOTICES = frozenset(
@@ -36,7 +37,7 @@ class _Status(msgspec.Struct, gc=False):
         return (self.extended_tweet and self.extended_tweet.full_text) or self.full_text or self.text or ""
 
     def author(self) -> str | None:
-        return identifier(self.user.id_str or self.user.id) if self.user else None
+        return _id(self.user.id_str or self.user.id) if self.user else None
 
 
 class _Tweet(_Status, gc=False):
@@ -68,18 +69,27 @@ class _Notice(msgspec.Struct):
 
 
 _decode_tweet = msgspec.json.Decoder(_Tweet).decode
+_time = lru_cache(maxsize=4096)(parse_time)  # a stream has many tweets in each second
+
+
+def _id(value: object) -> str | None:
+    """Nearly every id is plain digits, which need none of `identifier`'s care."""
+    return value if type(value) is str and value.isdecimal() else identifier(value)
 
 
 def read_tweet(raw: bytes) -> list[Item]:
     tweet = _decode_tweet(raw)
-    post_id, author = required_id(tweet.id_str or tweet.id, "id"), required_id(tweet.author(), "author")
+    post_id, author = _id(tweet.id_str or tweet.id), tweet.author()
+    if post_id is None or author is None:
+        raise Unusable(f"it has no {'id' if post_id is None else 'author'}")
     # Only streams give timestamp_ms; created_at makes a tweet the same wherever it came from.
-    time = parse_time(tweet.created_at or tweet.timestamp_ms)
+    time = _time(tweet.created_at or tweet.timestamp_ms)
     if original := tweet.retweeted_status:
         text = original.fullest_text() or tweet.fullest_text()
-        original_id = identifier(original.id_str or original.id)
+        original_id = _id(original.id_str or original.id)
         return [Post(post_id, author, text, time, "repost", original.author(), original_id)]
-    target = identifier(tweet.in_reply_to_user_id_str or tweet.in_reply_to_user_id)
+    answered = tweet.in_reply_to_user_id_str or tweet.in_reply_to_user_id
+    target = None if answered is None else _id(answered)
     return [Post(post_id, author, tweet.fullest_text(), time, "reply" if target else "post", target)]
 
 

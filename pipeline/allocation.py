@@ -1,0 +1,17 @@
+"""Settings of memory management for Earshot's own processes. A program that imports Earshot keeps its own."""
+
+import ctypes
+import gc
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_allocation() -> None:
+    # A block is tens of thousands of tuples with no cycles, and each collection would walk all of Beam's modules too.
+    gc.set_threshold(200_000)
+    if platform.libc_ver()[0] == "glibc":
+        # By default every window's temporary arrays go back to the system, and are faulted in again for the next.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
