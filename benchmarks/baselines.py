@@ -23,11 +23,12 @@ def settings_for(model: str) -> Settings:
 
 
 def beam_free(stream: str, model: str, out: str) -> None:
+    from pipeline.replay.featurising import Featuriser
     from pipeline.replay.job import plan_job
     from pipeline.replay.options import Reading
     from pipeline.replay.scratch import scratch_folder
-    from pipeline.replay.shards import featurise_shard, put_in_order
-    from pipeline.replay.writing import describe_input, write_run
+    from pipeline.replay.shards import put_in_order
+    from pipeline.replay.writing import write_run
     from pipeline.report.page import write_report
     from pipeline.run_directory.store import RunDirectory
 
@@ -35,9 +36,8 @@ def beam_free(stream: str, model: str, out: str) -> None:
     with scratch_folder() as scratch:
         job = plan_job([stream], Reading(), settings.window_seconds, scratch)
         layout = put_in_order(job)
-        for shard in layout.shards:
-            featurise_shard(job, shard, settings, terms=True)
-        write_run(job, layout, settings, [], [describe_input(job.pieces[0])], RunDirectory(out))
+        shards = Featuriser(job=job, topic=settings, terms=True).in_order(layout)
+        write_run(layout, shards, job=job, settings=settings, seeds=[], run=RunDirectory(out))
     write_report(RunDirectory(out))
 
 

@@ -15,10 +15,10 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from pipeline.preparation import new_loop
+from pipeline.replay.featurising import read_messages
 from pipeline.replay.launch import featurised
 from pipeline.replay.options import Reading
 from pipeline.replay.playing import play
-from pipeline.replay.writing import read_messages
 from pipeline.report.missed import LEVEL, RandomSlots
 from pipeline.settings import Settings
 from policy_state.window import Steering

@@ -1,9 +1,10 @@
 """Time a full replay (parse, clean, SVM, LDA, hidden-linucb, run directory) against its baselines, in one run.
 
-    python benchmarks/replay.py MODEL FOLDER [--posts 1500000] [--format jsonl] [--texts A.parquet B.parquet]
+    python benchmarks/replay.py MODEL FOLDER [--posts 1500000] [--format jsonl] [--rounds 3] [--texts A.parquet ...]
 
 MODEL comes from `earshot train --labelled 20newsgroups --corpus ...`. Streams are kept in FOLDER for the next run.
-All is timed at --posts and at ten times as many, except the obvious pipeline, which gets a sample.
+All is timed at --posts and at ten times as many, except the obvious pipeline, which gets a sample. The contenders
+take turns and each one's best round counts, because other work on a shared machine only ever slows a round down.
 """
 
 import argparse
@@ -31,6 +32,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--posts", type=int, default=1_500_000)
     parser.add_argument("--format", choices=["jsonl", "parquet"], default="jsonl")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--texts", nargs="*", default=[])
     options = parser.parse_args()
     folder, posts = options.folder, options.posts
@@ -54,26 +56,28 @@ def main() -> None:
         return timed(f"replay-{cores}", count, command, cores)
 
     sample = stream(SAMPLE, "jsonl")
-    timed("obvious", SAMPLE, [*BASELINES, "obvious", sample, options.model], 1)
-    obvious = json.loads((folder / "obvious").read_text())
     analyser = load_analyser(TopicSpec(model=options.model, topic="politics"))
-    on_topic = sum(
-        analyser.analyse(block.posts["text"])[0].sum() for block in read_blocks([str(sample)], ReadOptions())
-    )
-    print(f"On topic in the sample: {obvious['on_topic']} post by post, {on_topic} batched.")
-    print(f"The obvious pipeline took {obvious['seconds']:.1f} s after start-up.")
+    blocks = read_blocks([str(sample)], ReadOptions())
+    on_topic = sum(analyser.analyse(block.posts["text"])[0].sum() for block in blocks)
+
+    def obvious() -> Cost:
+        cost = timed("obvious", SAMPLE, [*BASELINES, "obvious", sample, options.model], 1)
+        result = json.loads((folder / "obvious").read_text())
+        print(f"  {result['seconds']:.1f} s after start-up; on topic: {result['on_topic']}, and batched: {on_topic}")
+        return cost._replace(wall=result["seconds"])
+
+    def beam_free(count: int) -> Cost:
+        return timed("beam-free", count, [*BASELINES, "beam-free", stream(count), options.model], 1)
 
     def compare(count: int) -> Cost:
-        two, one = replay(count, 2), replay(count, 1)
-        beam_free = timed("beam-free", count, [*BASELINES, "beam-free", stream(count), options.model], 1)
+        rounds = [(obvious(), replay(count, 2), replay(count, 1), beam_free(count)) for _ in range(options.rounds)]
+        naive, two, one, plain = (min(costs) for costs in zip(*rounds, strict=True))
         exposures = [pq.read_table(folder / name / "exposure") for name in ("beam-free", "replay-1", "replay-2")]
-        print("  the three chose and earned the same:", exposures[0] == exposures[1] == exposures[2])
-        per_post = obvious["seconds"] / SAMPLE
-        print(f"  speed against the obvious pipeline: {per_post * count / one.wall:.0f}x on one core")
-        print(
-            f"  CPU against no Beam: {one.cpu / beam_free.cpu:.2f}x on one core, {two.cpu / beam_free.cpu:.2f}x on two"
-        )
-        print(f"  speed on two cores against one: {one.wall / two.wall:.2f}x", flush=True)
+        print("The three chose and earned the same:", exposures[0] == exposures[1] == exposures[2])
+        at_length = naive.wall / SAMPLE * count
+        print(f"Against the obvious: {at_length / one.wall:.0f}x on one core, {at_length / two.wall:.0f}x on two")
+        print(f"CPU against no Beam: {one.cpu / plain.cpu:.2f}x on one core, {two.cpu / plain.cpu:.2f}x on two")
+        print(f"Speed on two cores against one: {one.wall / two.wall:.2f}x", flush=True)
         return two
 
     short, long = compare(posts), compare(10 * posts)

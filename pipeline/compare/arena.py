@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from pipeline.compare.results import Run
 from pipeline.preparation import new_loop
 from pipeline.replay import scratch
+from pipeline.replay.featurising import featurised_path, read_messages
 from pipeline.replay.job import Job
 from pipeline.replay.playing import play
-from pipeline.replay.shards import Layout, Shard, featurised_path
-from pipeline.replay.writing import read_messages
+from pipeline.replay.shards import Layout, Shard
 from pipeline.settings import Settings
 from policy_state.arrays import Floats, Ints
 from policy_state.window import Steering

@@ -18,7 +18,7 @@ from pipeline.replay import scratch
 from pipeline.replay.launch import ShowProgress, featurised
 from pipeline.replay.options import Reading
 from pipeline.replay.seeds import spelled_as_recorded
-from pipeline.replay.writing import describe_input
+from pipeline.replay.writing import describe_inputs
 from pipeline.settings import Settings
 from policy_state.errors import EarshotError
 from policy_state.listener import MAX_K
@@ -62,7 +62,7 @@ def compare(
         for done, ((label, own), outcome) in enumerate(zip(plays, outcomes, strict=True), 1):
             _record(entries[label], outcome, is_main=own.k == settings.k)
             show({"reading": 1, "classifying": 1, "playing": done / len(plays)})
-        inputs = [describe_input(piece) for piece in {piece.path: piece for piece in job.pieces}.values()]
+        inputs = describe_inputs(job)
         rejected = sum(len(scratch.read_table(job.path("rejected", n))) for n in files.names(job.path("rejected")))
 
     for label, runs in ((CEILING, hindsight.ceilings), (BEST_FIXED, fixed)):

@@ -6,15 +6,16 @@ import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-
-import apache_beam as beam
+from functools import partial
 
 from pipeline.preparation import new_loop, read_seeds
-from pipeline.replay.graph import add_featurising, add_playing
+from pipeline.replay.featurising import Featuriser
+from pipeline.replay.graph import add_replay
 from pipeline.replay.job import Job, plan_job
 from pipeline.replay.options import Reading
 from pipeline.replay.scratch import scratch_folder
-from pipeline.replay.shards import Layout
+from pipeline.replay.shards import Layout, Shard
+from pipeline.replay.writing import write_run
 from pipeline.report.page import write_report
 from pipeline.run_directory.store import RunDirectory
 from pipeline.runners import Runner, open_runner
@@ -45,7 +46,8 @@ def replay(
         # An earlier run is removed only once the new one's input has been found and recognised.
         _refuse_input_inside(run, job)
         run.make_room(overwrite=overwrite)
-        add_playing(add_featurising(runner.pipeline, job, settings, terms=terms), job, settings, seeds, run)
+        play = partial(write_run, job=job, settings=settings, seeds=seeds, run=run)
+        add_replay(runner.pipeline, Featuriser(job=job, topic=settings, terms=terms), play)
         _run(runner, job, show)
     if not (run.has_summary() and run.summary().finished):
         raise EarshotError(f"The replay was stopped before its end, so {run.path} is incomplete.")
@@ -58,12 +60,15 @@ def featurised(
 ) -> Iterator[tuple[Job, Layout]]:
     """Featurise once on this machine, for callers that then play the shards many times."""
     with _prepared(paths, settings, reading, ()) as (job, runner):
-        layout = add_featurising(runner.pipeline, job, settings, terms=terms)
-        _ = layout | "Hand over" >> beam.Map(lambda whole: files.write(job.path("layout"), pickle.dumps(whole)))
+        add_replay(runner.pipeline, Featuriser(job=job, topic=settings, terms=terms), partial(_hand_over, job))
         _run(runner, job, show)
         if not files.exists(job.path("layout")):
             raise EarshotError("Reading was stopped before its end.")
         yield job, pickle.loads(files.read(job.path("layout")))
+
+
+def _hand_over(job: Job, layout: Layout, shards: Iterator[Shard]) -> None:
+    files.write(job.path("layout"), pickle.dumps(dataclasses.replace(layout, shards=list(shards))))
 
 
 @contextmanager

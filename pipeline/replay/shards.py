@@ -14,11 +14,8 @@ from pipeline.replay import corrections, scratch
 from pipeline.replay.job import Job
 from pipeline.replay.spill import Receipt, spill_piece
 from policy_state.errors import EarshotError
-from transforms.analysis import load_analyser
-from transforms.featurise import analysed, distinct
 from transforms.posts import Block
 from transforms.readers.pieces import require_posts
-from transforms.topics.spec import TopicSpec
 
 MAX_WINDOWS = 1_000_000
 
@@ -86,16 +83,6 @@ def load_shard(job: Job, shard: Shard) -> pa.Table:
     inside = (pc.field("window") >= shard.start) & (pc.field("window") < shard.stop)
     parts = [scratch.read_table(job.path("blocks", name), batches) for name, batches in shard.batches.items()]
     return corrections.corrected(job, pa.concat_tables(parts).filter(inside), shard.start, shard.stop)
-
-
-def featurise_shard(job: Job, shard: Shard, topic: TopicSpec, *, terms: bool, share: float = 0.0) -> None:
-    posts = analysed(distinct(load_shard(job, shard)), load_analyser(topic), terms=terms)
-    scratch.write_table(featurised_path(job, shard), posts)
-    job.mark("classifying", share)
-
-
-def featurised_path(job: Job, shard: Shard) -> str:
-    return job.path("featurised", str(shard.start))
 
 
 def _require_posts_in_each_file(job: Job, receipts: list[Receipt]) -> None:

@@ -1,7 +1,7 @@
 """Play the featurised shards and write the run directory."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from pipeline.preparation import new_loop, new_summary
 from pipeline.replay import scratch
+from pipeline.replay.featurising import read_messages
 from pipeline.replay.job import Job
 from pipeline.replay.playing import Played, play
 from pipeline.replay.seeds import spelled_as_recorded
-from pipeline.replay.shards import Layout, Shard, featurised_path
+from pipeline.replay.shards import Layout, Shard
 from pipeline.run_directory.deletions import apply_deletions
 from pipeline.run_directory.store import RunDirectory, add_up, window_part
 from pipeline.run_directory.summary import Input, Summary
@@ -26,29 +27,27 @@ from transforms.ledger import Ledger, captured_posts
 from transforms.loop import Found
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
-from transforms.readers.pieces import Piece
 from transforms.tables import table_of
 
 _EXPOSURE_ROWS_PER_PART = 500_000
 
 
-def describe_input(piece: Piece) -> Input:
-    digest = hashlib.sha256()
-    with files.open_bytes(piece.path) as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return Input(name=piece.name, format=piece.format, sha256=digest.hexdigest())
-
-
-def read_messages(job: Job, shard: Shard) -> Messages:
-    return Messages(scratch.read_table(featurised_path(job, shard)))
+def describe_inputs(job: Job) -> list[Input]:
+    inputs = []
+    for piece in {piece.path: piece for piece in job.pieces}.values():
+        digest = hashlib.sha256()
+        with files.open_bytes(piece.path) as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+        inputs.append(Input(name=piece.name, format=piece.format, sha256=digest.hexdigest()))
+    return sorted(inputs, key=lambda entry: entry.name)
 
 
 def write_run(
-    job: Job, layout: Layout, settings: Settings, seeds: Sequence[str], inputs: Iterable[Input], run: RunDirectory
+    layout: Layout, shards: Iterator[Shard], *, job: Job, settings: Settings, seeds: Sequence[str], run: RunDirectory
 ) -> None:
     summary = new_summary(settings, "replay", run.path.rstrip("/").rpartition("/")[2])
-    summary.inputs = sorted(inputs, key=lambda entry: entry.name)
+    summary.inputs = describe_inputs(job)
     summary.first_window, summary.last_window = layout.first_window, layout.last_window
     run.create(summary)
     loop, analyser = new_loop(settings), load_analyser(settings)
@@ -63,10 +62,11 @@ def write_run(
         run.write_summary(summary)
         job.mark("playing", len(played) / (layout.last_window + 1 - layout.first_window))
 
-    # Windows must be played one after another, so reading ahead and writing go to a second thread.
+    # Windows must be played one after another, so writing goes to a second thread.
     with ThreadPoolExecutor(1) as helper:
         stored: Future[None] = helper.submit(lambda: None)
-        for shard, messages in _read_ahead(job, layout.shards, helper):
+        for shard in shards:
+            messages = read_messages(job, shard)
             summary.counts.read += len(messages)
             windows = play(loop, messages, range(shard.start, shard.stop), analyser)
             while played := list(islice(windows, windows_per_part)):
@@ -84,15 +84,6 @@ def write_run(
         summary.warnings.append(f"{len(absent):,} of the seeds never appear in the stream, as author or as target.")
     summary.finished = True
     run.write_summary(summary)
-
-
-def _read_ahead(job: Job, shards: list[Shard], helper: ThreadPoolExecutor) -> Iterator[tuple[Shard, Messages]]:
-    coming = helper.submit(read_messages, job, shards[0])
-    for shard, following in zip(shards, [*shards[1:], None], strict=True):
-        messages = coming.result()
-        if following:
-            coming = helper.submit(read_messages, job, following)
-        yield shard, messages
 
 
 def _tables(
