@@ -4,13 +4,13 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import pyarrow as pa
 from msgspec import Meta
 
+from pipeline.connectors.sieve import accounts_of
 from pipeline.connectors.source import Event, Finished, Payload, Source, SourceSettings, Surroundings, Tick, Watching
 from pipeline.replay import scratch
 from pipeline.replay.job import Job, plan_job
@@ -20,9 +20,9 @@ from pipeline.replay.shards import Layout, load_shard, put_in_order
 from pipeline.study.file import beside
 from transforms import files
 from transforms.featurise import in_time_order
-from transforms.posts import MICROSECONDS, POSTS
+from transforms.posts import MICROSECONDS, POSTS, Deletion, Loss, Post
+from transforms.readers.platforms.canonical import as_record
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _ROWS_AT_ONCE = 5000
 
 
@@ -131,7 +131,7 @@ def open_source(settings: Settings, surroundings: Surroundings) -> Source:
 
 
 def _payloads(job: Job, layout: Layout, since: int) -> Iterator[Payload]:
-    """Each post as canonical JSON. Unusable records have no time, so they come first."""
+    """As canonical JSON. Of the records that have no place in time, the unusable come first, notices last."""
     length = job.window_seconds * MICROSECONDS
     if since == layout.first_window * length:
         for name in files.names(job.path("rejected")):
@@ -143,10 +143,7 @@ def _payloads(job: Job, layout: Layout, since: int) -> Iterator[Payload]:
         posts = in_time_order(load_shard(job, shard)).select(POSTS.names)
         posts = posts.set_column(POSTS.get_field_index("time"), "time", posts["time"].cast(pa.int64()))
         for batch in posts.to_batches(_ROWS_AT_ONCE):
-            yield from (_payload(post) for post in batch.to_pylist() if post["time"] >= since)
-
-
-def _payload(post: dict[str, Any]) -> Payload:
-    accounts = (post["author"], post["target"]) if post["target"] and post["kind"] != "post" else (post["author"],)
-    raw = msgspec.json.encode(post | {"time": _EPOCH + timedelta(microseconds=post["time"])})
-    return Payload(post["time"], raw, accounts)
+            for post in (Post(**row) for row in batch.to_pylist() if row["time"] >= since):
+                yield Payload(post.time, as_record(post), accounts_of(post))
+    notices: list[Deletion | Loss] = [*layout.rest.deletions, *layout.rest.losses]
+    yield from (Payload((layout.last_window + 1) * length - 1, as_record(notice)) for notice in notices)

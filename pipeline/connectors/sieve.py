@@ -17,7 +17,7 @@ _MOST_RECENT = 20_000  # hashes in the small file, which is rewritten often, bef
 
 
 def accounts_of(post: Post) -> tuple[str, ...]:
-    return (post.author, post.target) if post.target else (post.author,)
+    return (post.author, post.target) if post.target and post.kind != "post" else (post.author,)
 
 
 class Sieve:

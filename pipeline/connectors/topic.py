@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from datetime import UTC, datetime
 from typing import Annotated
 
 import msgspec
@@ -19,6 +18,7 @@ from pipeline.connectors.source import Event, Payload, Source, SourceSettings, S
 from pipeline.connectors.timeline import Timeline, present, span
 from pipeline.study.file import beside
 from transforms.posts import MICROSECONDS, Deletion, Loss, Post
+from transforms.readers.platforms.canonical import as_record
 from transforms.readers.records import Unusable, parse_record
 
 _log = logging.getLogger(__name__)
@@ -231,7 +231,7 @@ class Topic(Source):
         for post in posts:
             sieve.keeps(accounts_of(post), max(moment, self._timeline.now), self._accounts)
             # Kept whole, a page of posts would bring in accounts that are not followed.
-            yield Payload(moment, raw if len(items) == 1 else _canonical(post), accounts_of(post))
+            yield Payload(moment, raw if len(items) == 1 else as_record(post), accounts_of(post))
         if not posts and any(isinstance(item, Loss | Deletion) and _matters(item, sieve) for item in items):
             yield Payload(moment, raw)
 
@@ -250,7 +250,3 @@ def open_source(settings: Settings, surroundings: Surroundings) -> Source:
 
 def _matters(notice: Loss | Deletion, sieve: Sieve) -> bool:
     return isinstance(notice, Loss) or notice.account is None or sieve.remembers(notice.account)
-
-
-def _canonical(post: Post) -> bytes:
-    return msgspec.json.encode(post._asdict() | {"time": datetime.fromtimestamp(post.time / MICROSECONDS, UTC)})

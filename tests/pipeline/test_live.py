@@ -73,6 +73,23 @@ def test_follow_sets_equal_those_of_replay(policy, broker, recording, model, tmp
     assert_messages_fit_their_schemas(broker, topics_of(study))
 
 
+def test_the_notices_in_a_recording_are_applied(broker, tmp_path):
+    def tweet(number):
+        time = f"Fri Mar 01 0{number}:00:00 +0000 2024"
+        return {"id_str": str(number), "user": {"id_str": "10"}, "text": "vote", "created_at": time}
+
+    notices = [{"delete": {"status": {"id": 2, "user_id": 10}}}, {"limit": {"track": 12}}]
+    recording = tmp_path / "tweets.jsonl"
+    recording.write_text("\n".join(map(json.dumps, [*map(tweet, range(1, 5)), *notices])))
+    settings = TOPIC | {"discover": "active"}
+    earshot("up", write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings))
+
+    run = tmp_path / "run"
+    assert [row["id"] for row in rows_of(run, "posts")] == ["3", "4"]
+    assert ["12 posts withheld" in row["cause"] for row in rows_of(run, "gaps")] == [True]
+    assert_same_run(run, replay(recording, tmp_path / "replayed", **settings))
+
+
 def assert_messages_fit_their_schemas(broker, topics):
     posts = read_topic(broker, topics.posts)
     sent = {

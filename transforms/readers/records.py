@@ -7,9 +7,8 @@ from contextlib import suppress
 import msgspec
 
 from transforms.posts import Deletion, Loss, Post
-from transforms.readers.json_text import decoded, page_key, shallow
-from transforms.readers.layout import CANONICAL
-from transforms.readers.platforms import jetstream, mastodon, twitter, x
+from transforms.readers.json_text import decoded, page_key
+from transforms.readers.platforms import canonical, jetstream, mastodon, twitter, x
 from transforms.readers.platforms.common import Item
 from transforms.readers.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
 
@@ -102,7 +101,9 @@ def _recognise(fields: Fields) -> tuple[str, Reader] | None:
     if "$type" in fields and ("payload" in fields or "error" in fields):
         return "jetstream", jetstream.read_frame
     if "author" in fields and "time" in fields and "text" in fields:
-        return "canonical", _read_canonical
+        return "canonical", canonical.read_post
+    if len(fields) == 1 and not canonical.NOTICES.isdisjoint(fields):
+        return "canonical", canonical.read_notice
     if _opens(fields, "user", b"{") and _is_tweet(fields):
         return "twitter-v1", twitter.read_tweet
     if "data" in fields and _is_x_response(fields):
@@ -161,7 +162,3 @@ def _is_x_response(fields: Fields) -> bool:
     inner = _fields_of(first[0])
     bare = inner.keys() <= {"id", "text", "author_id", "created_at", "lang", "in_reply_to_user_id", "delete"}
     return bare or "tweet_count" in inner or _is_x_tweet(inner)
-
-
-def _read_canonical(raw: bytes) -> list[Item]:
-    return [CANONICAL.post(shallow(raw))]

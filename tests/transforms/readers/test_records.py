@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.transforms.readers import samples as s
 from tests.transforms.readers.samples import ANN, BEN, NOON
 from transforms.posts import Deletion, Loss, Post, post_table
+from transforms.readers.platforms.canonical import as_record
 from transforms.readers.records import Unusable, parse_record
 
 BENS = f"at://{BEN}/app.bsky.feed.post/b"
@@ -26,6 +27,9 @@ CASES = [
     ({"statuses": [s.tweet()], "search_metadata": {}}, [PLAIN]),
     ({"delete": {"status": {"id": 1, "user_id": 10}}}, [Deletion("1", "10")]),
     ({"scrub_geo": {"user_id": 10}}, []),
+    ({"deleted": {"id": 1}}, [Deletion("1", None)]),
+    ({"deleted": {"account": "ann"}}, [Deletion(None, "ann")]),
+    ({"lost": {"cause": "a limit"}}, [Loss(None, "a limit")]),
     ({"data": s.x_tweet(), "errors": [{"title": "Not Found"}], "matching_rules": []}, [PLAIN]),
     ({"data": [s.x_tweet(referenced_tweets=RETWEETED)], "includes": {"tweets": [LONG]}}, [REPOST]),
     ({"data": s.x_tweet(referenced_posts=RETWEETED), "includes": {"posts": [LONG]}}, [REPOST]),
@@ -62,6 +66,13 @@ def parse(record):
 @pytest.mark.parametrize(("record", "expected"), CASES)
 def test_a_record_gives_what_it_holds(record, expected):
     assert parse(record) == expected
+
+
+@pytest.mark.parametrize(
+    "item", [PLAIN._replace(time=NOON + 1), REPOST, Deletion(BENS, BEN), Deletion(None, BEN), Loss(NOON, "a limit")]
+)
+def test_what_a_connector_writes_is_read_back_the_same(item):
+    assert parse_record(as_record(item)) == [item]
 
 
 @pytest.mark.parametrize("event", [s.jetstream_v1, s.jetstream_v2])
