@@ -6,12 +6,10 @@ The posts wait on disk, so memory grows only by a hash and a time for each, and 
 import hashlib
 import os
 import tempfile
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -20,12 +18,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from pipeline.run_directory.deletions import deleted_by
 from policy_state.errors import EarshotError
 from transforms import files
-from transforms.posts import KINDS, POSTS, Block
+from transforms.posts import KINDS, POSTS, Block, Deletion
 from transforms.readers.options import ReadOptions
 from transforms.readers.pieces import Piece, plan
 from transforms.readers.stream import read_pieces
+from transforms.tables import table_of
 
 ShowProgress = Callable[[dict[str, float]], None]
 
@@ -58,7 +58,7 @@ class Inspection(msgspec.Struct):
     kinds: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(KINDS, 0))
     without_target: int = 0  # reposts and replies that do not say of whom
     deletions: int = 0
-    deleted_posts: int = 0  # of `posts`, those that a deletion names
+    deleted_posts: int = 0  # of `posts`, those that a deletion names, and reposts of them
     losses: int = 0
     skipped: int = 0
     first_rejected: list[Example] = []
@@ -88,37 +88,34 @@ def convert(
         raise EarshotError(f"{out} already exists. Choose another --out, or pass --overwrite.")
     report = Inspection()
     found = _distinct(paths, options, report, show, with_text=True)
-    tables = (posts.filter(pc.invert(deleted)) if drop_deleted else posts for posts, deleted in found)
-    with _replacing(out) as partial:
-        (_write_parquet if out.lower().endswith(".parquet") else _write_lines)(tables, partial)
+    tables = (posts.filter(~deleted) if drop_deleted else posts for posts, deleted in found)
+    with files.replacing(out) as file:
+        (_write_parquet if out.lower().endswith(".parquet") else _write_lines)(tables, file)
     return report
 
 
 def _distinct(
     paths: Sequence[str], options: ReadOptions, report: Inspection, show: ShowProgress, *, with_text: bool
-) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
-    """The earliest copy of each post, and which of them were deleted. Fills in `report` on the way."""
+) -> Iterator[tuple[pa.Table, pc.Expression]]:
+    """The earliest copy of each post, and what picks the deleted ones. Fills in `report` on the way."""
     schema = POSTS if with_text else POSTS.remove(POSTS.get_field_index("text"))
     keys = []
-    deleted_ids: set[str] = set()
-    deleted_accounts: set[str | None] = set()
+    deletions: list[Deletion] = []
     with tempfile.TemporaryDirectory(prefix="earshot-") as scratch:
         spill = os.path.join(scratch, "posts.arrow")
         with pa.ipc.new_stream(spill, schema) as writer:
             for block in _counted(plan(paths, options, scratch), report, show):
                 writer.write_table(block.posts.select(schema.names).combine_chunks())
                 keys.append(_keys(block.posts))
-                deleted_ids.update(deletion.id for deletion in block.deletions if deletion.id)
-                deleted_accounts.update(deletion.account for deletion in block.deletions if not deletion.id)
+                deletions += block.deletions
         keep = _earliest(keys)
         report.duplicates = int(len(keep) - keep.sum())
-        gone_ids, gone_accounts = (pa.array(list(gone), pa.string()) for gone in (deleted_ids, deleted_accounts))
+        deleted = deleted_by(table_of("deletions", deletions))
         authors: set[str] = set()
         with pa.OSFile(spill) as file:
             for batch in pa.ipc.open_stream(file):
                 posts, keep = pa.Table.from_batches([batch]).filter(keep[: len(batch)]), keep[len(batch) :]
                 if len(posts):
-                    deleted = pc.or_(pc.is_in(posts["id"], gone_ids), pc.is_in(posts["author"], gone_accounts))
                     authors.update(posts["author"].unique().to_pylist())
                     _add_up(report, posts, deleted)
                     yield posts, deleted
@@ -164,9 +161,9 @@ def _earliest(parts: list[NDArray[np.int64]]) -> NDArray[np.bool_]:
     return keep
 
 
-def _add_up(report: Inspection, posts: pa.Table, deleted: pa.ChunkedArray) -> None:
+def _add_up(report: Inspection, posts: pa.Table, deleted: pc.Expression) -> None:
     report.posts += len(posts)
-    report.deleted_posts += pc.sum(deleted).as_py()
+    report.deleted_posts += len(posts.filter(deleted))
     for kind, count in Counter(posts["kind"].to_pylist()).items():
         report.kinds[kind] += count
     report.without_target += posts.filter(pc.field("kind") != "post")["target"].null_count
@@ -175,33 +172,13 @@ def _add_up(report: Inspection, posts: pa.Table, deleted: pa.ChunkedArray) -> No
     report.last = max(report.last or span["max"], span["max"])
 
 
-def _write_parquet(tables: Iterator[pa.Table], path: str) -> None:
-    with pq.ParquetWriter(path, POSTS, compression="zstd") as writer:
+def _write_parquet(tables: Iterator[pa.Table], file: BinaryIO) -> None:
+    with pq.ParquetWriter(file, POSTS, compression="zstd") as writer:
         for table in tables:
             writer.write_table(table)
 
 
-def _write_lines(tables: Iterator[pa.Table], path: str) -> None:
+def _write_lines(tables: Iterator[pa.Table], file: BinaryIO) -> None:
     encoder = msgspec.json.Encoder()
-    with open(path, "wb") as file:
-        for table in tables:
-            file.write(encoder.encode_lines(table.to_pylist()))
-
-
-@contextmanager
-def _replacing(out: str) -> Iterator[str]:
-    """A local path to write, which becomes `out` only once it is whole."""
-    remote = files.is_remote(out)
-    folder = Path(tempfile.gettempdir()) if remote else Path(out).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".earshot-{uuid.uuid4().hex}.tmp"
-    try:
-        yield str(partial)
-        with partial.open("r+b") as file:
-            if remote:
-                files.write(out, file.read())
-                return
-            os.fsync(file.fileno())
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+    for table in tables:
+        file.write(encoder.encode_lines(table.to_pylist()))

@@ -3,7 +3,8 @@
 import os
 import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -39,29 +40,40 @@ def read(path: str) -> bytes:
         return file.read()
 
 
-def write(path: str, data: bytes | memoryview, *, durable: bool = True) -> None:
+@contextmanager
+def replacing(path: str, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Readers see the whole new file or the old one. Scratch files need not be `durable` across a power cut."""
     folder, _, name = path.rpartition("/")
     # The leading dot hides it from Parquet readers.
     partial = join(folder or ".", f".{name}.{uuid.uuid4().hex}.tmp")
     if is_remote(path):
-        with _beam().create(partial, compression_type="uncompressed") as file:
-            file.write(bytes(data))
+        try:
+            with _beam().create(partial, compression_type="uncompressed") as file:
+                yield file
+        except BaseException:
+            delete(partial)
+            raise
         _beam().rename([partial], [path])
         return
     try:
         os.makedirs(folder or ".", exist_ok=True)
         with open(partial, "wb") as file:
-            file.write(data)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(partial, path)
-    except OSError as error:
-        raise EarshotError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
         with suppress(OSError):
             os.unlink(partial)
+
+
+def write(path: str, data: bytes | memoryview, *, durable: bool = True) -> None:
+    try:
+        with replacing(path, durable=durable) as file:
+            file.write(bytes(data) if is_remote(path) else data)
+    except OSError as error:
+        raise EarshotError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def names(folder: str, *, hidden: bool = False) -> list[str]:

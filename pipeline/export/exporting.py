@@ -1,12 +1,9 @@
 """`earshot export`. It only reads the run, so it is safe during a capture."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -61,12 +58,12 @@ class _Reader:
     pseudonyms: Pseudonyms | None
 
     def rows(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
-        if table == "posts":
+        if table != "posts":
+            found = batches(self.run, self.summary, table, columns)
+        else:
             kept = ~deleted_by(pending_deletions(self.run, self.summary))
             read = batches(self.run, self.summary, table, list({*columns, *_DELETED_BY}))
             found = (posts.filter(kept).select(columns) for posts in read)
-        else:
-            found = (rows for rows in batches(self.run, self.summary, table, columns))
         return map(self.pseudonyms.rows, found) if self.pseudonyms else found
 
 
@@ -82,7 +79,7 @@ def _destinations(form: str, out: str, table: str | None) -> tuple[dict[str, Pat
 
 
 def _write(reader: _Reader, form: str, table: str, path: Path) -> Written:
-    with _replacing(path) as file:
+    with files.replacing(str(path)) as file:
         if form == "graphml":
             sources = reader.rows("posts", graph.POST_COLUMNS), reader.rows("exposure", graph.EXPOSURE_COLUMNS)
             nodes, edges = graph.write_graph(file, *sources)
@@ -98,19 +95,6 @@ def _write(reader: _Reader, form: str, table: str, path: Path) -> Written:
             meanings = {name: TABLES[table].field(name).metadata[b"description"].decode() for name in columns}
     with path.open("rb") as finished:
         return Written(path.name, holds, hashlib.file_digest(finished, "sha256").hexdigest(), meanings)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _names_to_hide(run: RunDirectory, summary: Summary) -> set[str]:

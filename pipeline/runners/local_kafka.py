@@ -11,6 +11,7 @@ from kafka import TopicPartition
 
 from pipeline.broker import clients
 from pipeline.broker.settings import KafkaSettings
+from pipeline.broker.waiting import confirm
 
 BUNDLE_RECORDS = 20_000
 _IDLE_BUNDLE_MS = 1000
@@ -137,10 +138,7 @@ class WriteTopic(beam.DoFn):
     def finish_bundle(self) -> None:
         sent, self._sent = self._sent, []
         if sent:
-            with clients.explained(self._kafka):
-                self._producer.flush(clients.OUTAGE_SECONDS)
-                for future in sent:
-                    future.get(clients.CONNECT_SECONDS)
+            confirm(self._kafka, self._producer, sent)
 
     def teardown(self) -> None:
         if self._producer is not None:

@@ -5,6 +5,7 @@ import pytest
 
 from pipeline import inspection
 from policy_state.errors import EarshotError
+from tests.bucket import PREFIX, Bucket
 from tests.support import earshot, real_data
 from tests.transforms.readers import samples as s
 from transforms.readers.options import ReadOptions
@@ -64,6 +65,25 @@ def test_convert_replaces_a_file_only_when_asked_and_only_when_done(tmp_path, st
     assert len(list(tmp_path.iterdir())) == 3
     inspection.convert([str(stream)], ReadOptions(), str(out), overwrite=True, drop_deleted=True)
     assert s.ids_of(s.read(out)) == ["1"]
+
+
+def test_a_deleted_text_does_not_live_on_in_its_reposts(tmp_path):
+    records = [s.tweet(1), s.tweet(2, retweeted_status=s.tweet(1)), s.tweet(3), {"delete": {"status": {"id": 1}}}]
+    path, out = s.save(tmp_path, s.json_lines(records)), tmp_path / "posts.jsonl"
+    assert inspection.convert([str(path)], ReadOptions(), str(out), drop_deleted=True).deleted_posts == 2
+    assert s.ids_of(s.read(out)) == ["3"]
+
+
+@pytest.mark.parametrize("name", ["posts.parquet", "posts.jsonl"])
+def test_convert_to_a_url_leaves_the_whole_file_or_nothing(tmp_path, stream, name, monkeypatch):
+    monkeypatch.setattr(Bucket, "objects", {})
+    url, bad = f"{PREFIX}study/{name}", s.save(tmp_path, "user,time,text\n", "bad.csv")
+    with pytest.raises(EarshotError, match="holds no posts"):
+        inspection.convert([str(stream), str(bad)], ReadOptions(), url)
+    assert Bucket.objects == {}
+    inspection.convert([str(stream)], ReadOptions(), url)
+    assert list(Bucket.objects) == [url]
+    assert inspection.inspect([url], ReadOptions()).posts == 2
 
 
 def test_a_real_stream_given_twice_is_counted_once():
