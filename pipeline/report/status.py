@@ -125,7 +125,7 @@ def _judge_windows(summary: Summary, recent: list[dict[str, float]], gaps: list[
     start, end = (window_start(int(last["window"]) + step, summary.window_seconds) for step in (0, 1))
     losses = [gap for gap in gaps if gap.lost and gap.end and gap.end > start]
     if unended := [gap for gap in losses if gap.end and gap.end >= end]:
-        return "broken", f"Nothing has been heard since {moment(unended[-1].start)}: {unended[-1].cause}."
+        return "broken", f"Posts have been going unheard since {moment(unended[-1].start)}: {unended[-1].cause}."
     if not last["followed"]:
         if len(recent) == 1:
             return "starting", "The first window was too short to learn from."

@@ -64,7 +64,7 @@ def test_status_tells_quiet_from_broken_from_stale(tmp_path):
 
     live.window([], [watch("a")], gaps=[gap(3, 600)]).window([], [watch("a", None)], gaps=[gap(4)])
     said = command("status", live.path, expect=1)
-    assert "broken. Nothing has been heard since 2027-01-15 08:55 UTC: the platform refused" in said
+    assert "broken. Posts have been going unheard since 2027-01-15 08:55 UTC: the platform refused" in said
     assert "1, with 20 min lost" in said
 
     live.window([post("2", "a")], [watch("a", 0.1)], gaps=[gap(5, 0, 60)])
