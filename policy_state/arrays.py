@@ -1,5 +1,8 @@
 """Names for the array types that pass between modules."""
 
+from typing import Any
+
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,3 +23,8 @@ def no_floats() -> Floats:
 
 def no_hashes() -> Hashes:
     return np.empty(0, np.uint64)
+
+
+def as_builtins(value: Any) -> Any:
+    """Plain data. Settings from a sweep over `np.logspace` arrive as NumPy's numbers, which msgspec refuses."""
+    return msgspec.to_builtins(value, enc_hook=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))

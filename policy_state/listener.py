@@ -8,7 +8,7 @@ import numpy as np
 
 from policy_state import snapshot
 from policy_state.accounts import Accounts
-from policy_state.arrays import Floats, Hashes, Rows, no_hashes
+from policy_state.arrays import Floats, Hashes, Rows, as_builtins, no_hashes
 from policy_state.feedback import Feedback
 from policy_state.policy import Setup
 from policy_state.ranking import top_k
@@ -145,7 +145,7 @@ class Listener:
         return discovered
 
     def to_bytes(self) -> bytes:
-        header = {"rules": msgspec.to_builtins(self.rules), "accounts": self.accounts.ids, "pinned": self.pinned}
+        header = {"rules": as_builtins(self.rules), "accounts": self.accounts.ids, "pinned": self.pinned}
         arrays = {f"policy.{name}": array for name, array in self.policy.state().items()}
         return snapshot.pack(header, {"excluded": self.excluded, **arrays})
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from policy_state import policies
+from policy_state.arrays import as_builtins
 from policy_state.errors import EarshotError
 from policy_state.policy import Parameters, Policy, Setup
 
@@ -45,7 +46,7 @@ def read_parameters(name: str, values: Mapping[str, Any]) -> Parameters:
     """Check `values`, which may be strings from the command line, against the policy's parameters."""
     schema = policy_type(name).Params
     try:
-        return msgspec.convert(dict(values), schema, strict=False)
+        return msgspec.convert(as_builtins(dict(values)), schema, strict=False)
     except msgspec.ValidationError as error:
         known = ", ".join(schema.__struct_fields__) or "none"
         raise EarshotError(f"Bad parameter for the policy {name}: {error}. Its parameters: {known}.") from None

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from policy_state import EarshotError, Listener, Rules, policy_names
@@ -50,6 +51,12 @@ def test_the_manual_has_a_row_for_every_policy():
 def test_parameters_may_arrive_as_text():
     params = read_parameters("kl-ucb", {"family": "poisson", "b": "2", "log_log": "true"})
     assert (params.family, params.b, params.log_log) == ("poisson", 2.0, True)
+
+
+def test_settings_may_be_numbers_of_numpy():
+    listener = Listener(Rules(k=np.int64(2), policy="cucbv", params={"c": np.logspace(-2, 0, 3)[0]}))
+    restored = Listener.from_bytes(listener.to_bytes())
+    assert (restored.rules.k, restored.policy.params.c) == (2, 0.01)
 
 
 @pytest.mark.parametrize("value", ["nan", "inf", "-1", "many"])
