@@ -14,8 +14,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from pipeline.allocation import tune_allocation
-from pipeline.settings import Settings
+from pipeline.config.allocation import tune_allocation
+from pipeline.config.settings import Settings
 
 
 def settings_for(model: str) -> Settings:
@@ -23,18 +23,18 @@ def settings_for(model: str) -> Settings:
 
 
 def beam_free(stream: str, model: str, out: str) -> None:
+    from pipeline.config.reading import ReplayOptions
+    from pipeline.inputs.sort.job import plan_job
+    from pipeline.inputs.sort.scratch import scratch_folder
+    from pipeline.inputs.sort.shards import put_in_order
     from pipeline.replay.featurising import Featuriser
-    from pipeline.replay.job import plan_job
-    from pipeline.replay.options import Reading
-    from pipeline.replay.scratch import scratch_folder
-    from pipeline.replay.shards import put_in_order
     from pipeline.replay.writing import write_run
-    from pipeline.report.page import write_report
-    from pipeline.run_directory.store import RunDirectory
+    from pipeline.results.report.page import write_report
+    from pipeline.store.run import RunDirectory
 
     settings = settings_for(model)
     with scratch_folder() as scratch:
-        job = plan_job([stream], Reading(), settings.window_seconds, scratch)
+        job = plan_job([stream], ReplayOptions(), settings.window_seconds, scratch)
         layout = put_in_order(job)
         shards = Featuriser(job=job, topic=settings, terms=True).in_order(layout)
         write_run(layout, shards, job=job, settings=settings, seeds=[], run=RunDirectory(out))
@@ -51,8 +51,8 @@ class PerPost:
         from sklearn.svm import LinearSVC
         from Stemmer import Stemmer
 
-        from transforms.models.storage import load_model
-        from transforms.text.cleaning import words_of
+        from transforms.classify.cleaning import words_of
+        from transforms.classify.models.storage import load_model
 
         model = load_model(path)
         classifier, contexts = model.classifier, model.contexts
@@ -80,10 +80,10 @@ def obvious(stream: str, model: str, out: str) -> None:
     import apache_beam as beam
     from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-    from pipeline.preparation import new_loop
+    from pipeline.config.rules import new_loop
     from policy_state.window import Observation
+    from transforms.parse.records import parse_record
     from transforms.posts import KINDS, MICROSECONDS
-    from transforms.readers.records import parse_record
     from transforms.rewards import topic_rewards
 
     settings = settings_for(model)

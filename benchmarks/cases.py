@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 from itertools import islice
 
-from pipeline.compare.arena import Arena
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import Settings
+from pipeline.experiments.compare.prepared import PreparedReplay
 from pipeline.replay.launch import featurised
-from pipeline.replay.options import Reading
-from pipeline.settings import Settings
 
 FILES = {
     "congress": "congress.parquet",
@@ -59,6 +59,6 @@ def opened(name, streams, model=None):
     topic = {"keywords": keywords.split(",")} if keywords else {"reward": "activity"}
     settings = Settings(window=window, k=k, model=model, **topic)
     path = str(streams / FILES[stream_of(name)])
-    with featurised([path], settings, Reading(workers=1), terms=bool(model)) as (job, layout):
-        arena = Arena(job, layout, seeds=())
+    with featurised([path], settings, ReplayOptions(workers=1), terms=bool(model)) as (job, layout):
+        arena = PreparedReplay(job, layout, seeds=())
         yield arena, settings, sum(islice(arena.hindsight(settings, [k]).earnings.values(), k))

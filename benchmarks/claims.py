@@ -15,16 +15,16 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from pipeline.preparation import new_loop
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.rules import new_loop
+from pipeline.config.settings import Settings
+from pipeline.experiments.simulate.output import standard_error
 from pipeline.replay.featurising import read_messages
 from pipeline.replay.launch import featurised
-from pipeline.replay.options import Reading
-from pipeline.replay.playing import play
-from pipeline.settings import Settings
-from pipeline.simulate.output import standard_error
 from policy_state.window import Steering
-from transforms.analysis import load_analyser
+from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
+from transforms.windows.playing import play
 
 USUAL_K = {"congress": 50, "trolls": 20, "forum": 100}
 CONTEXTS_FROM = {"congress": "trolls", "trolls": "congress", "forum": "congress"}  # never the stream replayed
@@ -38,7 +38,7 @@ class Stream:
         model = trained_model(arguments, CONTEXTS_FROM[name])
         self.settings = Settings(model=str(model), topic="politics", window=window, k=USUAL_K[name])
         path = arguments.data / "streams" / f"{name}.parquet"
-        with featurised([str(path)], self.settings, Reading(workers=1), terms=True) as (job, layout):
+        with featurised([str(path)], self.settings, ReplayOptions(workers=1), terms=True) as (job, layout):
             shards = [read_messages(job, shard).table for shard in layout.shards]
         self.messages = Messages(pa.concat_tables(shards))
         self.windows = range(layout.first_window, layout.last_window + 1)

@@ -14,16 +14,16 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from pipeline.preparation import new_loop
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.rules import new_loop
+from pipeline.config.settings import Settings
 from pipeline.replay.featurising import read_messages
 from pipeline.replay.launch import featurised
-from pipeline.replay.options import Reading
-from pipeline.replay.playing import play
-from pipeline.report.missed import LEVEL, RandomSlots
-from pipeline.settings import Settings
+from pipeline.results.report.missed import LEVEL, RandomSlots
 from policy_state.window import Steering
-from transforms.analysis import load_analyser
+from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
+from transforms.windows.playing import play
 
 
 def on_topic_authors(messages, windows, analyser):
@@ -66,7 +66,7 @@ def main():
     paths, seeds = options.pop("files"), options.pop("seeds")
     settings = Settings(**options | {"keywords": options["keywords"].split(",")})
 
-    with featurised(paths, settings, Reading(workers=1), terms=False) as (job, layout):
+    with featurised(paths, settings, ReplayOptions(workers=1), terms=False) as (job, layout):
         messages = Messages(pa.concat_tables(read_messages(job, shard).table for shard in layout.shards))
     windows = range(layout.first_window, layout.last_window + 1)
     written = list(on_topic_authors(messages, windows, load_analyser(settings)))

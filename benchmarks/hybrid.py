@@ -19,10 +19,10 @@ import numpy as np
 from cases import CASES, GROUPS, opened
 from msgspec.structs import replace
 
-from pipeline.preparation import new_loop
+from pipeline.config.rules import new_loop
 from policy_state import EarshotError, PerAccount, policy_names
-from policy_state.forecast import memory
-from policy_state.forecast.features import PRIOR
+from policy_state.hybrid import memory
+from policy_state.hybrid.features import PRIOR
 from policy_state.policies.hybrid import Hybrid
 from policy_state.registry import policy_type
 

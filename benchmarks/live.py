@@ -23,18 +23,18 @@ import psutil
 from measuring import memory_gb
 from stream import read_texts
 
-from pipeline.allocation import tune_allocation
 from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import Topics
+from pipeline.config.allocation import tune_allocation
+from pipeline.config.rules import new_loop
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.control_topic import ControlReader
 from pipeline.connectors.posts_topic import PostsWriter, read_tail
+from pipeline.connectors.registry import load_study
 from pipeline.connectors.source import Event, Finished, Payload, Source, Tick, Watching
 from pipeline.live.preparation import connect
-from pipeline.preparation import new_loop
-from pipeline.run_directory.store import RunDirectory
-from pipeline.study.file import load_study
-from transforms.checkpoints import save_checkpoint
+from pipeline.store.checkpoints import save_checkpoint
+from pipeline.store.run import RunDirectory
 
 WINDOW = 100_000_000
 START = 17_000_000 * WINDOW

@@ -17,10 +17,10 @@ import pyarrow.parquet as pq
 from measuring import Cost, measure
 from stream import read_texts, write_stream
 
-from transforms.analysis import load_analyser
-from transforms.readers.options import ReadOptions
-from transforms.readers.stream import read_blocks
-from transforms.topics.spec import TopicSpec
+from pipeline.config.reading import ReadOptions
+from pipeline.inputs.pieces import read_blocks
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
 
 SAMPLE = 10_000
 BASELINES = [sys.executable, Path(__file__).with_name("baselines.py")]

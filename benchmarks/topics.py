@@ -19,11 +19,11 @@ import pyarrow.parquet as pq
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support
 from threadpoolctl import threadpool_limits
 
-from transforms.analysis import Analyser
-from transforms.models import contexts
-from transforms.topics.embedder import Embedder
-from transforms.topics.embeddings import Learned, Similar
-from transforms.topics.spec import TopicSpec
+from transforms.classify.analyser import Analyser
+from transforms.classify.models import contexts
+from transforms.classify.spec import TopicSpec
+from transforms.classify.topics.embedder import Embedder
+from transforms.classify.topics.embeddings import Learned, Similar
 
 EXAMPLES, DRAWS = 200, 10
 # Each label's description, and the nearest classes of 20 Newsgroups.

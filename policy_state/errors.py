@@ -2,4 +2,4 @@
 
 
 class EarshotError(Exception):
-    """A mistake in input, settings or surroundings. The message names the cause and the mend."""
+    """A mistake in input, settings or context. The message names the cause and the mend."""

@@ -17,10 +17,10 @@ import pytest
 import typer
 
 from pipeline.broker.jvm import free_ports
-from pipeline.broker.settings import KafkaSettings
 from pipeline.cli import build_app
+from pipeline.config.kafka import KafkaSettings
+from pipeline.config.study import Study
 from pipeline.connectors.registry import settings_type
-from pipeline.study.file import Study
 from policy_state import policy_names
 from policy_state.registry import policy_type
 from tests.support import ROOT

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from transforms.analysis import Analyser
+from transforms.classify.analyser import Analyser
 from transforms.posts import MICROSECONDS
 
 # Every column takes part, so that neither the order nor the copy kept depends on the order of arrival.

@@ -13,9 +13,9 @@ from policy_state.listener import Listener, Rules
 from policy_state.sampling import hash_texts
 from policy_state.window import Choice, Observation, Steering
 from transforms import rewards
-from transforms.analysis import Analyser
+from transforms.classify.analyser import Analyser
+from transforms.classify.cleaning import items_of
 from transforms.messages import Messages
-from transforms.text.items import items_of
 
 Found = list[tuple[str, str]]  # each newly known account, and how it was found
 
@@ -35,7 +35,7 @@ class Loop:
     def rules(self) -> Rules:
         return self.listener.rules
 
-    def observe(
+    def summarise(
         self,
         messages: Messages,
         visible: Ints,

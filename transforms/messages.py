@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from policy_state.arrays import Bools, Hashes, Ints
 from policy_state.sampling import hash_texts, is_sampled
-from transforms.analysis import Analyser
+from transforms.classify.analyser import Analyser
 from transforms.posts import KINDS
 
 

@@ -3,15 +3,17 @@
 import os
 import socket
 import ssl
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
+from kafka.errors import KafkaTimeoutError
 
 from pipeline.broker.logins import net_client
-from pipeline.broker.settings import MAX_MESSAGE_BYTES, KafkaSettings
+from pipeline.config.kafka import MAX_MESSAGE_BYTES, KafkaSettings
 from policy_state.errors import EarshotError
 
 CONNECT_SECONDS = 15
@@ -207,3 +209,22 @@ def _why_silent_though_listening(kafka: KafkaSettings, connection: socket.socket
     if kafka.tls and not kafka.tls_client_file:
         causes.append("need a client certificate (kafka.tls_client_file)")
     return f"accepts connections but did not answer in time. It may {', or '.join(causes)}."
+
+
+def confirm(kafka: KafkaSettings, writer: KafkaProducer, sent: Iterable[Any]) -> None:
+    """Return once the broker has acknowledged all that was sent. A flush alone would not report a failure."""
+    with explained(kafka):
+        writer.flush(OUTAGE_SECONDS)
+        for future in sent:
+            future.get(CONNECT_SECONDS)
+
+
+def read_until(reader: KafkaConsumer, partition: TopicPartition, offset: int) -> Iterator[Any]:
+    """The partition's records up to an offset, and perhaps a few beyond it."""
+    heard_at = time.monotonic()
+    while reader.position(partition, timeout_ms=OUTAGE_SECONDS * 1000) < offset:
+        if records := reader.poll(timeout_ms=200).get(partition):
+            heard_at = time.monotonic()
+            yield from records
+        elif time.monotonic() - heard_at > OUTAGE_SECONDS:
+            raise KafkaTimeoutError

@@ -20,8 +20,8 @@ from kafka.errors import KafkaError, KafkaTimeoutError
 
 from pipeline.broker.clients import CONNECT_SECONDS, abandon, consumer, explained, producer
 from pipeline.broker.jvm import is_alive
-from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
+from pipeline.config.kafka import KafkaSettings
 from policy_state.errors import EarshotError
 
 HEARTBEAT_SECONDS = 1.0

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from pipeline.broker import jvm
 from pipeline.broker.clients import BrokerError, admin
-from pipeline.broker.settings import KafkaSettings
+from pipeline.config.kafka import KafkaSettings
 
 POM = Path(__file__).with_name("kafka.pom.xml")
 

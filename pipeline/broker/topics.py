@@ -8,7 +8,7 @@ from kafka import errors
 from kafka.admin import ConfigResource
 
 from pipeline.broker.clients import BrokerError, admin
-from pipeline.broker.settings import MAX_MESSAGE_BYTES, KafkaSettings
+from pipeline.config.kafka import MAX_MESSAGE_BYTES, KafkaSettings
 
 _HOUR_MS = 3_600_000
 

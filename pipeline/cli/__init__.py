@@ -6,10 +6,10 @@ import sys
 
 import typer
 
-from pipeline.allocation import tune_allocation
 from pipeline.cli.flags import with_flags
 from pipeline.cli.terminal import stderr
-from pipeline.wording import printable
+from pipeline.config.allocation import tune_allocation
+from pipeline.config.wording import printable
 from policy_state.errors import EarshotError
 
 # Each command is the function of its own name in one of these modules, in the order that --help lists them.

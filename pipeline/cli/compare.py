@@ -10,11 +10,11 @@ from rich.table import Column, Table
 
 from pipeline.cli.replay import Recordings
 from pipeline.cli.terminal import progress_bars, stderr, stdout
-from pipeline.replay.options import Reading
-from pipeline.settings import Settings
-from pipeline.wording import printable
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import Settings
+from pipeline.config.wording import printable
+from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms import files
 
 _FILES = ("compare.html", "compare.json", "compare.svg")
 
@@ -35,7 +35,7 @@ def compare(
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the page, the JSON and the chart.")],
     contest: Contest,
     settings: Settings,
-    reading: Reading,
+    reading: ReplayOptions,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier comparison at --out.")] = False,
 ) -> None:
     """Replay recorded posts with several policies, beside random, greedy and what hindsight would earn."""
@@ -43,8 +43,8 @@ def compare(
         raise EarshotError(f"{out} already holds a comparison. Choose another --out, or pass --overwrite.")
     if not files.is_remote(out) and Path(out).is_file():
         raise EarshotError(f"--out {out} is a file. Name a folder.")
-    from pipeline.compare import page, table
-    from pipeline.compare.contest import compare as run_contest
+    from pipeline.experiments.compare import page, table
+    from pipeline.experiments.compare.contest import compare as run_contest
 
     with progress_bars("reading", "classifying", "playing") as show:
         comparison = run_contest(paths, settings, reading, show=show, **msgspec.structs.asdict(contest))

@@ -10,9 +10,9 @@ import typer
 from rich.table import Table
 
 from pipeline.cli.terminal import progress_bars, stdout
-from pipeline.wording import printable
+from pipeline.config.wording import printable
+from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms import files
 
 
 def demo(
@@ -25,7 +25,7 @@ def demo(
     """Watch Earshot learn whom to follow in a synthetic network. Needs no broker, key or connection."""
     if out and os.path.isfile(out):
         raise EarshotError(f"--out {out} is a file. Name a folder.")
-    from pipeline.demo.run import REPLAYED_DAYS, RUN, TRAINING_DAYS, run_demo
+    from pipeline.experiments.demo.run import REPLAYED_DAYS, RUN, TRAINING_DAYS, run_demo
 
     with (
         nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="earshot-demo-") as folder,

@@ -7,11 +7,11 @@ import msgspec
 import typer
 
 from pipeline.cli.terminal import progress_bars, stdout
-from pipeline.wording import printable
-from transforms.readers.options import ReadOptions
+from pipeline.config.reading import ReadOptions
+from pipeline.config.wording import printable
 
 if TYPE_CHECKING:
-    from pipeline.inspection import Inspection
+    from pipeline.inputs.inspection import Inspection
 
 Paths = Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, folders or globs; - is standard input.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")]
@@ -21,7 +21,7 @@ _FILES_SHOWN = 10
 
 def inspect(paths: Paths, options: ReadOptions, as_json: AsJson = False) -> None:
     """Show what files of posts hold, and how Earshot reads them."""
-    from pipeline import inspection
+    from pipeline.inputs import inspection
 
     with progress_bars("reading") as show:
         report = inspection.inspect(paths, options, show)
@@ -39,7 +39,7 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Save the distinct posts of any files as one canonical table."""
-    from pipeline import inspection
+    from pipeline.inputs import inspection
 
     with progress_bars("reading") as show:
         report = inspection.convert(paths, options, out, overwrite=overwrite, drop_deleted=drop_deleted, show=show)

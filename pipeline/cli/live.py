@@ -5,16 +5,16 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.terminal import stdout
-from pipeline.wording import printable
+from pipeline.config.wording import printable
 
 StudyFile = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The study file.")]
 
 
 def up(study: StudyFile, context: typer.Context) -> None:
     """Run a whole live study on this machine until Ctrl-C. Running it again resumes. Other options go to Beam."""
+    from pipeline.connectors.registry import load_study
     from pipeline.live import roles, supervisor
-    from pipeline.run_directory.store import RunDirectory
-    from pipeline.study.file import load_study
+    from pipeline.store.run import RunDirectory
 
     settings = load_study(study)
     supervisor.up(study, settings, context.args)
@@ -24,23 +24,23 @@ def up(study: StudyFile, context: typer.Context) -> None:
 
 def capture(study: StudyFile) -> None:
     """Run only the connector: from the platform to the posts topic."""
+    from pipeline.connectors.registry import load_study
     from pipeline.live import roles
-    from pipeline.study.file import load_study
 
     roles.capture(load_study(study))
 
 
 def run(study: StudyFile, context: typer.Context) -> None:
     """Run only the streaming pipeline, which holds the policy. Other options go to Beam."""
+    from pipeline.connectors.registry import load_study
     from pipeline.live import roles
-    from pipeline.study.file import load_study
 
     roles.run(load_study(study), context.args)
 
 
 def archive(study: StudyFile) -> None:
     """Run only the archiver: from the results topic to the run directory."""
+    from pipeline.connectors.registry import load_study
     from pipeline.live import roles
-    from pipeline.study.file import load_study
 
     roles.archive(load_study(study))

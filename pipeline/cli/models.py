@@ -8,14 +8,14 @@ import typer
 
 from pipeline.cli.replay import Recordings
 from pipeline.cli.terminal import stdout
-from pipeline.wording import printable
+from pipeline.config.reading import ReadOptions
+from pipeline.config.wording import printable
+from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms import files
-from transforms.readers.options import ReadOptions
-from transforms.topics.spec import TopicSpec
+from transforms.classify.spec import TopicSpec
 
 if TYPE_CHECKING:
-    from pipeline.training import HeldOut
+    from pipeline.experiments.training import HeldOut
 
 _SAMPLE, _COSTLY_SAMPLE = 200_000, 2000
 _LONGEST_SHOWN = 280
@@ -50,10 +50,10 @@ def train(
     corpus = [*(corpus or []), *(more or [])]
     _check_destination(out, [labelled or "", *corpus], overwrite)
 
-    from pipeline.training import train_classifier, train_contexts
-    from transforms.models.labelled import read_labelled
-    from transforms.models.storage import Model, save_model
-    from transforms.text.corpus import distinct_posts
+    from pipeline.experiments.training import train_classifier, train_contexts
+    from pipeline.inputs.corpus import distinct_posts
+    from transforms.classify.models.labelled import read_labelled
+    from transforms.classify.models.storage import Model, save_model
 
     # Both inputs are read before anything slow is fitted, so that a mistake in either shows soon.
     examples = read_labelled(labelled, text_column, label_column, seed, options.encoding) if labelled else None
@@ -89,9 +89,9 @@ def preview(
     ] = None,
 ) -> None:
     """Show what a topic matches in recorded posts, and what it narrowly misses."""
-    from transforms.analysis import load_analyser
-    from transforms.text.corpus import sample_texts
-    from transforms.topics.keywords import EXCLUDED, INSIDE_A_WORD
+    from pipeline.inputs.corpus import sample_texts
+    from transforms.classify.analyser import load_analyser
+    from transforms.classify.topics.keywords import EXCLUDED, INSIDE_A_WORD
 
     analyser = load_analyser(spec)
     if not analyser.has_topic:

@@ -13,7 +13,7 @@ from rich.progress import Progress
 from rich.table import Column, Table
 
 from pipeline.cli.terminal import stderr, stdout
-from pipeline.wording import printable
+from pipeline.config.wording import printable
 from policy_state.errors import EarshotError
 from policy_state.registry import policy_names, policy_type
 
@@ -52,7 +52,7 @@ def simulate(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace results already in the folder.")] = False,
 ) -> None:
     """Run a published synthetic experiment, and write its table and plots."""
-    from pipeline.simulate import output, run
+    from pipeline.experiments.simulate import output, run
 
     chosen = run.find_experiment(experiment)
     if not overwrite and any((out / name).exists() for name in output.FILES):

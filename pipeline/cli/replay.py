@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.terminal import progress_bars, stderr, stdout
-from pipeline.replay.options import Reading
-from pipeline.settings import Settings
-from pipeline.wording import printable
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import Settings
+from pipeline.config.wording import printable
 from policy_state.errors import EarshotError
 
 Recordings = Annotated[
@@ -20,13 +20,13 @@ def replay(
     arguments: Recordings,
     out: Annotated[str, typer.Option(metavar="RUN", help="The run directory to write.")],
     settings: Settings,
-    reading: Reading,
+    reading: ReplayOptions,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier replay at --out.")] = False,
 ) -> None:
     """Play recorded posts as if live, and keep what the policy would have captured. Other options go to Beam."""
     paths, beam_options = _split(arguments)
     from pipeline.replay import launch
-    from pipeline.run_directory.store import RunDirectory
+    from pipeline.store.run import RunDirectory
 
     run = RunDirectory(out)
     with progress_bars("reading", "classifying", "playing") as show:

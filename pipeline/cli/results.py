@@ -9,14 +9,14 @@ import msgspec
 import typer
 
 from pipeline.cli.terminal import stderr, stdout
-from pipeline.wording import counted, duration, moment, printable
+from pipeline.config.wording import counted, duration, moment, printable
+from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms import files
 
 if TYPE_CHECKING:
-    from pipeline.report.account import Story
-    from pipeline.report.status import Status
-    from pipeline.study.lookup import Opened
+    from pipeline.results.lookup import Opened
+    from pipeline.results.report.account import Story
+    from pipeline.results.report.status import Status
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the study file that names one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -36,8 +36,8 @@ def status(
     ] = None,
 ) -> None:
     """Say whether a capture is alive and what it yields. Exits with 1 if it is stale or broken."""
-    from pipeline.report.status import status_of
-    from pipeline.study.lookup import open_run
+    from pipeline.results.lookup import open_run
+    from pipeline.results.report.status import status_of
 
     opened = open_run(run)
     found = status_of(opened.run, opened.summary, grace)
@@ -54,9 +54,9 @@ def report(
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the page here, not in the run.")] = None,
 ) -> None:
     """Write one self-contained page about a run, during or after it."""
-    from pipeline.export.exporting import require_outside
-    from pipeline.report.page import report_page, write_report
-    from pipeline.study.lookup import open_run
+    from pipeline.results.export.exporting import require_outside
+    from pipeline.results.lookup import open_run
+    from pipeline.results.report.page import report_page, write_report
 
     directory = open_run(run).run
     if out is None or os.path.abspath(out) == os.path.abspath(directory.file("report.html")):
@@ -73,8 +73,8 @@ def why(
     as_json: AsJson = False,
 ) -> None:
     """Tell how an account was found, when it was watched, what it earned, and why it is in or out."""
-    from pipeline.report.account import story_of
-    from pipeline.study.lookup import open_run
+    from pipeline.results.lookup import open_run
+    from pipeline.results.report.account import story_of
 
     opened = open_run(run)
     story = story_of(opened.run, opened.summary, account_named(opened, account))
@@ -101,9 +101,9 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export at --out.")] = False,
 ) -> None:
     """Copy a run's tables for other tools, with a note of provenance and a data dictionary."""
-    from pipeline.export import exporting
-    from pipeline.export.pseudonyms import read_key
-    from pipeline.study.lookup import open_run
+    from pipeline.results.export import exporting
+    from pipeline.results.export.pseudonyms import read_key
+    from pipeline.results.lookup import open_run
 
     opened, extension = open_run(run), out.rpartition(".")[2].lower()
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))
@@ -117,7 +117,7 @@ def export(
 
 def account_named(opened: "Opened", text: str) -> str:
     """A deleted account no longer resolves, and an old run's source may be gone. Neither should stop a command."""
-    from pipeline.study.lookup import plain_name
+    from pipeline.results.lookup import plain_name
 
     name = plain_name(text)
     try:

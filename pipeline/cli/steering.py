@@ -6,11 +6,11 @@ import typer
 
 from pipeline.cli.results import Run, account_named
 from pipeline.cli.terminal import stdout
-from pipeline.wording import counted, duration, printable
+from pipeline.config.wording import counted, duration, printable
 
 if TYPE_CHECKING:
-    from pipeline.study.lookup import Opened
-    from transforms.steering import Action
+    from pipeline.results.lookup import Opened
+    from pipeline.store.orders import Action
 
 _DONE = {"pin": "Pinned", "unpin": "Unpinned", "exclude": "Excluded for good", "seed": "Added as seeds"}
 _NAMES_SHOWN = 20
@@ -27,9 +27,9 @@ def steer(
     seeds: Annotated[str | None, typer.Option(metavar="FILE", help="Make a file's accounts candidates.")] = None,
 ) -> None:
     """Pin, unpin, exclude or add accounts while a study runs. With no option, list those pinned."""
-    from pipeline.study import steering
-    from pipeline.study.lookup import open_run
-    from transforms.readers.lists import read_accounts
+    from pipeline.inputs.lists import read_accounts
+    from pipeline.results import steering
+    from pipeline.results.lookup import open_run
 
     opened = open_run(run)
     typed: dict[Action, list[str]] = {
@@ -55,8 +55,8 @@ def forget(
     ],
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
-    from pipeline.forgetting.forget import forget as erase
-    from pipeline.study.lookup import open_run, plain_name
+    from pipeline.results.forgetting.forget import forget as erase
+    from pipeline.results.lookup import open_run, plain_name
 
     opened = open_run(run)
     names = set()

@@ -9,12 +9,12 @@ import typer
 
 from pipeline.cli.live import StudyFile
 from pipeline.cli.terminal import stdout
-from pipeline.settings import seconds_in
-from pipeline.study.starter import starter
-from pipeline.wording import counted, printable
+from pipeline.config.settings import seconds_in
+from pipeline.config.starter import starter
+from pipeline.config.wording import counted, printable
+from pipeline.store import files
 from policy_state.errors import EarshotError
 from policy_state.listener import MAX_K
-from transforms import files
 
 SourceType = StrEnum("SourceType", ["bluesky", "x", "kafka", "recording"])
 
@@ -55,8 +55,8 @@ def init(
 
 def check(study: StudyFile) -> None:
     """Try a study's topic, model, source, credentials, seeds and broker, and name each mend. Captures nothing."""
-    from pipeline.study.checks import check_study
-    from pipeline.study.file import load_study
+    from pipeline.connectors.registry import load_study
+    from pipeline.live.checks import check_study
 
     problems = []
     for finding in check_study(load_study(study)):

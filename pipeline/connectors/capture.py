@@ -7,16 +7,16 @@ from threading import Event as Flag
 
 import msgspec
 
+from pipeline.config.settings import Settings
 from pipeline.connectors.control_topic import ControlReader
 from pipeline.connectors.posts_topic import PostsWriter
 from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, Watching
 from pipeline.connectors.watch import Watch
-from pipeline.replay.shards import MAX_WINDOWS
-from pipeline.settings import Settings
+from pipeline.inputs.sort.shards import MAX_WINDOWS
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts, is_sampled
-from transforms.live.wire import MAX_PAYLOAD_BYTES, Control, Why
 from transforms.posts import MICROSECONDS
+from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, Why
 
 _POLL_SECONDS = 0.05
 _STALL_SECONDS = 2.0

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from pipeline.broker import clients
-from pipeline.broker.settings import KafkaSettings
-from pipeline.broker.waiting import read_until
-from transforms.live.wire import Control
+from pipeline.broker.clients import read_until
+from pipeline.config.kafka import KafkaSettings
+from transforms.windows.wire import Control
 
 _log = logging.getLogger(__name__)
 

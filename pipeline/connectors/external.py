@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from pipeline.connectors.source import Event, Source, SourceSettings, Surroundings
+from pipeline.connectors.source import Event, Source, SourceContext, SourceSettings
 from policy_state.errors import EarshotError
 
 
-class Settings(SourceSettings, tag="external", frozen=True):
+class ExternalSettings(SourceSettings, tag="external", frozen=True):
     pass
 
 
@@ -20,5 +20,5 @@ class External(Source):
         self.poll(0)
 
 
-def open_source(settings: Settings, surroundings: Surroundings) -> Source:
+def open_source(settings: ExternalSettings, context: SourceContext) -> Source:
     return External()

@@ -9,9 +9,9 @@ import msgspec
 from kafka import KafkaConsumer, TopicPartition
 
 from pipeline.broker import clients
-from pipeline.broker.settings import KafkaSettings
-from pipeline.broker.waiting import confirm, read_until
-from transforms.live.wire import Mark, Seal
+from pipeline.broker.clients import confirm, read_until
+from pipeline.config.kafka import KafkaSettings
+from transforms.windows.wire import RecordKey, Seal
 
 _UNACKNOWLEDGED_RECORDS = 20_000
 _RECORDS_PER_PARTITION_TURN = 200  # runs of records on one partition batch and compress better
@@ -56,7 +56,7 @@ def _since_last_seal(reader: KafkaConsumer, partition: TopicPartition) -> _Parti
         for record in reversed(_between(reader, partition, start, stop)):
             end.timestamp = max(end.timestamp, record.timestamp)
             with suppress(msgspec.DecodeError, UnicodeError):  # the pipeline rejects and counts these
-                mark = msgspec.json.decode(record.key or b"", type=Mark)
+                mark = msgspec.json.decode(record.key or b"", type=RecordKey)
                 if mark.type == "seal":
                     end.seal = msgspec.json.decode(record.value or b"", type=Seal)
                     return end
@@ -88,7 +88,7 @@ class PostsWriter:
         self._serial += 1
         self.count += 1
         partition = self._serial // _RECORDS_PER_PARTITION_TURN % self._kafka.partitions
-        self._send(partition, Mark(serial=self._serial, **mark), value, self._stamp())
+        self._send(partition, RecordKey(serial=self._serial, **mark), value, self._stamp())
         if len(self._sent) >= _UNACKNOWLEDGED_RECORDS:
             self.flush()
 
@@ -109,10 +109,10 @@ class PostsWriter:
     def _write_seal(self, seal: Seal, partitions: list[int]) -> None:
         for partition in partitions:
             value = msgspec.json.encode(msgspec.structs.replace(seal, partition=partition))
-            self._send(partition, Mark(type="seal", window=seal.window), value, seal.sealed_at)
+            self._send(partition, RecordKey(type="seal", window=seal.window), value, seal.sealed_at)
         self.flush()
 
-    def _send(self, partition: int, mark: Mark, value: bytes, timestamp: int) -> None:
+    def _send(self, partition: int, mark: RecordKey, value: bytes, timestamp: int) -> None:
         key = msgspec.json.encode(mark)
         with clients.explained(self._kafka):
             self._sent.append(self._producer.send(self._topic, value, key, partition=partition, timestamp_ms=timestamp))

@@ -10,29 +10,31 @@ import msgspec
 import pyarrow as pa
 from msgspec import Meta
 
-from pipeline.connectors.sieve import accounts_of
-from pipeline.connectors.source import Event, Finished, Payload, Source, SourceSettings, Surroundings, Tick, Watching
-from pipeline.replay import scratch
-from pipeline.replay.job import Job, plan_job
-from pipeline.replay.options import Reading
-from pipeline.replay.seeds import spelled_as_recorded
-from pipeline.replay.shards import Layout, load_shard, put_in_order
-from pipeline.study.file import beside
-from transforms import files
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.study import beside
+from pipeline.connectors.heard import accounts_of
+from pipeline.connectors.source import Event, Finished, Payload, Source, SourceContext, SourceSettings, Tick, Watching
+from pipeline.inputs.sort import scratch
+from pipeline.inputs.sort.job import SortJob, plan_job
+from pipeline.inputs.sort.seeds import spelled_as_recorded
+from pipeline.inputs.sort.shards import SortedInput, load_shard, put_in_order
+from pipeline.store import files
 from transforms.featurise import in_time_order
+from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, POSTS, Deletion, Loss, Post
-from transforms.readers.platforms.canonical import as_record
 
 _ROWS_AT_ONCE = 5000
 
 
-class Settings(SourceSettings, tag="recording", frozen=True, kw_only=True):
+class RecordingSettings(SourceSettings, tag="recording", frozen=True, kw_only=True):
     files: Annotated[list[str] | str, Meta(description="Anything that `earshot replay` reads.")]
     speed: Annotated[
         Annotated[float, Meta(gt=0)] | None,
         Meta(description="Times faster than real time. Left out, each window waits for its follow set."),
     ] = None
-    read: Annotated[Reading, Meta(description="A table: columns, since, until and so on, as for replay.")] = Reading()
+    read: Annotated[ReplayOptions, Meta(description="A table: columns, since, until and so on, as for replay.")] = (
+        ReplayOptions()
+    )
 
 
 class _Origin(msgspec.Struct):
@@ -47,11 +49,11 @@ class _Origin(msgspec.Struct):
 class Recording(Source):
     sees_everyone = True
 
-    def __init__(self, settings: Settings, surroundings: Surroundings) -> None:
-        self._settings, self._surroundings = settings, surroundings
+    def __init__(self, settings: RecordingSettings, context: SourceContext) -> None:
+        self._settings, self._context = settings, context
         self.lock_step = settings.speed is None
-        self._length = surroundings.window_seconds * MICROSECONDS
-        self._origin_path = files.join(surroundings.run, "connector", "recording.json")
+        self._length = context.window_seconds * MICROSECONDS
+        self._origin_path = files.join(context.run, "connector", "recording.json")
         self._origin: _Origin | None = None
         self._cleanup = ExitStack()
         self._payloads: Iterator[Payload] | None = None
@@ -86,18 +88,18 @@ class Recording(Source):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _read(self) -> tuple[Job, Layout]:
+    def _read(self) -> tuple[SortJob, SortedInput]:
         named = self._settings.files
-        paths = [beside(self._surroundings.folder, path) for path in ([named] if isinstance(named, str) else named)]
+        paths = [beside(self._context.folder, path) for path in ([named] if isinstance(named, str) else named)]
         folder = self._cleanup.enter_context(scratch.scratch_folder())
-        job = plan_job(paths, self._settings.read, self._surroundings.window_seconds, folder)
+        job = plan_job(paths, self._settings.read, self._context.window_seconds, folder)
         return job, put_in_order(job)
 
     def _start(self) -> None:
         job, layout = self._read()
         self._now, self._end = layout.first_window * self._length, (layout.last_window + 1) * self._length
-        if self._surroundings.resume_at is not None:
-            self._now = max(self._now, self._surroundings.resume_at)
+        if self._context.resume_at is not None:
+            self._now = max(self._now, self._context.resume_at)
             if files.exists(self._origin_path):
                 origin = msgspec.json.decode(files.read(self._origin_path), type=_Origin)
                 if origin.speed == self._settings.speed:
@@ -126,11 +128,11 @@ class Recording(Source):
         return self._ahead[0] if self._ahead else None
 
 
-def open_source(settings: Settings, surroundings: Surroundings) -> Source:
-    return Recording(settings, surroundings)
+def open_source(settings: RecordingSettings, context: SourceContext) -> Source:
+    return Recording(settings, context)
 
 
-def _payloads(job: Job, layout: Layout, since: int) -> Iterator[Payload]:
+def _payloads(job: SortJob, layout: SortedInput, since: int) -> Iterator[Payload]:
     """As canonical JSON. Of the records that have no place in time, the unusable come first, notices last."""
     length = job.window_seconds * MICROSECONDS
     if since == layout.first_window * length:

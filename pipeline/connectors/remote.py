@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from policy_state.errors import EarshotError
-from transforms.readers.problems import quoted
+from transforms.parse.problems import quoted
 
 T = TypeVar("T")
 

@@ -56,7 +56,7 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class SourceContext:
     """What a source may need to know of its study."""
 
     study: str

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from pipeline.connectors.source import Interrupted, Watching
-from transforms.live.wire import Gap, Watched
+from transforms.windows.wire import Gap, Watched
 
 Span = tuple[int, int]
 

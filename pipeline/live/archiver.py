@@ -15,17 +15,18 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.forgetting.rows import without_forgotten
-from pipeline.forgetting.state import Sweeper, forgotten_in
-from pipeline.run_directory.deletions import apply_deletions
-from pipeline.run_directory.store import RunDirectory, add_up, window_part
-from pipeline.run_directory.summary import Summary
+from pipeline.results.forgetting.rows import without_forgotten
+from pipeline.results.forgetting.state import Sweeper, forgotten_in
+from pipeline.store import files
+from pipeline.store.checkpoints import prune_checkpoints
+from pipeline.store.deletions import apply_deletions
+from pipeline.store.run import RunDirectory, add_up, window_part
+from pipeline.store.summary import Summary
+from pipeline.store.tables import TABLES
 from policy_state.errors import EarshotError
-from transforms import files, ipc
-from transforms.checkpoints import prune_checkpoints
-from transforms.live.wire import Result
+from transforms import ipc
 from transforms.posts import MICROSECONDS
-from transforms.tables import TABLES
+from transforms.windows.wire import Result
 
 _log = logging.getLogger(__name__)
 

@@ -1,13 +1,13 @@
 """The Beam streaming pipeline of a study: posts topic in; control and results topics out."""
 
-from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
+from pipeline.config.kafka import KafkaSettings
+from pipeline.config.study import Study
 from pipeline.runners import Runner
-from pipeline.study.file import Study
 from transforms.beam.live import CloseWindows
 from transforms.beam.policy import CONTROL, RESULTS
+from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
-from transforms.topics.spec import TopicSpec
 
 
 def add_live_loop(runner: Runner, study: Study, kafka: KafkaSettings, start: Loop) -> None:

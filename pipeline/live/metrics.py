@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pipeline.run_directory.store import RunDirectory
+from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 
 

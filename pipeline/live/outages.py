@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
+from pipeline.config.kafka import KafkaSettings
 from pipeline.connectors.posts_topic import read_tail
-from pipeline.run_directory.store import RunDirectory
-from transforms import files
+from pipeline.store import files
+from pipeline.store.run import RunDirectory
+from pipeline.store.tables import table_of
 from transforms.posts import MICROSECONDS
-from transforms.tables import table_of
 
 
 @contextmanager

@@ -7,22 +7,22 @@ import msgspec
 
 from pipeline.broker import clients
 from pipeline.broker.local import running_broker
-from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics, ensure_topics
-from pipeline.connectors.registry import open_source
-from pipeline.connectors.source import Source, Surroundings
-from pipeline.forgetting.resuming import as_stored
-from pipeline.preparation import new_loop, new_summary, read_seeds
-from pipeline.run_directory.store import RunDirectory
-from pipeline.run_directory.summary import Progress
-from pipeline.study.file import Study
+from pipeline.config.kafka import KafkaSettings
+from pipeline.config.rules import new_loop
+from pipeline.config.study import Study
+from pipeline.connectors.registry import source_of
+from pipeline.inputs.lists import read_seeds
+from pipeline.live.resuming import as_stored
+from pipeline.store import files
+from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
+from pipeline.store.orders import give_order
+from pipeline.store.run import RunDirectory, new_summary
+from pipeline.store.summary import Progress
 from policy_state.errors import EarshotError
 from policy_state.listener import Listener
 from policy_state.registry import read_parameters
-from transforms import files
-from transforms.checkpoints import load_checkpoint, save_checkpoint
 from transforms.loop import Loop
-from transforms.steering import give_order
 
 # What a policy has learned stays valid when these change, so a warm start may change them.
 _FREE_AT_WARM_START = {"seed", "discover", "newcomers", "max_accounts", "known_limit", "sample_rate", "random_share"}
@@ -35,26 +35,6 @@ def connect(study: Study) -> KafkaSettings:
         kafka = msgspec.structs.replace(kafka, servers=local.servers)
     ensure_topics(kafka, Topics(study.name))
     return kafka
-
-
-def source_of(study: Study, resume_at: int | None = None) -> Source:
-    surroundings = Surroundings(
-        study=study.name,
-        k=study.k,
-        window_seconds=study.window_seconds,
-        sample_rate=study.sample_rate,
-        seed=study.seed,
-        run=study.out,
-        folder=study.folder,
-        resume_at=resume_at,
-    )
-    source = open_source(study.source, surroundings)
-    if not source.sees_everyone and (study.sample_rate or study.discover == "active"):
-        source.close()
-        raise EarshotError(
-            'This source hears only followed accounts, so it allows neither a sample_rate nor discover = "active".'
-        )
-    return source
 
 
 def starting_state(study: Study) -> Loop:

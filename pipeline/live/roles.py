@@ -10,17 +10,18 @@ from contextlib import ExitStack, closing
 from pipeline.broker import clients
 from pipeline.broker.lease import hold
 from pipeline.broker.topics import Topics
+from pipeline.config.study import Study
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.posts_topic import PostsWriter, read_tail
-from pipeline.forgetting.resuming import ForgetfulReader
+from pipeline.connectors.registry import source_of
 from pipeline.live.archiver import Archiver
 from pipeline.live.metrics import serve_metrics
 from pipeline.live.outages import noting_outages
-from pipeline.live.preparation import connect, prepare_run, source_of
-from pipeline.report.page import Refresher
-from pipeline.run_directory.store import RunDirectory
-from pipeline.run_directory.summary import Summary
-from pipeline.study.file import Study
+from pipeline.live.preparation import connect, prepare_run
+from pipeline.live.resuming import ForgetfulReader
+from pipeline.results.report.page import Refresher
+from pipeline.store.run import RunDirectory
+from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
 from transforms.posts import MICROSECONDS
 

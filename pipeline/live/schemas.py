@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from pipeline.broker.lease import Holder
-from transforms.live.wire import Control, Mark, Result, Seal
+from transforms.windows.wire import Control, RecordKey, Result, Seal
 
-_MESSAGES = {"posts-key": Mark, "posts-seal": Seal, "control": Control, "results": Result, "leases": Holder}
+_MESSAGES = {"posts-key": RecordKey, "posts-seal": Seal, "control": Control, "results": Result, "leases": Holder}
 
 
 def schemas() -> dict[str, dict[str, Any]]:

@@ -10,14 +10,15 @@ from contextlib import ExitStack, suppress
 from threading import Event
 
 from pipeline.broker.local import LocalBroker
-from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
+from pipeline.config.kafka import KafkaSettings
+from pipeline.config.study import Study
 from pipeline.connectors.posts_topic import read_tail
-from pipeline.live.preparation import connect, prepare_run, seeds_of, source_of, starting_state
+from pipeline.connectors.registry import source_of
+from pipeline.live.preparation import connect, prepare_run, seeds_of, starting_state
 from pipeline.live.roles import stop_flag
-from pipeline.report.page import write_report
-from pipeline.run_directory.store import RunDirectory
-from pipeline.study.file import Study
+from pipeline.results.report.page import write_report
+from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 
 _log = logging.getLogger(__name__)

@@ -9,19 +9,19 @@ import apache_beam as beam
 from apache_beam.metrics import Metrics
 from apache_beam.pvalue import AsList, AsSingleton
 
-from pipeline.replay.corrections import find_corrections
+from pipeline.inputs.sort.corrections import find_corrections
+from pipeline.inputs.sort.job import SortJob
+from pipeline.inputs.sort.shards import Shard, SortedInput, lay_out
+from pipeline.inputs.sort.spill import Receipt, spill_piece
 from pipeline.replay.featurising import Featuriser
-from pipeline.replay.job import Job
-from pipeline.replay.shards import Layout, Shard, lay_out
-from pipeline.replay.spill import Receipt, spill_piece
 
-Player = Callable[[Layout, Iterator[Shard]], None]  # is given the featurised shards, in order
+Player = Callable[[SortedInput, Iterator[Shard]], None]  # is given the featurised shards, in order
 
 
 def add_replay(pipeline: beam.Pipeline, featuriser: Featuriser, play: Player) -> None:
     job = featuriser.job
 
-    def featurise_or_play(index: int, whole: Layout) -> None:
+    def featurise_or_play(index: int, whole: SortedInput) -> None:
         # A step of its own would start only once the last shard was featurised, and leave every other core idle.
         if index == 0:
             play(whole, featuriser.in_order(whole))
@@ -44,7 +44,7 @@ def add_replay(pipeline: beam.Pipeline, featuriser: Featuriser, play: Player) ->
     )
 
 
-def _spill(index: int, job: Job) -> Receipt:
+def _spill(index: int, job: SortJob) -> Receipt:
     receipt = spill_piece(job, index)
     Metrics.counter("earshot", "posts_read").inc(receipt.posts)
     return receipt

@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from pipeline.preparation import new_loop, read_seeds
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.rules import new_loop
+from pipeline.config.settings import Settings
+from pipeline.inputs.lists import read_seeds
+from pipeline.inputs.sort.job import SortJob, plan_job
+from pipeline.inputs.sort.scratch import scratch_folder
+from pipeline.inputs.sort.shards import Shard, SortedInput
 from pipeline.replay.featurising import Featuriser
 from pipeline.replay.graph import add_replay
-from pipeline.replay.job import Job, plan_job
-from pipeline.replay.options import Reading
-from pipeline.replay.scratch import scratch_folder
-from pipeline.replay.shards import Layout, Shard
 from pipeline.replay.writing import write_run
-from pipeline.report.page import write_report
-from pipeline.run_directory.store import RunDirectory
+from pipeline.results.report.page import write_report
 from pipeline.runners import Runner, open_runner
-from pipeline.settings import Settings
+from pipeline.store import files
+from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
-from transforms import files
 
 ShowProgress = Callable[[dict[str, float]], None]  # the share done of reading, classifying and playing
 
@@ -31,7 +32,7 @@ _WORTH_PROCESSES = 32 << 20  # bytes of input; below this, starting workers cost
 def replay(
     paths: Sequence[str],
     settings: Settings,
-    reading: Reading,
+    reading: ReplayOptions,
     run: RunDirectory,
     *,
     overwrite: bool = False,
@@ -56,8 +57,13 @@ def replay(
 
 @contextmanager
 def featurised(
-    paths: Sequence[str], settings: Settings, reading: Reading, *, terms: bool, show: ShowProgress = lambda done: None
-) -> Iterator[tuple[Job, Layout]]:
+    paths: Sequence[str],
+    settings: Settings,
+    reading: ReplayOptions,
+    *,
+    terms: bool,
+    show: ShowProgress = lambda done: None,
+) -> Iterator[tuple[SortJob, SortedInput]]:
     """Featurise once on this machine, for callers that then play the shards many times."""
     with _prepared(paths, settings, reading, ()) as (job, runner):
         add_replay(runner.pipeline, Featuriser(job=job, topic=settings, terms=terms), partial(_hand_over, job))
@@ -67,14 +73,14 @@ def featurised(
         yield job, pickle.loads(files.read(job.path("layout")))
 
 
-def _hand_over(job: Job, layout: Layout, shards: Iterator[Shard]) -> None:
+def _hand_over(job: SortJob, layout: SortedInput, shards: Iterator[Shard]) -> None:
     files.write(job.path("layout"), pickle.dumps(dataclasses.replace(layout, shards=list(shards))))
 
 
 @contextmanager
 def _prepared(
-    paths: Sequence[str], settings: Settings, reading: Reading, beam_options: Sequence[str]
-) -> Iterator[tuple[Job, Runner]]:
+    paths: Sequence[str], settings: Settings, reading: ReplayOptions, beam_options: Sequence[str]
+) -> Iterator[tuple[SortJob, Runner]]:
     with ExitStack() as stack:
         job = plan_job(paths, reading, settings.window_seconds, stack.enter_context(scratch_folder()))
         workers = reading.workers or (_cores() if job.size > _WORTH_PROCESSES else 1)
@@ -84,7 +90,7 @@ def _prepared(
         yield job, runner
 
 
-def _refuse_input_inside(run: RunDirectory, job: Job) -> None:
+def _refuse_input_inside(run: RunDirectory, job: SortJob) -> None:
     def whole(path: str) -> str:
         return path if files.is_remote(path) else os.path.realpath(path)
 
@@ -97,7 +103,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _run(runner: Runner, job: Job, show: ShowProgress) -> None:
+def _run(runner: Runner, job: SortJob, show: ShowProgress) -> None:
     ended = threading.Event()
 
     def watch() -> None:

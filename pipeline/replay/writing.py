@@ -8,31 +8,31 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from pipeline.preparation import new_loop, new_summary
-from pipeline.replay import scratch
+from pipeline.config.rules import new_loop
+from pipeline.config.settings import Settings
+from pipeline.inputs.sort import scratch
+from pipeline.inputs.sort.job import SortJob
+from pipeline.inputs.sort.seeds import spelled_as_recorded
+from pipeline.inputs.sort.shards import Shard, SortedInput
 from pipeline.replay.featurising import read_messages
-from pipeline.replay.job import Job
-from pipeline.replay.playing import Played, play
-from pipeline.replay.seeds import spelled_as_recorded
-from pipeline.replay.shards import Layout, Shard
-from pipeline.run_directory.deletions import apply_deletions
-from pipeline.run_directory.store import RunDirectory, add_up, window_part
-from pipeline.run_directory.summary import Input, Summary
-from pipeline.settings import Settings
+from pipeline.store import files
+from pipeline.store.checkpoints import save_checkpoint
+from pipeline.store.deletions import apply_deletions
+from pipeline.store.ledger import Ledger, captured_posts
+from pipeline.store.run import RunDirectory, add_up, new_summary, window_part
+from pipeline.store.summary import Input, Summary
+from pipeline.store.tables import table_of
 from policy_state.window import Steering
-from transforms import files
-from transforms.analysis import Analyser, load_analyser
-from transforms.checkpoints import save_checkpoint
-from transforms.ledger import Ledger, captured_posts
+from transforms.classify.analyser import Analyser, load_analyser
 from transforms.loop import Found
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
-from transforms.tables import table_of
+from transforms.windows.playing import Played, play
 
 _EXPOSURE_ROWS_PER_PART = 500_000
 
 
-def describe_inputs(job: Job) -> list[Input]:
+def describe_inputs(job: SortJob) -> list[Input]:
     inputs = []
     for piece in {piece.path: piece for piece in job.pieces}.values():
         digest = hashlib.sha256()
@@ -44,7 +44,13 @@ def describe_inputs(job: Job) -> list[Input]:
 
 
 def write_run(
-    layout: Layout, shards: Iterator[Shard], *, job: Job, settings: Settings, seeds: Sequence[str], run: RunDirectory
+    layout: SortedInput,
+    shards: Iterator[Shard],
+    *,
+    job: SortJob,
+    settings: Settings,
+    seeds: Sequence[str],
+    run: RunDirectory,
 ) -> None:
     summary = new_summary(settings, "replay", run.path.rstrip("/").rpartition("/")[2])
     summary.inputs = describe_inputs(job)
@@ -101,7 +107,7 @@ def _tables(
     return ledger.tables() | {"posts": captured_posts(posts, messages.on_topic(visible, analyser), window_seconds)}
 
 
-def _store_the_rest(job: Job, layout: Layout, run: RunDirectory, summary: Summary) -> None:
+def _store_the_rest(job: SortJob, layout: SortedInput, run: RunDirectory, summary: Summary) -> None:
     """Everything in the input that was not a post."""
     for name in files.names(job.path("rejected")):
         rejected = {"rejected": scratch.read_table(job.path("rejected", name))}

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
 
-from pipeline.broker.settings import KafkaSettings
+from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import failures
 from policy_state.errors import EarshotError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class JobOptions:
     name: str
     streaming: bool
     workers: int
@@ -25,7 +25,7 @@ class Runner(ABC):
     is_local = False
     pipeline: beam.Pipeline
 
-    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+    def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         self._job = job
         self._cleanup = cleanup
 

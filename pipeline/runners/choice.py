@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from pipeline.runners import options
-from pipeline.runners.base import Job, Runner
+from pipeline.runners.base import JobOptions, Runner
 from pipeline.runners.dataflow import DataflowRunner
 from pipeline.runners.flink import FlinkRunner
 from pipeline.runners.local import LocalRunner
@@ -35,5 +35,6 @@ def open_runner(arguments: Sequence[str], *, job: str, streaming: bool, workers:
     beam_options = PipelineOptions(list(arguments), streaming=streaming, job_name=name, runner=None)
     with ExitStack() as cleanup:
         yield kind(
-            Job(name=name, streaming=streaming, workers=workers, options=beam_options, unparsed=unparsed), cleanup
+            JobOptions(name=name, streaming=streaming, workers=workers, options=beam_options, unparsed=unparsed),
+            cleanup,
         )

@@ -9,9 +9,9 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import DebugOptions, SetupOptions, TestOptions
 
 from pipeline.broker import jvm
-from pipeline.broker.settings import KafkaSettings
+from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import failures, kafka_io, options
-from pipeline.runners.base import Job, Runner
+from pipeline.runners.base import JobOptions, Runner
 from pipeline.runners.services import POM, JavaServices
 from policy_state.errors import EarshotError
 
@@ -21,7 +21,7 @@ _NOT_FOR_WORKERS = ("flink-", "beam-runners-flink", "slf4j-simple")
 
 
 class DataflowRunner(Runner):
-    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+    def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         from apache_beam.runners.dataflow import dataflow_runner  # slow, and of no use to the other runners
 
         super().__init__(job, cleanup)

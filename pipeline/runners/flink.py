@@ -26,9 +26,9 @@ from apache_beam.runners.runner import PipelineState
 
 from pipeline.broker import jvm
 from pipeline.broker.clients import partitions_of
-from pipeline.broker.settings import KafkaSettings
+from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import failures, flink_cluster, kafka_io, options
-from pipeline.runners.base import Job, Runner
+from pipeline.runners.base import JobOptions, Runner
 from pipeline.runners.loopback import grpc_on_loopback
 from pipeline.runners.services import POM, JavaServices
 from policy_state.errors import EarshotError
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 class FlinkRunner(Runner):
-    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+    def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         super().__init__(job, cleanup)
         self._starts: list[kafka_io.Start] = []
         master = job.options.view_as(FlinkRunnerOptions).flink_master.removeprefix("http://").rstrip("/")

@@ -9,7 +9,7 @@ from apache_beam.io.kafka import ReadFromKafka, WriteToKafka
 from kafka import OffsetAndMetadata
 
 from pipeline.broker import clients
-from pipeline.broker.settings import MAX_MESSAGE_BYTES, KafkaSettings
+from pipeline.config.kafka import MAX_MESSAGE_BYTES, KafkaSettings
 
 Record = tuple[bytes, bytes]
 

@@ -8,9 +8,9 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.portability.fn_api_runner import fn_runner
 
-from pipeline.broker.settings import KafkaSettings
+from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import failures, options, workers
-from pipeline.runners.base import Job, Runner
+from pipeline.runners.base import JobOptions, Runner
 from pipeline.runners.local_kafka import ReadTopic, WriteTopic
 from pipeline.runners.loopback import grpc_on_loopback
 
@@ -23,7 +23,7 @@ class LocalRunner(Runner):
 
     is_local = True
 
-    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+    def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         super().__init__(job, cleanup)
         options.refuse_unknown(job.unparsed)
         direct = job.options.view_as(DirectOptions)

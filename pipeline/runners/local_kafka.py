@@ -10,8 +10,8 @@ from apache_beam.io.iobase import RestrictionProgress, RestrictionTracker
 from kafka import TopicPartition
 
 from pipeline.broker import clients
-from pipeline.broker.settings import KafkaSettings
-from pipeline.broker.waiting import confirm
+from pipeline.broker.clients import confirm
+from pipeline.config.kafka import KafkaSettings
 
 BUNDLE_RECORDS = 20_000
 _IDLE_BUNDLE_MS = 1000

@@ -21,8 +21,8 @@ from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcWo
 from apache_beam.runners.worker import sdk_worker_main
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
-from pipeline.allocation import tune_allocation
 from pipeline.broker.jvm import LOOPBACK
+from pipeline.config.allocation import tune_allocation
 from pipeline.runners import failures
 from policy_state.errors import EarshotError
 

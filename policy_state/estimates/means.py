@@ -12,7 +12,7 @@ from policy_state.policy import PerAccount, Policy
 ROWS_PER_BLOCK = 16_384
 
 
-class Tally(Policy):
+class MeanPolicy(Policy):
     """Remembers how often each account was followed and what it earned."""
 
     plays = PerAccount()
@@ -23,7 +23,7 @@ class Tally(Policy):
         self.totals[feedback.followed] += feedback.rewards
 
 
-class IndexPolicy(Tally):
+class IndexPolicy(MeanPolicy):
     """Tries every account once, then ranks them by `index`."""
 
     @abstractmethod

@@ -8,11 +8,11 @@ from scipy.special import betaincinv, gammaincinv, ndtri
 
 from policy_state.arrays import Floats
 from policy_state.estimates.bounds import Positive
-from policy_state.estimates.means import Tally
+from policy_state.estimates.means import MeanPolicy
 from policy_state.estimates.posteriors import GaussianPrior, gaussian_posterior
 
 
-class BayesUcb(Tally):
+class BayesUcb(MeanPolicy):
     """The quantile of order 1 - 1/t of the posterior of an account's mean."""
 
     name = "bayes-ucb"

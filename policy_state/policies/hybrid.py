@@ -7,10 +7,10 @@ import numpy as np
 from policy_state.arrays import Floats, Rows
 from policy_state.estimates.blocks import in_blocks
 from policy_state.feedback import Feedback
-from policy_state.forecast import memory as m
-from policy_state.forecast.evidence import Evidence, gather, worth_per_kind
-from policy_state.forecast.features import PRIOR, Description, Singles, describe
-from policy_state.forecast.regression import common_level, newton_step
+from policy_state.hybrid import memory as m
+from policy_state.hybrid.evidence import Evidence, gather, worth_per_kind
+from policy_state.hybrid.features import PRIOR, Description, Singles, describe
+from policy_state.hybrid.regression import common_level, newton_step
 from policy_state.policy import Setup
 
 _ROWS_PER_BLOCK = 4096

@@ -14,7 +14,7 @@ from policy_state.arrays import Floats, Rows
 from policy_state.blas import one_thread
 from policy_state.estimates.bounds import Delta, NoiseVariance, NonNegative, Positive, Ridge, WeightBound
 from policy_state.estimates.ellipsoid import Ellipsoid
-from policy_state.estimates.means import Tally
+from policy_state.estimates.means import MeanPolicy
 from policy_state.feedback import Feedback
 from policy_state.policy import Parameters, PerAccount, Setup
 
@@ -22,7 +22,7 @@ _REBUILD_EVERY = 1000  # windows; rounding errors of the running sums would othe
 _REBUILD_ROWS = 65_536
 
 
-class SampLinUcb(Tally):
+class SampLinUcb(MeanPolicy):
     """Linear UCB on each account's average context, allowing for the error in that average."""
 
     name = "samp-linucb"

@@ -9,12 +9,12 @@ from msgspec import Meta
 from policy_state.arrays import Floats
 from policy_state.estimates.blocks import in_blocks
 from policy_state.estimates.bounds import Positive
-from policy_state.estimates.means import ROWS_PER_BLOCK, Tally
+from policy_state.estimates.means import ROWS_PER_BLOCK, MeanPolicy
 from policy_state.estimates.posteriors import GaussianPrior, gaussian_posterior
 from policy_state.feedback import Feedback
 
 
-class Thompson(Tally):
+class Thompson(MeanPolicy):
     """A draw from the posterior of each account's mean."""
 
     name = "thompson"

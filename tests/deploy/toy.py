@@ -17,8 +17,8 @@ from apache_beam.transforms.userstate import ReadModifyWriteStateSpec
 from apache_beam.transforms.window import GlobalWindows
 
 from pipeline.broker.clients import consumer, producer
-from pipeline.broker.settings import KafkaSettings
 from pipeline.broker.topics import Topics
+from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import open_runner
 from policy_state.errors import EarshotError
 from tests.support import ROOT

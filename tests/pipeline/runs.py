@@ -10,17 +10,17 @@ import pyarrow.parquet as pq
 from typer.testing import CliRunner
 
 from pipeline.cli import build_app
+from pipeline.config.rules import new_loop
+from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
-from pipeline.preparation import new_loop, new_summary
-from pipeline.run_directory.store import RunDirectory
-from pipeline.run_directory.summary import Progress
-from pipeline.study.file import load_study
+from pipeline.store.checkpoints import save_checkpoint
+from pipeline.store.run import RunDirectory, new_summary
+from pipeline.store.summary import Progress
+from pipeline.store.tables import TABLES
 from policy_state.window import Steering
 from tests.pipeline.studies import write_study
-from transforms.checkpoints import save_checkpoint
-from transforms.live.results import results_of
-from transforms.live.wire import Outcome
-from transforms.tables import TABLES
+from transforms.windows.results import results_of
+from transforms.windows.wire import Outcome
 
 FIRST = 2_000_000  # the first window
 LENGTH = 900

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.broker import clients
+from pipeline.broker.clients import read_until
 from pipeline.broker.topics import Topics
-from pipeline.broker.waiting import read_until
 from tests.support import EARSHOT, earshot, real_data
 
 WINDOW_SECONDS = 900

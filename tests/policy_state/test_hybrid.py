@@ -5,10 +5,10 @@ import pytest
 from scipy.optimize import minimize
 
 from policy_state import Feedback, Setup
-from policy_state.forecast import memory
-from policy_state.forecast.evidence import gather, worth_per_kind
-from policy_state.forecast.features import PRIOR, describe
-from policy_state.forecast.regression import newton_step
+from policy_state.hybrid import memory
+from policy_state.hybrid.evidence import gather, worth_per_kind
+from policy_state.hybrid.features import PRIOR, describe
+from policy_state.hybrid.regression import newton_step
 from policy_state.registry import make_policy
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -12,14 +12,14 @@ from apache_beam.metrics import Metrics
 
 from policy_state.feedback import MESSAGE_KINDS
 from policy_state.policy import Setup
-from transforms.analysis import load_analyser
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
 from transforms.featurise import distinct, with_windows
-from transforms.live.arrivals import reject
 from transforms.messages import Messages
+from transforms.parse.records import Unusable, parse_record
 from transforms.posts import Post, post_table
-from transforms.readers.records import Unusable, parse_record
 from transforms.rewards import sum_per_account, topic_rewards
-from transforms.topics.spec import TopicSpec
+from transforms.windows.arrivals import reject
 
 
 class ParsePosts(beam.PTransform):

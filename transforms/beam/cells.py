@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from transforms.live.step import Step
 from transforms.loop import Loop
+from transforms.windows.closing import Step
 
 CELL_BYTES = 2 << 20
 _ORDER_BYTES = 8  # bags are unordered, so each cell starts with its blob's number and its own

@@ -7,10 +7,10 @@ from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.windowed_value import WindowedValue
 
-from transforms.analysis import load_analyser
 from transforms.beam.policy import CONTROL, RESULTS, PolicyFn
-from transforms.live.arrivals import parse_arrivals
-from transforms.topics.spec import TopicSpec
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
+from transforms.windows.arrivals import parse_arrivals
 
 Record = tuple[bytes, bytes]
 

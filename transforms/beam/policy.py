@@ -15,21 +15,21 @@ from apache_beam.coders import BytesCoder
 from apache_beam.metrics import Metrics
 from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateSpec
 
+from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
+from pipeline.store.ledger import Ledger
+from pipeline.store.orders import read_orders, steering_for
+from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
-from transforms.analysis import load_analyser
 from transforms.beam import cells
-from transforms.checkpoints import load_checkpoint, save_checkpoint
-from transforms.ledger import Ledger
-from transforms.live.arrivals import Arrivals, reject
-from transforms.live.closing import Closing
-from transforms.live.results import results_of
-from transforms.live.tally import Tally
-from transforms.live.wire import Control, Outcome
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.posts import Rejected
-from transforms.steering import read_orders, steering_for
-from transforms.tables import table_of
-from transforms.topics.spec import TopicSpec
+from transforms.windows.arrivals import Arrivals, reject
+from transforms.windows.closing import Closing
+from transforms.windows.results import results_of
+from transforms.windows.tally import Tally
+from transforms.windows.wire import Control, Outcome
 
 CONTROL, RESULTS = "control", "results"
 

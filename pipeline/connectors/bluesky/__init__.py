@@ -1,6 +1,6 @@
 """Bluesky, through Jetstream."""
 
-from pipeline.connectors.bluesky.settings import Settings
+from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.bluesky.source import open_source
 
-__all__ = ["Settings", "open_source"]
+__all__ = ["BlueskySettings", "open_source"]

@@ -11,11 +11,11 @@ import httpx
 import msgspec
 
 from pipeline.connectors.bluesky.protocol import is_did
-from pipeline.connectors.bluesky.settings import Settings
+from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.remote import batches, require_found
 from policy_state.errors import EarshotError
-from transforms.readers.json_text import decoded
-from transforms.readers.problems import Unusable
+from transforms.parse.json_text import decoded
+from transforms.parse.problems import Unusable
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class _Posts(msgspec.Struct):
 
 
 class AppView:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BlueskySettings) -> None:
         self._settings = settings
         self._texts: OrderedDict[str, str] = OrderedDict()
         self._retry_at = 0.0

@@ -7,9 +7,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from pipeline.connectors.bluesky.settings import Settings
-from transforms.readers.json_text import decoded
-from transforms.readers.times import parse_time
+from pipeline.connectors.bluesky.settings import BlueskySettings
+from transforms.parse.json_text import decoded
+from transforms.parse.times import parse_time
 
 COLLECTIONS = ("app.bsky.feed.post", "app.bsky.feed.repost")
 # Reply settings hold no text. With the account events that always come too, they make a thin but steady stream.
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     accounts: frozenset[str]  # none means the whole network
 
 
-def unfiltered(settings: Settings, host: str, cursor: int, collections: tuple[str, ...]) -> Request:
+def unfiltered(settings: BlueskySettings, host: str, cursor: int, collections: tuple[str, ...]) -> Request:
     if settings.protocol == "v1":
         query = urlencode({"cursor": cursor, "wantedCollections": collections}, doseq=True)
         return Request(f"{host}/subscribe?{query}", None, frozenset())
@@ -38,7 +38,7 @@ def unfiltered(settings: Settings, host: str, cursor: int, collections: tuple[st
     return Request(f"{host}/xrpc/network.bsky.jetstream.subscribeEvents?{query}", None, frozenset())
 
 
-def filtered(settings: Settings, host: str, cursor: int, accounts: frozenset[str]) -> list[Request]:
+def filtered(settings: BlueskySettings, host: str, cursor: int, accounts: frozenset[str]) -> list[Request]:
     """As few connections as will hold the accounts. None has an empty list, which would switch the filter off."""
     base = unfiltered(settings, host, cursor, COLLECTIONS).url
     groups: list[list[str]] = []

@@ -8,22 +8,22 @@ import msgspec
 
 from pipeline.connectors.bluesky.appview import AppView
 from pipeline.connectors.bluesky.protocol import Frame
-from pipeline.connectors.sieve import Sieve, accounts_of
+from pipeline.connectors.heard import HeardAccounts, accounts_of
 from pipeline.connectors.source import Payload
 from pipeline.connectors.timeline import span
+from transforms.parse.records import Unusable, parse_record
+from transforms.parse.times import parse_time
 from transforms.posts import Deletion, Post
-from transforms.readers.records import Unusable, parse_record
-from transforms.readers.times import parse_time
 
 _SYNCS_KEPT = 10_000
 _FRESH = span(60)  # a record written this shortly before a sync is taken for new
 
 
 class Selection:
-    """Without a sieve the server filters, and each frame's author is checked again here."""
+    """Without a heard the server filters, and each frame's author is checked again here."""
 
-    def __init__(self, appview: AppView, sieve: Sieve | None) -> None:
-        self._appview, self._sieve = appview, sieve
+    def __init__(self, appview: AppView, heard: HeardAccounts | None) -> None:
+        self._appview, self._heard_accounts = appview, heard
         self._followed: frozenset[str] = frozenset()
         self._since: dict[str, int] = {}
         self._began: int | None = None
@@ -32,8 +32,8 @@ class Selection:
     def follow(self, accounts: frozenset[str], moment: int) -> None:
         self._followed, self._began = accounts, self._began or moment
         self._since = {account: self._since.get(account, moment) for account in accounts}
-        if self._sieve:
-            self._sieve.remember(accounts)
+        if self._heard_accounts:
+            self._heard_accounts.remember(accounts)
 
     def payloads(self, frames: Sequence[Frame], requested: frozenset[str]) -> list[Payload]:
         """`requested` is the newest follow set, which may not be in force yet."""
@@ -43,7 +43,7 @@ class Selection:
 
     def _is_wanted(self, frame: Frame) -> bool:
         """A cursor is set early, so it also brings what came before an account was chosen."""
-        since = self._began if self._sieve or not frame.account else self._since.get(frame.account)
+        since = self._began if self._heard_accounts or not frame.account else self._since.get(frame.account)
         return since is not None and frame.time >= since
 
     def _select(self, frame: Frame, requested: frozenset[str]) -> tuple[Payload, str | None] | None:
@@ -58,7 +58,7 @@ class Selection:
         if isinstance(item, Deletion) and item.id:
             self._appview.forget(item.id)
         if frame.kind != "create":
-            matters = not (self._sieve and frame.account) or self._sieve.remembers(frame.account)
+            matters = not (self._heard_accounts and frame.account) or self._heard_accounts.remembers(frame.account)
             return (Payload(frame.time, frame.raw), None) if matters else None
         if frame.account in self._synced and _written_before(frame, self._synced[frame.account] - _FRESH):
             return None
@@ -67,7 +67,7 @@ class Selection:
         if post and post.text:
             self._appview.note(post.id, post.text)
         accounts = accounts_of(post) if post else (frame.account,)
-        if self._sieve is None or self._sieve.keeps(accounts, frame.time, self._followed):
+        if self._heard_accounts is None or self._heard_accounts.keeps(accounts, frame.time, self._followed):
             return Payload(frame.time, frame.raw, accounts), post.original if post else None
         # Not to be kept, but discovery learns that its author exists.
         return None if frame.account in requested else (Payload(frame.time, frame.raw, (frame.account,)), None)

@@ -14,9 +14,9 @@ from websockets.sync.client import ClientConnection, connect
 
 from pipeline.connectors.bluesky import protocol
 from pipeline.connectors.bluesky.protocol import Frame, Request, Signal
-from pipeline.connectors.bluesky.settings import Settings
+from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.timeline import present, span
-from transforms.readers.problems import MAX_RECORD_BYTES, Unusable, quoted
+from transforms.parse.problems import MAX_RECORD_BYTES, Unusable, quoted
 
 _QUEUED_FRAMES = 20_000
 _SLOWEST_REPLAY = 10  # times real time; nothing tells when a quiet connection has caught up
@@ -30,7 +30,7 @@ class _Dead(Exception):
 class Session:
     """With `accounts` None it hears the whole network, and is its own pulse."""
 
-    def __init__(self, settings: Settings, host: str, accounts: frozenset[str] | None, start: int) -> None:
+    def __init__(self, settings: BlueskySettings, host: str, accounts: frozenset[str] | None, start: int) -> None:
         self.settings, self.host, self.start = settings, host, start
         self.opened_at = present()
         self.closing = threading.Event()

@@ -13,7 +13,7 @@ _PUBLIC_HOSTS = {
 }
 
 
-class Settings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
+class BlueskySettings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
     mode: Annotated[
         Literal["filtered", "unfiltered"],
         Meta(description="Who filters: the server, or Earshot, which alone gives reposts and replies received."),

@@ -8,18 +8,18 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from pipeline.config.wording import counted
 from pipeline.connectors.bluesky import protocol
 from pipeline.connectors.bluesky.appview import AppView
 from pipeline.connectors.bluesky.selection import Selection
 from pipeline.connectors.bluesky.session import Session
-from pipeline.connectors.bluesky.settings import Settings
+from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.bluesky.stream import Progress, Stream
-from pipeline.connectors.sieve import Sieve
-from pipeline.connectors.source import Event, Source, Surroundings
+from pipeline.connectors.heard import HeardAccounts
+from pipeline.connectors.source import Event, Source, SourceContext
 from pipeline.connectors.timeline import Timeline, present, span
-from pipeline.wording import counted
+from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms import files
 
 _MANY_CONNECTIONS = 10
 
@@ -38,12 +38,12 @@ class _LastChoice(msgspec.Struct):
 
 
 class Bluesky(Source):
-    def __init__(self, settings: Settings, surroundings: Surroundings) -> None:
-        self._settings, self._surroundings = settings, surroundings
+    def __init__(self, settings: BlueskySettings, context: SourceContext) -> None:
+        self._settings, self._context = settings, context
         self.sees_everyone = settings.mode == "unfiltered"
-        self._timeline = Timeline(surroundings.resume_at)
+        self._timeline = Timeline(context.resume_at)
         self._stream, self._appview = Stream(settings), AppView(settings)
-        self._sieve: Sieve | None = None
+        self._heard_accounts: HeardAccounts | None = None
         self._selection: Selection | None = None  # both are made when the first set arrives
         self._pending: list[_Choice] = []
         self._requested: frozenset[str] = frozenset()
@@ -65,12 +65,12 @@ class Bluesky(Source):
     def follow(self, accounts: frozenset[str]) -> None:
         if self._selection and accounts == self._requested:
             return
-        path = files.join(self._surroundings.run, "connector", "bluesky.json")
+        path = files.join(self._context.run, "connector", "bluesky.json")
         choice = _LastChoice(sha256("\n".join(sorted(accounts)).encode()).hexdigest(), present())
         if self._selection is None:
             self._began = present()
-            self._sieve = Sieve(self._surroundings) if self.sees_everyone else None
-            self._selection = Selection(self._appview, self._sieve)
+            self._heard_accounts = HeardAccounts(self._context) if self.sees_everyone else None
+            self._selection = Selection(self._appview, self._heard_accounts)
             with suppress(msgspec.DecodeError):  # without it, the outage is a gap
                 last = msgspec.json.decode(files.read(path), type=_LastChoice) if files.exists(path) else choice
                 if last.checksum == choice.checksum:
@@ -92,7 +92,7 @@ class Bluesky(Source):
         except EarshotError as error:
             warnings.append(f"{error} Until then, reposts will lack their text")
         if not self.sees_everyone:
-            typical = frozenset(f"did:plc:{number:024}" for number in range(self._surroundings.k))
+            typical = frozenset(f"did:plc:{number:024}" for number in range(self._context.k))
             if (needed := len(protocol.filtered(self._settings, hosts[0], present(), typical))) > _MANY_CONNECTIONS:
                 warnings.append(f'This k takes {needed} connections, which a host may refuse. Try mode = "unfiltered"')
         return [f"{warning}." for warning in warnings]
@@ -100,8 +100,8 @@ class Bluesky(Source):
     def close(self) -> None:
         self._stream.close()
         self._appview.close()
-        if self._sieve:
-            self._sieve.save()
+        if self._heard_accounts:
+            self._heard_accounts.save()
 
     @property
     def _is_listening(self) -> bool:
@@ -123,8 +123,8 @@ class Bluesky(Source):
             self._switch(due[-1].accounts)
         if self._is_listening:
             stream.open_if_due(None if self.sees_everyone else self._accounts, timeline.now)
-        if self._sieve:
-            self._sieve.save_if_due(timeline.now)
+        if self._heard_accounts:
+            self._heard_accounts.save_if_due(timeline.now)
 
     def _report(self, progress: Progress) -> None:
         assert self._selection is not None
@@ -175,5 +175,5 @@ class Bluesky(Source):
             return session.pulse.failure
 
 
-def open_source(settings: Settings, surroundings: Surroundings) -> Source:
-    return Bluesky(settings, surroundings)
+def open_source(settings: BlueskySettings, context: SourceContext) -> Source:
+    return Bluesky(settings, context)

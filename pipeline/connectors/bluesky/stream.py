@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pipeline.connectors.bluesky.protocol import Frame
 from pipeline.connectors.bluesky.session import Line, Session
-from pipeline.connectors.bluesky.settings import Settings
+from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.timeline import present, span
 
 _log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Progress(NamedTuple):
 
 
 class Stream:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BlueskySettings) -> None:
         self._settings = settings
         self._session: Session | None = None
         self._waiting: list[Frame] = []

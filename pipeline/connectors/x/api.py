@@ -13,9 +13,9 @@ from typing import Any, Literal, TypeVar
 import httpx
 import msgspec
 
+from pipeline.config.study import beside
 from pipeline.connectors.remote import batches, require_found
-from pipeline.connectors.x.settings import Settings
-from pipeline.study.file import beside
+from pipeline.connectors.x.settings import XSettings
 from policy_state.errors import EarshotError
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def is_id(name: str) -> bool:
     return bool(_ID.fullmatch(name))
 
 
-class Passing(EarshotError):
+class TransientError(EarshotError):
     """A failure that waiting may mend."""
 
     def __init__(self, cause: str, kind: Literal["network", "http", "limit"], reset: float = 0) -> None:
@@ -44,7 +44,7 @@ class BackOff:
         self._scale = scale
         self._failures: Counter[str] = Counter()
 
-    def after(self, failure: Passing) -> float:
+    def after(self, failure: TransientError) -> float:
         """Seconds to wait."""
         earlier = min(self._failures[failure.kind], 64)
         self._failures[failure.kind] += 1
@@ -80,7 +80,7 @@ class _Users(msgspec.Struct):
 class Api:
     """Reads the token, and connects, only when first used."""
 
-    def __init__(self, settings: Settings, folder: str) -> None:
+    def __init__(self, settings: XSettings, folder: str) -> None:
         self._settings = settings
         self._file = settings.token_file and beside(folder, settings.token_file)
         self._place = f"the file {self._file}" if self._file else f"the environment variable {settings.token_env}"
@@ -99,18 +99,20 @@ class Api:
                     raise self._refusal(response)
                 yield response
         except httpx.ReadTimeout:
-            raise Passing(f"X sent nothing for {self._settings.patience:g}s", "network") from None
+            raise TransientError(f"X sent nothing for {self._settings.patience:g}s", "network") from None
         except (httpx.ReadError, httpx.RemoteProtocolError):
-            raise Passing("X dropped the connection", "network") from None
+            raise TransientError("X dropped the connection", "network") from None
         except httpx.RequestError as error:
-            raise Passing(f"X is unreachable at {self._settings.api} ({type(error).__name__})", "network") from None
+            raise TransientError(
+                f"X is unreachable at {self._settings.api} ({type(error).__name__})", "network"
+            ) from None
 
     def ask(self, method: str, path: str, shape: type[T], **options: Any) -> T:
         with self.open(method, path, **options) as response:
             try:
                 return msgspec.json.decode(response.read(), type=shape)
             except (msgspec.DecodeError, UnicodeError):
-                raise Passing(f"{self._settings.api} gave an answer that is not X's", "http") from None
+                raise TransientError(f"{self._settings.api} gave an answer that is not X's", "http") from None
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         typed = [name.removeprefix("@").lower() for name in names]
@@ -153,5 +155,5 @@ class Api:
             if response.headers.get("x-rate-limit-remaining", "0") == "0":
                 with suppress(ValueError):
                     reset = int(response.headers.get("x-rate-limit-reset", ""))
-            return Passing(cause, "limit", reset)
-        return Passing(cause, "http")
+            return TransientError(cause, "limit", reset)
+        return TransientError(cause, "http")

@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 
 from pipeline.connectors.timeline import present, span
+from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms import files
 
 _DAY = span(86400)
 

@@ -8,7 +8,7 @@ import msgspec
 
 from pipeline.connectors.remote import batches
 from pipeline.connectors.x.api import Api, Problem
-from pipeline.connectors.x.settings import Settings
+from pipeline.connectors.x.settings import XSettings
 
 _PATH = "/2/tweets/search/stream/rules"
 _RULES_AT_ONCE = 250
@@ -33,12 +33,12 @@ class _Answer(msgspec.Struct):
     errors: list[Problem] = []
 
 
-def rule_for(accounts: Iterable[str], settings: Settings) -> str:
+def rule_for(accounts: Iterable[str], settings: XSettings) -> str:
     operators = ("from", "to", "retweets_of") if settings.received else ("from",)
     return " OR ".join(f"{operator}:{account}" for account in accounts for operator in operators)
 
 
-def pack(accounts: Iterable[str], settings: Settings) -> list[Group]:
+def pack(accounts: Iterable[str], settings: XSettings) -> list[Group]:
     groups: list[list[str]] = []
     room = 0
     for account in sorted(accounts):
@@ -51,10 +51,10 @@ def pack(accounts: Iterable[str], settings: Settings) -> list[Group]:
     return [tuple(group) for group in groups]
 
 
-class Rules:
+class StreamRules:
     """The rules that carry a study's tag; no others are touched. `report` is told whom they cover, as that changes."""
 
-    def __init__(self, api: Api, settings: Settings, study: str, report: Callable[[frozenset[str]], None]) -> None:
+    def __init__(self, api: Api, settings: XSettings, study: str, report: Callable[[frozenset[str]], None]) -> None:
         self._api, self._settings, self._report = api, settings, report
         self._tag = f"earshot/{study}"
         self._ours: dict[str, Group] = {}  # by the rule's id

@@ -10,7 +10,7 @@ from pipeline.connectors.source import SourceSettings
 _LONGEST_NAME = 64  # of a variable; a token is longer
 
 
-class Settings(SourceSettings, tag="x", frozen=True, kw_only=True):
+class XSettings(SourceSettings, tag="x", frozen=True, kw_only=True):
     daily_posts: Annotated[int, Meta(ge=1, description="The budget: posts a UTC day, after which the stream stops.")]
     received: Annotated[
         bool, Meta(description="Also buy other people's replies to, and reposts of, the followed accounts.")

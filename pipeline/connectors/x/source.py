@@ -8,18 +8,18 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pipeline.connectors.sieve import accounts_of
-from pipeline.connectors.source import Event, Payload, Source, Surroundings
+from pipeline.config.wording import counted
+from pipeline.connectors.heard import accounts_of
+from pipeline.connectors.source import Event, Payload, Source, SourceContext
 from pipeline.connectors.timeline import Timeline, present, span
-from pipeline.connectors.x.api import Api, Passing
+from pipeline.connectors.x.api import Api, TransientError
 from pipeline.connectors.x.budget import Budget
-from pipeline.connectors.x.rules import Rules, pack
-from pipeline.connectors.x.settings import Settings
+from pipeline.connectors.x.rules import StreamRules, pack
+from pipeline.connectors.x.settings import XSettings
 from pipeline.connectors.x.workers import Coverage, Down, Heard, RuleKeeper, StreamReader
-from pipeline.wording import counted
 from policy_state.errors import EarshotError
+from transforms.parse.records import Unusable, parse_record
 from transforms.posts import Post
-from transforms.readers.records import Unusable, parse_record
 
 _log = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ _SHORTEST_WINDOW = 60  # keep-alives come 20 s apart, and 100 changes of rules a
 
 
 class X(Source):
-    def __init__(self, settings: Settings, surroundings: Surroundings) -> None:
-        self._settings, self._surroundings = settings, surroundings
-        self._api = Api(settings, surroundings.folder)
-        self._timeline = Timeline(surroundings.resume_at)
+    def __init__(self, settings: XSettings, context: SourceContext) -> None:
+        self._settings, self._context = settings, context
+        self._api = Api(settings, context.folder)
+        self._timeline = Timeline(context.resume_at)
         self._workers: tuple[RuleKeeper, StreamReader, Budget] | None = None
         self._coverage: Coverage | None = None
         self._down: str | None = "the stream was not yet open"
@@ -54,8 +54,8 @@ class X(Source):
         if self._workers:
             self._workers[0].wanted = accounts
             return
-        budget = Budget(self._surroundings.run, self._settings.daily_posts)
-        keeper = RuleKeeper(self._api, self._settings, self._surroundings.study, accounts)
+        budget = Budget(self._context.run, self._settings.daily_posts)
+        keeper = RuleKeeper(self._api, self._settings, self._context.study, accounts)
         reader = StreamReader(self._api, self._settings, keeper, budget)
         self._workers = keeper, reader, budget
         keeper.start()
@@ -64,13 +64,13 @@ class X(Source):
     def resolve(self, names: Sequence[str]) -> list[str]:
         try:
             return self._api.resolve(names)
-        except Passing as failure:
+        except TransientError as failure:
             raise EarshotError(f"Cannot look up handles: {failure}. Try again later, or give numeric ids.") from None
 
     def check(self) -> list[str]:
         """Only lists the rules, which is free."""
-        settings, surroundings = self._settings, self._surroundings
-        rules = Rules(self._api, settings, surroundings.study, lambda covered: None)
+        settings, context = self._settings, self._context
+        rules = StreamRules(self._api, settings, context.study, lambda covered: None)
         rules.read()
         cost = settings.daily_posts * _DOLLARS_A_POST
         warnings = [
@@ -80,12 +80,12 @@ class X(Source):
         if rules.foreign:
             others = counted(rules.foreign, "other rule")
             warnings.append(f"The app has {others}. What they match is paid for from the budget, and not kept.")
-        needed = len(pack((f"{number:019}" for number in range(surroundings.k)), settings))
+        needed = len(pack((f"{number:019}" for number in range(context.k)), settings))
         if needed > (room := settings.max_rules - rules.foreign):
             warnings.append(f"This k may take {needed:,} rules, and there is room for {max(room, 0):,}. Lower k.")
-        if surroundings.window_seconds < _SHORTEST_WINDOW:
+        if context.window_seconds < _SHORTEST_WINDOW:
             warnings.append(f"X cannot change rules fast enough for windows under {_SHORTEST_WINDOW}s.")
-        if not Budget(surroundings.run, settings.daily_posts).left:
+        if not Budget(context.run, settings.daily_posts).left:
             warnings.append("Today's budget is spent. The stream will open at midnight UTC.")
         return warnings
 
@@ -103,9 +103,9 @@ class X(Source):
 
     def _remove_rules(self) -> None:
         """Rules outlive the process, and whoever next opened the app's stream would pay for them."""
-        study = self._surroundings.study
+        study = self._context.study
         try:
-            obstacle = Rules(self._api, self._settings, study, lambda covered: None).apply(frozenset())
+            obstacle = StreamRules(self._api, self._settings, study, lambda covered: None).apply(frozenset())
         except EarshotError as error:
             obstacle = str(error)
         if obstacle:
@@ -143,8 +143,8 @@ class X(Source):
             self._timeline.watch(self._coverage.accounts, self._coverage.trouble)
 
 
-def open_source(settings: Settings, surroundings: Surroundings) -> Source:
-    return X(settings, surroundings)
+def open_source(settings: XSettings, context: SourceContext) -> Source:
+    return X(settings, context)
 
 
 def _accounts_in(line: bytes) -> tuple[str, ...]:

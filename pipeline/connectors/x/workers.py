@@ -12,14 +12,14 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
+from pipeline.config.wording import counted
 from pipeline.connectors.timeline import present
-from pipeline.connectors.x.api import Api, BackOff, Passing, Problem, is_id
+from pipeline.connectors.x.api import Api, BackOff, Problem, TransientError, is_id
 from pipeline.connectors.x.budget import Budget
-from pipeline.connectors.x.rules import Rules
-from pipeline.connectors.x.settings import Settings
-from pipeline.wording import counted
-from transforms.readers.json_text import decoded
-from transforms.readers.problems import MAX_RECORD_BYTES, Unusable
+from pipeline.connectors.x.rules import StreamRules
+from pipeline.connectors.x.settings import XSettings
+from transforms.parse.json_text import decoded
+from transforms.parse.problems import MAX_RECORD_BYTES, Unusable
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Down(NamedTuple):
 class _Worker(threading.Thread):
     """An error that waiting cannot mend ends the thread, and is kept for the source to raise."""
 
-    def __init__(self, api: Api, settings: Settings) -> None:
+    def __init__(self, api: Api, settings: XSettings) -> None:
         super().__init__(daemon=True)
         self._api, self._settings = api, settings
         self._back_off = BackOff(settings.scale)
@@ -72,16 +72,16 @@ class _Worker(threading.Thread):
     def _turn(self) -> None:
         raise NotImplementedError
 
-    def _wait_after(self, failure: Passing) -> None:
+    def _wait_after(self, failure: TransientError) -> None:
         pause = self._back_off.after(failure)
         _log.warning("%s. Trying again in %.1fs.", failure, pause)
         self.stopping.wait(pause)
 
 
 class RuleKeeper(_Worker):
-    def __init__(self, api: Api, settings: Settings, study: str, wanted: frozenset[str]) -> None:
+    def __init__(self, api: Api, settings: XSettings, study: str, wanted: frozenset[str]) -> None:
         super().__init__(api, settings)
-        self.rules = Rules(api, settings, study, self._note)
+        self.rules = StreamRules(api, settings, study, self._note)
         self.wanted = wanted
         self.changes: deque[Coverage] = deque()
         self.covered: frozenset[str] = frozenset()
@@ -99,7 +99,7 @@ class RuleKeeper(_Worker):
             self._recheck_at = time.monotonic() + _RECHECK_SECONDS * self._settings.scale
         try:
             obstacle = self.rules.apply(frozenset(filter(is_id, wanted)))
-        except Passing as failure:
+        except TransientError as failure:
             self._applied = None
             self._conclude(wanted, str(failure))
             self._wait_after(failure)
@@ -135,7 +135,7 @@ _decode_line = msgspec.json.Decoder(_Line).decode
 class StreamReader(_Worker):
     """Connects only while there are rules of ours and budget left."""
 
-    def __init__(self, api: Api, settings: Settings, keeper: RuleKeeper, budget: Budget) -> None:
+    def __init__(self, api: Api, settings: XSettings, keeper: RuleKeeper, budget: Budget) -> None:
         super().__init__(api, settings)
         self._keeper, self._budget = keeper, budget
         self._socket: socket.socket | None = None
@@ -165,7 +165,7 @@ class StreamReader(_Worker):
             with self._api.open("GET", "/2/tweets/search/stream", params=_FIELDS) as response:
                 self._socket = response.extensions["network_stream"].get_extra_info("socket")
                 self._read(response)
-        except Passing as failure:
+        except TransientError as failure:
             if not self.stopping.is_set():
                 self.news.append(Down(present(), str(failure)))
                 self._wait_after(failure)
@@ -180,12 +180,12 @@ class StreamReader(_Worker):
                 included = content.includes or _Includes()
                 self._budget.spend(1 + len(included.tweets) + len(included.posts))
             elif closing := next((problem for problem in content.errors if problem.disconnect_type), None):
-                raise Passing(f"X closed the stream ({closing.name})", "network")
+                raise TransientError(f"X closed the stream ({closing.name})", "network")
             self._back_off.reset()
             self.news.append(Heard(present(), line))
             if self._reason_to_rest():
                 return
-        raise Passing("X ended the stream", "network")
+        raise TransientError("X ended the stream", "network")
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
@@ -195,4 +195,4 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
         *lines, rest = (rest + chunk).split(b"\n")
         yield from (line.strip() for line in lines)
         if len(rest) > MAX_RECORD_BYTES:
-            raise Passing("X sent a line with no end", "http")
+            raise TransientError("X sent a line with no end", "http")

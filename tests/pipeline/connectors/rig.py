@@ -7,15 +7,15 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import open_source
-from pipeline.connectors.source import Surroundings
-from pipeline.settings import Settings
+from pipeline.connectors.source import SourceContext
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
-from transforms.live.wire import Control, Mark, Seal
+from transforms.parse.records import parse_record
 from transforms.posts import MICROSECONDS, Post
-from transforms.readers.records import parse_record
+from transforms.windows.wire import Control, RecordKey, Seal
 
 # These cases wait on the clock, and every run already meets them through `earshot up`.
 also_through_up = pytest.mark.soak
@@ -23,10 +23,10 @@ also_through_up = pytest.mark.soak
 
 def source_in(folder, table, k=3, resume_at=None, sample_rate=0.0):
     run = str(folder / "run")
-    surroundings = Surroundings(
+    context = SourceContext(
         study="flood", k=k, window_seconds=1, run=run, folder=str(folder), resume_at=resume_at, sample_rate=sample_rate
     )
-    return closing(open_source(table, surroundings))
+    return closing(open_source(table, context))
 
 
 class Sealed:
@@ -149,7 +149,7 @@ class Rig(Sealed):
         time.sleep(timeout)
 
     def write(self, value, **mark):
-        self.records.append((Mark(**mark), value))
+        self.records.append((RecordKey(**mark), value))
         self.count += 1
 
     def seal(self, **fields):

@@ -9,9 +9,9 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from pipeline.connectors import bluesky, sieve
+from pipeline.connectors import bluesky, heard
 from pipeline.connectors.bluesky import protocol
-from pipeline.connectors.source import Surroundings
+from pipeline.connectors.source import SourceContext
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts, is_sampled
 from tests.pipeline.connectors.jetstream import GATE, LIKE, POST, Network, did
@@ -230,13 +230,13 @@ def test_unfiltered_gives_the_sample_and_who_is_active(network, tmp_path):
     assert active == {*crowd, *TALKERS}
 
 
-def test_the_sieve_remembers_more_accounts_than_its_small_file_holds(rig):
-    surroundings = Surroundings(study="flood", k=3, window_seconds=1, run=str(rig.run), folder=".", resume_at=None)
+def test_more_accounts_are_remembered_than_the_small_file_holds(rig):
+    context = SourceContext(study="flood", k=3, window_seconds=1, run=str(rig.run), folder=".", resume_at=None)
     for accounts in (range(25_000), range(25_000, 25_010)):
-        memory = sieve.Sieve(surroundings)
+        memory = heard.HeardAccounts(context)
         memory.remember(map(did, map(str, accounts)))
         memory.save()
-    memory = sieve.Sieve(surroundings)
+    memory = heard.HeardAccounts(context)
     assert all(memory.remembers(did(str(number))) for number in range(3, 25_010, 7))
     assert not any(memory.remembers(did(f"other{number}")) for number in range(100))
 
@@ -244,7 +244,7 @@ def test_the_sieve_remembers_more_accounts_than_its_small_file_holds(rig):
 @pytest.mark.parametrize(("version", "connections"), [("v1", 3), ("v2", 135)])
 def test_a_large_set_is_spread_within_the_limits(version, connections):
     accounts = frozenset(f"did:plc:{number:024}" for number in range(25_000))
-    requests = protocol.filtered(bluesky.Settings(protocol=version), "ws://127.0.0.1:1", now(), accounts)
+    requests = protocol.filtered(bluesky.BlueskySettings(protocol=version), "ws://127.0.0.1:1", now(), accounts)
     assert len(requests) == connections
     assert sorted(account for request in requests for account in request.accounts) == sorted(accounts)
     assert all(len(request.url) <= 8000 and 0 < len(request.accounts) <= 10_000 for request in requests)
@@ -292,7 +292,7 @@ def test_check_tries_each_host_and_the_api(network, tmp_path):
 )
 def test_unusable_settings_are_refused(setting, message):
     with pytest.raises(msgspec.ValidationError, match=message):
-        msgspec.convert(setting, bluesky.Settings)
+        msgspec.convert(setting, bluesky.BlueskySettings)
 
 
 def test_the_guard_knows_loopback_and_stands_in_child_processes():

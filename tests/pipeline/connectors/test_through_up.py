@@ -12,14 +12,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.broker import clients
+from pipeline.store.orders import give_order
 from tests.pipeline.connectors.feed import Feed
 from tests.pipeline.connectors.jetstream import GATE, Network, did
 from tests.pipeline.connectors.rig import Sealed
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.connectors.xapi import STREAM, TOKEN, XApi, user
 from tests.pipeline.studies import control_sets, read_topic, rows_of, running, topics_of, wait_for, write_study
-from transforms.live.wire import Seal
-from transforms.steering import give_order
+from transforms.windows.wire import Seal
 
 pytestmark = pytest.mark.kafka
 

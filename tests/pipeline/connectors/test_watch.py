@@ -1,6 +1,6 @@
 from pipeline.connectors.source import Interrupted, Watching
 from pipeline.connectors.watch import Watch
-from transforms.live.wire import Gap, Watched
+from transforms.windows.wire import Gap, Watched
 
 
 def test_spans_and_gaps_cover_the_window_and_carry_on():

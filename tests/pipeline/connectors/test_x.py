@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from pipeline.connectors import x
 from pipeline.connectors.x import budget
-from pipeline.connectors.x.api import Api, BackOff, Passing
-from pipeline.connectors.x.rules import Rules, pack, rule_for
+from pipeline.connectors.x.api import Api, BackOff, TransientError
+from pipeline.connectors.x.rules import StreamRules, pack, rule_for
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
@@ -46,10 +46,10 @@ def rig(tmp_path):
 def rules(api):
     """Three accounts fit in a rule, and five rules in the project."""
     api.rule_length, api.max_rules = 100, 5
-    options = msgspec.convert(api.settings(rule_length=100, max_rules=5), x.Settings)
+    options = msgspec.convert(api.settings(rule_length=100, max_rules=5), x.XSettings)
     covered = []
     with closing(Api(options, ".")) as client:
-        rules = Rules(client, options, "flood", covered.append)
+        rules = StreamRules(client, options, "flood", covered.append)
         rules.covered = covered
         yield rules
 
@@ -220,7 +220,7 @@ def test_errors_in_a_reply_of_200_are_read(all_or_nothing, api, rules):
 
 @pytest.mark.parametrize(("received", "accounts"), [(False, 36), (True, 11)])
 def test_rules_are_packed_full(received, accounts):
-    options = x.Settings(daily_posts=1, received=received)
+    options = x.XSettings(daily_posts=1, received=received)
     groups = pack(users(*range(100)), options)
     assert len(groups[0]) == accounts
     assert max(len(rule_for(group, options)) for group in groups) <= 1024
@@ -229,7 +229,7 @@ def test_rules_are_packed_full(received, accounts):
 def test_the_waits_are_those_that_x_documents():
     def waits(kind, count, reset=0):
         back_off = BackOff(1)
-        return [back_off.after(Passing("", kind, reset)) for _ in range(count)]
+        return [back_off.after(TransientError("", kind, reset)) for _ in range(count)]
 
     assert waits("network", 70)[:3] == [0.25, 0.5, 0.75]
     assert waits("network", 70)[-1] == 16
@@ -285,5 +285,5 @@ def test_a_bad_token_stops_the_capture_without_being_shown(token, api, rig, monk
 )
 def test_unusable_settings_are_refused(setting, message):
     with pytest.raises(msgspec.ValidationError, match=message) as raised:
-        msgspec.convert(setting, x.Settings)
+        msgspec.convert(setting, x.XSettings)
     assert TOKEN not in str(raised.value)

@@ -1,0 +1,37 @@
+"""From settings to the objects of a run, refusing at once what cannot work."""
+
+import msgspec
+
+from pipeline.config.settings import Settings
+from policy_state.errors import EarshotError
+from policy_state.listener import Listener, Rules
+from policy_state.registry import policy_type, read_parameters
+from transforms.classify.analyser import load_analyser
+from transforms.loop import Loop
+
+
+def rules_for(settings: Settings) -> Rules:
+    analyser, policy = load_analyser(settings), policy_type(settings.policy)
+    if not analyser.has_topic and settings.reward != "activity":
+        raise EarshotError("Say what is on topic: for instance --keywords a,b, or --model MODEL --topic NAME.")
+    return Rules(
+        k=settings.k,
+        policy=settings.policy,
+        # With the defaults spelled out, stored state does not depend on a later release's.
+        params=msgspec.json.decode(msgspec.json.encode(read_parameters(settings.policy, settings.set))),
+        seed=settings.seed,
+        window_seconds=settings.window_seconds,
+        dimensions=analyser.dimensions if policy.needs_contexts or policy.uses_contexts else 0,
+        reward=settings.reward,
+        weights=settings.weight_per_kind,
+        discover=settings.discover or "active",
+        newcomers=settings.newcomers,
+        max_accounts=settings.max_accounts,
+        known_limit=settings.known_limit,
+        sample_rate=settings.sample_rate,
+        random_share=settings.random_share,
+    )
+
+
+def new_loop(settings: Settings) -> Loop:
+    return Loop(Listener(rules_for(settings)), load_analyser(settings).fingerprint)

@@ -1,0 +1,60 @@
+"""The study file that `earshot init` writes."""
+
+import json
+import shlex
+
+from pipeline.config.wording import printable
+
+_COMMON = """\
+# An Earshot study. Try it with `earshot check {path}`, then start it with `earshot up {path}`.
+# Paths start from this file's folder. Any option of `earshot replay` can be set here too.
+
+keywords = {keywords}   # what is on topic; a leading - excludes
+k = {k}   # how many accounts to listen to at once
+window = {window}   # how often to choose them again
+random_share = 0.1   # of the k, kept for random accounts to estimate what is missed
+{discovery}
+"""
+
+_SEEDS = 'seeds = "seeds.txt"   # accounts to start from, one a line; others are met in reposts and replies'
+_ACTIVE = 'discover = "active"   # anyone who writes becomes a candidate'
+
+_SOURCES = {
+    "bluesky": """\
+mode = "unfiltered"   # read everything, keep the k; "filtered" asks for the k alone, and hears no replies to them
+""",
+    "x": """\
+daily_posts = 1000   # X charges for each post, so the stream stops for the day at this many
+token_env = "X_BEARER_TOKEN"   # the environment variable that holds your token
+""",
+    "kafka": """\
+topic = "raw-posts"   # your own topic of JSON posts
+kafka.servers = "localhost:9092"   # the broker that holds it
+""",
+    "recording": """\
+files = {files}   # anything that `earshot replay` reads
+# speed = 60   # times faster than real time; left out, as fast as the policy answers
+""",
+}
+
+_BROKER = """\
+# servers = "localhost:9092"   # your own broker; left out, one is started on this machine
+retention_days = 7   # Kafka's copies of posts, which `earshot forget` cannot reach, expire after this
+"""
+
+
+def starter(path: str, source: str, *, keywords: list[str], recordings: list[str], k: int, window: str) -> str:
+    text = f'{_COMMON}\n[source]\ntype = "{source}"\n{_SOURCES[source]}\n[kafka]\n{_BROKER}'
+    return text.format(
+        path=printable(shlex.quote(path)),
+        keywords=_array(keywords),
+        k=k,
+        window=json.dumps(window),
+        discovery=_SEEDS if source in ("bluesky", "x") else _ACTIVE,
+        files=_array(recordings),
+    )
+
+
+def _array(texts: list[str]) -> str:
+    """JSON's strings are TOML's too."""
+    return json.dumps(texts, ensure_ascii=False)

@@ -1,0 +1,117 @@
+"""The study file: the shared settings, plus where posts come from and where they go."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import fsspec
+import msgspec
+from msgspec import Meta
+
+from pipeline.config import kafka as broker
+from pipeline.config.settings import Settings
+from policy_state.errors import EarshotError
+from transforms.classify import spec
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+class Study(Settings, frozen=True, kw_only=True):
+    format_version: Literal[1] = 1
+    name: Annotated[str, Meta(description="Names the Kafka topics. Default: the study file's name.")]
+    out: Annotated[str, Meta(description="The run directory: a folder or a URL that Beam knows. Default: NAME-run.")]
+    folder: Annotated[str, Meta(description="Where relative paths start. Default: the study file's folder.")]
+    warm_start: Annotated[str | None, Meta(description="A replay's run directory, whose policy to start from.")] = None
+    metrics_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None, Meta(description="Serve Prometheus metrics on this port.")
+    ] = None
+    metrics_host: Annotated[str, Meta(description="The address to serve them on.")] = "127.0.0.1"
+    source: Annotated[dict[str, Any], Meta(description="A table: the source's `type` and its settings.")]
+    kafka: Annotated[broker.KafkaSettings, Meta(description="A table: the broker.")] = broker.KafkaSettings()
+
+    @property
+    def broker_folder(self) -> str:
+        """Of the local broker. It lies outside the run directory, which can then be shared without Kafka's copy."""
+        return os.path.join(self.folder, f"{self.name}.kafka")
+
+
+def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]]) -> Study:
+    """The study in a TOML file. `settings_type` gives the settings of the kind of source that it names."""
+    values = _read(path)
+    here = "." if "://" in path else os.path.dirname(path)
+    folder = os.path.abspath(os.path.join(here, str(values.get("folder", "."))))
+    name = values.setdefault("name", re.sub(r"[^A-Za-z0-9._-]+", "-", Path(path).stem))
+    values = {"out": f"{name}-run", "discover": "interactions"} | values | {"folder": folder}
+    if isinstance(keywords := values.get("keywords"), str):
+        values["keywords"] = [word.strip() for word in keywords.split(",") if word.strip()]
+    if isinstance(values.get("window"), int):
+        raise EarshotError(f'{path}: window needs a unit, as in window = "{values["window"]}s" or "15m".')
+    if not isinstance(source := values.get("source"), dict):
+        raise EarshotError(f'{path} needs a [source] table, with for instance type = "bluesky".')
+
+    _resolve(values, ["out", "seeds", "warm_start"], folder)
+    # These may also name something that is no file: a Hugging Face model, or a module's function.
+    local = [
+        key for key in spec.PATH_FIELDS if key not in ("embedding_model", "scorer") or _beside(folder, values, key)
+    ]
+    _resolve(values, local, folder)
+    if isinstance(kafka := values.get("kafka"), dict):
+        _resolve(kafka, broker.PATH_FIELDS, folder)
+        _convert(kafka, broker.KafkaSettings, f"{path}, [kafka]")
+    _convert(source, settings_type(source.get("type")), f"{path}, [source]")
+    return _convert(values, Study, path)
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        system, name = fsspec.url_to_fs(path)
+        return _tidy_keys(tomllib.loads(system.cat_file(name).decode("utf-8-sig")))
+    except FileNotFoundError:
+        raise EarshotError(f"There is no study file {path}. `earshot init {path}` writes one.") from None
+    except UnicodeDecodeError:
+        raise EarshotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise EarshotError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, and a path with backslashes single ones."
+        ) from None
+
+
+def _tidy_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """A key may be spelled as its flag is, with dashes."""
+    tidy = {key.replace("-", "_").lower(): value for key, value in table.items()}
+    if len(tidy) < len(table):
+        raise EarshotError(f"A setting is given twice, in two spellings, among: {', '.join(table)}.")
+    return {
+        key: _tidy_keys(value) if isinstance(value, dict) and key != "columns" else value for key, value in tidy.items()
+    }
+
+
+def _beside(folder: str, values: dict[str, Any], key: str) -> bool:
+    value = str(values.get(key, ""))
+    return os.path.exists(beside(folder, value.rpartition(":")[0] or value))
+
+
+def beside(folder: str, path: str) -> str:
+    """A path from a study file, as seen from anywhere."""
+    return path if "://" in path else os.path.join(folder, os.path.expanduser(path))
+
+
+def _resolve(table: dict[str, Any], keys: Iterable[str], folder: str) -> None:
+    table.update({key: beside(folder, table[key]) for key in keys if isinstance(table.get(key), str)})
+
+
+def _convert(values: dict[str, Any], struct: type[S], place: str) -> S:
+    for key in values.keys() - {"type", *struct.__struct_fields__}:
+        if struct is not Study and key in Study.__struct_fields__:
+            raise EarshotError(f"{place}: move `{key}` up, above the first [table] line.")
+        close = difflib.get_close_matches(key, struct.__struct_fields__, 1)
+        hint = f"Did you mean `{close[0]}`?" if close else f"The settings are: {', '.join(struct.__struct_fields__)}."
+        raise EarshotError(f"{place}: there is no setting `{key}`. {hint}")
+    try:
+        return msgspec.convert(values, struct, strict=False)
+    except (msgspec.ValidationError, EarshotError) as error:
+        raise EarshotError(f"{place}: {str(error).replace('- at `$.', 'for `')}") from None

@@ -1,0 +1,1 @@
+"""Capture from someone else's Kafka topic."""

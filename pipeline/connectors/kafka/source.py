@@ -1,0 +1,252 @@
+"""Someone else's Kafka topic of raw posts. The records' timestamps are the clock; nothing is written or committed."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Annotated
+
+import msgspec
+from kafka import KafkaConsumer, errors
+from msgspec import Meta
+
+from pipeline.broker import clients
+from pipeline.config.kafka import PATH_FIELDS, KafkaSettings
+from pipeline.config.study import beside
+from pipeline.connectors.heard import HeardAccounts, accounts_of
+from pipeline.connectors.kafka.partitions import Bookmarks, Fetched, Partition, Place
+from pipeline.connectors.source import Event, Payload, Source, SourceContext, SourceSettings
+from pipeline.connectors.timeline import Timeline, present, span
+from transforms.parse.platforms.canonical import as_record
+from transforms.parse.records import Unusable, parse_record
+from transforms.posts import MICROSECONDS, Deletion, Loss, Post
+
+_log = logging.getLogger(__name__)
+
+_ANSWER_MS = 5000
+_ASK_SECONDS = 0.25
+_BUFFERED_RECORDS = 10_000  # a partition; more wait in Kafka until the other partitions have caught up
+_CHECKED_RECORDS = 20
+
+
+class TopicSettings(SourceSettings, tag="kafka", frozen=True, kw_only=True):
+    topic: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,249}\Z", description="The topic of raw JSON posts.")]
+    kafka: Annotated[KafkaSettings, Meta(description="A table: the broker that holds it.")]
+    lateness: Annotated[
+        float, Meta(ge=0, le=3600, description="Seconds that a record may take from its timestamp to the topic.")
+    ] = 5.0
+    catch_up: Annotated[
+        float, Meta(gt=0, le=86400, description="Seconds that windows wait for a broker that does not answer.")
+    ] = 1800.0
+    max_silence: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="Seconds without any record that mean its producer is down. Left out, silence is silence."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.kafka.servers is None:
+            raise ValueError("[source.kafka] needs servers")
+
+
+class TopicSource(Source):
+    sees_everyone = True
+
+    def __init__(self, settings: TopicSettings, context: SourceContext) -> None:
+        self._settings, self._context = settings, context
+        paths = {key: path for key in PATH_FIELDS if (path := getattr(settings.kafka, key))}
+        self._kafka = msgspec.structs.replace(
+            settings.kafka, **{key: beside(context.folder, path) for key, path in paths.items()}
+        )
+        self._length = context.window_seconds * MICROSECONDS
+        self._bookmarks = Bookmarks(context.run, settings.topic)
+        self._timeline = Timeline(context.resume_at)
+        self._reader: KafkaConsumer | None = None
+        self._partitions: dict[int, Partition] = {}
+        self._heard_accounts: HeardAccounts | None = None
+        self._accounts: frozenset[str] = frozenset()
+        self._asked_at = 0.0
+        self._answered_at = self._last_record = present()
+
+    def poll(self, timeout: float) -> Sequence[Event]:
+        if self._heard_accounts is None:
+            # A new study has nothing to wait for. A restarted one reads its backlog once it knows whom to follow.
+            time.sleep(timeout)
+            if not self._bookmarks.exist():
+                self._timeline.advance(present() - span(self._settings.lateness))
+            return self._timeline.take()
+        try:
+            self._fetch(timeout)
+        except clients.BrokerError as error:
+            self._endure(error)
+        else:
+            self._report(self._heard_accounts)
+        return self._timeline.take()
+
+    def follow(self, accounts: frozenset[str]) -> None:
+        if self._heard_accounts is None:
+            self._heard_accounts, self._last_record = HeardAccounts(self._context), self._timeline.now
+            places = self._bookmarks.resume(self._context.resume_at or 0)
+            self._partitions = {number: Partition(place, self._timeline.now) for number, place in places.items()}
+        self._accounts = accounts
+        self._heard_accounts.remember(accounts)
+
+    def check(self) -> list[str]:
+        name = self._settings.topic
+        with closing(self._consumer()) as reader, clients.explained(self._kafka):
+            partitions = list(reader.assignment())
+            firsts, ends = reader.beginning_offsets(partitions), reader.end_offsets(partitions)
+            for partition in partitions:
+                reader.seek(partition, max(firsts[partition], ends[partition] - _CHECKED_RECORDS))
+            batches = reader.poll(_ANSWER_MS).values() if firsts != ends else []
+        if not (records := [record for batch in batches for record in batch]):
+            return [f"The topic {name} holds no records yet."]
+        warnings = []
+        if (age := time.time() - max(record.timestamp for record in records) / 1000) > self._length / MICROSECONDS:
+            warnings.append(f"The latest record read from {name} is {age:,.0f}s old. Its timestamps decide windows.")
+        try:
+            for record in records:
+                parse_record(record.value or b"")
+        except Unusable as problem:
+            warnings.append(f"A recent record of {name} cannot be used: {problem}.")
+        return warnings
+
+    def close(self) -> None:
+        if self._heard_accounts and self._partitions:
+            self._heard_accounts.save()
+            # A clean stop seals the open window, so the next start is at its end.
+            self._bookmarks.write(self._next_boundary(), self._partitions)
+        self._disconnect()
+
+    def _consumer(self) -> KafkaConsumer:
+        return clients.consumer(
+            self._kafka,
+            self._settings.topic,
+            auto_offset_reset="none",
+            isolation_level="read_committed",
+            fetch_max_wait_ms=100,  # the question for the end offsets waits behind each fetch
+            metadata_max_age_ms=10_000,
+        )
+
+    def _connect(self) -> KafkaConsumer:
+        self._reader = reader = self._consumer()
+        now, is_new = self._timeline.now, not self._partitions
+        starts = reader.beginning_offsets(list(reader.assignment()), _ANSWER_MS)
+        ends = reader.end_offsets(list(reader.assignment()), _ANSWER_MS)
+        # A partition that is added later is read from its beginning.
+        for name, offset in (clients.offsets_since(reader, now // 1000) if is_new else starts).items():
+            partition = self._partitions.setdefault(name.partition, Partition(Place(offset, offset, 0), now))
+            partition.goal = None
+            if not is_new and not starts[name] <= partition.next <= ends[name]:
+                partition.skip_to(starts[name], present())
+            reader.seek(name, partition.next)
+        if is_new:
+            self._bookmarks.write(now // self._length * self._length, self._partitions)
+        return reader
+
+    def _disconnect(self) -> None:
+        if self._reader:
+            self._reader.close(timeout_ms=_ANSWER_MS)
+        self._reader = None
+
+    def _fetch(self, timeout: float) -> None:
+        with clients.explained(self._kafka):
+            if self._reader and len(self._reader.partitions_for_topic(self._settings.topic)) > len(self._partitions):
+                self._disconnect()
+            reader = self._reader or self._connect()
+            parts = {name: self._partitions[name.partition] for name in reader.assignment()}
+            lateness = span(self._settings.lateness)
+            if time.monotonic() - self._asked_at > _ASK_SECONDS:
+                vouched_for = present() - lateness
+                for name, end in reader.end_offsets(list(parts), _ANSWER_MS).items():
+                    parts[name].goal = parts[name].goal or (end, vouched_for)
+                self._asked_at, self._answered_at = time.monotonic(), present()
+            for name, part in parts.items():
+                is_ahead = len(part.fetched) > _BUFFERED_RECORDS and part.reached > self._timeline.now
+                (reader.pause if is_ahead else reader.resume)(name)
+            has_backlog = all(part.reached > self._next_boundary() for part in parts.values())
+            for name, records in reader.poll(0 if has_backlog else 1000 * timeout).items():
+                part, moment = parts[name], present()
+                for record in records:
+                    stamp = min(1000 * record.timestamp, moment) if record.timestamp > 0 else moment
+                    part.add(Fetched(stamp, record.offset, record.value or b""))
+                    part.reached = max(part.reached, stamp - lateness)
+            for name, part in parts.items():
+                if part.goal and (reader.position(name, _ANSWER_MS) or 0) >= part.goal[0]:
+                    part.reached, part.goal = max(part.reached, part.goal[1]), None
+
+    def _endure(self, error: clients.BrokerError) -> None:
+        """Records wait in the topic, so the clock does too, within a bound."""
+        if not isinstance(error.__cause__, errors.RetriableError | errors.OffsetOutOfRangeError):
+            raise error
+        _log.warning("%s Connecting again.", error)
+        self._disconnect()
+        if present() - self._answered_at > span(self._settings.catch_up):
+            self._timeline.interrupt(f"the broker of {self._settings.topic} did not answer")
+            self._move_to(present() - span(self._settings.lateness))
+
+    def _report(self, heard: HeardAccounts) -> None:
+        timeline, partitions = self._timeline, self._partitions.values()
+        # Never past the open window, so that each gets a bookmark and a new set can be applied in between.
+        reached = min(partition.reached for partition in partitions)
+        until, cause = self._next_stretch(min(self._next_boundary(), reached))
+        if until > timeline.now and cause:
+            timeline.interrupt(cause)
+        elif until > timeline.now:
+            timeline.watch(self._accounts)
+        until = max(until, timeline.now)
+        for record in sorted(record for partition in partitions for record in partition.take_before(until)):
+            self._last_record = max(self._last_record, record.time)
+            for payload in self._payloads(record.time, record.value, heard):
+                timeline.add(payload)
+        heard.save_if_due(until)
+        self._move_to(until)
+
+    def _next_stretch(self, until: int) -> tuple[int, str | None]:
+        """How far the clock may go at once, and why that stretch is a gap, if it is."""
+        now, partitions = self._timeline.now, self._partitions.values()
+        for partition in partitions:
+            if (lost_until := partition.lost_until) > now:
+                return min(until, lost_until), "the topic's retention deleted records before they were read"
+        if self._settings.max_silence is None:
+            return until, None
+        # The clock waits at the last record, until the next one or the limit shows what the silence was.
+        last, limit = self._last_record, span(self._settings.max_silence)
+        stamps = sorted(record.time for partition in partitions for record in partition.fetched)
+        upcoming = min([*stamps[:1], *(partition.reached for partition in partitions)])
+        if upcoming > now and upcoming - last > limit:
+            return min(until, upcoming), f"the topic had no record for over {self._settings.max_silence:g}s"
+        for stamp in stamps:
+            if stamp > now and stamp - last > limit:
+                break
+            last = max(last, stamp)
+        return min(until, last + 1), None
+
+    def _payloads(self, moment: int, raw: bytes, heard: HeardAccounts) -> Iterator[Payload]:
+        try:
+            items = parse_record(raw)
+        except Unusable:
+            yield Payload(moment, raw)
+            return
+        posts = [item for item in items if isinstance(item, Post)]
+        for post in posts:
+            heard.keeps(accounts_of(post), max(moment, self._timeline.now), self._accounts)
+            # Kept whole, a page of posts would bring in accounts that are not followed.
+            yield Payload(moment, raw if len(items) == 1 else as_record(post), accounts_of(post))
+        if not posts and any(isinstance(item, Loss | Deletion) and _matters(item, heard) for item in items):
+            yield Payload(moment, raw)
+
+    def _next_boundary(self) -> int:
+        return (self._timeline.now // self._length + 1) * self._length
+
+    def _move_to(self, moment: int) -> None:
+        if moment >= self._next_boundary() and self._partitions:
+            self._bookmarks.write(moment // self._length * self._length, self._partitions)
+        self._timeline.advance(moment)
+
+
+def open_source(settings: TopicSettings, context: SourceContext) -> Source:
+    return TopicSource(settings, context)
+
+
+def _matters(notice: Loss | Deletion, heard: HeardAccounts) -> bool:
+    return isinstance(notice, Loss) or notice.account is None or heard.remembers(notice.account)

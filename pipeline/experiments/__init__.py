@@ -1,0 +1,1 @@
+"""Work on recordings and simulations: compare, simulate, demo and train."""

@@ -1,0 +1,76 @@
+"""Train on the synthetic network's first days, then replay the rest with the default policy and at random."""
+
+import logging
+from dataclasses import dataclass
+from datetime import timedelta
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from msgspec.structs import replace
+
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import Settings
+from pipeline.experiments.demo.network import START, generate
+from pipeline.experiments.demo.vocabulary import SUBJECTS
+from pipeline.experiments.training import HeldOut, train_classifier, train_contexts
+from pipeline.replay.launch import ShowProgress, replay
+from pipeline.store import files
+from pipeline.store.run import RunDirectory
+from pipeline.store.summary import Summary
+from policy_state.errors import EarshotError
+from transforms.classify.models.labelled import split_examples
+from transforms.classify.models.storage import Model, save_model
+
+log = logging.getLogger(__name__)
+
+TRAINING_DAYS, REPLAYED_DAYS = 3, 11
+STREAM, MODEL, RUN, BASELINE = "synthetic.parquet", "model.npz", "run", "random"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    settings: Settings
+    held_out: HeldOut | None
+    learned: Summary
+    random: Summary
+
+
+def run_demo(folder: str, *, overwrite: bool, seed: int, show: ShowProgress) -> Outcome:
+    runs = [RunDirectory(files.join(folder, name)) for name in (RUN, BASELINE)]
+    _make_room(folder, runs, overwrite)
+
+    log.info("Generating a synthetic network")
+    posts = generate(days=TRAINING_DAYS + REPLAYED_DAYS, seed=seed)
+    is_early = pc.field("time") < START + timedelta(days=TRAINING_DAYS)
+    stream, model = files.join(folder, STREAM), files.join(folder, MODEL)
+    buffer = pa.BufferOutputStream()
+    pq.write_table(posts.filter(~is_early).drop_columns("subject"), buffer)
+    files.write(stream, memoryview(buffer.getvalue()))
+    held_out = _train(posts.filter(is_early), model, seed)
+
+    settings = Settings(model=model, topic="climate", window="15m", k=30, seed=seed)
+    for run, each in zip(runs, (settings, replace(settings, policy="random")), strict=True):
+        log.info("Replaying %d days with the policy %s", REPLAYED_DAYS, each.policy)
+        replay([stream], each, ReplayOptions(), run, show=show)
+    return Outcome(settings, held_out, runs[0].summary(), runs[1].summary())
+
+
+def _make_room(folder: str, runs: list[RunDirectory], overwrite: bool) -> None:
+    present = set(files.names(folder))
+    # The stream is written first, so without it even a folder called `run` is somebody else's.
+    if foreign := present - {STREAM, MODEL, RUN, BASELINE} if STREAM in present else present:
+        raise EarshotError(f"{folder} holds {min(foreign)!r}, which is no part of a demo. Choose another --out.")
+    if present and not overwrite:
+        raise EarshotError(f"{folder} already holds a demo. Choose another --out, or pass --overwrite.")
+    for run in runs:
+        run.make_room(overwrite=overwrite)
+
+
+def _train(posts: pa.Table, path: str, seed: int) -> HeldOut | None:
+    # A repost copies its original, which would then stand on both sides of the split.
+    written = posts.filter(pc.field("kind") != "repost")
+    examples = list(zip(written["text"].to_pylist(), written["subject"].to_pylist(), strict=True))
+    classifier, held_out = train_classifier(split_examples(examples, "the synthetic network", seed), seed)
+    save_model(Model(classifier, train_contexts([posts], len(SUBJECTS), seed=seed)), path)
+    return held_out

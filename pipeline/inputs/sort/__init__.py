@@ -1,0 +1,1 @@
+"""Put recorded posts in window order on disk, however many there are."""

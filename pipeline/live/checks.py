@@ -1,0 +1,123 @@
+"""`earshot check`: try each part of a study without starting it, so that one pass names every mend."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pipeline.broker import clients, jvm, local
+from pipeline.broker.topics import Topics
+from pipeline.config.rules import new_loop
+from pipeline.config.study import Study
+from pipeline.config.wording import counted
+from pipeline.connectors.registry import source_of
+from pipeline.live.preparation import seeds_of, starting_state
+from pipeline.store import files
+from pipeline.store.run import RunDirectory
+from policy_state.errors import EarshotError
+from policy_state.registry import read_parameters
+from transforms.classify.analyser import load_analyser
+
+Verdict = Literal["ok", "warning", "problem", "skipped"]
+_Results = Iterator[tuple[Verdict, str]]
+
+
+class Finding(NamedTuple):
+    part: str
+    verdict: Verdict
+    text: str
+
+
+def check_study(study: Study) -> Iterator[Finding]:
+    checks: dict[str, Callable[[Study], _Results]] = {
+        "topic": _topic,
+        "policy": _policy,
+        "source": _source,
+        "seeds": _seeds,
+        "run": _run,
+        "broker": _broker,
+    }
+    problems: dict[str, str] = {}
+    for part, check in checks.items():
+        try:
+            yield from (Finding(part, *result) for result in check(study))
+        except (EarshotError, OSError) as error:
+            if (first := problems.setdefault(str(error), part)) == part:
+                yield Finding(part, "problem", str(error))
+            else:
+                yield Finding(part, "skipped", f"Mend the {first} first.")
+
+
+def _topic(study: Study) -> _Results:
+    analyser = load_analyser(study)
+    if not analyser.has_topic and study.reward != "activity":
+        new_loop(study)  # refuses, in the words that every command uses
+    contexts = (
+        f", and the model gives contexts of {counted(analyser.dimensions, 'topic')}" if analyser.dimensions else ""
+    )
+    yield (
+        "ok",
+        f"It loads{contexts}. `earshot preview` shows what it matches." if analyser.has_topic else "None is needed.",
+    )
+
+
+def _policy(study: Study) -> _Results:
+    read_parameters(study.policy, study.set)
+    new_loop(study)
+    yield "ok", f"{study.policy} will choose {counted(study.k, 'account')} every {study.window}."
+
+
+def _source(study: Study) -> _Results:
+    with closing(source_of(study)) as source:
+        warnings = source.check()
+    yield (
+        "ok",
+        "An external connector is not tried."
+        if study.source["type"] == "external"
+        else f"The {study.source['type']} source answers.",
+    )
+    yield from (("warning", warning) for warning in warnings)
+
+
+def _seeds(study: Study) -> _Results:
+    if not (seeds := seeds_of(study)):
+        yield "ok", "None are needed."
+        return
+    with closing(source_of(study)) as source:
+        accounts = set(source.resolve(seeds))
+    yield "ok", f"{counted(len(accounts), 'account')} to start from."
+    if len(accounts) < study.k and study.discover == "interactions":
+        yield "warning", f"That is fewer than k, {study.k:,}, so slots stay empty until more accounts are met."
+
+
+def _run(study: Study) -> _Results:
+    if not files.is_remote(study.out):
+        nearest = next(folder for folder in [Path(study.out), *Path(study.out).parents] if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise EarshotError(f"{nearest} is not a folder that you may write in. Choose another `out`.")
+    starting_state(study)
+    resumed = RunDirectory(study.out).has_summary()
+    yield "ok", f"It will {'resume the run' if resumed else 'start a new run'} in {study.out}."
+    if study.metrics_port:
+        try:
+            socket.create_server((study.metrics_host, study.metrics_port)).close()
+        except OSError as error:
+            yield (
+                "warning",
+                f"Metrics cannot be served now ({error.strerror}). Unless the study is up, change metrics_port.",
+            )
+
+
+def _broker(study: Study) -> _Results:
+    Topics(study.name)  # refuses a name that Kafka would
+    if study.kafka.servers is None:
+        jvm.java_command(local.POM, heap_mb=64)
+        yield "ok", f"Java and Kafka's jars are here. `earshot up` will keep a broker in {study.broker_folder}."
+    else:
+        with clients.admin(study.kafka) as client:
+            client.list_topics()
+        yield "ok", f"Kafka at {study.kafka.servers} answers."
+    if study.kafka.retention_days is None:
+        yield "warning", "Kafka will keep every post for ever, even deleted ones. Set retention_days under [kafka]."

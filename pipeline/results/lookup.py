@@ -1,0 +1,71 @@
+"""From what a person types to a run and its accounts."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import msgspec
+import pyarrow.compute as pc
+
+from pipeline.config.study import Study
+from pipeline.connectors.registry import load_study, source_of
+from pipeline.store import files
+from pipeline.store.run import RunDirectory
+from pipeline.store.summary import Summary
+from policy_state.errors import EarshotError
+from transforms.parse.identifiers import handle
+from transforms.parse.problems import Unusable
+
+
+@dataclass(frozen=True)
+class Opened:
+    run: RunDirectory
+    summary: Summary
+    study: Study | None = None  # if it was named by its study file
+
+    def accounts(self, typed: Sequence[str]) -> list[str]:
+        """Ids for handles, @handles, profile addresses or ids. The platform is asked only of those not in the run."""
+        spellings = [(text.strip(), plain_name(text)) for text in typed]
+        known = self._known([name.lower() for pair in spellings for name in pair])
+        any_case = {account.lower(): account for account in sorted(known)}
+        names = [exact if exact in known else any_case.get(plain, plain) for exact, plain in spellings]
+        unknown = [name for name in names if name not in known]
+        return [name for name in names if name in known] + self._resolved(unknown)
+
+    def _known(self, names: list[str]) -> set[str]:
+        found = self.run.read("accounts", ["account"], pc.utf8_lower(pc.field("account")).isin(names))
+        return set(found["account"].to_pylist())
+
+    def _resolved(self, names: list[str]) -> list[str]:
+        if self.summary.mode == "replay" or not names:
+            return names
+
+        try:
+            study = self.study or msgspec.convert(self.summary.settings, Study, strict=False)
+        except msgspec.ValidationError:
+            raise EarshotError(f"To look up {names[0]}, name the study file in place of {self.run.path}.") from None
+        with closing(source_of(study)) as source:
+            return source.resolve(names)
+
+
+def open_run(path: str) -> Opened:
+    """`path` is a run directory or a study file."""
+    if not path.lower().endswith(".toml") or files.names(path):
+        run = RunDirectory(path)
+        return Opened(run, run.summary())
+    study = load_study(path)
+    run = RunDirectory(study.out)
+    if not run.has_summary():
+        raise EarshotError(f"The study has not begun: there is no run in {run.path}. Start it with `earshot up`.")
+    return Opened(run, run.summary(), study)
+
+
+def plain_name(text: str) -> str:
+    """An account as a file of seeds would give it."""
+    try:
+        name = text.strip() if text.strip().startswith("did:") else handle(text)
+    except Unusable as problem:
+        raise EarshotError(f"{problem}.") from None
+    if not name:
+        raise EarshotError(f"{text!r} is not an account. Give a handle, an id or a profile's address.")
+    return name

@@ -1,0 +1,149 @@
+"""Whether a capture is alive. Windows are sealed even when nobody posts, which is what tells quiet from broken."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+
+from pipeline.config.wording import counted, duration, moment, window_start
+from pipeline.results.report.gaps import Interruption, interruptions, seconds_lost
+from pipeline.store import files
+from pipeline.store.run import RunDirectory
+from pipeline.store.scanning import committed_parts
+from pipeline.store.summary import Counts, Summary
+
+State = Literal["starting", "capturing", "quiet", "broken", "stale", "stopped", "finished", "unfinished"]
+
+_RECENT_WINDOWS = 12
+_GRACE_SECONDS = (30, 300)  # within these bounds, one window
+_STARTING_SECONDS = 180
+
+
+class Yield(msgspec.Struct):
+    windows: int = 0
+    posts: int = 0
+    on_topic: int = 0
+    reward: float = 0.0
+
+
+class Status(msgspec.Struct, kw_only=True):
+    format_version: Literal[1] = 1
+    name: str
+    mode: str
+    state: State
+    healthy: bool
+    explanation: str
+    requested: int | None  # accounts, in the last window
+    applied: int
+    last_window: datetime | None  # its start
+    last_event: datetime | None
+    archived_at: datetime | None
+    lag_seconds: float | None  # how long the next window is overdue, or else how long the last took to be stored
+    gaps: int
+    seconds_lost: float
+    last_gap: Interruption | None
+    counts: Counts
+    total_reward: float
+    recent: Yield
+
+
+def status_of(run: RunDirectory, summary: Summary, grace: float | None = None, now: datetime | None = None) -> Status:
+    progress, recent, gaps = summary.progress, _recent_windows(run, summary), interruptions(run, summary)
+    lag = None
+    state: State
+    if progress is None:
+        state = "finished" if summary.finished else "unfinished"
+        explanation = "The replay ran to its end." if summary.finished else "The replay is running, or was cut short."
+    else:
+        now = now or datetime.now(UTC)
+        if grace is None:
+            grace = min(max(summary.window_seconds, _GRACE_SECONDS[0]), _GRACE_SECONDS[1])
+        state, explanation = _judge_clock(run, summary, grace, now) or _judge_windows(summary, recent, gaps)
+        if progress.sealed_at and progress.archived_at and state != "stopped":
+            overdue = (now - progress.sealed_at).total_seconds() - summary.window_seconds
+            lag = round(max(0.0, overdue, (progress.archived_at - progress.sealed_at).total_seconds()), 1)
+    return Status(
+        name=summary.name,
+        mode=summary.mode,
+        state=state,
+        healthy=state not in ("broken", "stale"),
+        explanation=explanation,
+        requested=progress.requested if progress else None,
+        applied=int(recent[-1]["followed"]) if recent else 0,
+        last_window=window_start(int(recent[-1]["window"]), summary.window_seconds) if recent else None,
+        last_event=progress.last_event if progress else None,
+        archived_at=progress.archived_at if progress else None,
+        lag_seconds=lag,
+        gaps=len(gaps),
+        seconds_lost=seconds_lost(gaps),
+        last_gap=gaps[-1] if gaps else None,
+        counts=summary.counts,
+        total_reward=summary.total_reward,
+        recent=Yield(
+            windows=len(recent),
+            posts=int(sum(window["posts"] for window in recent)),
+            on_topic=int(sum(window["on_topic"] for window in recent)),
+            reward=sum(window["reward"] for window in recent),
+        ),
+    )
+
+
+def _recent_windows(run: RunDirectory, summary: Summary) -> list[dict[str, float]]:
+    rows: list[dict[str, float]] = []
+    for part in reversed(committed_parts(run, summary, "windows")[-_RECENT_WINDOWS:]):
+        table = run.read_part("windows", part)
+        last = table.slice(max(0, len(table) - _RECENT_WINDOWS)).to_pylist()
+        rows[:0] = [row | {"window": row.pop("window_start").timestamp() // summary.window_seconds} for row in last]
+    return rows[-_RECENT_WINDOWS:]
+
+
+def _judge_clock(run: RunDirectory, summary: Summary, grace: float, now: datetime) -> tuple[State, str] | None:
+    """None if windows are arriving on time."""
+    progress, started = summary.progress, _archiver_started(run)
+    assert progress is not None
+    restarted = started if started and (progress.archived_at is None or started > progress.archived_at) else None
+    if summary.finished and not restarted:
+        return "stopped", "The capture was stopped on purpose, or its recording ended. `earshot up` resumes it."
+    # A crash is not excused by a restart, or an archiver that kept crashing would look healthy for ever.
+    fresh_start = summary.finished or progress.sealed_at is None
+    since = (restarted or summary.created) if fresh_start else progress.sealed_at or summary.created
+    silence = (now - since).total_seconds()
+    if silence > summary.window_seconds + grace + (_STARTING_SECONDS if fresh_start else 0):
+        return "stale", (
+            f"The last sign of life was {duration(silence)} ago, and a window is due every "
+            f"{duration(summary.window_seconds)}, even if nobody posts. The connector, the broker, the pipeline or "
+            "the archiver has stopped or fallen behind: see their log, or run `earshot up` again."
+        )
+    if fresh_start:
+        return "starting", f"Waiting for a window to end, which takes up to {duration(summary.window_seconds)}."
+    return None
+
+
+def _judge_windows(summary: Summary, recent: list[dict[str, float]], gaps: list[Interruption]) -> tuple[State, str]:
+    assert summary.progress is not None
+    last = recent[-1]
+    start, end = (window_start(int(last["window"]) + step, summary.window_seconds) for step in (0, 1))
+    losses = [gap for gap in gaps if gap.lost and gap.end and gap.end > start]
+    if unended := [gap for gap in losses if gap.end and gap.end >= end]:
+        return "broken", f"Posts have been going unheard since {moment(unended[-1].start)}: {unended[-1].cause}."
+    if not last["followed"]:
+        if len(recent) == 1:
+            return "starting", "The first window was too short to learn from."
+        if losses and summary.progress.requested:
+            return "starting", f"Listening again after a gap: {losses[-1].cause}."
+        if summary.progress.requested:
+            return "broken", "The source applied none of the accounts asked for. See the connector's log."
+        return "broken", "No account is being followed, as none is known. Add some with `earshot steer RUN --seed`."
+    if not last["posts"]:
+        silent = next((count for count, window in enumerate(reversed(recent)) if window["posts"]), len(recent))
+        span = f"{'at least ' if silent == _RECENT_WINDOWS else ''}{counted(silent, 'window')}"
+        return "quiet", f"Connected and sealing windows on time, but the accounts followed have been silent for {span}."
+    return "capturing", "Windows are arriving on time, with posts in them."
+
+
+def _archiver_started(run: RunDirectory) -> datetime | None:
+    """None if it stopped on purpose."""
+    try:
+        return datetime.fromtimestamp(int(files.read(run.file("state", "archiver.running"))) / 1e9, UTC)
+    except OSError:
+        return None

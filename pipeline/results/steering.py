@@ -1,0 +1,53 @@
+"""Check the researcher's orders against the study, and file them."""
+
+from collections.abc import Mapping, Sequence
+
+from pipeline.results.lookup import Opened
+from pipeline.store.orders import Action, give_order, read_orders, steering_for
+from policy_state.errors import EarshotError
+from policy_state.sampling import hash_texts
+
+
+def pinned_accounts(opened: Opened) -> list[str]:
+    """Once every order given has taken effect."""
+    return _standing(opened)[0]
+
+
+def steer(opened: Opened, typed: Mapping[Action, Sequence[str]]) -> dict[Action, list[str]]:
+    """Give all the orders or none, and return them with their accounts' ids."""
+    if opened.summary.mode != "live":
+        raise EarshotError(f"{opened.run.path} holds a replay, and only a live study can be steered.")
+    orders = {action: list(dict.fromkeys(opened.accounts(names))) for action, names in typed.items() if names}
+    with opened.run.lock():
+        _check(opened, orders)
+        window = opened.run.summary().last_window or 0
+        for action, accounts in orders.items():
+            give_order(opened.run.path, action, accounts, window)
+    return orders
+
+
+def _standing(opened: Opened) -> tuple[list[str], set[int]]:
+    orders = list(read_orders(opened.run.path).values())
+    steering = steering_for(orders, max((order.window for order in orders), default=0))
+    excluded = set(steering.excluded)
+    return [account for account in steering.pinned if _digest(account) not in excluded], excluded
+
+
+def _check(opened: Opened, orders: Mapping[Action, Sequence[str]]) -> None:
+    pinned, excluded = _standing(opened)
+    pins, seeds = set(orders.get("pin", ())), set(orders.get("seed", ()))
+    unpins, exclusions = set(orders.get("unpin", ())), set(orders.get("exclude", ()))
+    if torn := (pins & unpins) | ((pins | seeds) & exclusions):
+        raise EarshotError(f"{min(torn)} is given two orders that contradict each other. Keep one.")
+    # Any order that named a forgotten account would write its id into the run again.
+    if gone := [account for accounts in orders.values() for account in accounts if _digest(account) in excluded]:
+        raise EarshotError(f"{gone[0]} has been excluded or forgotten, and that is for good. Leave it out.")
+    if loose := unpins - set(pinned):
+        raise EarshotError(f"{min(loose)} is not pinned. `earshot steer RUN` lists the accounts that are.")
+    count, k = len({*pinned, *pins} - unpins - exclusions), opened.summary.settings["k"]
+    if count > k:
+        raise EarshotError(f"That would pin {count:,} accounts, and k is {k:,}. Unpin {count - k:,} first.")
+
+
+def _digest(account: str) -> int:
+    return int(hash_texts([account])[0])

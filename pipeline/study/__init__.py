@@ -1,1 +1,0 @@
-"""A study as its researcher handles it: the file, checking it, and steering."""

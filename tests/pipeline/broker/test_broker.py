@@ -1,0 +1,158 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import closing
+
+import msgspec
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from pipeline.broker import clients, jvm, lease
+from pipeline.broker.clients import BrokerError, admin, consumer, producer
+from pipeline.broker.local import POM, LocalBroker, running_broker
+from pipeline.broker.topics import Topics, ensure_topics
+from pipeline.config.kafka import KafkaSettings
+from policy_state.errors import EarshotError
+
+kafka = pytest.mark.kafka
+
+HOLDER = """
+import sys, time
+from pipeline.broker.lease import hold
+from pipeline.broker.settings import KafkaSettings
+from pipeline.broker.topics import Topics
+with hold(KafkaSettings(servers=sys.argv[1]), Topics(sys.argv[2]), "run"):
+    print("holding", flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.fixture
+def holder(broker, topics):
+    command = [sys.executable, "-c", HOLDER, broker.servers, topics.study]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "holding\n"
+        yield process
+        process.kill()
+
+
+def values(settings, topic):
+    with closing(consumer(settings, topic)) as reader:
+        count = sum(reader.end_offsets(list(reader.assignment())).values())
+        return [next(reader).value for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("table", "complaint"),
+    [
+        ({"servers": "kafka"}, "HOST:PORT"),
+        ({"servers": "kafka://host:9092"}, "HOST:PORT"),
+        ({"servers": "a:1", "password": "hunter2"}, "unknown field `password`"),
+        ({"servers": "a:1", "sasl": "PLAIN", "username": "me"}, "password_env or password_file"),
+        ({"servers": "a:1", "username": "me"}, "needs sasl"),
+        ({"servers": "a:1", "tls_ca_file": "ca.pem"}, "tls = true"),
+        ({"tls": True}, "need servers"),
+        ({"partitions": 0}, ">= 1"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(table, complaint):
+    with pytest.raises(msgspec.ValidationError, match=complaint):
+        msgspec.convert(table, KafkaSettings)
+
+
+def test_without_java_or_maven_the_message_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(jvm, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(jvm, "_java", jvm._java.__wrapped__)
+    with pytest.raises(EarshotError, match=r"Java, which is not on the PATH. Install Java 17"):
+        LocalBroker(tmp_path).start()
+    with pytest.raises(EarshotError, match=r"Maven, which is not on the PATH. Install"):
+        jvm.jars(POM)
+
+
+def test_an_unreachable_broker_is_called_that(monkeypatch):
+    monkeypatch.setattr(clients, "CONNECT_SECONDS", 0.3)
+    (port,) = jvm.free_ports(1)
+    with pytest.raises(BrokerError, match=f"127.0.0.1:{port} is unreachable"):
+        producer(KafkaSettings(servers=f"127.0.0.1:{port}"))
+
+
+@kafka
+def test_topics_take_large_messages_and_keep_their_timestamps(broker, topics):
+    ensure_topics(broker, topics)
+    large = os.urandom(7 << 20)
+    with closing(producer(broker)) as writer, closing(consumer(broker, topics.control)) as reader:
+        writer.send(topics.control, key=b"k", value=large, timestamp_ms=1234).get(30)
+        record = next(reader)
+        assert (record.timestamp, record.value == large) == (1234, True)
+        with pytest.raises(BrokerError, match="the limit is 8 MB"), clients.explained(broker):
+            writer.send(topics.control, key=b"k", value=large * 2).get(30)
+    assert len(clients.partitions_of(broker, topics.posts)) == 3
+
+
+@kafka
+def test_topics_that_do_not_fit_are_refused(broker, topics):
+    with pytest.raises(BrokerError, match="has 3 partitions, and the study needs 5"):
+        ensure_topics(replace(broker, partitions=5), topics)
+    other = Topics(uuid.uuid4().hex)
+    with admin(broker) as client:
+        client.create_topics([other.control], wait_for_metadata=True)
+    with pytest.raises(BrokerError, match=r"cleanup.policy is delete and must be compact; max.message.bytes"):
+        ensure_topics(broker, other)
+    with pytest.raises(BrokerError, match="no topic absent"):
+        consumer(broker, "absent")
+    with pytest.raises(BrokerError, match="replication factor of 3"):
+        ensure_topics(replace(broker, replication=3), Topics(uuid.uuid4().hex))
+
+
+@kafka
+def test_a_killed_broker_comes_back_with_its_address_records_and_leases(java, tmp_path):
+    folder, topics = tmp_path / "étude 1", Topics("study")
+    with LocalBroker(folder) as local:
+        settings = local.settings
+        ensure_topics(settings, topics)
+        listening = [c.laddr.ip for c in psutil.Process(local.pid).net_connections() if c.status == "LISTEN"]
+        assert listening == ["127.0.0.1"] * 2
+        with LocalBroker(folder) as guest:
+            assert guest.pid == local.pid
+        assert running_broker(folder) == settings
+
+        with lease.hold(settings, topics, "run"):
+            with closing(producer(settings)) as writer:
+                for number in range(100):
+                    writer.send(topics.results, b"%d" % number).get(30)
+            os.kill(local.pid, signal.SIGKILL)
+            while running_broker(folder):
+                time.sleep(0.01)
+            local.start()
+            assert local.settings == settings
+            assert values(settings, topics.results) == [b"%d" % number for number in range(100)]
+            with pytest.raises(EarshotError, match="already running"), lease.hold(settings, topics, "run"):
+                pass
+    assert running_broker(folder) is None
+
+
+@kafka
+def test_a_role_has_one_holder_and_passes_on_when_it_dies(broker, topics, holder, monkeypatch):
+    with pytest.raises(EarshotError, match=f"as process {holder.pid} on "), lease.hold(broker, topics, "run"):
+        pass
+    monkeypatch.setattr(lease, "SILENCE_SECONDS", 3600)  # nothing below may wait for silence
+    with lease.hold(broker, topics, "capture"):
+        pass
+    holder.kill()
+    for _ in range(2):
+        with lease.hold(broker, topics, "run"):
+            pass
+
+
+@kafka
+def test_a_suspended_holder_is_succeeded_and_stops_when_it_wakes(broker, topics, holder, monkeypatch):
+    monkeypatch.setattr(lease, "SILENCE_SECONDS", 2)
+    holder.send_signal(signal.SIGSTOP)
+    with lease.hold(broker, topics, "run"):
+        holder.send_signal(signal.SIGCONT)
+        assert "took over the study" in holder.communicate(timeout=60)[1]

@@ -1,0 +1,187 @@
+"""TLS and SASL against a real broker that has a listener for each, and an authoriser."""
+
+import datetime
+import ipaddress
+import re
+import subprocess
+import uuid
+from contextlib import closing
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from kafka import admin as kafka_admin
+from msgspec.structs import replace
+
+from pipeline.broker import clients, jvm
+from pipeline.broker.clients import BrokerError
+from pipeline.broker.local import LocalBroker
+from pipeline.broker.topics import Topics, ensure_topics
+from pipeline.config.kafka import KafkaSettings
+from pipeline.runners.kafka_io import java_settings
+from tests.deploy import toy
+from tests.pipeline.studies import wait_for
+from tests.support import earshot
+
+pytestmark = pytest.mark.kafka
+
+PASSWORD = "correct horse $battery;"
+MODULES = "org.apache.kafka.common.security"
+
+
+def write_identity(folder, name):
+    """A self-signed certificate for 127.0.0.1, alone in NAME.crt and with its key in NAME.pem."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    subject = x509.Name.from_rfc4514_string(f"CN={name}")
+    day = datetime.timedelta(days=1)
+    certificate = (
+        x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False)
+        .sign(key, hashes.SHA256())
+        .public_bytes(serialization.Encoding.PEM)
+    )
+    secret = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    (folder / f"{name}.crt").write_bytes(certificate)
+    (folder / f"{name}.pem").write_bytes(secret + certificate)
+
+
+def documented_rights(user):
+    for kind, operations in {"TOPIC": ["READ", "WRITE", "CREATE", "DESCRIBE_CONFIGS"], "GROUP": ["READ"]}.items():
+        prefixed = kafka_admin.ACLResourcePatternType.PREFIXED
+        resource = kafka_admin.ResourcePattern(kafka_admin.ResourceType[kind], "earshot.", prefixed)
+        for operation in operations:
+            allow = kafka_admin.ACLPermissionType.ALLOW
+            yield kafka_admin.ACL(user, "*", kafka_admin.ACLOperation[operation], allow, resource)
+
+
+@pytest.fixture(scope="module")
+def secured(java, tmp_path_factory):
+    """Settings that work, by the way in which they log in."""
+    folder = tmp_path_factory.mktemp("secured")
+    for name in ("broker", "client"):
+        write_identity(folder, name)
+    (folder / "password").write_text(PASSWORD + "\r\n")
+    ports = dict(zip(("LOCAL", "CONTROLLER", "SASL", "SASLTLS", "MUTUAL"), jvm.free_ports(5), strict=True))
+    users = f'{MODULES}.plain.PlainLoginModule required user_ada="{PASSWORD}" user_guest="{PASSWORD}";'
+    properties = {
+        "listeners": ",".join(f"{name}://127.0.0.1:{port}" for name, port in ports.items()),
+        "controller.quorum.voters": f"1@127.0.0.1:{ports['CONTROLLER']}",
+        "listener.security.protocol.map": (
+            "LOCAL:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL:SASL_PLAINTEXT,SASLTLS:SASL_SSL,MUTUAL:SSL"
+        ),
+        "listener.name.sasl.sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.sasl.plain.sasl.jaas.config": users,
+        "listener.name.sasltls.sasl.enabled.mechanisms": "SCRAM-SHA-512",
+        "listener.name.sasltls.scram-sha-512.sasl.jaas.config": f"{MODULES}.scram.ScramLoginModule required;",
+        "listener.name.mutual.ssl.client.auth": "required",
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": str(folder / "broker.pem"),
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": str(folder / "client.crt"),
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users": "User:ANONYMOUS;User:CN=client",
+    }
+    servers = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
+    tls = {"tls": True, "tls_ca_file": str(folder / "broker.crt")}
+    with LocalBroker(folder / "kafka", ports["LOCAL"], properties=properties) as local:
+        with clients.admin(local.settings) as admin:
+            admin.alter_user_scram_credentials(
+                [kafka_admin.UserScramCredentialUpsertion("ada", kafka_admin.ScramMechanism.SCRAM_SHA_512, PASSWORD)]
+            )
+            assert not admin.create_acls(list(documented_rights("User:ada")))["failed"]
+        yield {
+            "plain": KafkaSettings(servers=servers["SASL"], sasl="PLAIN", username="ada", password_env="KAFKA_SECRET"),
+            "scram": KafkaSettings(
+                servers=servers["SASLTLS"],
+                sasl="SCRAM-SHA-512",
+                username="ada",
+                password_file=str(folder / "password"),
+                **tls,
+            ),
+            "mutual": KafkaSettings(servers=servers["MUTUAL"], tls_client_file=str(folder / "client.pem"), **tls),
+        }
+
+
+@pytest.fixture(autouse=True)
+def secrets(monkeypatch):
+    monkeypatch.setenv("KAFKA_SECRET", PASSWORD)
+    monkeypatch.setenv("WRONG_SECRET", "not " + PASSWORD)
+
+
+@pytest.mark.parametrize("login", ["plain", "scram", "mutual"])
+def test_a_record_goes_there_and_back(secured, login):
+    kafka, topics = secured[login], Topics(uuid.uuid4().hex)
+    ensure_topics(kafka, topics)
+    with closing(clients.producer(kafka)) as writer, closing(clients.consumer(kafka, topics.posts)) as reader:
+        writer.send(topics.posts, b"hello").get(30)
+        assert next(reader).value == b"hello"
+    assert "horse" not in str(java_settings(kafka))
+
+
+@pytest.mark.parametrize(
+    ("login", "changes", "complaint"),
+    [
+        ("plain", {"password_env": "WRONG_SECRET"}, "wrong user name or password. Check the one in WRONG_SECRET"),
+        ("scram", {"password_env": "WRONG_SECRET", "password_file": None}, "wrong user name or password"),
+        ("plain", {"password_env": "UNSET_SECRET"}, "UNSET_SECRET holds no Kafka password"),
+        ("scram", {"password_file": "/absent"}, "Cannot read kafka.password_file /absent"),
+        ("plain", {"username": "guest"}, "guest is not authorised"),
+        ("plain", {"sasl": "SCRAM-SHA-256"}, "does not take SASL SCRAM-SHA-256"),
+        ("plain", {"sasl": None, "username": None, "password_env": None}, "need a login"),
+        ("plain", {"tls": True}, "did not complete a TLS handshake"),
+        ("scram", {"tls": False, "tls_ca_file": None}, "expects TLS"),
+        ("scram", {"tls_ca_file": None}, "certificate that is not trusted"),
+        ("mutual", {"tls_client_file": None}, "kafka.tls_client_file"),
+    ],
+)
+def test_a_refusal_names_its_cause(secured, login, changes, complaint, monkeypatch):
+    if not re.search("wrong|authorised|does not take", complaint):  # the others show only when time runs out
+        monkeypatch.setattr(clients, "CONNECT_SECONDS", 1)
+    with pytest.raises(BrokerError, match=complaint) as raised:
+        ensure_topics(replace(secured[login], **changes), Topics("refused"))
+    assert "horse" not in str(raised.value)
+
+
+def test_the_command_says_that_the_password_is_wrong(secured, tmp_path):
+    study = tmp_path / "study.toml"
+    study.write_text(
+        f'keywords = ["a"]\n[source]\ntype = "recording"\nfiles = ["posts.jsonl"]\n[kafka]\n'
+        f'servers = "{secured["plain"].servers}"\nsasl = "PLAIN"\nusername = "ada"\npassword_env = "WRONG_SECRET"\n'
+    )
+    said = earshot("archive", study, expect=2).stderr
+    assert "wrong user name or password" in said
+    assert "horse" not in said
+
+
+def test_a_password_that_java_would_misread_is_refused(secured, monkeypatch):
+    monkeypatch.setenv("KAFKA_SECRET", 'quoted "horse"')
+    with pytest.raises(BrokerError, match="no double quote"):
+        java_settings(secured["plain"])
+
+
+@pytest.mark.flink
+@pytest.mark.parametrize(
+    "login", ["scram", *(pytest.param(login, marks=pytest.mark.soak) for login in ("plain", "mutual"))]
+)
+def test_flink_logs_in_and_stores_no_secret(secured, login, tmp_path, monkeypatch):
+    """Also Flink without a cluster, a start time that some partitions have not reached, and a worker's own error."""
+    kafka, topics = secured[login], Topics(uuid.uuid4().hex)
+    ensure_topics(kafka, topics)
+    with closing(clients.producer(kafka)) as writer:
+        for partition, stamp in [(0, 10), (0, 20), (1, 10)]:
+            writer.send(topics.posts, b"quiet", partition=partition, timestamp_ms=stamp)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    options = ["--runner=flink", "--checkpointing_interval=1000"]
+    with toy.running(kafka, topics, *options, since_ms=20, stderr=subprocess.PIPE) as job:
+        assert [job.ask(b"%d" % partition, partition) for partition in range(3)] == [2, 3, 4]
+        wait_for(lambda: any(tmp_path.rglob("_metadata")), "a checkpoint")
+        found = subprocess.run(["grep", "-rls", "correct horse", tmp_path], capture_output=True, text=True)
+        assert found.stdout == ""
+        assert toy.listening(job.process.pid) == {"127.0.0.1"}
+        job.writer.send(topics.posts, b"fail")
+        said = job.process.communicate(timeout=120)[1]
+    assert said.endswith("Error: The toy was told to fail.\nTell it something else.\n")
+    assert "Traceback" not in said

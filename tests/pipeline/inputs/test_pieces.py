@@ -1,0 +1,233 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import pickle
+import random
+import tarfile
+import zipfile
+
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.config.reading import ReadOptions
+from pipeline.inputs import content, pieces, sources
+from policy_state.errors import EarshotError
+from tests.transforms.parse import samples as s
+from tests.transforms.parse.samples import ids_of, read, save
+from transforms.parse import json_text
+from transforms.parse.problems import MAX_RECORD_BYTES
+from transforms.posts import Block, Post, post_table
+
+IDS = [str(n) for n in range(100, 130)]
+TWEETS = [s.tweet(id) for id in IDS]
+LINES = s.json_lines(TWEETS).encode()
+COMPRESSORS = [gzip.compress, bz2.compress, lzma.compress, zstandard.compress]
+
+
+def zipped(**members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def tarred(data):
+    buffer, member = io.BytesIO(), tarfile.TarInfo("./posts")
+    member.size = len(data)
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\xef\xbb\xbf\r\n" + LINES.replace(b"\n", b"\r\n\r\n"),
+        LINES.replace(b"\n", b""),
+        LINES.replace(b"\n", b",\n"),
+        json.dumps(TWEETS),
+        json.dumps({"statuses": TWEETS}, indent=4),
+        "".join(json.dumps(tweet, indent=2) for tweet in TWEETS),
+        s.json_lines([TWEETS[:9], TWEETS[9:]]),
+        *(compress(LINES[:500]) + compress(LINES[500:]) for compress in COMPRESSORS),
+        zipped(posts=gzip.compress(LINES), README="about", __MACOSX="x"),
+        gzip.compress(tarred(LINES)),
+    ],
+    ids=lambda data: "",
+)
+def test_containers_are_recognised_by_content(tmp_path, data):
+    block = read(save(tmp_path, data))
+    assert (ids_of(block), block.rejected) == (IDS, [])
+
+
+def test_every_line_is_accounted_for(tmp_path):
+    records = [{"limit": {"track": 3}}, TWEETS[0], {"delete": {"status": {"id": 1}}}, {"odd": 1}, TWEETS[0]]
+    path = save(tmp_path, "Connected\n" + s.json_lines(records) + '\r\n{"id_str": "1", "te')
+    block = read(path)
+    assert (ids_of(block), len(block.losses), len(block.deletions), block.skipped) == (["100", "100"], 1, 1, 1)
+    assert [(record.place, record.record) for record in block.rejected] == [
+        (f"{path}, line 1", "Connected"),
+        (f"{path}, line 5", '{"odd": 1}'),
+        (f"{path}, line 8", '{"id_str": "1", "te'),
+    ]
+
+
+def test_a_stray_notice_does_not_hide_a_table(tmp_path):
+    rows = [{"id": id, "user": "ann", "date": s.ISO, "text": "hi"} for id in IDS]
+    block = read(save(tmp_path, s.json_lines([{"limit": {"track": 3}}, *rows])))
+    assert (ids_of(block), len(block.rejected)) == (IDS, 1)
+
+
+def test_one_bad_tweet_does_not_cost_its_page(tmp_path):
+    tweets = [s.x_tweet(1), s.x_tweet(2, created_at="0001-01-01"), s.x_tweet(3, author_id=["x"]), s.x_tweet(4)]
+    block = read(save(tmp_path, json.dumps({"data": tweets, "includes": {}})))
+    assert (ids_of(block), len(block.rejected)) == (["1", "4"], 2)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress, zstandard.compress, tarred])
+def test_a_cut_off_file_is_read_up_to_the_damage(tmp_path, compress):
+    noise = random.Random(0)
+    whole = compress(s.json_lines(s.tweet(n, text=noise.randbytes(200).hex()) for n in range(1000)).encode())
+    block = read(save(tmp_path, whole[: len(whole) * 3 // 4]))
+    assert len(block.posts) > 600
+    assert ids_of(block) == list(map(str, range(len(block.posts))))
+    assert "cut off" in block.rejected[-1].reason
+
+
+def test_half_a_row_of_an_unclosed_csv_is_not_a_post(tmp_path):
+    unclosed = gzip.compress(f"user,time,text\nann,{s.ISO},whole\nann,{s.ISO},ha".encode())[:-8]
+    block = read(save(tmp_path, unclosed))
+    assert (block.posts["text"].to_pylist(), len(block.rejected)) == (["whole"], 1)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("document", [TWEETS, {"count": 30, "statuses": TWEETS}], ids=["array", "page"])
+def test_a_cut_off_document_is_read_up_to_the_damage(tmp_path, document, indent):
+    block = read(save(tmp_path, json.dumps(document, indent=indent)[:-30]))
+    assert (ids_of(block), [record.reason for record in block.rejected]) == (IDS[:-1], ["the JSON is cut off"])
+
+
+def test_an_indented_array_is_resumed_after_a_broken_record(tmp_path):
+    block = read(save(tmp_path, json.dumps(TWEETS, indent=2).replace('"105"', "oops")))
+    assert (ids_of(block), len(block.rejected)) == (IDS[:5] + IDS[6:], 1)
+
+
+def test_a_page_over_the_record_limit_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_text, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(content, "CHUNK_BYTES", 100)
+    block = read(save(tmp_path, json.dumps({"tweets": TWEETS}, indent=1)))
+    assert (ids_of(block), block.rejected) == (IDS, [])
+
+
+def split(data, size):
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.text("ab\r\n", max_size=20), st.integers(1, 5))
+def test_lines_do_not_depend_on_the_chunks(text, size):
+    expected = [(len(line), line) for line in text.encode().splitlines(keepends=True)]
+    assert list(content.lines(split(text.encode(), size))) == expected
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.dictionaries(st.text(max_size=3), st.text() | st.integers() | st.none())), st.integers(1, 9))
+def test_values_do_not_depend_on_the_chunks(records, size):
+    found = json_text.values(split(json.dumps(records, ensure_ascii=False, indent=1).encode(), size))
+    assert [json.loads(raw) for _, raw, _ in found] == records
+
+
+def in_pieces(path, block_rows):
+    planned = pickle.loads(pickle.dumps(pieces.plan([str(path)], ReadOptions(), str(path.parent))))
+    assert sum(piece.size for piece in planned) == path.stat().st_size
+    blocks = [block for piece in planned for block in pieces.read_piece(piece, block_rows)]
+    assert max(len(block.posts) for block in blocks) <= block_rows
+    return len(planned), Block.join(blocks)
+
+
+@pytest.mark.parametrize("form", ["tweets", "table", "parquet"])
+def test_results_do_not_depend_on_the_cut(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(sources, "LARGE_BYTES", 0)
+    path = tmp_path / "data"
+    if form == "parquet":
+        posts = [Post(id, "ann", "hi", 0 if id == "120" else s.NOON) for id in IDS]
+        pq.write_table(post_table(posts), path, row_group_size=4)
+    else:
+        records = [{} if id == "120" else (s.tweet if form == "tweets" else s.canonical)(id) for id in IDS]
+        save(tmp_path, "\ufeff" + s.json_lines(records).replace("\n", "\r\n"))
+    count, whole = in_pieces(path, 1000)
+    assert (count, len(whole.posts), len(whole.rejected)) == (1, 29, 1)
+    for size in (7, 333):
+        monkeypatch.setattr(pieces, "PIECE_BYTES", size)
+        monkeypatch.setattr(pieces, "PARQUET_PIECE_BYTES", size)
+        count, joined = in_pieces(path, 3)
+        assert count > 3
+        assert joined == whole
+
+
+def test_folders_and_globs(tmp_path):
+    (tmp_path / "day[1]").mkdir()
+    save(tmp_path / "day[1]", s.json_lines(TWEETS[:1]), "a.json")
+    for name, data in {"_b.json": json.dumps(TWEETS[1]), "_SUCCESS": "", "README.md": "x", "c.json": ""}.items():
+        save(tmp_path, data, name)
+    assert ids_of(read(tmp_path)) == ids_of(read(tmp_path / "**" / "*.json")) == ["101", "100"]
+    assert ids_of(read(tmp_path / "day[1]" / "a.json")) == ["100"]
+    with pytest.raises(EarshotError, match="no such file"):
+        read(tmp_path / "*.csv")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"\n\n", "is empty"),
+        (b"[]", "no posts"),
+        (b"user,time,text\n", "no posts"),
+        (b"user,time,text\nann,soon,hi\n", "line 2: 'soon' is not a date"),
+        (b'{"delete": {"status": {"id": 1}}}\n', "only 1 deletion"),
+        (b'{"errors": [{"message": "Rate limit exceeded"}]}', "columns are: errors"),
+        (b"PAR1" + bytes(50), "cut off"),
+        (gzip.compress(LINES)[:12], "cut off"),
+        (zipped(posts=LINES)[:-30], "cut off"),
+        (zipped(**{"[Content_Types].xml": "x"}), "Save it as CSV"),
+        (zipped(a=zipped(b=zipped(c=LINES))), "nested too deeply"),
+        (bytes(range(1, 256)), "binary"),
+        (b'{"text": ' + b"[" * 500 + b"]" * 500 + b"}", "nested"),
+        (zstandard.compress(b"a" * 2**20) * 200, "expands"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_without_posts_names_the_cause(tmp_path, monkeypatch, data, cause):
+    monkeypatch.setattr(content, "FREE_EXPANSION_BYTES", 2**19)
+    with pytest.raises(EarshotError, match=cause):
+        read(save(tmp_path, data))
+
+
+def test_an_oversized_line_costs_only_itself(tmp_path):
+    block = read(save(tmp_path, LINES + b"x" * (MAX_RECORD_BYTES + 3 * 2**20) + b"\n" + LINES))
+    assert ids_of(block) == IDS * 2
+    assert ["limit" in record.reason and len(record.record) < 20_000 for record in block.rejected] == [True]
+
+
+def test_random_damage_never_escapes_as_another_error(tmp_path):
+    rows = [s.canonical(id) for id in IDS[:5]]
+    pq.write_table(post_table([Post(id, "ann", "hi", s.NOON) for id in IDS]), tmp_path / "table", row_group_size=9)
+    originals = [LINES[:900], json.dumps(rows, indent=1).encode(), s.delimited(rows).encode(), zipped(a=LINES)]
+    originals += [(tmp_path / "table").read_bytes(), tarred(LINES)[:2000], *(pack(LINES) for pack in COMPRESSORS)]
+    noise, survived = random.Random(1), 0
+    for original in originals * 30:
+        data = bytearray(original)
+        for _ in range(noise.randint(1, 3)):
+            at = noise.randrange(len(data))
+            data[at : at + noise.randint(0, 2)] = bytes(noise.choices(b'\0\xff\n",{[\\9e', k=noise.randint(0, 2)))
+        try:
+            read(save(tmp_path, bytes(data))).posts.validate(full=True)
+        except EarshotError:
+            continue
+        survived += 1
+    assert survived > 75

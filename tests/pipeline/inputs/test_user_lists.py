@@ -1,0 +1,92 @@
+import pandas as pd
+import pytest
+
+from pipeline.inputs.lists import read_accounts
+from pipeline.inputs.tables import read_columns
+from policy_state.errors import EarshotError
+from tests.transforms.parse.samples import save
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ann\nben_2\n",
+        "\ufeff# seeds\r\n@Ann  # the mayor\r\n\r\n ben_2\xa0\r\nANN",
+        "ann, ben_2,",
+        "@ann @ben_2",
+        '[\n "ann",\n "ben_2"\n]',
+        "1. ann\n- \u202a@ben_2\u202c",
+        "My seed list\n\nScreen Name\nann\nben_2",
+        "https://twitter.com/Ann?lang=en\nx.com/ben_2/status/1",
+        'id;Handle;note\n7;ann;"our #1;\nsource"\n9;ben_2;\n;;\n',
+        "user_id,username\n9.06E+17,ann\n1.2E+18,ben_2",
+        "ann\nben_2".encode("utf-16"),
+        "# café\nann\nben_2".encode("cp1252"),
+    ],
+)
+def test_a_list_however_it_was_typed(tmp_path, content):
+    assert read_accounts(str(save(tmp_path, content))) == ["ann", "ben_2"]
+
+
+@pytest.mark.parametrize(
+    ("content", "accounts"),
+    [
+        ("handle,user_id\nann,1205247203268341761\n", ["1205247203268341761"]),
+        ('="1205247203268341761"\n12.0\n"107,794,703"\n1,2', ["1205247203268341761", "12", "107794703", "1", "2"]),
+        ("https://bsky.app/profile/Ann.example.org/post/3\ndid:plc:abc", ["ann.example.org", "did:plc:abc"]),
+        ("https://river.example/@Ann\n@ben@river.example", ["ann@river.example", "ben@river.example"]),
+        ("ann\nuser\nben", ["ann", "user", "ben"]),
+    ],
+)
+def test_ids_and_other_platforms(tmp_path, content, accounts):
+    assert read_accounts(str(save(tmp_path, content))) == accounts
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("12\n1.20525E+18", "line 2: the ids were rounded"),
+        ("1,20525E+18", "rounded"),
+        ("1205247203268340000\n1305247203268350000\n1405247203268360000", "rounded"),
+        ("ann\nJane Doe", "line 2: 'Jane Doe' is not a handle"),
+        ("ann,1200\nben,15", "header"),
+        ("# nobody\nhandle\n", "no accounts"),
+        (b"PK\3\4", "not a plain list"),
+    ],
+)
+def test_a_list_that_cannot_be_trusted(tmp_path, content, cause):
+    with pytest.raises(EarshotError, match=cause):
+        read_accounts(str(save(tmp_path, content)))
+
+
+WANTED = {"text": ["text", "tweet"], "label": ["label", "topic"]}
+FRAME = pd.DataFrame({"n": [1, 2, 3], "Topic": [1, None, 0], "Tweet": ["a, b\nc", "d", "é"]})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Labelled posts\n\n" + FRAME.astype({"Topic": "Int64"}).to_csv(sep=";") + ";;;\n",
+        FRAME.to_json(),
+        FRAME.to_json(orient="records", lines=True),
+        FRAME.to_parquet(),
+    ],
+    ids=["csv", "json", "lines", "parquet"],
+)
+def test_the_wanted_columns_of_any_table(tmp_path, content):
+    expected = {"text": ["a, b\nc", "d", "é"], "label": ["1", "", "0"]}
+    assert read_columns(str(save(tmp_path, content)), WANTED) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("text,mood\na,b\n", "no column for label. Its columns are: text, mood"),
+        ("text,label\na,b\nc,d,e\n", "line 3"),
+        ("text,label,label\na,b,c\n", "two columns"),
+        ('{"text": "a", "label": ["b", "c"]}', "a list"),
+    ],
+)
+def test_a_table_that_cannot_be_used(tmp_path, content, cause):
+    with pytest.raises(EarshotError, match=cause):
+        read_columns(str(save(tmp_path, content)), WANTED)

@@ -1,0 +1,215 @@
+"""After `forget`, an account is in no file of the run, and its neighbours are unharmed."""
+
+import json
+import signal
+from collections import Counter
+
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.connectors.registry import load_study
+from pipeline.experiments.demo.network import generate
+from pipeline.live.archiver import Archiver
+from pipeline.live.preparation import starting_state
+from pipeline.results.forgetting.names import ERASED, Names, recognise
+from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
+from pipeline.store.orders import give_order
+from policy_state.errors import EarshotError
+from policy_state.sampling import hash_texts
+from tests.pipeline.runs import Live, at, command, files_holding, post, watch
+from tests.pipeline.studies import (
+    follow_sets,
+    read_topic,
+    rows_of,
+    running,
+    summary_of,
+    topics_of,
+    wait_for,
+    windows_archived,
+    write_study,
+)
+from tests.support import earshot, real_data
+from transforms.parse.records import parse_record
+from transforms.posts import Post
+
+ALICE, BOB = "did:plc:alice", "did:plc:alice2"
+SECRET = "my secret view of the climate"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        (
+            "al",
+            "@al, @AL: al and @alice met @al_b at x.com/al/status/1",
+            "@#, @#: al and @alice met @al_b at x.com/#/status/1",
+        ),
+        ("12", "12 votes for @12, 24/12 for @123", "12 votes for @#, 24/12 for @123"),
+        ("senator", "#Senator, @senator-led, senators, @senator-x", "##, @#-led, senators, @senator-x"),
+        ("senator", "@senator.bsky.social @senator@host.org", "@senator.bsky.social @senator@host.org"),
+        ("senator", "见@senator说 @senatoré", "见@#说 @senatoré"),
+        ("senator", "So true QT @senator what it said\nat length", "So true QT @#"),
+        (
+            "a.example.org",
+            "@a.example.org. @b.a.example.org @a.example.org.uk",
+            "@#. @b.a.example.org @a.example.org.uk",
+        ),
+        (ALICE, f"at://{ALICE}/p/1 at://{BOB}/p/1", f"at://#/p/1 at://{BOB}/p/1"),
+    ],
+)
+def test_a_name_is_erased_only_where_it_is_the_account(name, text, expected):
+    assert Names([name], others={"senator-x"}).erased(text).replace(ERASED, "#") == expected
+    assert recognise(hash_texts([name]).tolist(), [text]) == {name}
+
+
+def busy_window(live, serial):
+    own, facet = f"at://{ALICE}/p/{serial}", {"index": {"byteStart": 3, "byteEnd": 22}, "features": [{"did": ALICE}]}
+    mention = {"text": "hi @Wonder.example.org", "facets": [facet]}
+    live.window(
+        [
+            post(own, ALICE, SECRET),
+            post(f"repost{serial}", BOB, SECRET, kind="repost", target=ALICE, original=own),
+            post(f"untargeted{serial}", BOB, SECRET, kind="repost", original=own),
+            post(f"reply{serial}", BOB, "I disagree", kind="reply", target=ALICE, raw=f'{{"parent": "{own}"}}'),
+            post(f"mention{serial}", BOB, mention["text"], raw=json.dumps(mention)),
+            post(f"quote{serial}", BOB, "look", raw=json.dumps({"includes": {"author_id": ALICE, "text": SECRET}})),
+            post(f"apart{serial}", BOB, "unrelated", raw=f'{{"did": "{BOB}"}}'),
+        ],
+        [watch(ALICE, 0.5, on_topic=1), watch(BOB, 0.1, on_topic=1)],
+        rejected=[{"place": "a", "reason": "cut off", "record": f'{{"did":"{did}","text'} for did in (ALICE, BOB)],
+        deletions=[{"id": f"at://{ALICE}/p/old", "account": None}, {"id": "other", "account": BOB}],
+        gaps=[{"start": at(0), "end": at(0, 5), "cause": f"the rule for {ALICE} was refused", "lost": True}],
+    )
+
+
+def assert_gone(live):
+    for trace in (ALICE + '"', ALICE + "/", ALICE + "<", ALICE + " ", ALICE + ",", "wonder.example", SECRET):
+        assert files_holding(live.path, trace) == [], trace
+
+
+def test_nothing_is_left_and_nothing_comes_back(tmp_path):
+    live = Live(tmp_path, [ALICE, BOB], policy="static", **{"set.accounts": f"{ALICE},{BOB}"})
+    busy_window(live, 1)
+    command("steer", live.study, "--pin", f"{ALICE},{BOB}")
+    command("report", live.path)
+    (live.path / "posts" / ".crashed.parquet.tmp").write_text(SECRET)
+    holders = {name.partition("/")[0] for name in files_holding(live.path, ALICE + '"')}
+    assert holders >= {"posts", "exposure", "accounts", "state", "steering", "report.html"}
+
+    said = command("forget", live.path, ALICE)
+    assert "3 of posts" in said
+    assert "Edited 3 posts by others" in said
+    assert_gone(live)
+
+    # The pipeline has yet to hear of it, and goes on sending rows and saving state.
+    busy_window(live, 2)
+    live.stray(json.dumps({"text": f"{SECRET}\n{ALICE}"}))
+    save_checkpoint(live.run.path, live.loop)
+    give_order(live.run.path, "seed", [ALICE, "carol"], 0)
+    live.archiver.apply_deletions(now=True)
+    assert_gone(live)
+
+    kept = {row["id"]: (row["text"], row["target"], row["raw"]) for row in rows_of(live.path, "posts")}
+    assert kept == {
+        f"{name}{serial}": values
+        for serial in (1, 2)
+        for name, values in {
+            "reply": ("I disagree", None, None),
+            "mention": (f"hi @{ERASED}", None, None),
+            "quote": ("look", None, None),
+            "apart": ("unrelated", None, f'{{"did": "{BOB}"}}'),
+        }.items()
+    }
+    assert [row["account"] for row in rows_of(live.path, "exposure")] == [BOB, BOB]
+    assert len(rows_of(live.path, "rejected")) == len(rows_of(live.path, "deletions")) == 2
+    resumed = starting_state(load_study(str(live.study)))
+    assert resumed.choice.accounts == resumed.listener.accounts.ids == [BOB]
+    assert resumed.listener.add([ALICE]) == []
+    assert "forgotten" in command("why", live.path, ALICE)
+    with pytest.raises(EarshotError, match="for good"):
+        command("steer", live.path, "--pin", ALICE)
+
+
+def test_a_handle_finds_its_id_and_a_short_id_spares_other_numbers(tmp_path):
+    user = {"id": "12", "username": "Jack"}
+    posts = [
+        post("1", "12", SECRET, raw=json.dumps({"includes": {"users": [user]}})),
+        post("12", "123", "12 reasons, says @jack to jack", raw="{}"),
+        post("3", "123", "a dozen", raw='{"likes": 12, "author_id": "123"}'),
+        post("4", "123", SECRET, kind="repost"),
+    ]
+    live = Live(tmp_path, ["12", "123"]).window(posts, [watch("12"), watch("123")])
+    assert "Forgot 12, jack." in command("forget", live.study, "https://x.com/Jack")
+    assert [(row["id"], row["text"], row["raw"]) for row in rows_of(live.path, "posts")] == [
+        ("12", f"12 reasons, says @{ERASED} to jack", None),
+        ("3", "a dozen", posts[2]["raw"]),
+    ]
+    assert load_checkpoint(live.run.path).listener.accounts.ids == ["123"]
+    (tmp_path / "posts.jsonl").unlink()  # so the source can resolve nothing
+    assert "No table held anything" in command("forget", live.path, "nobody")
+
+
+@pytest.mark.parametrize("name", ["x_v2/flat.jsonl", "bluesky/jetstream_v1.jsonl"])
+def test_real_payloads_lose_the_account_and_its_handles(name, tmp_path):
+    lines = real_data(f"formats/{name}").read_bytes().splitlines()
+    found = [(item, line) for line in lines for item in parse_record(line) if isinstance(item, Post)]
+    posts = [post(**item._asdict(), raw=line.decode()) for item, line in found]
+    account = Counter(item.target for item, _ in found if item.target).most_common(1)[0][0]
+    live = Live(tmp_path, [account]).window(posts)
+    names = command("forget", live.path, account).splitlines()[0].removeprefix("Forgot ").rstrip(".").split(", ")
+    assert len(names) == (2 if name.startswith("x") else 1)
+
+    live.window(posts)
+    assert [files_holding(live.path, each) for each in names] == [[]] * len(names)
+    apart = {row["id"] for row in posts if not any(each in row["raw"].lower() for each in names)}
+    assert apart
+    assert {row["id"] for row in rows_of(live.path, "posts") if row["raw"]} == apart
+
+
+def test_a_deleted_post_stays_deleted_after_a_restart(tmp_path):
+    live = Live(tmp_path, ["a"]).window([post("1", "a", SECRET), post("2", "a")], [watch("a", 0.1, on_topic=2)])
+    live.window(deletions=[{"id": "1", "account": "a"}])
+    command("report", live.path)
+    assert files_holding(live.path, SECRET) == ["posts/000002000000.parquet"]
+    live.archiver.apply_deletions(now=True)
+    live.archiver = Archiver(live.run)
+    live.window([post("1", "a", SECRET)])
+    assert files_holding(live.path, SECRET) == []
+
+
+@pytest.mark.kafka
+def test_steering_and_forgetting_a_running_study(broker, tmp_path):
+    posts = generate(accounts=40, days=4, posts_per_day=2000).drop_columns("subject")
+    pq.write_table(posts, tmp_path / "posts.parquet")
+    busiest = [account for account, _ in Counter(posts["author"].to_pylist()).most_common()]
+    early, late, excluded, stays, pinned = busiest[:5]
+    source = {"type": "recording", "files": ["posts.parquet"]}
+    study = write_study(tmp_path, broker, source, keywords=["climate"], k=5, discover="active", policy="static")
+    study.write_text(f'set.accounts = "{early},{late},{excluded},{stays}"\n' + study.read_text())
+    run = tmp_path / "run"
+
+    with running("up", study) as process:
+        wait_for(lambda: windows_archived(run) >= 10, "the first windows")
+        assert files_holding(run / "exposure", early)
+        command("steer", study, "--pin", pinned, "--exclude", excluded)
+        command("forget", study, early)
+        wait_for(lambda: any(row["reason"] == "pinned" for row in rows_of(run, "exposure")), "the pin")
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 0
+    assert files_holding(run, early) == []
+    stopped_at = summary_of(run)["last_window"]
+    assert late in json.loads(read_topic(broker, topics_of(study).control)[-1].value)["accounts"]
+
+    command("forget", run, late)
+    earshot("up", study)
+    assert summary_of(run)["last_window"] > stopped_at + 10
+    assert files_holding(run, early) == files_holding(run, late) == []
+    assert follow_sets(run)[summary_of(run)["last_window"]] == {stays, pinned}
+    seals = [
+        json.loads(record.value) for record in read_topic(broker, topics_of(study).posts) if b'"seal"' in record.key
+    ]
+    watched = {
+        name for seal in seals if seal["window"] > stopped_at for group in seal["watched"] for name in group["accounts"]
+    }
+    assert stays in watched
+    assert not watched & {early, late}

@@ -1,0 +1,228 @@
+"""`status`, `report` and `why` tell the truth about runs whose contents are known."""
+
+import json
+import math
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime, timedelta
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from scipy.special import rel_entr
+
+from pipeline.results.report import page
+from pipeline.results.report.account import reward_interval
+from pipeline.results.report.following import following_of
+from pipeline.results.report.missed import RandomSlots
+from pipeline.results.report.status import status_of
+from pipeline.results.report.timeline import TimeAxis
+from pipeline.store import scanning
+from policy_state.errors import EarshotError
+from tests.pipeline.runs import FIRST, HOSTILE, LENGTH, Live, at, command, post, watch
+from tests.support import ROOT, earshot, real_data
+
+
+class Page(HTMLParser):
+    def __init__(self, run):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        command("report", run)
+        self.feed((run / "report.html").read_text())
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += f" {data} "
+
+
+def gap(window, start=0, end=LENGTH, cause="the platform refused the connection", lost=True):
+    return {"start": at(window, start), "end": at(window, end), "cause": cause, "lost": lost}
+
+
+def state_of(live, **later):
+    return status_of(live.run, live.run.summary(), now=datetime.now(UTC) + timedelta(**later))
+
+
+def test_status_tells_quiet_from_broken_from_stale(tmp_path):
+    live = Live(tmp_path, ["a", "b"])
+    assert [state_of(live).state, state_of(live, hours=1).state] == ["starting", "stale"]
+
+    live.window([post("1", "a")], [watch("a", 0.1), watch("b", None)])
+    shown = json.loads(command("status", live.study, "--json"))
+    assert (shown["state"], shown["requested"], shown["applied"], shown["recent"]["posts"]) == ("capturing", 2, 1, 1)
+
+    live.window([], [watch("a")]).window([], [watch("a")])
+    assert (
+        "quiet. Connected and sealing windows on time, but the accounts followed have been silent for 2 windows"
+        in command("status", live.path)
+    )
+
+    live.window([], [watch("a")], gaps=[gap(3, 600)]).window([], [watch("a", None)], gaps=[gap(4)])
+    said = command("status", live.path, expect=1)
+    assert "broken. Posts have been going unheard since 2027-01-15 08:55 UTC: the platform refused" in said
+    assert "1, with 20 min lost" in said
+
+    live.window([post("2", "a")], [watch("a", 0.1)], gaps=[gap(5, 0, 60)])
+    assert [state_of(live, minutes=minutes).state for minutes in (19, 21)] == ["capturing", "stale"]
+    assert state_of(live, minutes=21).lag_seconds == pytest.approx(360, abs=30)
+
+    live.window(final=True)
+    assert state_of(live, days=9).state == "stopped"
+    (live.path / "state/archiver.running").write_text(str(time.time_ns()))
+    assert [state_of(live).state, state_of(live, hours=1).state] == ["starting", "stale"]
+
+
+def test_a_stale_capture_exits_with_1(tmp_path):
+    live = Live(tmp_path, ["a"]).window([], [watch("a")])
+    summary = live.run.summary()
+    summary.progress.sealed_at -= timedelta(hours=3)
+    live.run.write_summary(summary)
+    assert "stale. The last sign of life was 3 h ago" in earshot("status", live.path, expect=1).stdout
+    command("status", live.path, "--grace", 86400)
+
+
+def test_following_nobody_is_not_quiet(tmp_path):
+    assert "as none is known" in command("status", Live(tmp_path).window().window().path, expect=1)
+
+
+def test_strangers_text_is_inert_in_the_page_and_the_terminal(tmp_path):
+    posts = [post(str(index), text, text) for index, text in enumerate(HOSTILE)]
+    exposure = [watch(text, 0.1, on_topic=1) for text in HOSTILE]
+    live = Live(tmp_path, HOSTILE, k=4).window(posts, exposure, gaps=[gap(0, 0, 5, " ".join(HOSTILE))])
+    shown = Page(live.path)
+    assert not shown.tags & {"script", "node", "data", "img", "a"}
+    assert "src" not in shown.attributes
+    assert shown.text.count(HOSTILE[0]) == 4  # in the picture, as a top account, as its post, and as a cause
+    printed = command("status", live.path) + command("why", live.path, HOSTILE[2])
+    for text in (shown.text, printed):
+        assert r"\x1b[2J" in text
+        assert not {"\x1b", "\x07", "\u202e"} & set(text)
+
+
+def test_an_empty_run_says_why(tmp_path):
+    live = Live(tmp_path, ["a"])
+    assert "No window has been stored yet" in Page(live.path).text
+    live.window([], [watch("a", None)], gaps=[gap(0)])
+    assert "The gaps below say why" in Page(live.path).text
+    live.window([], [watch("a")])
+    assert "none of them posted" in Page(live.path).text
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 1000])
+def test_the_figures_match_a_run_worked_by_hand(rows_at_once, tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "_NARROW_ROWS_AT_ONCE", rows_at_once)
+    live = Live(tmp_path, list("abcd"), random_share=0.5)
+    drawn = {"reason": "random", "chance": 0.25}
+    live.window([post("1", "a", "an early post")], [watch("a", 0.5, on_topic=4), watch("b", **drawn)])
+    live.window([], [watch("a", 0.25), watch("c", 0.25, on_topic=2, **drawn), watch("d", None)])
+    live.window([], [watch("a", None)], gaps=[gap(2)]).window([], [watch("b")]).window([], [watch("b"), watch("a")])
+
+    following = following_of(live.run, live.run.summary(), TimeAxis(FIRST, FIRST + 5, LENGTH))
+    np.testing.assert_array_equal(following.turnover, [np.nan, 0.5, np.nan, np.nan, 0.5])
+    assert {band.account: band.shares.tolist() for band in following.bands} == {
+        "a": [1, 1, 0, 0, 1],
+        "b": [1, 0, 0, 1, 1],
+        "c": [0, 1, 0, 0, 0],
+    }
+    text = Page(live.path).text
+    assert "about 6 on-topic messages" in text
+    assert "That is 50% of what they wrote" in text
+    assert "top 1 75% 43%" in text
+    assert "Earned 0.8 in 3 windows. On topic: 4 written, 0 received. an early post" in text
+    assert "15 min lost in 1 gap" in text
+
+
+def test_the_picture_of_a_long_run_is_binned(tmp_path):
+    live = Live(tmp_path).window([], [watch(f"account{number}") for number in range(2000)])
+    timeline = TimeAxis(FIRST, FIRST + 17_000, LENGTH)
+    bands = following_of(live.run, live.run.summary(), timeline).bands
+    assert len(bands) <= 30
+    assert timeline.bins <= 150
+    assert sum(band.size * (band.shares * timeline.sizes).sum() for band in bands) == pytest.approx(2000)
+
+
+def test_the_archiver_refreshes_the_report_now_and_then(tmp_path, monkeypatch):
+    live, report = Live(tmp_path), tmp_path / "run/report.html"
+    page.Refresher(live.run).refresh()
+    assert not report.exists()
+    monkeypatch.setattr(page, "_REFRESH_SECONDS", 0)
+    page.Refresher(live.run).refresh()
+    assert report.exists()
+
+
+def test_why_tells_an_accounts_story(tmp_path):
+    live = Live(tmp_path, ["alice", "idle"])
+    reply = post("1", "bob", kind="reply", target="alice")
+    live.window(
+        [reply], [watch("alice", 0.1)], accounts=[{"window_start": at(1), "account": "bob", "how": "interaction"}]
+    )
+    for reward in (0.5, 0.25, None):
+        live.window([], [watch("bob", reward, messages=1)])
+    live.window([], [watch("bob", 0.0, score=2.0), watch("alice", reason="random", chance=0.5), watch("c", score=3.0)])
+
+    story = json.loads(command("why", live.path, "@Bob", "--json"))
+    assert story["found"] == "met when it replied to alice"
+    assert (story["windows"], story["windows_missed"], len(story["spells"]), story["mean_reward"]) == (3, 1, 2, 0.25)
+    assert story["followed"]
+    assert "ranked 2" in story["explanation"]
+    assert "random slot, with a chance of 50" in command("why", live.path, "alice")
+    assert "preferred others" in command("why", live.path, "idle")
+    assert "never been a candidate" in command("why", live.path, "nobody")
+    command("steer", live.path, "--exclude", "idle", "--pin", "nobody")
+    assert "excluded for good" in command("why", live.path, "idle")
+    assert "yet to take effect" in command("why", live.path, "nobody")
+
+
+def test_the_reward_interval_meets_the_self_normalised_bound():
+    for mean, count in [(0.0, 10), (0.02, 5000), (0.5, 100)]:
+        low, high = reward_interval(mean, count)
+        assert low <= mean < high
+        for end in (low, high) if mean else (high,):
+            level = count * (rel_entr(mean, end) + rel_entr(1 - mean, 1 - end))
+            assert 2 * math.e * math.ceil(level * math.log(1e6)) * math.exp(-level) == pytest.approx(0.05, rel=1e-3)
+
+
+def test_the_reward_interval_survives_stopping_when_it_looks_worst():
+    counts = np.unique(np.geomspace(1, 2000, 30).astype(int))
+    means = np.cumsum(np.random.default_rng(0).random((100, 2000)) < 0.1, axis=1)[:, counts - 1] / counts
+    intervals = np.array([[reward_interval(*pair) for pair in zip(row, counts, strict=True)] for row in means])
+    assert ((intervals[..., 0] > 0.1) | (intervals[..., 1] < 0.1)).any(axis=1).mean() <= 0.05
+
+
+@pytest.mark.parametrize("windows", [30, 1000])
+def test_the_interval_for_missed_activity_covers_sparse_bursts(windows):
+    rng, covered, estimates, highs = np.random.default_rng(0), [], [], []
+    written = (rng.random((windows, 500)) < 0.005) * np.minimum(rng.zipf(2.5, (windows, 500)), 30)
+    for _ in range(400):
+        heard = np.take_along_axis(written, (rng.integers(0, 500, (windows, 1)) + np.arange(10)) % 500, axis=1).ravel()
+        slots = RandomSlots()
+        slots.add(heard, np.full(len(heard), 10 / 500))
+        missed, truth = slots.missed(), written.sum() - heard.sum()
+        covered.append(missed.low <= truth <= missed.high)
+        estimates.append(missed.estimate / truth)
+        highs.append(missed.high / truth)
+    assert np.mean(covered) >= 0.93
+    assert np.mean(estimates) == pytest.approx(1, abs=0.12)
+    assert windows < 1000 or np.median(highs) < 2.5
+
+
+@pytest.mark.soak
+def test_the_interval_for_missed_activity_covers_replays_of_a_real_stream():
+    options = "--keywords clinton,hillary --window 6h --k 20 --policy thompson --seeds 100".split()  # noqa: SIM905
+    benchmark = [sys.executable, ROOT / "benchmarks/coverage.py", real_data("streams/trolls.parquet"), *options]
+    early, whole = subprocess.run(benchmark, capture_output=True, text=True, check=True).stdout.splitlines()[-2:]
+    assert all(float(row.split()[3].rstrip("%")) >= 92 for row in (early, whole))
+    assert float(whole.split()[2]) == pytest.approx(1, abs=0.15)
+
+
+def test_what_is_not_a_run_is_refused(tmp_path):
+    with pytest.raises(EarshotError, match="not a run directory"):
+        command("status", tmp_path)
+    command("init", tmp_path / "new.toml", "--source", "recording")
+    with pytest.raises(EarshotError, match="has not begun"):
+        command("report", tmp_path / "new.toml")

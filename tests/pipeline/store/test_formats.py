@@ -1,0 +1,87 @@
+"""What a release stored or sent opens in every later one.
+
+tests/stored holds an archive of synthetic files for each format version. Never rewrite one: add the next beside it.
+"""
+
+import json
+import zipfile
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from pipeline.connectors.registry import load_study
+from pipeline.live.archiver import Archiver
+from pipeline.live.preparation import starting_state
+from pipeline.live.schemas import schemas
+from pipeline.store.orders import read_orders, steering_for
+from pipeline.store.run import RunDirectory
+from pipeline.store.summary import Progress, Summary
+from policy_state import Listener
+from tests.support import ROOT, earshot
+from tests.transforms.beam.test_policy_fn import Job
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
+from transforms.windows.wire import Control
+
+POSTS_SENT = ["0-0", "0-1", "0-2", "1-0", "1-1", "1-2", "2-0", "2-1", "3-0"]
+
+
+@pytest.fixture(params=sorted((ROOT / "tests" / "stored").glob("v*.zip")), ids=lambda path: path.stem)
+def stored(request, tmp_path):
+    with zipfile.ZipFile(request.param) as archive:
+        archive.extractall(tmp_path)
+    return tmp_path
+
+
+def test_the_published_schemas_are_those_in_use():
+    published = {path.name: json.loads(path.read_text()) for path in (ROOT / "docs" / "schemas").iterdir()}
+    assert published == json.loads(json.dumps(schemas()))
+
+
+def test_a_run_opens_whole(stored):
+    run = RunDirectory(str(stored / "run"))
+    assert len(run.read("posts")) == run.summary().counts.posts == 131
+    assert sum(run.read("exposure")["reward"].to_pylist()) == pytest.approx(run.summary().total_reward)
+    steering = steering_for(read_orders(run.path).values(), 0)
+    assert (steering.pinned, len(steering.excluded)) == (["a1"], 1)
+    earshot("report", run.path)
+    earshot("export", run.path, "--format", "ids", "--out", stored / "ids.txt")
+    assert len((stored / "ids.txt").read_text().split()) == 131
+
+
+def test_a_study_file_opens_and_still_fits_its_state(stored):
+    assert len(starting_state(load_study(str(stored / "study.toml"))).listener.accounts) >= 64
+
+
+def test_every_policys_state_carries_on(stored):
+    paths = list((stored / "policies").iterdir())
+    assert len(paths) >= 24
+    for path in paths:
+        listener = Listener.from_bytes(path.read_bytes())
+        assert listener.policy.state().keys() == Listener(listener.rules).policy.state().keys()
+        listener.add(["new"])
+        listener.learn(4, dict.fromkeys(listener.choose(4).accounts, 0.5))
+        assert (len(listener.choose(5).accounts), listener.policy.t) == (2, 6), path.stem
+
+
+def test_a_model_opens(stored):
+    analyser = load_analyser(TopicSpec(model=str(stored / "model.npz"), topic="water"))
+    on_topic, terms = analyser.analyse(pa.array(["flood lunch", "cats lunch"]), terms=True)
+    assert on_topic.tolist() == [True, False]
+    assert analyser.contexts(terms, np.arange(2), 2).sum(axis=1) == pytest.approx(1)
+
+
+def test_messages_are_understood(stored):
+    records = [(key.encode(), value.encode()) for key, value in json.loads((stored / "posts-topic.json").read_text())]
+    assert [row["id"] for row in Job(stored / "job").feed(records).rows("posts")] == POSTS_SENT
+    assert msgspec.json.decode((stored / "control.json").read_bytes(), type=Control).accounts == ["ann", "bob"]
+
+    run = RunDirectory(str(stored / "archived"))
+    run.create(Summary(mode="live", name="study", window_seconds=60, seed=0, settings={}, progress=Progress()))
+    archiver = Archiver(run)
+    for offset, message in enumerate((stored / "results-topic.jsonl").read_bytes().splitlines()):
+        archiver.receive(offset, message)
+    archiver.commit()
+    assert run.read("posts")["id"].to_pylist() == POSTS_SENT

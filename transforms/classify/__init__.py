@@ -1,0 +1,1 @@
+"""Decide what is on topic, and infer contexts: cleaning, keywords, topics and models."""

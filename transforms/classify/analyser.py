@@ -1,0 +1,136 @@
+"""Everything that a run learns from text: which messages are on topic, and each account's context."""
+
+import functools
+import math
+import os
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from policy_state.arrays import Bools, Floats, Ints
+from policy_state.errors import EarshotError
+from transforms.classify.models.storage import Model, load_model
+from transforms.classify.models.vocabulary import Vocabulary
+from transforms.classify.spec import TopicSpec
+from transforms.classify.topics.embeddings import embedded_topic
+from transforms.classify.topics.keywords import Keywords, read_keywords
+from transforms.classify.topics.scorer import Scorer
+from transforms.classify.topics.topic import Remembered, Topic, digest
+from transforms.classify.topics.trained import TrainedTopic
+
+TERMS = pa.list_(pa.int16())
+_TEXTS_AT_ONCE = 32_768  # bounds the memory that tokens take
+
+
+class Analyser:
+    def __init__(self, spec: TopicSpec) -> None:
+        _check(spec)
+        model = load_model(spec.model) if spec.model else Model()
+        self._contexts = model.contexts
+        self._vocabulary = Vocabulary(model)
+        self._topic = _topic(spec, model, self._vocabulary)
+        if self._topic is None and model.classifier and not model.contexts:
+            raise EarshotError(f"{spec.model} only classifies. Say with --topic which of its classes you want.")
+
+        self.has_topic = self._topic is not None
+        self.costly = self._topic is not None and self._topic.costly
+        self.dimensions = model.contexts.dimensions if model.contexts else 0
+        self.model_checksum = model.checksum if spec.model else None
+        default = self._topic.threshold if self._topic else 0.0
+        self.threshold = default if spec.threshold is None else float(spec.threshold)
+        self.fingerprint = digest(
+            self._topic.fingerprint if self._topic else "", repr(self.threshold), self.model_checksum or ""
+        )
+
+    def overlaps(self, first: int, last: int) -> bool:
+        """Whether the context model learned from posts written from `first` until `last`, in microseconds."""
+        return self._contexts is not None and self._contexts.overlaps(first, last)
+
+    def topic_words(self) -> list[list[str]]:
+        """The most telling words of each dimension of the contexts."""
+        return self._contexts.topic_words() if self._contexts else []
+
+    def scores(self, texts: pa.Array) -> Floats:
+        """What `analyse` compares with `threshold`."""
+        if self._topic is None:
+            return np.full(len(texts), -np.inf)
+        return np.concatenate([np.empty(0), *map(self._topic.scores, _batches(texts))])
+
+    def analyse(
+        self, texts: pa.Array, *, classify: bool = True, terms: bool = False
+    ) -> tuple[Bools | None, pa.ListArray | None]:
+        """Which texts are on topic, and the ids of each one's terms for `contexts`; None for what is not asked."""
+        if not terms:
+            return self.scores(texts) >= self.threshold if classify else None, None
+        scores, found = [np.empty(0)], [pa.array([], TERMS)]
+        for batch in _batches(texts):
+            words, bags = self._vocabulary.encode(batch)
+            found.append(pa.ListArray.from_arrays(bags.offsets, bags.ids.astype(np.int16)))
+            if classify and isinstance(self._topic, TrainedTopic):
+                scores.append(self._topic.scores_of_words(words))
+            elif classify:
+                scores.append(self.scores(batch))
+        return np.concatenate(scores) >= self.threshold if classify else None, pa.concat_arrays(found)
+
+    def contexts(self, terms: pa.ListArray, owners: Ints, count: int) -> Floats:
+        """The LDA mixture of each of `count` owners' messages, pooled; zeros for an owner with no message."""
+        contexts = np.zeros((count, self.dimensions))
+        if self._contexts and len(owners):
+            terms = _whole(terms)
+            present, documents = np.unique(owners, return_inverse=True)
+            lengths = np.diff(terms.offsets.to_numpy())
+            ids = terms.flatten().to_numpy()
+            contexts[present] = self._contexts.mixtures(documents.repeat(lengths), ids, len(present))
+        return contexts
+
+
+def load_analyser(spec: TopicSpec) -> Analyser:
+    """The analyser for a spec, or for a struct that extends it. A process loads each once."""
+    if spec.threshold is not None and not math.isfinite(spec.threshold):
+        raise EarshotError(f"--threshold must be a finite number, not {spec.threshold}.")
+    return _load(msgspec.json.encode({name: getattr(spec, name) for name in TopicSpec.__struct_fields__}))
+
+
+@functools.lru_cache(maxsize=4)
+def _load(spec: bytes) -> Analyser:
+    return Analyser(msgspec.json.decode(spec, type=TopicSpec))
+
+
+def _check(spec: TopicSpec) -> None:
+    ways = {
+        "--keywords" if spec.keywords else "--keywords-file": spec.keywords or spec.keywords_file,
+        "--topic": spec.topic,
+        "--scorer": spec.scorer,
+        "--examples" if spec.examples else "--describe": spec.examples or spec.describe,
+    }
+    given = [flag for flag, value in ways.items() if value]
+    if len(given) > 1:
+        raise EarshotError(f"{' and '.join(given)} each define the topic. Keep one.")
+    if len(spec.keywords) == 1 and spec.keywords[0].endswith((".txt", ".csv")) and os.path.isfile(spec.keywords[0]):
+        raise EarshotError(f"{spec.keywords[0]} is a file. Give it to --keywords-file.")
+    if spec.topic and not spec.model:
+        raise EarshotError("--topic names a class of a trained model. Add --model, or use --keywords or --describe.")
+    if spec.threshold is not None and (not given or spec.keywords or spec.keywords_file):
+        raise EarshotError("--threshold applies only to --topic, --scorer, --describe and --examples.")
+
+
+def _topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Topic | None:
+    if spec.keywords or spec.keywords_file:
+        return Keywords([*spec.keywords, *(read_keywords(spec.keywords_file) if spec.keywords_file else [])])
+    if spec.topic:
+        return TrainedTopic(model, vocabulary, spec.topic)
+    if spec.scorer:
+        return Remembered(Scorer(spec.scorer))
+    if spec.describe or spec.examples:
+        return Remembered(embedded_topic(spec))
+    return None
+
+
+def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def _batches(texts: pa.Array | pa.ChunkedArray) -> list[pa.Array]:
+    slices = (_whole(texts.slice(start, _TEXTS_AT_ONCE)) for start in range(0, len(texts), _TEXTS_AT_ONCE))
+    return [batch.cast(pa.string()).fill_null("") for batch in slices]

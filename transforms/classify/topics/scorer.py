@@ -1,0 +1,70 @@
+"""A topic as the user's own function."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import pyarrow as pa
+
+from policy_state.arrays import Floats
+from policy_state.errors import EarshotError
+from transforms.classify.topics.topic import digest
+
+_CONTRACT = "It must take a list of texts and return as many numbers, or as many of True and False."
+
+
+class Scorer:
+    threshold = 0.5
+    costly = True
+
+    def __init__(self, reference: str) -> None:
+        self._reference = reference
+        place, _, name = reference.rpartition(":")
+        if not place or not name.isidentifier():
+            raise EarshotError(f"--scorer takes FILE.py:FUNCTION or MODULE:FUNCTION, not {reference!r}.")
+        if place.endswith(".py") and not os.path.isfile(place):
+            raise EarshotError(f"--scorer {reference}: there is no file {place}.")
+        try:
+            module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+        except Exception as error:
+            raise EarshotError(f"--scorer {reference} could not be imported: {_describe(error)}") from error
+        function = getattr(module, name, None)
+        if not callable(function):
+            raise EarshotError(f"--scorer {reference}: {place} has no function named {name}.")
+        self._function = function
+        source = getattr(module, "__file__", None)
+        self.fingerprint = digest("scorer", name, Path(source).read_bytes() if source else place)
+
+    def scores(self, texts: pa.Array) -> Floats:
+        try:
+            returned = self._function(texts.to_pylist())
+            scores = np.asarray(list(returned) if np.iterable(returned) else returned)
+        except Exception as error:
+            raise EarshotError(f"--scorer {self._reference} failed: {_describe(error)}. {_CONTRACT}") from error
+        if scores.shape != (len(texts),) or scores.dtype.kind not in "biuf" or np.isnan(scores).any():
+            raise EarshotError(
+                f"--scorer {self._reference} returned {repr(returned)[:80]} for {len(texts)} texts. {_CONTRACT}"
+            )
+        return scores.astype(np.float64)
+
+
+def _import_file(path: str) -> ModuleType:
+    # A name of its own, so that a file called `transforms.py` shadows nothing.
+    spec = importlib.util.spec_from_file_location(f"earshot_scorer_{digest(os.path.abspath(path))}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(os.path.dirname(os.path.abspath(path)))  # as a script may, it can import the files beside it
+    spec.loader.exec_module(module)
+    return module
+
+
+def _describe(error: Exception) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in frame.filename]
+    theirs = [frame for frame in frames if frame.filename != __file__]
+    return f"{type(error).__name__}: {error}" + (f" ({theirs[0].filename}, line {theirs[0].lineno})" if theirs else "")

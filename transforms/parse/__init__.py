@@ -1,0 +1,1 @@
+"""From one record to posts: platforms, times and identifiers."""

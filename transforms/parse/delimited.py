@@ -1,0 +1,166 @@
+"""CSV and its relatives, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from transforms.parse.problems import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Unusable
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+
+_TITLE_ROWS = 30
+_SAMPLE_LINES = 2000
+_LINES_IN_A_CELL = 20_000
+_HIDDEN_RETURN = "\ud800"  # stands in while the csv module reads; decoding never gives it
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoting: str = "doubled"  # a quote in a cell is "doubled", follows a "backslash", or quotes mean "nothing"
+    header: tuple[str, ...] = ()
+    header_line: int = 0
+    returns_end_rows: bool = False  # else a lone carriage return is text: pandas leaves it unquoted
+    padded: bool = False  # a space follows each separator
+    row_names: bool = False  # R's write.table leaves the first column out of the header
+
+
+def find_dialect(head: bytes, familiarity: Callable[[Sequence[str]], int]) -> Dialect:
+    """The separator and header row that give the most familiar names, then the quoting that fits the most rows."""
+    sample = [(len(line), line) for line in head.splitlines(keepends=True)[:_SAMPLE_LINES]]
+    returns = bool(re.match(rb"[^\r\n]*\r(?!\r*\n)", head))
+    headers = [
+        replace(plain, header=_names(cells), header_line=line, padded=all(c[:1] == " " for c in cells[1:] or "x"))
+        for plain in (Dialect(separator, returns_end_rows=returns) for separator in ",\t;|")
+        for line, cells, _ in islice(_split(sample[: 10 * _TITLE_ROWS], plain), _TITLE_ROWS)
+        if isinstance(cells, list) and any(cells)
+    ]
+    if not headers:
+        return Dialect(",")
+    dialect = max(headers, key=lambda found: (familiarity(found.header), len(found.header) > 1, -found.header_line))
+    candidates = [
+        replace(dialect, quoting=quoting, row_names=row_names)
+        for row_names in (False, True)
+        for quoting in ("doubled", "backslash", "nothing")
+        if quoting != "nothing" or dialect.separator != ","
+    ]
+    return min(candidates, key=lambda candidate: _misfits(sample, candidate))
+
+
+def _names(cells: list[str]) -> tuple[str, ...]:
+    return tuple(cell.strip('\ufeff \t\xa0"') for cell in cells)
+
+
+def _misfits(sample: list[tuple[int, bytes]], dialect: Dialect) -> float:
+    width = len(dialect.header) + dialect.row_names
+    found = [cells for line, cells, _ in _split(sample, dialect) if line > dialect.header_line and cells]
+    wrong = sum(isinstance(cells, Unusable) or len(cells) != width for cells in found)
+    if dialect.row_names:
+        return wrong if all(isinstance(cells, Unusable) or cells[0].isdigit() for cells in found) else float("inf")
+    if dialect.quoting == "nothing":
+        # A doubled quote, or a quoted header, says that quotes do mean something and the errors are the rows' own.
+        wrong += sum('""' in cell for cells in found if isinstance(cells, list) for cell in cells if cell[:1] == '"')
+        wrong += len(found) * (b'"' in sample[dialect.header_line - 1][1])
+    return wrong
+
+
+def rows(
+    lines: Iterable[tuple[int, bytes]], dialect: Dialect
+) -> Iterator[tuple[int, dict[str, str] | Unusable | None, str]]:
+    """Each row's line, its cells by name (None for an empty row or a repeated header) and its text."""
+    header = dialect.header
+    for line, cells, text in _split(lines, dialect):
+        if line <= dialect.header_line:
+            continue
+        if isinstance(cells, Unusable):
+            yield line, cells, text
+            continue
+        if not "".join(cells).strip() or (header[-1] in cells[-1] and _names(cells) == header):
+            yield line, None, text
+            continue
+        cells = cells[dialect.row_names :]
+        # Some writers leave out empty cells at a row's end, but a short last line was cut off.
+        if "".join(cells[len(header) :]).strip() or (len(cells) < len(header) and not text.endswith(("\n", "\r"))):
+            yield line, Unusable(f"the row has {len(cells)} cells and the header has {len(header)}"), text
+        elif not text.isascii() and not _is_unicode(text):
+            yield line, Unusable(NOT_UTF8), text
+        else:
+            yield line, dict(zip(header, cells, strict=False)), text
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _ended_by_line_feeds(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    held, total = [], 0
+    for length, line in lines:
+        total += length
+        if total <= MAX_RECORD_BYTES:
+            held.append(line)
+        if not line.endswith(b"\r"):
+            yield total, b"".join(held)
+            held, total = [], 0
+    if total:
+        yield total, b"".join(held)
+
+
+def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
+    """A quote that is never closed costs its own line: the lines that it swallowed are read again."""
+    source = iter(lines) if dialect.returns_end_rows else _ended_by_line_feeds(lines)
+    again: deque[str] = deque()
+    used: list[str] = []
+    size = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        while True:
+            if again:
+                length, text = len(again[0]), again.popleft()
+            elif found := next(source, None):
+                length, text = found[0], found[1].decode(errors="surrogateescape").removeprefix("\ufeff")
+            else:
+                return
+            used.append(text)
+            size += length
+            if size > MAX_RECORD_BYTES or len(used) > _LINES_IN_A_CELL:
+                raise Unusable(TOO_LONG if len(used) == 1 else "a quote is never closed")
+            if not dialect.returns_end_rows:
+                body = text.rstrip("\r\n")
+                text = body.replace("\r", _HIDDEN_RETURN) + text[len(body) :]
+            yield text.replace("\\", "\\\\").replace('\\\\"', '\\"') if dialect.quoting == "backslash" else text
+
+    line = 1
+    while True:
+        reader = csv.reader(
+            feed(),
+            delimiter=dialect.separator,
+            quoting=csv.QUOTE_NONE if dialect.quoting == "nothing" else csv.QUOTE_MINIMAL,
+            escapechar="\\" if dialect.quoting == "backslash" else None,
+            skipinitialspace=dialect.padded,
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                text = "".join(used)
+                yield (
+                    line,
+                    [cell.replace(_HIDDEN_RETURN, "\r") for cell in cells] if "\r" in text.rstrip("\r\n") else cells,
+                    text,
+                )
+                line, size = line + len(used), 0
+                used.clear()
+            return
+        except (csv.Error, Unusable) as error:
+            problem = error if isinstance(error, Unusable) else Unusable("a quote is out of place or never closed")
+            yield line, problem, used[0]
+            again.extendleft(reversed(used[1:]))
+            line, size = line + 1, 0
+            used.clear()

@@ -1,0 +1,164 @@
+"""One JSON record of any known platform, recognised by its fields."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import msgspec
+
+from transforms.parse.json_text import decoded, page_key
+from transforms.parse.platforms import canonical, jetstream, mastodon, twitter, x
+from transforms.parse.platforms.common import Item
+from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
+from transforms.posts import Deletion, Loss, Post
+
+__all__ = ["Unusable", "parse_record", "platforms_in", "read_items"]
+
+Fields = Mapping[str, msgspec.Raw]  # an object's top level, its values not yet decoded
+Reader = Callable[[bytes], list[Item]]
+
+_fields_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_elements_of = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+_MAX_WRAPPERS = 4  # arrays and pages around a post
+_RECORDS = re.compile(rb"\[\s*[{\]]")
+_X_ARRAYS = ("referenced_tweets", "referenced_posts", "edit_history_tweet_ids", "edit_history_post_ids")
+# Tried first in a file of the format. It saves a pass over each tweet, and reads those too bare to be recognised.
+_USUAL_READER = {"twitter-v1": twitter.read_tweet, "x-v2": x.read_tweet}
+_X_RESPONSE_KEYS = frozenset(["includes", "matching_rules", "__twarc"])
+_ERROR_KEYS = frozenset(["errors", "error", "connection_issue"])
+
+
+def parse_record(raw: bytes) -> list[Post | Deletion | Loss]:
+    """What a record holds: nothing if it is well formed but no post. Raises `Unusable` with the reason."""
+    if len(raw) > MAX_RECORD_BYTES:
+        raise Unusable(TOO_LONG)
+    usable = []
+    for item in read_items(raw):
+        if isinstance(item, Unusable):
+            raise item
+        usable.append(item)
+    return usable
+
+
+def read_items(raw: bytes, platform: str = "", depth: int = 0) -> list[Item]:
+    """Like `parse_record`, but a failure is an item, so that one bad post does not cost its page."""
+    if platform in _USUAL_READER:
+        try:
+            return _USUAL_READER[platform](raw)
+        except (Unusable, ValueError, msgspec.DecodeError, RecursionError):
+            pass
+    try:
+        return decoded(lambda text: _read(text, platform, depth), raw) if raw and not raw.isspace() else []
+    except Unusable as problem:
+        return [problem]
+
+
+def platforms_in(raw: bytes, depth: int = 0) -> list[str]:
+    """The formats of a record, or of the first records of a page; "table" for an object of no platform."""
+
+    def names(text: bytes) -> list[str]:
+        fields = None if text.lstrip().startswith(b"[") else _fields_of(text)
+        if fields is not None and (known := _recognise(fields)):
+            return [] if known[0] == "error" else ["table" if known[0] == "canonical" else known[0]]
+        inside = _array(text) if fields is None else _unwrapped(fields)
+        if inside is None:
+            return ["table"]
+        return [name for element in inside[:20] for name in platforms_in(element, depth + 1)]
+
+    with suppress(Unusable):
+        return decoded(names, raw) if depth <= _MAX_WRAPPERS else []
+    return []
+
+
+def _read(raw: bytes, platform: str, depth: int) -> list[Item]:
+    if depth > _MAX_WRAPPERS:
+        raise Unusable("it is arrays within arrays, not posts")
+    try:
+        fields = _fields_of(raw)
+    except msgspec.ValidationError:
+        elements = _array(raw)
+    else:
+        if known := _recognise(fields):
+            return known[1](raw)
+        if (page := _unwrapped(fields)) is None:
+            raise Unusable(f"it is no known kind of post; its fields are {quoted(', '.join(fields))}")
+        elements = page
+    return [item for element in elements for item in read_items(element, platform, depth + 1)]
+
+
+def _array(raw: bytes) -> list[bytes]:
+    try:
+        return [bytes(element) for element in _elements_of(raw)]
+    except msgspec.ValidationError:
+        raise Unusable("it is not a JSON object") from None
+
+
+def _recognise(fields: Fields) -> tuple[str, Reader] | None:
+    """The name of a record's format, and the function that reads it."""
+    if "did" in fields and ("time_us" in fields or "seq" in fields):
+        return "jetstream", jetstream.read_event
+    if "$type" in fields and ("payload" in fields or "error" in fields):
+        return "jetstream", jetstream.read_frame
+    if "author" in fields and "time" in fields and "text" in fields:
+        return "canonical", canonical.read_post
+    if len(fields) == 1 and not canonical.NOTICES.isdisjoint(fields):
+        return "canonical", canonical.read_notice
+    if _opens(fields, "user", b"{") and _is_tweet(fields):
+        return "twitter-v1", twitter.read_tweet
+    if "data" in fields and _is_x_response(fields):
+        return "x-v2", x.read_response
+    if "text" in fields and _is_x_tweet(fields):
+        return "x-v2", x.read_tweet
+    if "content" in fields and "created_at" in fields and _opens(fields, "account", b"{"):
+        return "mastodon", mastodon.read_status
+    if "event" in fields and ("payload" in fields or "stream" in fields):
+        return "mastodon", mastodon.read_frame
+    if len(fields) == 1 and not twitter.NOTICES.isdisjoint(fields):
+        return "twitter-v1", twitter.read_notice
+    if "action" in fields and "id" in fields and "reason" in fields:
+        return "x-v2", x.read_compliance
+    if len(fields) <= 5 and not _ERROR_KEYS.isdisjoint(fields) and "text" not in fields:
+        return "error", x.read_response
+    if _opens(fields, "meta", b"{") and fields.keys() <= {"meta", "__twarc"}:
+        return "x-v2", x.read_response  # a page with no results
+    return None
+
+
+def _unwrapped(fields: Fields) -> list[bytes] | None:
+    """The records of a page such as {"statuses": [...]}; None if this is no page."""
+    key = page_key(fields, lambda key: bool(_RECORDS.match(memoryview(fields[key]))))
+    return None if key is None else _array(bytes(fields[key]))
+
+
+def _opens(fields: Fields, key: str, bracket: bytes) -> bool:
+    return key in fields and memoryview(fields[key])[:1] == bracket
+
+
+def _is_tweet(fields: Fields) -> bool:
+    if "text" not in fields and "full_text" not in fields:
+        return False
+    return "id_str" in fields or ("created_at" in fields and "id" in fields and "id" in _fields_of(fields["user"]))
+
+
+def _is_x_tweet(fields: Fields) -> bool:
+    """By what is nested, since a table of X's tweets keeps the same names for flat cells."""
+    if "username" in fields or "author.username" in fields:
+        return _opens(fields, "referenced_tweets", b"[")
+    return (
+        any(_opens(fields, key, b"[") for key in _X_ARRAYS)
+        or _opens(fields, "public_metrics", b"{")
+        or "__twarc" in fields
+    )
+
+
+def _is_x_response(fields: Fields) -> bool:
+    """Other programs also keep their rows under "data"."""
+    if not _X_RESPONSE_KEYS.isdisjoint(fields):
+        return True
+    first = _array(bytes(fields["data"]))[:1] if _opens(fields, "data", b"[") else [bytes(fields["data"])]
+    if not first or not first[0].startswith(b"{"):
+        return False
+    inner = _fields_of(first[0])
+    bare = inner.keys() <= {"id", "text", "author_id", "created_at", "lang", "in_reply_to_user_id", "delete"}
+    return bare or "tweet_count" in inner or _is_x_tweet(inner)

@@ -1,1 +1,0 @@
-"""Cleaning and tokenising the text of messages."""

@@ -1,0 +1,1 @@
+"""Cut a stream into windows and close each one, without Beam or Kafka."""

@@ -1,0 +1,99 @@
+"""The JSON messages on a study's topics. Their schemas, under docs/schemas, are generated from these classes."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_PAYLOAD_BYTES = 1 << 20
+
+Version = Literal[1]
+Window = Annotated[int, Meta(ge=0, lt=2**40, description="Seconds since the Unix epoch, divided by the window's.")]
+Time = Annotated[int, Meta(ge=0, lt=2**57, description="Microseconds since the Unix epoch, on the source's clock.")]
+Why = Literal["followed", "sampled", "notice", "late", "oversize"]
+
+
+class RecordKey(Struct, frozen=True, kw_only=True):
+    """The key of every record on the posts topic."""
+
+    format_version: Version = 1
+    type: Annotated[
+        Literal["payload", "active", "seal"],
+        Meta(description="The value is the platform's payload, a JSON list of accounts that wrote, or a seal."),
+    ]
+    window: Window
+    serial: Annotated[int, Meta(ge=0, lt=2**62, description="Distinct within the window; a resend keeps it.")] = 0
+    why: Annotated[
+        Why, Meta(description="late: its own window was already sealed. oversize: cut short, as it exceeded 1 MiB.")
+    ] = "followed"
+    time: Time | None = None
+    text: Annotated[str | None, Meta(description="The original's text, for a repost that carries none.")] = None
+
+
+class Watched(Struct, frozen=True):
+    """Accounts that were all really delivered during the same spans of a window."""
+
+    accounts: list[str]
+    spans: list[tuple[Time, Time]]
+
+
+class Gap(Struct, frozen=True):
+    """An interruption within a window."""
+
+    start: Time
+    end: Time
+    cause: str
+    lost: Annotated[bool, Meta(description="False if posts were only delayed.")] = True
+
+
+class Seal(Struct, frozen=True, kw_only=True):
+    """Written to every partition once all of a window's records are acknowledged. No window is skipped."""
+
+    format_version: Version = 1
+    window: Window
+    window_seconds: Annotated[int, Meta(ge=1)]
+    partition: Annotated[int, Meta(ge=0, description="The one that this copy is on.")] = 0
+    partitions: Annotated[int, Meta(ge=1)]
+    count: Annotated[int, Meta(ge=0, description="The window's records on all partitions, seals aside.")] = 0
+    watched: list[Watched] = []
+    gaps: list[Gap] = []
+    sample_rate: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    sealed_at: Annotated[
+        int, Meta(description="This record's Kafka timestamp, in milliseconds. No later record has a smaller one.")
+    ]
+    opening: Annotated[bool, Meta(description="The empty window before a study's first, which asks for a set.")] = False
+    final: Annotated[bool, Meta(description="The connector is stopping on purpose.")] = False
+
+
+class Control(Struct, frozen=True, kw_only=True):
+    """The whole follow set for a window. Apply it on arrival, unless one for the same or a later window was."""
+
+    format_version: Version = 1
+    run: Annotated[str, Meta(description="The study's name.")]
+    window: Window
+    accounts: list[str]
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """What the tables do not say of a closed window."""
+
+    opening: bool = False
+    final: bool = False
+    sealed_at: int = 0
+    requested: int = 0
+    applied: int = 0
+    duplicates: int = 0
+    skipped: int = 0
+    last_event: Time | None = None
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """One part of a closed window's rows. A window may be sent again; take any one attempt's parts, all of them."""
+
+    format_version: Version = 1
+    run: str
+    window: Annotated[Window | None, Meta(description="Null for rejected records that belong to no open window.")]
+    attempt: Annotated[str, Meta(description="A checksum of all the parts.")]
+    part: int
+    parts: int
+    outcome: Outcome
+    tables: Annotated[dict[str, bytes], Meta(description="Rows for the run directory, as Arrow IPC streams.")]
