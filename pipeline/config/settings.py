@@ -24,15 +24,35 @@ class Settings(TopicSpec, frozen=True, kw_only=True):
     set: Annotated[dict[str, Any], Meta(description="A parameter of the policy. Repeatable.")] = {}  # noqa: RUF012
     seed: Annotated[int, Meta(ge=0, description="Fixes every random choice.")] = 0
     reward: Annotated[
-        Literal["topic", "activity", "novelty"],
-        Meta(description="What earns: on-topic messages, writing anything, or on-topic links and texts not yet seen."),
+        Literal["topic", "count", "activity", "novelty"],
+        Meta(
+            description="What earns: on-topic messages, weighted or simply counted; writing anything; or new links and texts."
+        ),
     ] = "topic"
     weights: Annotated[
         dict[str, float], Meta(description=f"The weight of a kind of message: {', '.join(MESSAGE_KINDS)}.")
     ] = {}  # noqa: RUF012
     discover: Annotated[
-        Literal["active", "interactions"] | None,
-        Meta(description="Who becomes a candidate: anyone who writes (replay's default), or those met (live's)."),
+        Literal["active", "interactions", "topic"] | None,
+        Meta(
+            description="Who becomes a candidate: anyone who writes (replay's default), those met (live's), or anyone on topic."
+        ),
+    ] = None
+    keep_matches: Annotated[
+        bool, Meta(description="With discover = topic, also store every on-topic message, whoever wrote it.")
+    ] = False
+    hears: Annotated[
+        Literal["all", "own"] | None,
+        Meta(description="What is delivered: what followed accounts write and receive (default), or only write."),
+    ] = None
+    pilot: Annotated[
+        str | None, Meta(description="Earlier posts or an earlier run, as evidence of who writes on the topic.")
+    ] = None
+    daily_posts: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="The budget: most messages delivered in a UTC day.")
+    ] = None
+    stay: Annotated[
+        str | None, Meta(description="The least time for which a chosen account is followed, as in 6h.")
     ] = None
     seeds: Annotated[str | None, Meta(description="A file of accounts to start from, one a line.")] = None
     newcomers: Annotated[
@@ -57,22 +77,31 @@ class Settings(TopicSpec, frozen=True, kw_only=True):
         for kind, weight in self.weights.items():
             if kind not in MESSAGE_KINDS or not 0 <= weight < math.inf:
                 raise EarshotError(f"weights: {kind}={weight} must give 0 or more to {', '.join(MESSAGE_KINDS)}.")
+        if self.keep_matches and self.discover != "topic":
+            raise EarshotError('keep_matches needs discover = "topic", which shows every on-topic message.')
         seconds_in(self.window)
+        if self.stay is not None:
+            seconds_in(self.stay, "stay")
 
     @property
     def window_seconds(self) -> int:
         return seconds_in(self.window)
 
     @property
+    def stay_seconds(self) -> int:
+        return 0 if self.stay is None else seconds_in(self.stay, "stay")
+
+    @property
     def weight_per_kind(self) -> tuple[float, ...]:
         return tuple(self.weights.get(kind, usual) for kind, usual in zip(MESSAGE_KINDS, Setup.weights, strict=True))
 
 
-def seconds_in(window: str) -> int:
-    match = _DURATION.fullmatch(window.strip())
+def seconds_in(length: str, setting: str = "window") -> int:
+    """A length of time as people write it, such as 15m."""
+    match = _DURATION.fullmatch(length.strip())
     if match is None:
-        raise EarshotError(f"The window {window!r} needs a number and a unit, as in 100s, 15m, 1h or 1d.")
+        raise EarshotError(f"The {setting} {length!r} needs a number and a unit, as in 100s, 15m, 1h or 1d.")
     seconds = round(float(match[1]) * _UNIT_SECONDS[match[2][0].lower()], 6)
     if not (1 <= seconds <= _LONGEST_WINDOW and seconds.is_integer()):
-        raise EarshotError(f"The window {window!r} must be a whole number of seconds, from 1s to 31d.")
+        raise EarshotError(f"The {setting} {length!r} must be a whole number of seconds, from 1s to 31d.")
     return int(seconds)

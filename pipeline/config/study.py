@@ -53,7 +53,7 @@ def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]
     if not isinstance(source := values.get("source"), dict):
         raise EarshotError(f'{path} needs a [source] table, with for instance type = "bluesky".')
 
-    _resolve(values, ["out", "seeds", "warm_start"], folder)
+    _resolve(values, ["out", "seeds", "pilot", "warm_start"], folder)
     # These may also name something that is no file: a Hugging Face model, or a module's function.
     local = [
         key for key in spec.PATH_FIELDS if key not in ("embedding_model", "scorer") or _beside(folder, values, key)

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.store.tables import TABLES, table_of
+from pipeline.store.tables import TABLES, conform, table_of
 from policy_state.arrays import Bools
 from policy_state.window import Choice, Observation
 from transforms.loop import Found
-from transforms.posts import MICROSECONDS, POSTS, TIMESTAMP
+from transforms.posts import MICROSECONDS, TIMESTAMP
 from transforms.rewards import OWN, RECEIVED
 
 
@@ -103,6 +103,5 @@ class Ledger:
 def captured_posts(posts: pa.Table, on_topic: Bools, window_seconds: int) -> pa.Table:
     """The `posts` rows of featurised posts that have a `why`, and in a live run a `raw`."""
     starts = pc.multiply(posts["window"], window_seconds * MICROSECONDS).cast(TIMESTAMP)
-    raw = posts["raw"] if "raw" in posts.column_names else pa.nulls(len(posts), pa.string())
-    columns = [*(posts[name] for name in POSTS.names), starts, on_topic, posts["why"], raw]
-    return pa.table(columns, schema=TABLES["posts"])
+    posts = posts.set_column(posts.schema.get_field_index("on_topic"), "on_topic", pa.array(on_topic, pa.bool_()))
+    return conform("posts", posts.append_column("window_start", starts))

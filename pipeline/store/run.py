@@ -15,7 +15,7 @@ from pipeline.config.rules import rules_for
 from pipeline.config.settings import Settings
 from pipeline.store import files
 from pipeline.store.summary import FORMAT_VERSION, Summary
-from pipeline.store.tables import TABLES
+from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import load_analyser
 
@@ -123,7 +123,8 @@ class RunDirectory:
 
     def read_part(self, table: str, part: str, columns: Sequence[str] | None = None) -> pa.Table:
         with files.open_bytes(self.part_path(table, part)) as file:
-            return pq.ParquetFile(file).read(columns, use_threads=False)
+            rows = pq.ParquetFile(file).read(columns, use_threads=False)
+        return conform(table, rows).select(columns or TABLES[table].names)
 
     def scan(self, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """One part at a time, for tables that outgrow memory."""
