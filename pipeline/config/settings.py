@@ -25,18 +25,14 @@ class Settings(TopicSpec, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, description="Fixes every random choice.")] = 0
     reward: Annotated[
         Literal["topic", "count", "activity", "novelty"],
-        Meta(
-            description="What earns: on-topic messages, weighted or simply counted; writing anything; or new links and texts."
-        ),
+        Meta(description="What earns: on-topic messages, weighted or counted; any writing; or new links and texts."),
     ] = "topic"
     weights: Annotated[
         dict[str, float], Meta(description=f"The weight of a kind of message: {', '.join(MESSAGE_KINDS)}.")
     ] = {}  # noqa: RUF012
     discover: Annotated[
         Literal["active", "interactions", "topic"] | None,
-        Meta(
-            description="Who becomes a candidate: anyone who writes (replay's default), those met (live's), or anyone on topic."
-        ),
+        Meta(description="Candidates: anyone who writes (replay's default), those met (live's), or anyone on topic."),
     ] = None
     keep_matches: Annotated[
         bool, Meta(description="With discover = topic, also store every on-topic message, whoever wrote it.")
