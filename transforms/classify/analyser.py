@@ -20,6 +20,7 @@ from transforms.classify.topics.topic import Remembered, Topic, digest
 from transforms.classify.topics.trained import TrainedTopic
 
 TERMS = pa.list_(pa.int16())
+KEYWORDS = pa.list_(pa.string())
 _TEXTS_AT_ONCE = 32_768  # bounds the memory that tokens take
 
 
@@ -57,6 +58,12 @@ class Analyser:
             return np.full(len(texts), -np.inf)
         return np.concatenate([np.empty(0), *map(self._topic.scores, _batches(texts))])
 
+    def matched(self, texts: pa.Array) -> pa.ListArray:
+        """The keywords that each text matched, as the user wrote them; null if the topic has no keywords."""
+        if not isinstance(self._topic, Keywords):
+            return pa.nulls(len(texts), KEYWORDS)
+        return pa.concat_arrays([pa.array([], KEYWORDS), *map(self._topic.matched, _batches(texts))])
+
     def analyse(
         self, texts: pa.Array, *, classify: bool = True, terms: bool = False
     ) -> tuple[Bools | None, pa.ListArray | None]:
@@ -86,10 +93,22 @@ class Analyser:
 
 
 def load_analyser(spec: TopicSpec) -> Analyser:
-    """The analyser for a spec, or for a struct that extends it. A process loads each once."""
+    """The analyser for a spec, or for a struct that extends it.
+
+    A process loads each once, so this is cheap to call for every block. Only a keywords file is read each time, so
+    that an edit is noticed. A run must not notice one, and passes a `frozen` spec.
+    """
     if spec.threshold is not None and not math.isfinite(spec.threshold):
         raise EarshotError(f"--threshold must be a finite number, not {spec.threshold}.")
-    return _load(msgspec.json.encode({name: getattr(spec, name) for name in TopicSpec.__struct_fields__}))
+    return _load(msgspec.json.encode(frozen(spec)))
+
+
+def frozen(spec: TopicSpec) -> TopicSpec:
+    """A plain spec of the same topic and fingerprint, with the content of its keywords file written in."""
+    fields = {name: getattr(spec, name) for name in TopicSpec.__struct_fields__}
+    if spec.keywords_file:
+        fields |= {"keywords": [*spec.keywords, *read_keywords(spec.keywords_file)], "keywords_file": None}
+    return TopicSpec(**fields)
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,6 +1,6 @@
 """How a user says what is on topic. Each field is a flag and a key of the study file."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -14,6 +14,10 @@ class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         list[str], Meta(description="On topic if any of these words or phrases occurs. A leading - excludes.")
     ] = []
     keywords_file: Annotated[str | None, Meta(description="A file of keywords, one a line.")] = None
+    match: Annotated[
+        Literal["exact", "loose"],
+        Meta(description="With loose, keywords also ignore accents, and match in #CamelCase and hyphenated forms."),
+    ] = "exact"
     model: Annotated[
         str | None, Meta(description="A model from `earshot train`, for contexts and, with --topic, for classifying.")
     ] = None

@@ -42,6 +42,7 @@ class Keywords:
         if len(entries) > MAX_KEYWORDS:
             raise EarshotError(f"There are {len(entries):,} keywords, and the limit is {MAX_KEYWORDS:,}.")
         self.fingerprint = digest("keywords", *wanted, "-", *unwanted)
+        self._each = {phrase: _any_of([phrase], whole=True) for phrase in wanted}
         self._wanted = _any_of(wanted, whole=True)
         self._anywhere = _any_of(wanted, whole=False)
         self._unwanted = _any_of(unwanted, whole=True) if unwanted else None
@@ -54,6 +55,12 @@ class Keywords:
         scores = np.full(len(texts), -np.inf)
         scores[candidates.to_numpy()] = [self._score(fold(clean(text))) for text in texts.take(candidates).to_pylist()]
         return scores
+
+    def matched(self, texts: pa.Array) -> pa.ListArray:
+        hits = zip(texts.to_pylist(), self.scores(texts) >= MATCHED, strict=True)
+        bodies = [fold(clean(text)) if hit else "" for text, hit in hits]
+        found = [[phrase for phrase, pattern in self._each.items() if pattern.search(body)] for body in bodies]
+        return pa.array(found, pa.list_(pa.string()))
 
     def _score(self, text: str) -> float:
         first = self._anywhere.search(text)
