@@ -6,18 +6,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from pipeline.connectors.source import SourceContext
+from pipeline.connectors.source import accounts_of as accounts_of
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from policy_state.arrays import Hashes
 from policy_state.sampling import hash_texts, is_sampled
-from transforms.posts import MICROSECONDS, Post
+from transforms.posts import MICROSECONDS
 
 _SAVE_SECONDS = 5.0
 _MOST_RECENT = 20_000  # hashes in the small file, which is rewritten often, before they join the large one
-
-
-def accounts_of(post: Post) -> tuple[str, ...]:
-    return (post.author, post.target) if post.target and post.kind != "post" else (post.author,)
 
 
 class HeardAccounts:

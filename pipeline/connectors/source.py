@@ -2,23 +2,37 @@
 
 A source reports events in order of time, on one clock: the platform's or this machine's, never a time that a
 poster typed. An event's time also says "everything before this has been reported", which is what closes windows.
+
+A source reports all that it hears. The capture loop decides what the study keeps: the follow set's posts within the
+day's budget, the sample, the topic's matches, and the notices that concern any of those.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from policy_state.sampling import hash_texts, is_sampled
+from transforms.posts import MICROSECONDS, Post
+
+Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
+
 
 class Payload(NamedTuple):
-    """One record, unchanged. It is kept if one of `accounts` is followed or sampled, or if there are none."""
+    """One record from the platform, unchanged: a post, or a notice such as a deletion or a profile."""
 
     time: int
     raw: bytes
     accounts: tuple[str, ...] = ()  # its author, then any target; empty for notices and what would not parse
     text: str | None = None  # the original's text, for a repost that carries none
+    subject: str | None = None  # whose notice this is; it is dropped unless that account was ever followed or captured
+
+
+def accounts_of(post: Post) -> tuple[str, ...]:
+    """The `accounts` of a post's payload."""
+    return (post.author, post.target) if post.target and post.kind != "post" else (post.author,)
 
 
 class Watching(NamedTuple):
@@ -67,12 +81,23 @@ class SourceContext:
     run: str  # the run directory; a source may keep its own small files under connector/
     folder: str  # of the study file, which relative paths start from
     resume_at: int | None  # the end of the last sealed window, after a restart
+    hears: Hears | None = None  # what the study asks for; None leaves it to the source
+    daily_posts: int | None = None  # the capture loop enforces it; a source that pays by the post also hangs up
+
+    def shows(self, accounts: Sequence[str], moment: int, followed: frozenset[str]) -> bool:
+        """Whether the follow set or the sample brings a post, for a source that must pay to complete one."""
+        accounts = accounts[:1] if self.hears == "own" else accounts
+        if not followed.isdisjoint(accounts):
+            return True
+        window = moment // (self.window_seconds * MICROSECONDS)
+        return bool(self.sample_rate and is_sampled(hash_texts(accounts), self.sample_rate, self.seed, window).any())
 
 
 class Source(ABC):
     """Used from one thread. Failures that waiting may mend are `Interrupted` events; others raise `EarshotError`."""
 
-    sees_everyone = False  # reports unfollowed accounts too, which sampling and `discover = "active"` need
+    sees_everyone = False  # reports unfollowed accounts too; sampling and discovery by activity or topic need that
+    hears: Hears = "all"  # the most that it can deliver, as it is set up
     lock_step = False  # wait for each window's follow set before going on; only a recording can
 
     @abstractmethod
@@ -83,6 +108,9 @@ class Source(ABC):
     def follow(self, accounts: frozenset[str]) -> None:
         """Ask for a new set, which may be empty. A `Watching` event tells when, and how far, it took effect."""
 
+    def amend(self, context: SourceContext) -> None:  # noqa: B027 (optional)
+        """Take note that the study's `k` or `daily_posts` has changed. The `follow` for that window comes next."""
+
     def resolve(self, names: Sequence[str]) -> list[str]:
         """The stable ids of accounts as a person would type them. Works before the first `poll`."""
         return list(names)
@@ -92,4 +120,4 @@ class Source(ABC):
         return []
 
     def close(self) -> None:  # noqa: B027 (optional)
-        """Release connections."""
+        """Release connections and tidy up. It is skipped if another connector has taken the study over."""
