@@ -40,6 +40,10 @@ class Topics:
     def leases(self) -> str:
         return f"earshot.{self.study}.leases"
 
+    @property
+    def events(self) -> str:
+        return f"earshot.{self.study}.events"
+
 
 def ensure_topics(kafka: KafkaSettings, topics: Topics) -> None:
     """Create the topics that are missing, and refuse any whose settings would lose or reorder records."""

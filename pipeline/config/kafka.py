@@ -1,6 +1,8 @@
 """A study's [kafka] table. It says where a secret is kept, and never holds one."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
@@ -8,6 +10,29 @@ from msgspec import Meta, Struct
 PATH_FIELDS = ("tls_ca_file", "tls_client_file", "password_file")
 
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
+
+Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"]
+
+# Kafka's settings that a study may not pass through, by how they begin, and what to do instead.
+_GUARANTEES = "Earshot's guarantees rest on it"
+_RESERVED = {
+    "bootstrap.servers": "use kafka.servers",
+    "security.": "use kafka.tls and kafka.sasl",
+    "ssl.": "use kafka.tls and its files",
+    "sasl.": "use kafka.sasl and its settings, which keep secrets out of this file",
+    "compression.type": "use kafka.compression",
+    "max.request.size": "use kafka.max_message_bytes",
+    **dict.fromkeys(
+        ["acks", "auto.offset", "enable.auto", "enable.idem", "group.", "kafka.", "key.", "transaction", "value."],
+        _GUARANTEES,
+    ),
+}
+_RESERVED_FOR_TOPICS = {
+    "max.message.bytes": "use kafka.max_message_bytes",
+    "retention.ms": "use kafka.retention_days",
+    "cleanup.policy": _GUARANTEES,
+    "message.timestamp.type": _GUARANTEES,
+}
 
 
 class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -29,12 +54,28 @@ class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     tls_client_file: Annotated[
         str | None, Meta(description="PEM file with this client's PKCS#8 key and certificate, for mutual TLS.")
     ] = None
-    sasl: Annotated[Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None, Meta(description="SASL mechanism.")] = (
-        None
+    sasl: Annotated[Mechanism | None, Meta(description="SASL mechanism.")] = None
+    username: Annotated[str | None, Meta(description="SASL user, or OAuth client id.")] = None
+    password_env: Annotated[
+        str | None, Meta(description="Environment variable that holds the SASL password or OAuth client secret.")
+    ] = None
+    password_file: Annotated[
+        str | None, Meta(description="File that holds it. For OAUTHBEARER without token_url, the token itself.")
+    ] = None
+    token_url: Annotated[str | None, Meta(description="OAuth server that gives tokens for client credentials.")] = None
+    scope: Annotated[str | None, Meta(description="OAuth scope to ask for.")] = None
+    extensions: Annotated[dict[str, str], Meta(description="A table: SASL extensions sent with an OAuth token.")] = {}
+    compression: Annotated[
+        Literal["zstd", "gzip", "lz4", "snappy", "none"], Meta(description="Codec of what Earshot writes.")
+    ] = "zstd"
+    max_message_bytes: Annotated[
+        int, Meta(ge=1 << 18, le=1 << 26, description="Largest message to send. A topic's lower limit is obeyed too.")
+    ] = MAX_MESSAGE_BYTES
+    client: Annotated[dict[str, Any], Meta(description="A table: more settings for every Kafka client.")] = {}
+    topic: Annotated[dict[str, Any], Meta(description="A table: more settings for each topic that is created.")] = {}
+    events: Annotated[bool, Meta(description="Also write each stored post, as plain JSON, to the events topic.")] = (
+        False
     )
-    username: Annotated[str | None, Meta(description="SASL user.")] = None
-    password_env: Annotated[str | None, Meta(description="Environment variable that holds the SASL password.")] = None
-    password_file: Annotated[str | None, Meta(description="File that holds the SASL password.")] = None
 
     def __post_init__(self) -> None:
         # msgspec reports a ValueError with its place in the file.
@@ -45,12 +86,39 @@ class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise ValueError("tls and sasl need servers; the local broker uses neither")
         if not self.tls and (self.tls_ca_file or self.tls_client_file):
             raise ValueError("tls_ca_file and tls_client_file need tls = true")
-        if self.sasl and (not self.username or bool(self.password_env) == bool(self.password_file)):
+        self._check_login()
+        _refuse_reserved("client", self.client_settings, _RESERVED)
+        _refuse_reserved("topic", self.topic_settings, _RESERVED_FOR_TOPICS)
+
+    def _check_login(self) -> None:
+        secrets = bool(self.password_env) + bool(self.password_file)
+        if self.sasl != "OAUTHBEARER" and (self.token_url or self.scope or self.extensions):
+            raise ValueError('token_url, scope and extensions need sasl = "OAUTHBEARER"')
+        if not self.sasl:
+            if self.username or secrets:
+                raise ValueError('a user or password needs sasl, such as "PLAIN" or "SCRAM-SHA-512"')
+        elif self.sasl == "AWS_MSK_IAM":
+            if self.username or secrets or not self.tls:
+                raise ValueError("AWS_MSK_IAM needs tls = true, and takes AWS's credentials, not a user or password")
+        elif self.sasl == "OAUTHBEARER" and not self.token_url:
+            if self.username or self.scope or secrets != 1:
+                raise ValueError("OAUTHBEARER needs token_url, or else only a token in password_env or password_file")
+        elif not self.username or secrets != 1:
             raise ValueError("sasl needs username, and either password_env or password_file")
-        if not self.sasl and (self.username or self.password_env or self.password_file):
-            raise ValueError('a user or password needs sasl = "PLAIN", "SCRAM-SHA-256" or "SCRAM-SHA-512"')
         if self.password_env and not self.password_env.isidentifier():
             raise ValueError("password_env is the name of an environment variable, not the password or $NAME")
+        if self.token_url:
+            check_url("token_url", self.token_url)
+
+    @property
+    def client_settings(self) -> dict[str, str]:
+        """The `client` table as Kafka's own properties."""
+        return _properties(self.client)
+
+    @property
+    def topic_settings(self) -> dict[str, str]:
+        """The `topic` table as Kafka's own properties."""
+        return _properties(self.topic)
 
     @property
     def addresses(self) -> list[tuple[str, str]]:
@@ -64,3 +132,29 @@ class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         """Kafka's name for this mix of TLS and SASL."""
         transport = "SSL" if self.tls else "PLAINTEXT"
         return f"SASL_{transport}" if self.sasl else transport
+
+
+def check_url(setting: str, url: str) -> None:
+    """Refuse what is not the address of a web server, or has a login in it."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
+        raise ValueError(f"{setting} must begin with https:// or http://, and hold no user or password")
+
+
+def _properties(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Dotted names and text values. TOML reads `linger.ms = 5`, typed without quotes, as a table within a table."""
+    properties = {}
+    for key, value in table.items():
+        name = prefix + key.replace("_", ".")
+        if isinstance(value, Mapping):
+            properties |= _properties(value, f"{name}.")
+        else:
+            properties[name] = str(value).lower() if isinstance(value, bool) else str(value)
+    return properties
+
+
+def _refuse_reserved(table: str, properties: Mapping[str, str], reserved: Mapping[str, str]) -> None:
+    for name in properties:
+        for start, advice in reserved.items():
+            if name.startswith(start):
+                raise ValueError(f"{table} cannot set {name}: {advice}")

@@ -23,7 +23,7 @@ kafka = pytest.mark.kafka
 HOLDER = """
 import sys, time
 from pipeline.broker.lease import hold
-from pipeline.broker.settings import KafkaSettings
+from pipeline.config.kafka import KafkaSettings
 from pipeline.broker.topics import Topics
 with hold(KafkaSettings(servers=sys.argv[1]), Topics(sys.argv[2]), "run"):
     print("holding", flush=True)
