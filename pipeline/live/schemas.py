@@ -8,9 +8,17 @@ from typing import Any
 import msgspec
 
 from pipeline.broker.lease import Holder
+from transforms.windows.orders import Order
 from transforms.windows.wire import Control, RecordKey, Result, Seal
 
-_MESSAGES = {"posts-key": RecordKey, "posts-seal": Seal, "control": Control, "results": Result, "leases": Holder}
+_MESSAGES = {
+    "posts-key": RecordKey,
+    "posts-seal": Seal,
+    "posts-order": Order,
+    "control": Control,
+    "results": Result,
+    "leases": Holder,
+}
 
 
 def schemas() -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ MAX_PAYLOAD_BYTES = 1 << 20
 Version = Literal[1]
 Window = Annotated[int, Meta(ge=0, lt=2**40, description="Seconds since the Unix epoch, divided by the window's.")]
 Time = Annotated[int, Meta(ge=0, lt=2**57, description="Microseconds since the Unix epoch, on the source's clock.")]
-Why = Literal["followed", "sampled", "notice", "late", "oversize"]
+Why = Literal["followed", "sampled", "matched", "notice", "late", "oversize"]
 
 
 class RecordKey(Struct, frozen=True, kw_only=True):
@@ -17,16 +17,25 @@ class RecordKey(Struct, frozen=True, kw_only=True):
 
     format_version: Version = 1
     type: Annotated[
-        Literal["payload", "active", "seal"],
-        Meta(description="The value is the platform's payload, a JSON list of accounts that wrote, or a seal."),
+        Literal["payload", "active", "seal", "order"],
+        Meta(
+            description="The value is the platform's payload, a JSON list of accounts that wrote, a seal or an order."
+        ),
     ]
     window: Window
     serial: Annotated[int, Meta(ge=0, lt=2**62, description="Distinct within the window; a resend keeps it.")] = 0
     why: Annotated[
-        Why, Meta(description="late: its own window was already sealed. oversize: cut short, as it exceeded 1 MiB.")
+        Why,
+        Meta(
+            description="matched: on topic, by anyone. late: its own window was already sealed. "
+            "oversize: cut short, as it exceeded 1 MiB."
+        ),
     ] = "followed"
     time: Time | None = None
     text: Annotated[str | None, Meta(description="The original's text, for a repost that carries none.")] = None
+    attached: Annotated[
+        str | None, Meta(description="More text for the topic that the payload lacks, such as a quoted post's.")
+    ] = None
 
 
 class Watched(Struct, frozen=True):
@@ -57,8 +66,16 @@ class Seal(Struct, frozen=True, kw_only=True):
     watched: list[Watched] = []
     gaps: list[Gap] = []
     sample_rate: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    delivered: Annotated[
+        int, Meta(ge=0, description="Posts that the follow set has brought in the UTC day in which the window ends.")
+    ] = 0
     sealed_at: Annotated[
-        int, Meta(description="This record's Kafka timestamp, in milliseconds. No later record has a smaller one.")
+        int,
+        Meta(
+            ge=0,
+            lt=2**47,
+            description="This record's Kafka timestamp, in milliseconds. No later record has a smaller one.",
+        ),
     ]
     opening: Annotated[bool, Meta(description="The empty window before a study's first, which asks for a set.")] = False
     final: Annotated[bool, Meta(description="The connector is stopping on purpose.")] = False
@@ -71,6 +88,7 @@ class Control(Struct, frozen=True, kw_only=True):
     run: Annotated[str, Meta(description="The study's name.")]
     window: Window
     accounts: list[str]
+    amendment: Annotated[str | None, Meta(description="The id of the latest amendment in force.")] = None
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

@@ -60,7 +60,9 @@ def generate(*, accounts: int = 1500, days: int = 14, posts_per_day: int = 6000,
         "target": targets,
         "original": ids.take(pa.array(parents, mask=kinds != 1)),
     }
-    table = pa.table(columns, schema=POSTS).append_column("subject", pa.array(list(SUBJECTS)).take(subjects[parents]))
+    table = pa.table(
+        {f.name: columns.get(f.name, pa.nulls(len(kinds), f.type)) for f in POSTS}, schema=POSTS
+    ).append_column("subject", pa.array(list(SUBJECTS)).take(subjects[parents]))
     return table.sort_by("time")
 
 

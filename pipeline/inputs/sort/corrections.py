@@ -52,7 +52,8 @@ def corrected(job: SortJob, posts: pa.Table, start: int, stop: int) -> pa.Table:
         return posts
     corrections = pa.concat_tables(scratch.read_table(job.path("corrections", name)).filter(here) for name in names)
     drops = corrections.filter(pc.field("text").is_null()).select(["id", "window"])
-    posts = posts.join(drops, ["id", "window"], join_type="left anti")
+    rows = posts.select(["id", "window"]).append_column("row", pa.array(np.arange(len(posts))))
+    posts = posts.take(rows.join(drops, ["id", "window"], join_type="left anti")["row"])
     texts = corrections.filter(pc.field("text").is_valid())
     text = pc.coalesce(texts["text"].take(pc.index_in(posts["id"], value_set=texts["id"])), posts["text"])
     return posts.set_column(posts.schema.get_field_index("text"), "text", text)

@@ -1,0 +1,84 @@
+"""The researcher's orders: seeds, pins, exclusions and amendments. They reach a live pipeline through its log."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from policy_state.sampling import hash_texts
+from policy_state.window import Steering
+from transforms.classify.spec import TopicSpec
+
+Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend"]
+AMENDABLE = ("k", "weights", "random_share", "daily_posts")
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """One order. It goes to partition 0 of the posts topic, any number of times, and no seal counts it."""
+
+    format_version: Literal[1] = 1
+    time: Annotated[datetime, Meta(description="When it was given. With the action, this identifies it.")]
+    window: Annotated[int, Meta(description="The first window whose follow set it may affect.")]
+    action: Action
+    accounts: list[str] = []
+    digests: Annotated[
+        list[Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]], Meta(description="For forget: the accounts' hashes.")
+    ] = []
+    changes: Annotated[
+        dict[str, Any], Meta(description="For amend: k, the five weights as a list, random_share or daily_posts.")
+    ] = {}
+    topic: Annotated[TopicSpec | None, Meta(description="For amend: the topic, in files that never change.")] = None
+    fingerprint: Annotated[str, Meta(description="Of that topic's content.")] = ""
+
+    @property
+    def id(self) -> str:
+        return f"{self.time:%Y%m%dT%H%M%S.%f}-{self.action}"
+
+
+class OrderBook(Struct, kw_only=True):
+    """What a study's state keeps of its orders, so that each is obeyed once, and at its window."""
+
+    received: list[str] = []
+    waiting: list[Order] = []
+    amendment: str | None = None  # the id of the latest one in force
+    topic: TopicSpec | None = None  # the one in force, if the state was told of it
+
+    def add(self, orders: Iterable[Order]) -> None:
+        for order in orders:
+            if order.id not in self.received:
+                self.received.append(order.id)
+                self.waiting.append(order)
+
+    def take_due(self, window: int) -> list[Order]:
+        """Remove and return the orders that bear on a window's follow set, in the order that they were given."""
+        due = sorted((order for order in self.waiting if _is_due(order, window)), key=lambda order: order.id)
+        self.waiting = [order for order in self.waiting if not _is_due(order, window)]
+        return due
+
+
+def forgotten(orders: Iterable[Order]) -> list[int]:
+    """The hashes of the accounts that these orders forget."""
+    return [int(digest, 16) for order in orders for digest in order.digests]
+
+
+def steering_for(orders: Iterable[Order], window: int, already_pinned: Sequence[str] = ()) -> Steering:
+    """What orders add up to at a window."""
+    due = [order for order in orders if _is_due(order, window)]
+    pinned, excluded = set(already_pinned), set(forgotten(due))
+    seeds: set[str] = set()
+    for order in due:
+        match order.action:
+            case "seed":
+                seeds.update(order.accounts)
+            case "pin":
+                pinned.update(order.accounts)
+            case "unpin":
+                pinned.difference_update(order.accounts)
+            case "exclude":
+                excluded.update(hash_texts(order.accounts).tolist())
+    return Steering(pinned=sorted(pinned), seeds=sorted(seeds), excluded=sorted(excluded))
+
+
+def _is_due(order: Order, window: int) -> bool:
+    return order.window <= window or order.action == "forget"  # forgetting waits for no window
