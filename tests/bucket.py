@@ -1,50 +1,55 @@
-"""A file system for Beam that is reached by URL, kept in memory."""
+"""An object store that is reached by URL and kept in memory."""
 
 import io
 
-from apache_beam.io.filesystem import FileMetadata
-from apache_beam.io.localfilesystem import LocalFileSystem
+import fsspec
 
 PREFIX = "bucket://"
 
 
-class Bucket(LocalFileSystem):
-    """A store that, like a cloud's, knows only objects and their prefixes."""
+class Bucket(fsspec.AbstractFileSystem):
+    """Like a cloud's store, it knows only objects and their prefixes."""
 
+    protocol = PREFIX.removesuffix("://")
     objects = {}  # noqa: RUF012
 
-    @classmethod
-    def scheme(cls):
-        return PREFIX.removesuffix("://")
+    def ls(self, path, detail=True, **_):
+        path, found = self._strip_protocol(path), {}
+        for url, data in list(self.objects.items()):
+            name = url.removeprefix(PREFIX)
+            if name == path or name.startswith(inside := f"{path}/".lstrip("/")):
+                entry = name if name == path else inside + name.removeprefix(inside).partition("/")[0]
+                kind, size = ("file", len(data)) if entry == name else ("directory", 0)
+                found[entry] = {"name": entry, "type": kind, "size": size}
+        if not found:
+            raise FileNotFoundError(path)
+        return list(found.values()) if detail else list(found)
 
-    def has_dirs(self):
-        return False
+    def cat_file(self, path, start=None, end=None, **_):
+        try:
+            return self.objects[self.unstrip_protocol(path)][start:end]
+        except KeyError:
+            raise FileNotFoundError(path) from None
 
-    def exists(self, path):
-        return path in self.objects
+    def pipe_file(self, path, value, mode="overwrite", **_):
+        url, data = self.unstrip_protocol(path), bytearray(value)
+        if mode == "create" and self.objects.setdefault(url, data) is not data:
+            raise FileExistsError(path)
+        self.objects[url] = bytes(value)
 
-    def metadata(self, path):
-        return FileMetadata(path, len(self.objects[path]))
+    def put_file(self, lpath, rpath, **_):
+        with open(lpath, "rb") as file:
+            self.pipe_file(rpath, file.read())
 
-    def _list(self, prefix):
-        return [FileMetadata(path, len(data)) for path, data in self.objects.items() if path.startswith(prefix)]
+    def cp_file(self, path1, path2, **_):
+        self.pipe_file(path2, self.cat_file(path1))
 
-    def open(self, path, *_, **__):
-        return io.BytesIO(self.objects[path])
+    def rm_file(self, path):
+        self.objects.pop(self.unstrip_protocol(path), None)
 
-    def create(self, path, *_, **__):
-        class Upload(io.BytesIO):
-            def close(upload):
-                if not upload.closed:
-                    self.objects[path] = upload.getvalue()
-                super().close()
+    def _open(self, path, mode="rb", **_):
+        assert mode == "rb"
+        return io.BytesIO(self.cat_file(path))
 
-        return Upload()
 
-    def rename(self, sources, destinations):
-        for source, destination in zip(sources, destinations, strict=True):
-            self.objects[destination] = self.objects.pop(source)
-
-    def delete(self, paths):
-        for path in paths:
-            del self.objects[path]
+fsspec.register_implementation(Bucket.protocol, Bucket, clobber=True)

@@ -1,98 +1,191 @@
-"""Files by path or by any URL that Beam knows. Local paths skip Beam, which is slow to import."""
+"""Read and write files by path, or by any URL that fsspec knows. Every write appears whole or not at all."""
 
+import fcntl
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
 from policy_state.errors import EarshotError
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # by a URL's scheme
+_PARTIAL = ".earshot.tmp"
+_SCRATCH = "earshot-scratch-"
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
 
 
-def _beam() -> Any:
-    from apache_beam.io.filesystems import FileSystems
-
-    return FileSystems
-
-
 def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names])
 
 
+@contextmanager
+def located(path: str) -> Iterator[tuple[Any, str]]:
+    """The fsspec file system of a path, and the path within it. A store's failures are explained with the URL."""
+    if not is_remote(path):
+        yield LocalFileSystem(), path
+        return
+    scheme = path.partition("://")[0]
+    try:
+        # Other processes change a run, so a listing must never be remembered.
+        yield fsspec.url_to_fs(path, use_listings_cache=False)
+    except (EarshotError, FileNotFoundError, FileExistsError):
+        raise
+    except Exception as error:  # each store's client has errors of its own
+        if isinstance(error, ImportError) and scheme in _EXTRAS:
+            raise EarshotError(f"{path} needs a client. Install it: pip install 'earshot[{_EXTRAS[scheme]}]'") from None
+        raise EarshotError(f"{path} cannot be opened: {error}") from error
+
+
 def exists(path: str) -> bool:
-    return bool(_beam().exists(path)) if is_remote(path) else os.path.exists(path)
+    with located(path) as (system, inner):
+        return bool(system.exists(inner))
 
 
 def open_bytes(path: str) -> BinaryIO:
-    if is_remote(path):
-        return cast(BinaryIO, _beam().open(path, compression_type="uncompressed"))
-    return open(path, "rb")
+    with located(path) as (system, inner):
+        return open(inner, "rb") if isinstance(system, LocalFileSystem) else cast(BinaryIO, system.open(inner))
 
 
 def read(path: str) -> bytes:
-    with open_bytes(path) as file:
-        return file.read()
+    with located(path) as (system, inner):
+        return bytes(system.cat_file(inner))
 
 
-@contextmanager
-def replacing(path: str, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Readers see the whole new file or the old one. Scratch files need not be `durable` across a power cut."""
-    folder, _, name = path.rpartition("/")
-    # The leading dot hides it from Parquet readers.
-    partial = join(folder or ".", f".{name}.{uuid.uuid4().hex}.tmp")
-    if is_remote(path):
-        try:
-            with _beam().create(partial, compression_type="uncompressed") as file:
-                yield file
-        except BaseException:
-            delete(partial)
-            raise
-        _beam().rename([partial], [path])
-        return
-    try:
-        os.makedirs(folder or ".", exist_ok=True)
-        with open(partial, "wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with suppress(OSError):
-            os.unlink(partial)
-
-
-def write(path: str, data: bytes | memoryview, *, durable: bool = True) -> None:
-    try:
-        with replacing(path, durable=durable) as file:
-            file.write(bytes(data) if is_remote(path) else data)
-    except OSError as error:
-        raise EarshotError(f"Cannot write {path}: {error.strerror or error}.") from error
+def sizes(folder: str) -> dict[str, int]:
+    """The size in bytes of each entry directly in a folder, by name; none if the folder is absent."""
+    with located(folder) as (system, inner), suppress(FileNotFoundError):
+        entries = {entry["name"].rstrip("/"): entry["size"] for entry in system.ls(inner, detail=True)}
+        if len(entries) != 1 or not system.isfile(inner):  # a file lists as itself
+            return {name.rpartition("/")[2]: size for name, size in entries.items() if name != inner.rstrip("/")}
+    return {}
 
 
 def names(folder: str, *, hidden: bool = False) -> list[str]:
     """The sorted names directly in a folder; none if it is absent."""
-    if is_remote(folder):
-        prefix = join(folder, "")
-        matches = _beam().match([prefix + "**"])[0].metadata_list
-        found = {match.path.removeprefix(prefix).partition("/")[0] for match in matches}
-    else:
-        found = set(os.listdir(folder)) if os.path.isdir(folder) else set()
+    found = os.listdir(folder) if os.path.isdir(folder) else sizes(folder)
     return sorted(name for name in found if hidden or not name.startswith("."))
+
+
+def write(path: str, data: bytes | memoryview, *, durable: bool = True) -> None:
+    """Replace a file. A scratch file need not be `durable` across a power cut."""
+    try:
+        with located(path) as (system, inner):
+            if isinstance(system, LocalFileSystem):
+                with _replacing_local(inner, durable) as file:
+                    file.write(data)
+            else:
+                system.pipe_file(inner, bytes(data))
+    except OSError as error:
+        raise EarshotError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def replacing(path: str, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that is too large to hold in memory. It takes its name only if the block ends well."""
+    with located(path) as (system, inner):
+        is_local = isinstance(system, LocalFileSystem)
+    if is_local:
+        with _replacing_local(inner, durable) as file:
+            yield file
+        return
+    with scratch_folder() as folder:
+        with open(copy := join(folder, "upload"), "wb") as file:
+            yield file
+        with located(path):
+            system.put_file(copy, inner)
+
+
+def move(source: str, target: str) -> None:
+    """Give a file another name in the same store, replacing any file of that name at one stroke."""
+    with located(source) as (system, old), located(target) as (_, new):
+        if isinstance(system, LocalFileSystem):
+            os.makedirs(os.path.dirname(new) or ".", exist_ok=True)
+            os.replace(old, new)
+        else:
+            system.cp_file(old, new)
+            system.rm_file(old)
 
 
 def delete(path: str) -> None:
     """Remove a file or a whole folder, if it is there."""
-    if is_remote(path):
-        inside = _beam().match([join(path, "**")])[0].metadata_list
-        _beam().delete([match.path for match in inside] or [path] * exists(path))
-    elif os.path.isdir(path):
-        shutil.rmtree(path)
-    else:
-        Path(path).unlink(missing_ok=True)
+    with located(path) as (system, inner), suppress(FileNotFoundError):
+        if isinstance(system, LocalFileSystem):
+            (shutil.rmtree if os.path.isdir(inner) else os.unlink)(inner)
+        else:
+            for found in system.find(inner):  # `rm` would read a name with brackets as a pattern
+                system.rm_file(found)
+
+
+@contextmanager
+def scratch_folder(parent: str | None = None) -> Iterator[str]:
+    """A temporary folder, under `parent` if workers on other machines must reach it.
+
+    If the process is killed, the next one to ask for a scratch folder in the same local place removes this one.
+    """
+    parent = parent or tempfile.gettempdir()
+    folder = join(parent, _SCRATCH + uuid.uuid4().hex)
+    claim = None
+    if not is_remote(parent):
+        clear_leftovers(parent)
+        os.makedirs(folder, mode=0o700)
+        claim = os.open(folder, os.O_RDONLY)
+        fcntl.flock(claim, fcntl.LOCK_EX)
+    try:
+        yield folder
+    finally:
+        delete(folder)
+        if claim is not None:
+            os.close(claim)
+
+
+def clear_leftovers(folder: str | None = None) -> None:
+    """Remove the scratch folders and half-written files that killed processes left in a local folder.
+
+    Their writers hold a lock on them, which the system releases when a process dies.
+    """
+    place = Path(folder or tempfile.gettempdir())
+    for path in [*place.glob(f"{_SCRATCH}*"), *place.glob(f".*{_PARTIAL}")]:
+        with suppress(OSError):  # it is in use, or another user's
+            # An empty one may be so new that it is not locked yet.
+            if any(path.iterdir()) if path.is_dir() else path.stat().st_size:
+                claim = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+                try:
+                    fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    delete(str(path))
+                finally:
+                    os.close(claim)
+
+
+@contextmanager
+def _replacing_local(path: str, durable: bool) -> Iterator[BinaryIO]:
+    folder = os.path.dirname(path) or "."
+    os.makedirs(folder, exist_ok=True)
+    if durable:
+        clear_leftovers(folder)
+    partial = join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")  # the leading dot hides it from Parquet readers
+    try:
+        with open(partial, "wb") as file:
+            claim = os.dup(file.fileno())  # outlasts a writer that closes the file itself
+            try:
+                with suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(claim, fcntl.LOCK_EX)
+                yield file
+                file.close()
+                if durable:
+                    os.fsync(claim)
+                os.replace(partial, path)
+            finally:
+                os.close(claim)
+    finally:
+        with suppress(OSError):
+            os.unlink(partial)

@@ -152,6 +152,11 @@ def add_up(summary: Summary, tables: Mapping[str, pa.Table]) -> None:
     counts.gaps += len(tables.get("gaps", ()))
     counts.rejected += len(tables.get("rejected", ()))
     counts.deletions += len(tables.get("deletions", ()))
+    if "truth" in tables:
+        totals = tables["truth"].filter(pc.field("keyword").is_null())
+        counts.stream_on_topic += pc.sum(totals["on_topic"], min_count=0).as_py()
+    if counts.stream_on_topic:
+        summary.recall = counts.on_topic / counts.stream_on_topic
 
 
 def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) -> Summary:

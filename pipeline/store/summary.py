@@ -25,6 +25,8 @@ class Counts(msgspec.Struct, kw_only=True):
     deletions: int = 0
     read: int = 0  # replay: distinct posts in the input, captured or not
     outside: int = 0  # replay: posts left out by --since and --until
+    withheld: int = 0  # live: posts never stored, as they or their account had been deleted or forgotten
+    stream_on_topic: int = 0  # on-topic messages in the whole stream, in a run that sees them all
 
 
 class Input(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +54,7 @@ class Summary(msgspec.Struct, kw_only=True):
     finished: bool = False  # a live run: stopped on purpose, and it can be resumed
     created: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
     total_reward: float = 0.0
+    recall: float | None = None  # on-topic messages stored over those in the stream, in a run that sees them all
     counts: Counts = msgspec.field(default_factory=Counts)
     window_seconds: int
     first_window: int | None = None  # windows count from the Unix epoch
