@@ -55,6 +55,15 @@ def starter(path: str, source: str, *, keywords: list[str], recordings: list[str
     )
 
 
+def next_steps(source: str, path: str) -> str:
+    """What to tell someone who has just been given a study file."""
+    steps = {
+        "bluesky": "It starts from the topic alone, and so reads Bluesky's whole public stream. Edit it",
+        "x": "Edit it, list some accounts in seeds.txt beside it",
+    }
+    return f"{steps.get(source, 'Edit it')}, then run: earshot check {shlex.quote(path)}"
+
+
 def _array(texts: list[str]) -> str:
     """JSON's strings are TOML's too."""
     return json.dumps(texts, ensure_ascii=False)
