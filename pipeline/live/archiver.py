@@ -22,7 +22,7 @@ from pipeline.store.checkpoints import prune_checkpoints
 from pipeline.store.deletions import apply_deletions
 from pipeline.store.run import RunDirectory, add_up, window_part
 from pipeline.store.summary import Summary
-from pipeline.store.tables import TABLES
+from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
 from transforms import ipc
 from transforms.posts import MICROSECONDS
@@ -154,5 +154,5 @@ def _tables(results: Sequence[Result]) -> dict[str, pa.Table]:
     pieces = defaultdict(list)
     for result in results:
         for name, rows in result.tables.items():
-            pieces[name].append(ipc.from_bytes(rows))
+            pieces[name].append(conform(name, ipc.from_bytes(rows)))
     return {name: pa.concat_tables(pieces[name]) for name in TABLES if name in pieces}

@@ -1,59 +1,48 @@
-"""The researcher's orders, kept as dated files in the run directory's steering/ and read at every window."""
+"""File the researcher's orders in a run's steering/, one dated JSON file each, and read them back."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Literal
 
 import msgspec
 
 from pipeline.store import files
+from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts
-from policy_state.window import Steering
+from transforms.windows.orders import Action as Action
+from transforms.windows.orders import Order as Order
+from transforms.windows.orders import forgotten as forgotten
+from transforms.windows.orders import steering_for as steering_for
 
-Action = Literal["seed", "pin", "unpin", "exclude", "forget"]
-
-
-class Order(msgspec.Struct, frozen=True, kw_only=True):
-    format_version: Literal[1] = 1
-    time: datetime
-    window: int  # the first whose follow set it can affect
-    action: Action
-    accounts: list[str] = []
-    digests: list[str] = []  # `forget` names accounts by hash alone
+_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z]+\.json")  # anything else there, such as desktop.ini, is not ours
 
 
-def give_order(run: str, action: Action, accounts: Sequence[str], window: int) -> None:
-    now = datetime.now(UTC)
+def give_order(run: str, action: Action, accounts: Sequence[str], window: int) -> Order:
+    """File an order about accounts. One to forget them names them by hash alone."""
     digests = [f"{value:016x}" for value in hash_texts(accounts).tolist()] if action == "forget" else []
-    order = Order(time=now, window=window, action=action, accounts=[] if digests else list(accounts), digests=digests)
-    files.write(files.join(run, "steering", f"{now:%Y%m%dT%H%M%S.%f}-{action}.json"), msgspec.json.encode(order))
+    named = [] if digests else list(accounts)
+    return file_order(run, Order(time=datetime.now(UTC), window=window, action=action, accounts=named, digests=digests))
+
+
+def file_order(run: str, order: Order) -> Order:
+    files.write(files.join(run, "steering", f"{order.id}.json"), msgspec.json.encode(order))
+    return order
+
+
+def order_names(run: str) -> list[str]:
+    """The names of the files in steering/ that hold orders, oldest first."""
+    return list(filter(_NAME.fullmatch, files.names(files.join(run, "steering"))))
+
+
+def read_order(path: str) -> Order:
+    try:
+        return msgspec.json.decode(files.read(path), type=Order)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        run = path.rsplit("/", 2)[0]
+        raise EarshotError(f"{path} is damaged ({error}). Run `earshot verify {run} --repair`.") from None
 
 
 def read_orders(run: str) -> dict[str, Order]:
-    """By path, oldest first."""
-    folder = files.join(run, "steering")
-    paths = [files.join(folder, name) for name in files.names(folder)]
-    return {path: msgspec.json.decode(files.read(path), type=Order) for path in paths}
-
-
-def forgotten(orders: Iterable[Order]) -> list[int]:
-    return [int(digest, 16) for order in orders for digest in order.digests]
-
-
-def steering_for(orders: Iterable[Order], window: int) -> Steering:
-    """What the orders add up to. Forgetting holds for every window, so a restart cannot bring an account back."""
-    due = [order for order in orders if order.window <= window or order.action == "forget"]
-    pinned: set[str] = set()
-    seeds: set[str] = set()
-    excluded = set(forgotten(due))
-    for order in due:
-        match order.action:
-            case "seed":
-                seeds.update(order.accounts)
-            case "pin":
-                pinned.update(order.accounts)
-            case "unpin":
-                pinned.difference_update(order.accounts)
-            case "exclude":
-                excluded.update(hash_texts(order.accounts).tolist())
-    return Steering(pinned=sorted(pinned), seeds=sorted(seeds), excluded=sorted(excluded))
+    """Every order by its path, oldest first."""
+    paths = [files.join(run, "steering", name) for name in order_names(run)]
+    return {path: read_order(path) for path in paths}

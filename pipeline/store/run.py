@@ -17,7 +17,7 @@ from pipeline.store import files
 from pipeline.store.summary import FORMAT_VERSION, Summary
 from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
-from transforms.classify.analyser import load_analyser
+from transforms.classify.analyser import frozen, load_analyser
 
 _SCHEMA_PART = "0"  # has no rows, so that a table with none yet still opens
 _ENTRIES = {*TABLES, "state", "steering", "connector", "summary.json", "report.html"}
@@ -154,9 +154,9 @@ def add_up(summary: Summary, tables: Mapping[str, pa.Table]) -> None:
     counts.deletions += len(tables.get("deletions", ()))
     if "truth" in tables:
         totals = tables["truth"].filter(pc.field("keyword").is_null())
-        counts.stream_on_topic += pc.sum(totals["on_topic"], min_count=0).as_py()
-    if counts.stream_on_topic:
-        summary.recall = counts.on_topic / counts.stream_on_topic
+        counts.on_topic_in_stream += pc.sum(totals["on_topic"], min_count=0).as_py()
+    if counts.on_topic_in_stream:
+        summary.recall = counts.on_topic / counts.on_topic_in_stream
 
 
 def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) -> Summary:
@@ -167,6 +167,7 @@ def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) 
         window_seconds=rules.window_seconds,
         seed=settings.seed,
         settings=msgspec.to_builtins(settings) | {"discover": rules.discover, "set": rules.params},
+        topic=msgspec.to_builtins(frozen(settings)),
         model_checksum=analyser.model_checksum,
         topic_words=analyser.topic_words(),
     )

@@ -18,7 +18,12 @@ def committed_parts(run: RunDirectory, summary: Summary, table: str) -> list[str
 
 
 def batches(
-    run: RunDirectory, summary: Summary, table: str, columns: Sequence[str] | None = None
+    run: RunDirectory,
+    summary: Summary,
+    table: str,
+    columns: Sequence[str] | None = None,
+    *,
+    windows: range | None = None,
 ) -> Iterator[pa.Table]:
     """Whole parts in time order. A live run has one for each window, so small ones are joined."""
     parts = (run.read_part(table, part, columns) for part in committed_parts(run, summary, table))

@@ -26,7 +26,7 @@ class Counts(msgspec.Struct, kw_only=True):
     read: int = 0  # replay: distinct posts in the input, captured or not
     outside: int = 0  # replay: posts left out by --since and --until
     withheld: int = 0  # live: posts never stored, as they or their account had been deleted or forgotten
-    stream_on_topic: int = 0  # on-topic messages in the whole stream, in a run that sees them all
+    on_topic_in_stream: int = 0  # on-topic messages in the whole stream, in a run that sees them all
 
 
 class Input(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,6 +65,9 @@ class Summary(msgspec.Struct, kw_only=True):
         default_factory=lambda: {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
     )
     inputs: list[Input] = []
+    pilot: list[Input] = []
+    reading: dict[str, Any] = {}  # the options with which the inputs were read
+    topic: dict[str, Any] = {}  # as it was at the start, with a keywords file's content written in
     model_checksum: str | None = None
     topic_words: list[list[str]] = []
     warnings: list[str] = []
