@@ -2,9 +2,10 @@
 
 from policy_state.errors import EarshotError
 from policy_state.feedback import Feedback
-from policy_state.listener import Listener, Rules
+from policy_state.listener import Listener
 from policy_state.policy import Parameters, PerAccount, Policy, Setup
 from policy_state.registry import policy_names
+from policy_state.rules import Rules
 from policy_state.window import Choice
 
 __all__ = [

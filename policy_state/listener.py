@@ -1,44 +1,28 @@
 """A policy with its accounts: the one step that replay, live capture and library users all take."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 
 from policy_state import snapshot
 from policy_state.accounts import Accounts
-from policy_state.arrays import Floats, Hashes, Rows, as_builtins, no_hashes
-from policy_state.feedback import Feedback
-from policy_state.policy import Setup
+from policy_state.arrays import Floats, Hashes, Ints, Rows, as_builtins, no_hashes
+from policy_state.errors import EarshotError
+from policy_state.feedback import MESSAGE_KINDS, Feedback, Pilot
 from policy_state.ranking import top_k
 from policy_state.registry import make_policy
+from policy_state.rules import KNOWN_LIMIT, MAX_K, Rules
 from policy_state.sampling import hash_texts, is_sampled, lottery
 from policy_state.window import Choice, Observation, Steering
 
-MAX_K = 40_000  # a control message must hold the whole set
-KNOWN_LIMIT = 2_000_000
+__all__ = ["DAY", "KNOWN_LIMIT", "MAX_K", "Listener", "Rules"]
+
+DAY = 86_400
+_FIXED = ("policy", "window_seconds", "dimensions")  # what was learned means nothing under another value of these
 _KEPT_AT_EVICTION = 0.9  # evicting in bulk keeps the cost of compacting rare
 _CHOOSING, _LEARNING = 0, 1
-
-
-class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Everything that a listener's choices depend on, apart from what it hears."""
-
-    k: Annotated[int, msgspec.Meta(ge=1, le=MAX_K)]
-    policy: str = "hybrid"
-    params: dict[str, Any] = {}
-    seed: Annotated[int, msgspec.Meta(ge=0)] = 0
-    window_seconds: int = 900
-    dimensions: int = 0
-    reward: Literal["topic", "activity", "novelty"] = "topic"
-    weights: tuple[float, ...] = Setup.weights
-    discover: Literal["active", "interactions"] = "active"
-    newcomers: int | None = None  # admitted per window through interactions; k/5 if unset
-    max_accounts: int | None = None  # stop admitting at this many
-    known_limit: int = KNOWN_LIMIT  # evict the least promising past this many
-    sample_rate: float = 0.0  # asked of the source; each observation says what was really shown
-    random_share: float = 0.0
 
 
 class Listener:
@@ -49,21 +33,46 @@ class Listener:
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        setup = Setup(
-            k=rules.k,
-            dimensions=rules.dimensions,
-            window_seconds=rules.window_seconds,
-            weights=rules.weights,
-            reward=rules.reward,
-        )
-        self.policy = make_policy(rules.policy, setup, rules.params)
+        self.policy = make_policy(rules.policy, rules.setup(), rules.params)
         self.accounts = Accounts()
         self.pinned: list[str] = []
         self.excluded: Hashes = no_hashes()
+        self.chosen_at: dict[str, int] = {}  # with a stay: the window since which each of the policy's is followed
+        self.spending = (0, 0)  # a UTC day, counted from 1970, and the messages delivered in it so far
 
     def add(self, accounts: Sequence[str]) -> list[str]:
         """Make accounts candidates, and return those that were new."""
         return self._admit(self._eligible(accounts))
+
+    def prime(self, accounts: Sequence[str], pilot: Pilot) -> list[str]:
+        """Learn from posts written before the study, and return the accounts that they made known.
+
+        The pilot's authors and targets are positions in `accounts`.
+        """
+        hits = np.bincount(pilot.authors[pilot.on_topic], minlength=len(accounts))
+        eligible = set(self._eligible(accounts))
+        ranked = [accounts[index] for index in np.argsort(-hits, kind="stable")]  # in case not all fit
+        added = self._admit([account for account in ranked if account in eligible])
+        rows = np.append(self.accounts.rows(accounts), -1)
+        if len(pilot.times):
+            self.policy.prime(pilot._replace(authors=rows[pilot.authors], targets=rows[pilot.targets]))
+        return added
+
+    def amend(self, rules: Rules, *, new_topic: bool = False) -> None:
+        """Go on under other rules, keeping what was learned. With a new topic, evidence of the old one counts less."""
+        if fixed := [name for name in _FIXED if getattr(rules, name) != getattr(self.rules, name)]:
+            raise EarshotError(f"A study cannot change its {' or '.join(fixed)}. Start a new one, with this as pilot.")
+        policy = make_policy(rules.policy, rules.setup(), rules.params)
+        if policy.params != self.policy.params:
+            raise EarshotError("A study cannot change its policy's parameters. Start a new one, with this as pilot.")
+        policy.restore(self.policy.state())
+        if new_topic:
+            policy.discount()
+        self.rules, self.policy, self.pinned = rules, policy, self.pinned[: rules.k]
+
+    def spent(self, day: int) -> int:
+        """How many messages have been delivered in a UTC day, if it is the present one."""
+        return self.spending[1] if self.spending[0] == day else 0
 
     def steer(self, steering: Steering) -> list[str]:
         """Follow the standing orders from now on, and return the accounts that they made known."""
@@ -77,11 +86,18 @@ class Listener:
         return added
 
     def choose(self, window: int) -> Choice:
+        """Pick the follow set for a window: the pinned accounts, then the policy's, then the random ones."""
         rules, rng = self.rules, self._rng(window, _CHOOSING)
         pinned = self.accounts.rows(self.pinned)
         free = rules.k - len(pinned)
         random_slots = min(free, max(1, round(rules.random_share * rules.k))) if rules.random_share else 0
-        picked, scores = self._pick(free - random_slots, pinned, window, rng)
+        staying = self._staying(window)[: free - random_slots]
+        picked, scores = self._pick(free - random_slots - len(staying), np.concatenate([pinned, staying]), window, rng)
+        if rules.stay_seconds:
+            picked = np.sort(np.concatenate([staying, picked]))
+            self.chosen_at = {account: self.chosen_at.get(account, window) for account in self.accounts.names(picked)}
+        else:
+            self.chosen_at = {}
         drawn, chance = self._draw(random_slots, np.concatenate([pinned, picked]), rng)
         rows = np.concatenate([pinned, picked, drawn])
         choice = Choice(
@@ -96,11 +112,26 @@ class Listener:
             self._evict(scores, rows, rng)
         return choice
 
-    def learn(self, window: int, rewards: Mapping[str, float], contexts: Mapping[str, Any] | None = None) -> None:
-        """Learn from the followed accounts' rewards alone, and any of their contexts for the next window."""
+    def learn(
+        self,
+        window: int,
+        rewards: Mapping[str, float],
+        contexts: Mapping[str, Any] | None = None,
+        *,
+        messages: Mapping[str, int | Sequence[int]] | None = None,
+        on_topic: Mapping[str, int | Sequence[int]] | None = None,
+    ) -> None:
+        """Learn from the followed accounts' rewards, and from any of their contexts for the next window.
+
+        `hybrid` learns faster if it is also told how many `messages` each account brought, and how many of those were
+        `on_topic`. Each is a number of posts, or five numbers: posts, reposts and replies written, then reposts and
+        replies received.
+        """
         followed, zeros = list(rewards), np.zeros(self.rules.dimensions)
         vectors = [(contexts or {}).get(account, zeros) for account in followed]
-        counts = np.zeros((len(followed), len(self.rules.weights)), np.int64)
+        counts, relevant = _by_kind(messages or {}, followed), _by_kind(on_topic or {}, followed)
+        if (messages is None) != (on_topic is None) or (relevant > counts).any():
+            raise EarshotError("Give both messages and on_topic, which counts some of the same messages.")
         self.observe(
             Observation(
                 window=window,
@@ -108,13 +139,19 @@ class Listener:
                 heard=followed,
                 rewards=np.array(list(rewards.values()), float),
                 messages=counts,
-                on_topic=counts,
+                on_topic=relevant,
                 contexts=np.array(vectors, float).reshape(len(followed), len(zeros)),
+                delivered=int(counts.sum()),
             )
         )
 
     def observe(self, seen: Observation) -> list[str]:
         """Learn from everything seen in a window, and return the accounts discovered in it."""
+        if not np.isfinite(seen.rewards).all():
+            account = seen.heard[int(np.isfinite(seen.rewards).argmin())]
+            raise EarshotError(f"The reward of {account} is not a finite number. Leave out an account not watched.")
+        end = (seen.window + 1) * self.rules.window_seconds
+        self.spending = ((end - 1) // DAY, self.spent((end - 1) // DAY) + seen.delivered)
         discovered = self._discover(seen)
         followed, heard = self.accounts.rows(seen.followed), self.accounts.rows(seen.heard)
         followed = np.sort(followed[followed >= 0])
@@ -134,6 +171,9 @@ class Listener:
             heard=heard[known],
             messages=seen.messages[known],
             on_topic=seen.on_topic[known],
+            matched=seen.matched[known] if len(seen.matched) else seen.matched,
+            scanned=seen.scanned,
+            spent=self.spent(end // DAY),
             item_finders=finders[finders >= 0],
             items=seen.items[finders >= 0],
         )
@@ -145,7 +185,13 @@ class Listener:
         return discovered
 
     def to_bytes(self) -> bytes:
-        header = {"rules": as_builtins(self.rules), "accounts": self.accounts.ids, "pinned": self.pinned}
+        header = {
+            "rules": as_builtins(self.rules),
+            "accounts": self.accounts.ids,
+            "pinned": self.pinned,
+            "chosen_at": {account: int(window) for account, window in self.chosen_at.items()},
+            "spending": [int(number) for number in self.spending],
+        }
         arrays = {f"policy.{name}": array for name, array in self.policy.state().items()}
         return snapshot.pack(header, {"excluded": self.excluded, **arrays})
 
@@ -155,6 +201,8 @@ class Listener:
         listener = cls(msgspec.convert(header["rules"], Rules))
         listener.accounts = Accounts(header["accounts"])
         listener.pinned = header["pinned"]
+        listener.chosen_at = header.get("chosen_at", {})
+        listener.spending = tuple(header.get("spending", (0, 0)))
         listener.excluded = arrays.pop("excluded")
         listener.policy.restore({name.removeprefix("policy."): array for name, array in arrays.items()})
         return listener
@@ -162,15 +210,16 @@ class Listener:
     def _rng(self, window: int, purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.rules.seed, window % 2**64, purpose])
 
-    def _pick(self, slots: int, pinned: Rows, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
-        """The policy's choice among the accounts not pinned."""
+    def _staying(self, window: int) -> Rows:
+        """The policy's earlier choices whose stay is not over, the latest first."""
+        stay, pinned = self.policy.setup.stay, set(self.pinned)
+        held = [name for name, since in self.chosen_at.items() if since < window < since + stay and name not in pinned]
+        return self.accounts.rows(sorted(held, key=self.chosen_at.__getitem__, reverse=True))
+
+    def _pick(self, slots: int, taken: Rows, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
         if not len(self.accounts):
-            return pinned, np.empty(0)
-        rows, scores = self.policy.choose(slots + len(pinned), window, rng)
-        if len(pinned):
-            rows = np.setdiff1d(rows, pinned)
-            rows = rows[top_k(scores[rows], slots, rng)]
-        return rows, scores
+            return taken, np.empty(0)
+        return self.policy.choose_beside(taken, slots, window, rng)
 
     def _draw(self, slots: int, taken: Rows, rng: np.random.Generator) -> tuple[Rows, float]:
         """Uniformly random rows among those not taken, and the chance that each had."""
@@ -190,6 +239,9 @@ class Listener:
     def _discover(self, seen: Observation) -> list[str]:
         if self.rules.discover == "active":
             return self.add(seen.active)
+        if self.rules.discover == "topic":
+            relevant = seen.on_topic + seen.matched if len(seen.matched) else seen.on_topic
+            return self.add([seen.heard[index] for index in np.flatnonzero(relevant.any(axis=1))])
         met = self._eligible(seen.heard)
         cap = max(1, self.rules.k // 5) if self.rules.newcomers is None else self.rules.newcomers
         if len(met) > cap:
@@ -223,3 +275,16 @@ class Listener:
         if len(rows) < len(self.accounts):
             self.policy.keep(rows)
             self.accounts = Accounts(self.accounts.names(rows))
+            for account in self.accounts.unknown(self.chosen_at):
+                del self.chosen_at[account]
+
+
+def _by_kind(given: Mapping[str, int | Sequence[int]], accounts: list[str]) -> Ints:
+    """A row of counts for each account, from a caller's totals or lists."""
+    counts = np.zeros((len(accounts), len(MESSAGE_KINDS)), np.int64)
+    for row, account in enumerate(accounts if given else ()):
+        numbers = np.atleast_1d(given.get(account, 0))
+        if numbers.shape not in ((1,), (len(MESSAGE_KINDS),)) or not ((numbers >= 0) & (numbers % 1 == 0)).all():
+            raise EarshotError(f"The count for {account} must be a whole number of posts, or one for each of 5 kinds.")
+        counts[row, : len(numbers)] = numbers
+    return counts

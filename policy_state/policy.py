@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from policy_state.arrays import Floats, Rows, no_rows
 from policy_state.blas import one_thread
 from policy_state.errors import EarshotError
-from policy_state.feedback import Feedback
+from policy_state.feedback import Feedback, Pilot
 from policy_state.ranking import top_k
 
 
@@ -30,6 +30,9 @@ class Setup:
     window_seconds: int = 900
     weights: tuple[float, ...] = (0.1, 0.0, 0.0, 0.1, 0.1)  # of the reward, by MESSAGE_KINDS
     reward: str = "topic"
+    hears: str = "all"  # or "own": what an account receives is not delivered
+    daily_posts: int | None = None
+    stay: int = 1  # the least number of windows for which a choice is followed
 
 
 class PerAccount:
@@ -103,6 +106,20 @@ class Policy(ABC):
         with one_thread(self):
             scores = self.score(window, rng)
         return top_k(scores, k, rng), scores
+
+    def choose_beside(self, taken: Rows, slots: int, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
+        """Like `choose`, for the slots that are left when the rows in `taken` are followed in any case."""
+        rows, scores = self.choose(slots + len(taken), window, rng)
+        if len(taken):
+            rows = np.setdiff1d(rows, taken)
+            rows = rows[top_k(scores[rows], slots, rng)]
+        return rows, scores
+
+    def prime(self, pilot: Pilot) -> None:  # noqa: B027 (optional)
+        """Take in messages from before the study. Their accounts have been added already."""
+
+    def discount(self) -> None:  # noqa: B027 (optional)
+        """Trust less what was learned about the topic, because it has changed."""
 
     def learn(self, feedback: Feedback, rng: np.random.Generator) -> None:
         with one_thread(self):

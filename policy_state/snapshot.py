@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from policy_state.errors import EarshotError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:

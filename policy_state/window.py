@@ -24,6 +24,9 @@ class Observation:
     items: Hashes = field(default_factory=no_hashes)
     active: Sequence[str] = ()  # wrote anything, visible or not
     sample_rate: float = 0.0
+    matched: Ints = field(default_factory=no_counts)  # on topic and seen, but not delivered; may have no rows
+    scanned: bool = False  # every on-topic message of the window was seen
+    delivered: int = 0  # messages that count against the budget of the day in which the window ends
 
 
 @dataclass(frozen=True, kw_only=True)

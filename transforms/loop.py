@@ -9,15 +9,20 @@ from numpy.typing import NDArray
 
 from policy_state import snapshot
 from policy_state.arrays import Bools, Floats, Hashes, Ints, no_hashes, no_rows
-from policy_state.listener import Listener, Rules
+from policy_state.feedback import Pilot
+from policy_state.listener import DAY, Listener
+from policy_state.rules import Rules
 from policy_state.sampling import hash_texts
 from policy_state.window import Choice, Observation, Steering
 from transforms import rewards
 from transforms.classify.analyser import Analyser
 from transforms.classify.cleaning import items_of
 from transforms.messages import Messages
+from transforms.posts import MICROSECONDS
 
 Found = list[tuple[str, str]]  # each newly known account, and how it was found
+
+_FOUND_AS = {"active": "active", "interactions": "interaction", "topic": "topic"}
 
 
 class Loop:
@@ -35,6 +40,22 @@ class Loop:
     def rules(self) -> Rules:
         return self.listener.rules
 
+    def prime(self, messages: Messages, analyser: Analyser) -> Found:
+        """Learn from a pilot, before the first window is opened. Its messages earn nothing."""
+        pilot = Pilot(
+            times=messages.times // MICROSECONDS,
+            authors=messages.author,
+            targets=np.where(messages.target == messages.nobody, -1, messages.target),
+            kinds=messages.kind,
+            on_topic=messages.on_topic(np.arange(len(messages)), analyser),
+        )
+        return [(account, "pilot") for account in self.listener.prime(messages.accounts.tolist(), pilot)]
+
+    def amend(self, rules: Rules, topic: str) -> None:
+        """Take other rules, or another topic, from the next choice on. Call it between `learn` and `open`."""
+        self.listener.amend(rules, new_topic=topic != self.topic)
+        self.topic = topic
+
     def summarise(
         self,
         messages: Messages,
@@ -45,16 +66,26 @@ class Loop:
         followed: Sequence[str],
         active: Sequence[str] = (),
         sample_rate: float = 0.0,
+        matched: Ints | None = None,
+        complete: bool = True,
     ) -> Observation:
-        """Reduce the visible messages to what a policy may learn from. Changes nothing."""
+        """Reduce a window's messages to what a policy may learn from. Changes nothing.
+
+        `visible` were delivered. `matched` were only seen in a scan of everyone, and count if they are on topic.
+        A scan that was not `complete` says nothing of the accounts that it did not show.
+        """
+        scanning = self.rules.discover == "topic"
+        matched = matched[messages.on_topic(matched, analyser)] if scanning and matched is not None else no_rows()
         on_topic = messages.on_topic(visible, analyser)
-        sums = rewards.sum_per_account(messages, visible, on_topic)
+        sums = rewards.sum_per_account(messages, visible, on_topic, matched)
         watched = set(followed)
         is_followed = np.array([account in watched for account in sums.accounts], bool)
         finders, items = self._items(messages, visible[on_topic], sums.authors[on_topic])
         match self.rules.reward:
             case "topic":
-                earned = rewards.topic_rewards(sums.on_topic, self.rules.weights)
+                earned = rewards.topic_rewards(sums.on_topic, self.listener.policy.setup.weights)
+            case "count":
+                earned = rewards.count_rewards(sums.on_topic, self.listener.policy.setup.weights)
             case "activity":
                 earned = rewards.activity_rewards(sums.messages)
             case "novelty":
@@ -73,6 +104,9 @@ class Loop:
             items=items[is_followed[finders]],
             active=self.listener.accounts.unknown(active),
             sample_rate=sample_rate,
+            matched=sums.matched,
+            scanned=scanning and complete,
+            delivered=self._delivered(messages, visible, window),
         )
 
     def open(self, window: int, steering: Steering) -> Found:
@@ -83,11 +117,13 @@ class Loop:
 
     def advance(self, seen: Observation, steering: Steering) -> Found:
         """Learn from a window and open the next."""
-        how = "active" if self.rules.discover == "active" else "interaction"
-        found = [(account, how) for account in self.listener.observe(seen)]
+        return self.learn(seen) + self.open(seen.window + 1, steering)
+
+    def learn(self, seen: Observation) -> Found:
+        found = [(account, _FOUND_AS[self.rules.discover]) for account in self.listener.observe(seen)]
         if self.rules.reward == "novelty":
             self.captured_items.update(seen.items.tolist())
-        return found + self.open(seen.window + 1, steering)
+        return found
 
     def steer(self, steering: Steering) -> Found:
         found = [(account, "seed") for account in self.listener.steer(steering)]
@@ -120,6 +156,14 @@ class Loop:
         loop.recent_ids = arrays["recent_ids"]
         loop.sealed_at = header["sealed_at"]
         return loop
+
+    def _delivered(self, messages: Messages, visible: Ints, window: int) -> int:
+        """How many of the window's messages belong to the day in which it ends."""
+        length = self.rules.window_seconds
+        midnight = ((window + 1) * length - 1) // DAY * DAY
+        if midnight <= window * length:
+            return len(visible)
+        return int(np.count_nonzero(messages.times[visible] >= midnight * MICROSECONDS))
 
     def _items(self, messages: Messages, positions: Ints, authors: Ints) -> tuple[Ints, Hashes]:
         if not (self.rules.reward == "novelty" or self.listener.policy.uses_items):

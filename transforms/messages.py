@@ -47,20 +47,22 @@ class Messages:
         names: list[str] = self.accounts[wrote].tolist()
         return names
 
-    def concerning(self, positions: Ints, accounts: Iterable[str]) -> Bools:
-        """Which were written by, or target, one of the accounts."""
+    def concerning(self, positions: Ints, accounts: Iterable[str], hears: str = "all") -> Bools:
+        """Which were written by one of the accounts or, unless only their own are heard, target one."""
         listed = np.zeros(self.nobody + 1, bool)
         listed[list(map(self._code_of.get, accounts, repeat(self.nobody)))] = True
         listed[self.nobody] = False
-        concerned: Bools = listed[self.author[positions]] | listed[self.target[positions]]
-        return concerned
+        written: Bools = listed[self.author[positions]]
+        return written if hears == "own" else written | listed[self.target[positions]]
 
-    def sampled(self, positions: Ints, rate: float, seed: int, window: int) -> Bools:
+    def sampled(self, positions: Ints, rate: float, seed: int, window: int, hears: str = "all") -> Bools:
         """Which concern an account that the sample shows in this window."""
         if not rate:
             return np.zeros(len(positions), bool)
         author, target = self.author[positions], self.target[positions]
         by_author = is_sampled(self._hashes[author], rate, seed, window)
+        if hears == "own":
+            return by_author
         by_target = is_sampled(self._hashes[target], rate, seed, window)
         shown: Bools = by_author | (by_target & (target != self.nobody))
         return shown
@@ -74,6 +76,12 @@ class Messages:
 
     def column(self, name: str, positions: Ints) -> pa.Array:
         return self.table[name].take(positions).combine_chunks()
+
+    @cached_property
+    def times(self) -> Ints:
+        """In microseconds since 1970."""
+        times: Ints = self.table["time"].cast(pa.int64()).to_numpy()
+        return times
 
     @cached_property
     def _code_of(self) -> dict[str, int]:

@@ -1,18 +1,28 @@
 """Sum a window's messages per account, by the five kinds, and turn the sums into rewards."""
 
+import math
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
-from policy_state.arrays import Bools, Floats, Hashes, Ints
-from policy_state.feedback import MESSAGE_KINDS
+from policy_state.arrays import Bools, Floats, Hashes, Ints, no_rows
+from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED, no_counts
 from transforms.messages import Messages
 
-OWN = slice(0, 3)
-RECEIVED = slice(3, 5)
+__all__ = [
+    "OWN",
+    "RECEIVED",
+    "activity_rewards",
+    "count_rewards",
+    "novelty_rewards",
+    "sum_per_account",
+    "topic_rewards",
+]
+
 _OWN_TO_RECEIVED = 2  # a repost, column 1 for its author, is column 3 for its target
 _NOVELTY_WEIGHT = 0.1
+_NONE = no_rows()
 
 
 class Sums(NamedTuple):
@@ -20,27 +30,37 @@ class Sums(NamedTuple):
     messages: Ints  # accounts x MESSAGE_KINDS
     on_topic: Ints
     authors: Ints  # of each message, as a position in `accounts`
+    matched: Ints  # accounts x MESSAGE_KINDS, or no rows if there were no matches
 
 
-def sum_per_account(messages: Messages, positions: Ints, on_topic: Bools) -> Sums:
-    target, kind = messages.target[positions], messages.kind[positions]
+def sum_per_account(messages: Messages, positions: Ints, on_topic: Bools, matched: Ints = _NONE) -> Sums:
+    """Count the delivered messages at `positions`, and apart from them the `matched` ones, for everyone concerned."""
+    both = np.concatenate([positions, matched])
+    target, kind = messages.target[both], messages.kind[both]
     received = target != messages.nobody
-    codes, owners = np.unique(np.concatenate([messages.author[positions], target[received]]), return_inverse=True)
-    width = len(MESSAGE_KINDS)
-    cells = owners * width + np.concatenate([kind, kind[received] + _OWN_TO_RECEIVED])
-    relevant = np.concatenate([on_topic, on_topic[received]])
+    codes, owners = np.unique(np.concatenate([messages.author[both], target[received]]), return_inverse=True)
+    group = np.concatenate([on_topic, np.full(len(matched), 2)])  # 0 is off topic, 1 on topic, 2 matched
+    shape = (3, len(codes), len(MESSAGE_KINDS))
+    kinds = np.concatenate([kind, kind[received] + _OWN_TO_RECEIVED])
+    cells = (np.concatenate([group, group[received]]) * shape[1] + owners) * shape[2] + kinds
+    off_topic, relevant, matches = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)
     return Sums(
         accounts=messages.accounts[codes].tolist(),
-        messages=np.bincount(cells, minlength=len(codes) * width).reshape(-1, width),
-        on_topic=np.bincount(cells[relevant], minlength=len(codes) * width).reshape(-1, width),
+        messages=off_topic + relevant,
+        on_topic=relevant,
         authors=owners[: len(positions)],
+        matched=matches if len(matched) else no_counts(),
     )
 
 
-def topic_rewards(on_topic: Ints, weights: Sequence[float]) -> Floats:
+def count_rewards(on_topic: Ints, weights: Sequence[float]) -> Floats:
     # Not a matrix product: BLAS may round a row differently depending on its neighbours.
-    rewards: Floats = np.tanh((on_topic * np.asarray(weights)).sum(axis=1))
+    rewards: Floats = (on_topic * np.asarray(weights)).sum(axis=1)
     return rewards
+
+
+def topic_rewards(on_topic: Ints, weights: Sequence[float]) -> Floats:
+    return np.tanh(count_rewards(on_topic, weights))
 
 
 def activity_rewards(messages: Ints) -> Floats:

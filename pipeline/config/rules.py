@@ -4,15 +4,16 @@ import msgspec
 
 from pipeline.config.settings import Settings
 from policy_state.errors import EarshotError
-from policy_state.listener import Listener, Rules
+from policy_state.listener import Listener
 from policy_state.registry import policy_type, read_parameters
+from policy_state.rules import Rules
 from transforms.classify.analyser import load_analyser
 from transforms.loop import Loop
 
 
 def rules_for(settings: Settings) -> Rules:
     analyser, policy = load_analyser(settings), policy_type(settings.policy)
-    if not analyser.has_topic and settings.reward != "activity":
+    if not analyser.has_topic and (settings.reward != "activity" or settings.discover == "topic"):
         raise EarshotError("Say what is on topic: for instance --keywords a,b, or --model MODEL --topic NAME.")
     return Rules(
         k=settings.k,
@@ -30,6 +31,9 @@ def rules_for(settings: Settings) -> Rules:
         known_limit=settings.known_limit,
         sample_rate=settings.sample_rate,
         random_share=settings.random_share,
+        hears=settings.hears or "all",
+        daily_posts=settings.daily_posts,
+        stay_seconds=settings.stay_seconds,
     )
 
 

@@ -28,7 +28,7 @@ class Evidence(NamedTuple):
 
 def worth_per_kind(setup: Setup) -> Floats:
     """What each kind of message earns, relative to the best paid."""
-    weights = np.array(setup.weights if setup.reward == "topic" else (1.0, 1.0, 1.0, 0.0, 0.0))
+    weights = np.array(setup.weights if setup.reward in ("topic", "count") else (1.0, 1.0, 1.0, 0.0, 0.0))
     return weights / weights.max() if weights.any() else np.ones_like(weights)
 
 

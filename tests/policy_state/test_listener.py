@@ -64,7 +64,7 @@ def test_damaged_or_newer_state_is_named(monkeypatch):
     with pytest.raises(EarshotError, match="damaged"):
         Listener.from_bytes(taught(k=1).to_bytes()[:-100])
     with monkeypatch.context() as patch:
-        patch.setattr(snapshot, "FORMAT_VERSION", 2)
+        patch.setattr(snapshot, "FORMAT_VERSION", snapshot.FORMAT_VERSION + 1)
         newer = taught(k=1).to_bytes()
     with pytest.raises(EarshotError, match="Upgrade"):
         Listener.from_bytes(newer)
