@@ -19,7 +19,7 @@ from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.replay.featurising import read_messages
 from pipeline.replay.launch import featurised
-from pipeline.results.report.missed import LEVEL, RandomSlots
+from pipeline.results.recall import LEVEL, RandomSlots
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages

@@ -15,8 +15,8 @@ from policy_state.errors import EarshotError
 
 if TYPE_CHECKING:
     from pipeline.results.lookup import Opened
-    from pipeline.results.report.account import Story
-    from pipeline.results.report.status import Status
+    from pipeline.results.status import Status
+    from pipeline.results.why import Story
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the study file that names one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -37,7 +37,7 @@ def status(
 ) -> None:
     """Say whether a capture is alive and what it yields. Exits with 1 if it is stale or broken."""
     from pipeline.results.lookup import open_run
-    from pipeline.results.report.status import status_of
+    from pipeline.results.status import status_of
 
     opened = open_run(run)
     found = status_of(opened.run, opened.summary, grace)
@@ -74,7 +74,7 @@ def why(
 ) -> None:
     """Tell how an account was found, when it was watched, what it earned, and why it is in or out."""
     from pipeline.results.lookup import open_run
-    from pipeline.results.report.account import story_of
+    from pipeline.results.why import story_of
 
     opened = open_run(run)
     story = story_of(opened.run, opened.summary, account_named(opened, account))

@@ -31,6 +31,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def percent(share: float) -> str:
+    """A share that is neither none nor all is never rounded to 0% or 100%."""
+    if 0 < share < 0.001:
+        return "under 0.1%"
+    return "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace(".0%", "%")
+
+
 def printable(text: str, *, keep_lines: bool = False) -> str:
     """Spell out the characters that a terminal would obey."""
     return _UNPRINTABLE.sub(lambda match: match[0] if keep_lines and match[0] == "\n" else ascii(match[0])[1:-1], text)

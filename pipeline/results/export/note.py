@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pipeline.config.wording import counted, duration, moment, printable, window_start
+from pipeline.config.wording import counted, moment, printable, window_start
 from pipeline.results.export.pseudonyms import Pseudonyms
-from pipeline.results.report.facts import facts_of
-from pipeline.results.report.gaps import interruptions, seconds_lost
+from pipeline.results.gaps import gaps_of
+from pipeline.results.methods import facts_of
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
@@ -57,14 +57,14 @@ def note_for(run: RunDirectory, summary: Summary, written: Sequence[Written], ps
 
 
 def _history(run: RunDirectory, summary: Summary) -> Iterator[tuple[str, str]]:
-    counts, gaps, orders = summary.counts, interruptions(run, summary), read_orders(run.path).values()
+    counts, gaps, orders = summary.counts, gaps_of(run, summary), read_orders(run.path).values()
     if counts.windows and summary.first_window is not None:
         edges = (summary.first_window, summary.first_window + counts.windows)
         start, end = (moment(window_start(window, summary.window_seconds)) for window in edges)
         yield "Period", f"{start} to {end}, {counted(counts.windows, 'window')}"
     yield "Exported", moment(datetime.now(UTC)) + ("" if summary.finished else ", before the run had ended")
     yield "Captured", f"{counted(counts.posts, 'post')}, {counts.on_topic:,} on topic, before any were deleted"
-    yield "Gaps", f"{len(gaps):,}, in which {duration(seconds_lost(gaps))} was lost"
+    yield "Gaps", str(gaps)
     yield "Left out", f"{counted(counts.rejected, 'unusable record')}, {counted(counts.duplicates, 'duplicate')}"
     yield "Deletions", f"{counts.deletions:,} reported by the platform, all applied; it may not have reported all"
     forgetting = sum(order.action == "forget" for order in orders)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.results.gaps import Interruption
 from pipeline.results.report.following import Band
-from pipeline.results.report.gaps import Interruption
 from pipeline.results.report.timeline import TimeAxis
 from policy_state.arrays import Floats
 

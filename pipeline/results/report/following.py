@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.results.report.missed import Missed, RandomSlots
+from pipeline.results.recall import Missed, RandomSlots
 from pipeline.results.report.timeline import TimeAxis
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import add_groups, batches

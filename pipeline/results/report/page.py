@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,13 +15,13 @@ from filelock import FileLock
 
 from pipeline.config import wording
 from pipeline.config.wording import printable
+from pipeline.results.gaps import gaps_of
+from pipeline.results.methods import facts_of
 from pipeline.results.pages import render
 from pipeline.results.report import charts
-from pipeline.results.report.facts import facts_of
 from pipeline.results.report.following import following_of
-from pipeline.results.report.gaps import interruptions, seconds_lost
-from pipeline.results.report.status import status_of
 from pipeline.results.report.timeline import TimeAxis
+from pipeline.results.status import status_of
 from pipeline.store import files
 from pipeline.store.deletions import deleted_by, pending_deletions
 from pipeline.store.orders import read_orders
@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 _TOP_ACCOUNTS, _SAMPLES, _SAMPLE_LENGTH = 10, 2, 400
 _GAPS_LISTED, _ORDERS_LISTED = 15, 30
-_REFRESH_SECONDS, _LONGEST_REFRESH = 60, 10
+_REFRESH_SECONDS, _LONGEST_WAIT = 60, 300
 
 
 def write_report(run: RunDirectory) -> str:
@@ -45,26 +45,29 @@ def write_report(run: RunDirectory) -> str:
 
 
 class Refresher:
-    """Rewrites a live run's report in about a hundredth of the time, until that would hold up the archiver."""
+    """Keeps a live run's report current, and so free of deleted posts: every minute if it is quick, else every five."""
 
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
         self._due = time.monotonic() + _REFRESH_SECONDS
 
-    def refresh(self) -> None:
-        if (began := time.monotonic()) < self._due:
+    def refresh(self, *, now: bool = False) -> None:
+        if (began := time.monotonic()) < self._due and not now:
             return
         try:
             write_report(self._run)
         except Exception:  # a capture matters more than its report
             _log.exception("Could not refresh the report.")
+            with suppress(OSError):
+                files.delete(self._run.file("report.html"))  # the old page may quote a post since deleted
         took = time.monotonic() - began
-        self._due = math.inf if took > _LONGEST_REFRESH else began + max(_REFRESH_SECONDS, 100 * took)
+        self._due = began + took + min(max(_REFRESH_SECONDS, 100 * took), _LONGEST_WAIT)
 
 
 def report_page(run: RunDirectory) -> str:
     summary = run.summary()
-    gaps = interruptions(run, summary)
+    found = gaps_of(run, summary)
+    gaps = found.faults
     longest = sorted(range(len(gaps)), key=lambda index: -gaps[index].seconds)[:_GAPS_LISTED]
     values: dict[str, Any] = {
         "summary": summary,
@@ -73,7 +76,7 @@ def report_page(run: RunDirectory) -> str:
         "facts": facts_of(summary),
         "gaps": gaps,
         "longest_gaps": [gaps[index] for index in sorted(longest)],
-        "seconds_lost": seconds_lost(gaps),
+        "seconds_lost": found.seconds_lost,
         "orders": list(read_orders(run.path).values()),
         "orders_listed": _ORDERS_LISTED,
         "timeline": None,

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from scipy.special import rel_entr
 
+from pipeline.results.recall import RandomSlots
 from pipeline.results.report import page
-from pipeline.results.report.account import reward_interval
 from pipeline.results.report.following import following_of
-from pipeline.results.report.missed import RandomSlots
-from pipeline.results.report.status import status_of
 from pipeline.results.report.timeline import TimeAxis
+from pipeline.results.status import status_of
+from pipeline.results.why import reward_interval
 from pipeline.store import scanning
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import FIRST, HOSTILE, LENGTH, Live, at, command, post, watch
@@ -62,7 +62,7 @@ def test_status_tells_quiet_from_broken_from_stale(tmp_path):
         in command("status", live.path)
     )
 
-    live.window([], [watch("a")], gaps=[gap(3, 600)]).window([], [watch("a", None)], gaps=[gap(4)])
+    live.window([], [watch("a", seconds=600)], gaps=[gap(3, 600)]).window([], [watch("a", None)], gaps=[gap(4)])
     said = command("status", live.path, expect=1)
     assert "broken. Posts have been going unheard since 2027-01-15 08:55 UTC: the platform refused" in said
     assert "1, with 20 min lost" in said

@@ -1,10 +1,20 @@
 """What a run was, in the words that the report and an export's note both use."""
 
+import json
+from typing import Any
+
 from pipeline.config.wording import duration, moment
+from pipeline.results.rows import rows_of
+from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
 
 _TOPIC_SETTINGS = ("keywords", "keywords_file", "model", "topic", "scorer", "describe", "examples", "threshold")
 _PATHS = ("keywords_file", "model", "scorer", "examples")
+
+
+def settings_now(run: RunDirectory, summary: Summary) -> dict[str, Any]:
+    changes = rows_of(run, summary, "amendments").to_pylist()
+    return summary.settings | {change["setting"]: json.loads(change["after"]) for change in changes}
 
 
 def facts_of(summary: Summary) -> dict[str, str]:

@@ -1,18 +1,25 @@
-"""Whether a capture is alive. Windows are sealed even when nobody posts, which is what tells quiet from broken."""
+"""Say in a few lines whether a capture is alive and what it has caught.
 
-from datetime import UTC, datetime
-from typing import Literal
+Windows are sealed even when nobody posts, which is what tells quiet from broken.
+"""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
 
 import msgspec
+import pyarrow as pa
+from msgspec.structs import replace
 
-from pipeline.config.wording import counted, duration, moment, window_start
-from pipeline.results.report.gaps import Interruption, interruptions, seconds_lost
+from pipeline.config.wording import counted, duration, moment, percent, printable
+from pipeline.results.gaps import Gaps, Interruption, gaps_of
+from pipeline.results.methods import settings_now
+from pipeline.results.recall import truth_of
+from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import committed_parts
 from pipeline.store.summary import Counts, Summary
 
-State = Literal["starting", "capturing", "quiet", "broken", "stale", "stopped", "finished", "unfinished"]
+State = Literal["starting", "capturing", "quiet", "paused", "broken", "stale", "stopped", "finished", "unfinished"]
 
 _RECENT_WINDOWS = 12
 _GRACE_SECONDS = (30, 300)  # within these bounds, one window
@@ -41,14 +48,17 @@ class Status(msgspec.Struct, kw_only=True):
     lag_seconds: float | None  # how long the next window is overdue, or else how long the last took to be stored
     gaps: int
     seconds_lost: float
+    seconds_paused: float  # after a day's budget was spent
     last_gap: Interruption | None
     counts: Counts
     total_reward: float
+    recall: float | None  # where the run sees every on-topic message
     recent: Yield
 
 
 def status_of(run: RunDirectory, summary: Summary, grace: float | None = None, now: datetime | None = None) -> Status:
-    progress, recent, gaps = summary.progress, _recent_windows(run, summary), interruptions(run, summary)
+    progress, gaps, truth = summary.progress, gaps_of(run, summary), truth_of(run, summary)
+    recent = rows_of(run, summary, "windows", windows=stored_windows(summary)[-_RECENT_WINDOWS:]).to_pylist()
     lag = None
     state: State
     if progress is None:
@@ -69,32 +79,59 @@ def status_of(run: RunDirectory, summary: Summary, grace: float | None = None, n
         healthy=state not in ("broken", "stale"),
         explanation=explanation,
         requested=progress.requested if progress else None,
-        applied=int(recent[-1]["followed"]) if recent else 0,
-        last_window=window_start(int(recent[-1]["window"]), summary.window_seconds) if recent else None,
+        applied=recent[-1]["followed"] if recent else 0,
+        last_window=recent[-1]["window_start"] if recent else None,
         last_event=progress.last_event if progress else None,
         archived_at=progress.archived_at if progress else None,
         lag_seconds=lag,
-        gaps=len(gaps),
-        seconds_lost=seconds_lost(gaps),
-        last_gap=gaps[-1] if gaps else None,
-        counts=summary.counts,
+        gaps=len(gaps.faults),
+        seconds_lost=gaps.seconds_lost,
+        seconds_paused=gaps.seconds_paused,
+        last_gap=gaps.faults[-1] if gaps.faults else None,
+        counts=replace(summary.counts, gaps=len(gaps.faults)),  # the summary counts the table's rows
+        recall=truth.total.recall if truth else None,
         total_reward=summary.total_reward,
         recent=Yield(
             windows=len(recent),
-            posts=int(sum(window["posts"] for window in recent)),
-            on_topic=int(sum(window["on_topic"] for window in recent)),
+            posts=sum(window["posts"] for window in recent),
+            on_topic=sum(window["on_topic"] for window in recent),
             reward=sum(window["reward"] for window in recent),
         ),
     )
 
 
-def _recent_windows(run: RunDirectory, summary: Summary) -> list[dict[str, float]]:
-    rows: list[dict[str, float]] = []
-    for part in reversed(committed_parts(run, summary, "windows")[-_RECENT_WINDOWS:]):
-        table = run.read_part("windows", part)
-        last = table.slice(max(0, len(table) - _RECENT_WINDOWS)).to_pylist()
-        rows[:0] = [row | {"window": row.pop("window_start").timestamp() // summary.window_seconds} for row in last]
-    return rows[-_RECENT_WINDOWS:]
+def progress_line(summary: Summary) -> str:
+    """For the log of a running study."""
+    counts = summary.counts
+    return (
+        f"{counted(counts.windows, 'window')} archived: {counted(counts.posts, 'post')}, {counts.on_topic:,} on topic."
+    )
+
+
+def closing_lines(run: RunDirectory) -> str:
+    """What `replay` and `up` print when they end."""
+    summary = run.summary()
+    counts, truth = summary.counts, truth_of(run, summary)
+    windows = counted(counts.windows, "window")
+    done = f"Played {counted(counts.read, 'post')} in {windows}" if summary.mode == "replay" else f"Ran for {windows}"
+    lines = [
+        f"{done}; {counted(counts.duplicates, 'duplicate')} dropped, {counted(counts.rejected, 'record')} rejected, "
+        f"{gaps_of(run, summary)}.",
+        f"Following up to {settings_now(run, summary)['k']:,} of {counted(counts.accounts, 'known account')}, "
+        f"{summary.settings['policy']} captured {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic.",
+    ]
+    if truth:
+        total = truth.total
+        lines.append(
+            f"Recall: following caught {total.caught:,} of the {counted(total.on_topic, 'on-topic post')} "
+            f"in the stream, or {percent(total.recall)}."
+        )
+    return "\n".join([*lines, f"The run is in {printable(run.path)}"])
+
+
+def last_follow_set(run: RunDirectory, summary: Summary) -> pa.Table:
+    """The `exposure` rows of the last stored window."""
+    return rows_of(run, summary, "exposure", windows=stored_windows(summary)[-1:])
 
 
 def _judge_clock(run: RunDirectory, summary: Summary, grace: float, now: datetime) -> tuple[State, str] | None:
@@ -119,16 +156,20 @@ def _judge_clock(run: RunDirectory, summary: Summary, grace: float, now: datetim
     return None
 
 
-def _judge_windows(summary: Summary, recent: list[dict[str, float]], gaps: list[Interruption]) -> tuple[State, str]:
+def _judge_windows(summary: Summary, recent: list[dict[str, Any]], gaps: Gaps) -> tuple[State, str]:
     assert summary.progress is not None
     last = recent[-1]
-    start, end = (window_start(int(last["window"]) + step, summary.window_seconds) for step in (0, 1))
-    losses = [gap for gap in gaps if gap.lost and gap.end and gap.end > start]
+    start, end = last["window_start"], last["window_start"] + timedelta(seconds=summary.window_seconds)
+    if gaps.pauses and (pause := gaps.pauses[-1]).end and pause.end >= end:
+        return "paused", f"The daily budget was spent at {moment(pause.start)}. Delivery resumes at midnight UTC."
+    losses = [gap for gap in gaps.faults if gap.lost and gap.end and gap.end > start]
     if unended := [gap for gap in losses if gap.end and gap.end >= end]:
         return "broken", f"Posts have been going unheard since {moment(unended[-1].start)}: {unended[-1].cause}."
     if not last["followed"]:
         if len(recent) == 1:
             return "starting", "The first window was too short to learn from."
+        if gaps.pauses and (resumed := gaps.pauses[-1].end) and resumed > start:
+            return "starting", "Listening again, with a new day's budget."
         if losses and summary.progress.requested:
             return "starting", f"Listening again after a gap: {losses[-1].cause}."
         if summary.progress.requested:

@@ -1,0 +1,151 @@
+"""How much of the topic a run caught: counted where the run saw the whole stream, and estimated where it did not.
+
+The estimate comes from the random slots. A message heard in a slot drawn with chance p stands for 1/p - 1 unheard ones
+(Horvitz and Thompson, 1952). That is unbiased however the policy chooses, because each draw is uniform given the past.
+But hits are rare and come in bursts, so the estimate is skewed and a normal interval is too short on its upper side.
+The interval is the gamma interval of Fay and Feuer (1997), whose upper end allows for one more burst than was heard.
+"""
+
+import math
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+
+from pipeline.store.run import RunDirectory
+from pipeline.store.scanning import add_groups, batches
+from pipeline.store.summary import Summary
+from policy_state.arrays import Floats, Ints
+
+LEVEL = 0.95
+FEWEST_HITS = 5  # with fewer, a point figure would be mostly noise, and only the interval is given
+_FEWEST_DAYS = 5  # for a correlation
+_TRUTH_KEYS = ["day", "kind", "language", "keyword"]
+_TRUTH_SUMS = {"on_topic": "sum", "caught": "sum"}
+
+
+class Share(NamedTuple):
+    """The on-topic messages of one day, kind, language or keyword."""
+
+    label: Any
+    caught: int
+    on_topic: int
+
+    @property
+    def recall(self) -> float:
+        return self.caught / self.on_topic if self.on_topic else 0.0
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What following caught, against all that was on topic."""
+
+    rows: pa.Table  # of the `truth` table, added up
+
+    @property
+    def total(self) -> Share:
+        kinds = self.by("kind")
+        return Share("all", sum(kind.caught for kind in kinds), sum(kind.on_topic for kind in kinds))
+
+    def by(self, column: str) -> list[Share]:
+        """Largest first. By `keyword`, a message counts for each one that it matched."""
+        has_keyword = pc.field("keyword").is_valid()
+        rows = self.rows.filter(has_keyword if column == "keyword" else ~has_keyword)
+        sums = add_groups(None, rows, [column], _TRUTH_SUMS).sort_by(
+            [("on_topic", "descending"), (column, "ascending")]
+        )
+        return [Share(row[column], row["caught"], row["on_topic"]) for row in sums.to_pylist()]
+
+    def days(self) -> list[Share]:
+        """In order, and with the days between on which nothing was on topic."""
+        found = {share.label: share for share in self.by("day")}
+        first, last = min(found), max(found)
+        every = (first + timedelta(days=count) for count in range((last - first).days + 1))
+        return [found.get(day, Share(day, 0, 0)) for day in every]
+
+    def daily_correlation(self) -> float | None:
+        """Pearson's, between the daily counts caught and the true ones."""
+        counts = np.array([(day.caught, day.on_topic) for day in self.days()]).T
+        varies = counts.shape[1] >= _FEWEST_DAYS and counts.std(axis=1).all()
+        return float(np.corrcoef(counts)[0, 1]) if varies else None
+
+
+def truth_of(run: RunDirectory, summary: Summary) -> Truth | None:
+    """None if the run did not see the whole stream, or nothing in it was on topic."""
+    sums = None
+    for rows in batches(run, summary, "truth"):
+        sums = add_groups(sums, rows, _TRUTH_KEYS, _TRUTH_SUMS)
+    return Truth(sums) if sums is not None and pc.sum(sums["on_topic"]).as_py() else None
+
+
+class Missed(NamedTuple):
+    """On-topic messages that known accounts wrote while they were not followed."""
+
+    estimate: float
+    low: float
+    high: float
+    heard: int  # on-topic messages written by accounts while they were followed
+    draws: int  # random slots, over all windows
+    hits: int  # those in which the account wrote on topic
+
+    @property
+    def is_firm(self) -> bool:
+        """Whether `estimate` may be shown."""
+        return self.hits >= FEWEST_HITS
+
+    def recall(self, missed: float) -> float:
+        """The share heard, of all that known accounts wrote on topic, if they wrote so many more."""
+        return self.heard / (missed + self.heard) if self.heard else 0.0
+
+
+@dataclass
+class RandomSlots:
+    """Running sums over exposure rows, from which what was missed is estimated."""
+
+    draws: int = 0
+    hits: int = 0
+    heard: int = 0
+    heard_squares: int = 0
+    total: float = 0.0
+    variance: float = 0.0
+    heaviest_weight: float = 0.0
+    heaviest_hit: float = 0.0
+
+    def add(self, on_topic: Ints, chances: Floats) -> None:
+        """Take rows watched long enough. The chance is NaN where the slot was not a random one."""
+        self.heard += int(on_topic.sum())
+        self.heard_squares += int(np.square(on_topic).sum())
+        is_random = ~np.isnan(chances)
+        counts, chance = on_topic[is_random], chances[is_random]
+        weights = 1 / chance - 1
+        self.draws += len(counts)
+        self.hits += int(np.count_nonzero(counts))
+        self.total += float((counts * weights).sum())
+        self.variance += float((np.square(counts) * weights / chance).sum())
+        self.heaviest_weight = max(self.heaviest_weight, weights.max(initial=0))
+        self.heaviest_hit = max(self.heaviest_hit, (counts * weights).max(initial=0))
+
+    def missed(self) -> Missed | None:
+        if not self.draws:
+            return None
+        # The burst that a typical message came in. The policy's slots hear many more bursts than the random ones.
+        burst = self.heard_squares / self.heard if self.heard else 1.0
+        low, high = gamma_interval(self.total, self.variance, max(self.heaviest_weight * burst, self.heaviest_hit))
+        return Missed(self.total, math.floor(low), math.ceil(high), self.heard, self.draws, self.hits)
+
+
+def gamma_interval(total: ArrayLike, variance: ArrayLike, unheard: ArrayLike) -> tuple[Floats, Floats]:
+    """Fay and Feuer's interval for a sum of bursts, with room at the top for one more of the size `unheard`."""
+    low = _gamma_quantile(np.asarray(total), np.asarray(variance), (1 - LEVEL) / 2)
+    return low, _gamma_quantile(np.add(total, unheard), np.add(variance, np.square(unheard)), (1 + LEVEL) / 2)
+
+
+def _gamma_quantile(mean: Floats, variance: Floats, level: float) -> Floats:
+    from scipy.special import gammaincinv  # slow to import, and `status` has no need of it
+
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.where(mean > 0, gammaincinv(mean**2 / variance, level) * variance / mean, 0.0)

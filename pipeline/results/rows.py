@@ -1,0 +1,46 @@
+"""Pick rows out of a run's tables, by window or by value."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.config.wording import window_start
+from pipeline.store.run import RunDirectory
+from pipeline.store.scanning import batches
+from pipeline.store.summary import Summary
+from pipeline.store.tables import TABLES
+from policy_state.arrays import Ints
+from transforms.posts import MICROSECONDS
+
+
+def rows_of(
+    run: RunDirectory,
+    summary: Summary,
+    table: str,
+    columns: Sequence[str] | None = None,
+    *,
+    windows: range | None = None,
+    where: pc.Expression | None = None,
+) -> pa.Table:
+    """The chosen rows as one table. `columns` must include those that `windows` and `where` look at."""
+    wanted = pc.scalar(True) if where is None else where
+    if windows is not None:
+        start, stop = (window_start(edge, summary.window_seconds) for edge in (windows.start, windows.stop))
+        wanted &= (pc.field("window_start") >= start) & (pc.field("window_start") < stop)
+    empty = TABLES[table].empty_table().select(columns or TABLES[table].names)
+    return pa.concat_tables([empty, *(rows.filter(wanted) for rows in batches(run, summary, table, columns))])
+
+
+def stored_windows(summary: Summary) -> range:
+    """The numbers of the windows that the run holds so far."""
+    if summary.first_window is None or summary.last_window is None or not summary.counts.windows:
+        return range(0)
+    # A replay knows its last window from the start.
+    unfinished = summary.mode == "replay" and not summary.finished
+    return range(summary.first_window, summary.last_window + 1)[: summary.counts.windows if unfinished else None]
+
+
+def window_numbers(rows: pa.Table, window_seconds: int) -> Ints:
+    numbers: Ints = rows["window_start"].cast(pa.int64()).to_numpy() // (window_seconds * MICROSECONDS)
+    return numbers
