@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 KINDS = ("post", "repost", "reply")
 TIMESTAMP = pa.timestamp("us", tz="UTC")
+TEXTS = pa.list_(pa.string())
 MICROSECONDS = 1_000_000
 
 POSTS = pa.schema(
@@ -20,12 +22,30 @@ POSTS = pa.schema(
         ("kind", pa.string()),
         ("target", pa.string()),
         ("original", pa.string()),
+        ("language", pa.string()),
+        ("links", TEXTS),
+        ("hashtags", TEXTS),
+        ("parent", pa.string()),
+        ("root", pa.string()),
+        ("quoted", pa.string()),
+        ("attached", pa.string()),
+    ]
+)
+PROFILES = pa.schema(
+    [
+        ("account", pa.string()),
+        ("handle", pa.string()),
+        ("name", pa.string()),
+        ("description", pa.string()),
+        ("followers", pa.int64()),
+        ("labels", TEXTS),
+        ("fetched", TIMESTAMP),
     ]
 )
 
 
 class Post(NamedTuple):
-    """One row of `POSTS`."""
+    """One row of `POSTS`. What a record does not give is None. A repost carries its original's content."""
 
     id: str
     author: str
@@ -34,6 +54,25 @@ class Post(NamedTuple):
     kind: str = "post"
     target: str | None = None  # the account reposted or replied to
     original: str | None = None  # the id of the post reposted, where the format gives it
+    language: str | None = None
+    links: list[str] | None = None  # in full, not as the platform shortened them
+    hashtags: list[str] | None = None  # without the #
+    parent: str | None = None  # the id of the post replied to
+    root: str | None = None  # the id of the first post of a reply's thread
+    quoted: str | None = None  # the id of the post quoted
+    attached: str | None = None  # link cards, alt text, tags and the quoted post's text, one to a line
+
+
+class Profile(NamedTuple):
+    """Who an account was at one moment: one row of `PROFILES`."""
+
+    account: str
+    handle: str | None = None
+    name: str | None = None
+    description: str | None = None
+    followers: int | None = None
+    labels: list[str] | None = None
+    fetched: int | None = None  # microseconds since the epoch; for a profile inside a post, the post's time
 
 
 class Rejected(NamedTuple):
@@ -59,7 +98,42 @@ class Loss(NamedTuple):
 
 
 def post_table(posts: Sequence[Post]) -> pa.Table:
-    return pa.table([list(map(itemgetter(index), posts)) for index in range(len(POSTS))], schema=POSTS)
+    return _table(posts, POSTS)
+
+
+def profile_table(profiles: Sequence[Profile]) -> pa.Table:
+    return _table(profiles, PROFILES)
+
+
+def _table(rows: Sequence[Sequence[object]], schema: pa.Schema) -> pa.Table:
+    return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
+
+
+def as_posts(table: pa.Table) -> pa.Table:
+    """Give a table every column of `POSTS`, empty where it had none. Its other columns follow them."""
+    given = table.column_names
+    posts = pa.table([table[f.name] if f.name in given else pa.nulls(len(table), f.type) for f in POSTS], schema=POSTS)
+    for name in given:
+        if name not in POSTS.names:
+            posts = posts.append_column(table.field(name), table[name])
+    return posts
+
+
+def topic_text(posts: pa.Table) -> pa.Array:
+    """What a topic is shown of each post: its text and, on further lines, what is attached to it and its links."""
+    text = posts["text"]
+    for name in ("attached", "links"):
+        if name in posts.column_names and posts[name].null_count < len(posts):
+            more = pc.binary_join(posts[name], "\n") if name == "links" else posts[name]
+            text = pc.coalesce(pc.binary_join_element_wise(text, more, "\n"), text)
+    return text.combine_chunks()
+
+
+def latest_profiles(profiles: pa.Table) -> pa.Table:
+    """Keep each account's most recent row; of rows that are equally recent, the last."""
+    ordered = profiles.take(pc.sort_indices(profiles["fetched"].cast(pa.int64()).fill_null(0))[::-1])
+    accounts = ordered["account"].combine_chunks()
+    return ordered.filter(pc.index_in(accounts, value_set=accounts).to_numpy() == np.arange(len(accounts)))
 
 
 @dataclass
@@ -71,6 +145,7 @@ class Block:
     deletions: list[Deletion] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     skipped: int = 0  # well-formed records that are not posts: likes, keep-alives, handle changes
+    profiles: pa.Table = field(default_factory=PROFILES.empty_table)  # the latest of each account met
 
     @classmethod
     def join(cls, blocks: Iterable["Block"]) -> Self:
@@ -81,4 +156,5 @@ class Block:
             [record for part in parts for record in part.deletions],
             [record for part in parts for record in part.losses],
             sum(part.skipped for part in parts),
+            latest_profiles(pa.concat_tables([PROFILES.empty_table(), *(part.profiles for part in parts)])),
         )

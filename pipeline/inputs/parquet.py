@@ -17,7 +17,7 @@ from transforms.parse.identifiers import MISSING
 from transforms.parse.layout import Layout
 from transforms.parse.problems import Unusable
 from transforms.parse.times import EARLIEST, END
-from transforms.posts import KINDS, POSTS, TIMESTAMP
+from transforms.posts import KINDS, POSTS, TIMESTAMP, as_posts
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _YEAR_1, _YEAR_9999 = -62_135_000_000 * 10**6, 253_400_000_000 * 10**6
@@ -118,7 +118,7 @@ def plain_posts(table: pa.Table, layout: Layout) -> tuple[pa.Table, pa.Array] | 
         return None
     if time.type.tz is None and layout.zone != UTC:
         return None
-    found = {role: _strings(table, layout.columns.get(role)) for role in POSTS.names if role != "time"}
+    found = {role: _strings(table, layout.columns.get(role)) for role in POSTS.names[:7] if role != "time"}
     if any(column is None for column in found.values()):
         return None
     ticks, per_second = time.cast(pa.int64()), _PER_SECOND[time.type.unit]
@@ -134,7 +134,7 @@ def plain_posts(table: pa.Table, layout: Layout) -> tuple[pa.Table, pa.Array] | 
     found["text"] = pc.fill_null(found["text"], "")
     found["target"] = pc.if_else(pc.equal(found["kind"], "post"), nothing, found["target"])
     found["original"] = pc.if_else(pc.equal(found["kind"], "repost"), found["original"], nothing)
-    return pa.table(found, schema=POSTS), plain
+    return as_posts(pa.table(found)), plain
 
 
 def _strings(table: pa.Table, name: str | None) -> Any:

@@ -54,7 +54,7 @@ def survey(source: InputFile, options: ReadOptions) -> Survey:
     names, sample = _sample(source, options)
     columns, canonical = assign(source.file.name, names, sample, options.columns)
     if canonical and not source.columns:  # JSON may leave out what is null
-        columns = {role: role for role in POSTS.names if role not in options.columns} | columns
+        columns = {role: role for role in POSTS.names[:7] if role not in options.columns} | columns
     escaped = source.container == "delimited" and any(
         name.startswith(("__twarc", "referenced_tweets.")) for name in names
     )

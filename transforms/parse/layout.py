@@ -95,7 +95,7 @@ class Layout:
         return None if text and role in self.rounded and zero_filled(text) else text
 
 
-CANONICAL = Layout({name: name for name in POSTS.names}, canonical=True)
+CANONICAL = Layout({name: name for name in POSTS.names[:7]}, canonical=True)
 
 
 def _content_id(*parts: str | int | None) -> str:

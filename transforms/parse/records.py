@@ -10,7 +10,7 @@ from transforms.parse.json_text import decoded, page_key
 from transforms.parse.platforms import canonical, jetstream, mastodon, twitter, x
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
-from transforms.posts import Deletion, Loss, Post
+from transforms.posts import Deletion, Loss, Post, Profile
 
 __all__ = ["Unusable", "parse_record", "platforms_in", "read_items"]
 
@@ -29,7 +29,7 @@ _X_RESPONSE_KEYS = frozenset(["includes", "matching_rules", "__twarc"])
 _ERROR_KEYS = frozenset(["errors", "error", "connection_issue"])
 
 
-def parse_record(raw: bytes) -> list[Post | Deletion | Loss]:
+def parse_record(raw: bytes) -> list[Post | Deletion | Loss | Profile]:
     """What a record holds: nothing if it is well formed but no post. Raises `Unusable` with the reason."""
     if len(raw) > MAX_RECORD_BYTES:
         raise Unusable(TOO_LONG)
@@ -39,6 +39,11 @@ def parse_record(raw: bytes) -> list[Post | Deletion | Loss]:
             raise item
         usable.append(item)
     return usable
+
+
+def profiles_in(raw: bytes) -> list[Profile]:
+    """The profiles that a record holds. Those of a platform's payload are dated by their post."""
+    return [item for item in read_items(raw) if isinstance(item, Profile)]
 
 
 def read_items(raw: bytes, platform: str = "", depth: int = 0) -> list[Item]:

@@ -63,7 +63,7 @@ ANY_POST = st.builds(
         NAMES,
         st.text(st.sampled_from(',;|\t"\\\n\r {}[]@é😀a\0'), max_size=12),
         st.integers(EARLIEST, END - 1),
-        original=st.none(),
+        **dict.fromkeys(Post._fields[6:], st.none()),
     ),
     st.sampled_from(KINDS),
     st.none() | NAMES,

@@ -7,12 +7,13 @@ import msgspec
 from transforms.parse.identifiers import identifier
 from transforms.parse.json_text import shallow
 from transforms.parse.layout import CANONICAL
-from transforms.parse.platforms.common import Id, Item
+from transforms.parse.platforms.common import Id, Item, required_id
 from transforms.parse.problems import Unusable
 from transforms.parse.times import parse_time
-from transforms.posts import Deletion, Loss, Post
+from transforms.posts import Deletion, Loss, Post, Profile
 
-NOTICES = frozenset(["deleted", "lost"])
+_NOTICE_KEYS = {Deletion: "deleted", Loss: "lost", Profile: "profile"}
+NOTICES = frozenset(_NOTICE_KEYS.values())
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -27,7 +28,18 @@ class _Lost(msgspec.Struct):
     time: Id = None
 
 
+class _Profile(msgspec.Struct):
+    account: Id
+    handle: str | None = None
+    name: str | None = None
+    description: str | None = None
+    followers: int | None = None
+    labels: list[str] | None = None
+    fetched: Id = None
+
+
 class _Notice(msgspec.Struct):
+    profile: _Profile | None = None
     deleted: _Deleted | None = None
     lost: _Lost | None = None
 
@@ -38,6 +50,9 @@ def read_post(raw: bytes) -> list[Item]:
 
 def read_notice(raw: bytes) -> list[Item]:
     notice = msgspec.json.decode(raw, type=_Notice)
+    if found := notice.profile:
+        account, fetched = required_id(found.account, "account"), parse_time(found.fetched) if found.fetched else None
+        return [Profile(**msgspec.structs.asdict(found) | {"account": account, "fetched": fetched})]
     if lost := notice.lost:
         return [Loss(None if lost.time is None else parse_time(lost.time), lost.cause)]
     deleted = notice.deleted or _Deleted()
@@ -47,10 +62,11 @@ def read_notice(raw: bytes) -> list[Item]:
     return [deletion]
 
 
-def as_record(item: Post | Deletion | Loss) -> bytes:
-    fields = item._asdict()
-    if fields.get("time") is not None:
-        fields["time"] = _EPOCH + timedelta(microseconds=fields["time"])
+def as_record(item: Post | Deletion | Loss | Profile) -> bytes:
+    """Write an item as the record that parses back to it."""
+    fields = {name: value for name, value in item._asdict().items() if value is not None}
+    for name in fields.keys() & {"time", "fetched"}:
+        fields[name] = _EPOCH + timedelta(microseconds=fields[name])
     if isinstance(item, Post):
         return msgspec.json.encode(fields)
-    return msgspec.json.encode({"deleted" if isinstance(item, Deletion) else "lost": fields})
+    return msgspec.json.encode({_NOTICE_KEYS[type(item)]: fields})

@@ -4,10 +4,10 @@ import re
 
 from transforms.parse.identifiers import identifier
 from transforms.parse.problems import Unusable
-from transforms.posts import Deletion, Loss, Post
+from transforms.posts import Deletion, Loss, Post, Profile
 
 # A page may hold good posts and bad ones, so a bad one is an item like the others.
-Item = Post | Deletion | Loss | Unusable
+Item = Post | Deletion | Loss | Profile | Unusable
 Id = str | int | float | None
 
 RETWEET_PREFIX = re.compile(r"RT @(\w+)")
