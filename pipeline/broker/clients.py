@@ -1,19 +1,18 @@
 """kafka-python clients for a study's broker, and their failures in plain words."""
 
-import os
+import difflib
 import socket
 import ssl
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition, errors
 from kafka.errors import KafkaTimeoutError
 
-from pipeline.broker.logins import net_client
-from pipeline.config.kafka import MAX_MESSAGE_BYTES, KafkaSettings
+from pipeline.broker import logins
+from pipeline.config.kafka import KafkaSettings
 from policy_state.errors import EarshotError
 
 CONNECT_SECONDS = 15
@@ -25,12 +24,19 @@ class BrokerError(EarshotError):
     """Kafka cannot be reached or refuses what was asked."""
 
 
+class _Producer(KafkaProducer):  # type: ignore[misc]
+    def flush(self, timeout: float | None = None) -> None:
+        # `close` begins with a flush, and leaves the sender running if that times out.
+        if timeout != 0:
+            super().flush(timeout)
+
+
 def producer(kafka: KafkaSettings, **overrides: Any) -> KafkaProducer:
     """An idempotent producer. A record that is not acknowledged within two minutes fails its future."""
     options = {
-        "compression_type": "zstd",
-        "max_request_size": MAX_MESSAGE_BYTES,
-        "batch_size": 256 * 1024,
+        "compression_type": None if kafka.compression == "none" else kafka.compression,
+        "max_request_size": kafka.max_message_bytes,
+        "batch_size": min(256 * 1024, kafka.max_message_bytes // 2),
         "linger_ms": 5,
         "delivery_timeout_ms": OUTAGE_SECONDS * 1000,
         "max_block_ms": OUTAGE_SECONDS * 1000,
@@ -38,7 +44,7 @@ def producer(kafka: KafkaSettings, **overrides: Any) -> KafkaProducer:
         "metrics_enabled": False,
     }
     with explained(kafka):
-        return KafkaProducer(**_connection(kafka) | options | overrides)
+        return _open(_Producer, kafka, options, overrides)
 
 
 def consumer(kafka: KafkaSettings, topic: str, **overrides: Any) -> KafkaConsumer:
@@ -52,7 +58,7 @@ def consumer(kafka: KafkaSettings, topic: str, **overrides: Any) -> KafkaConsume
     }
     partitions = partitions_of(kafka, topic)
     with explained(kafka):
-        client = KafkaConsumer(**_connection(kafka) | options | overrides)
+        client = _open(KafkaConsumer, kafka, options, overrides)
         client.assign(partitions)
         return client
 
@@ -61,7 +67,6 @@ def abandon(writer: KafkaProducer) -> None:
     """Close a producer at once, giving up whatever is still unsent."""
     with suppress(errors.KafkaError):
         writer.close(timeout=0)
-    writer._sender.force_close()  # close() skips this when its flush times out
 
 
 def offsets_since(reader: KafkaConsumer, since_ms: int | None) -> dict[TopicPartition, int]:
@@ -76,7 +81,7 @@ def offsets_since(reader: KafkaConsumer, since_ms: int | None) -> dict[TopicPart
 
 @contextmanager
 def admin(kafka: KafkaSettings, **overrides: Any) -> Iterator[KafkaAdminClient]:
-    with explained(kafka), closing(KafkaAdminClient(**_connection(kafka) | overrides)) as client:
+    with explained(kafka), closing(_open(KafkaAdminClient, kafka, {}, overrides)) as client:
         yield client
 
 
@@ -97,25 +102,10 @@ def explained(kafka: KafkaSettings) -> Iterator[None]:
     """Turn kafka-python's failures into a BrokerError that names the cause."""
     try:
         yield
+    except logins.LoginError as error:
+        raise BrokerError(error.args[0]) from error
     except errors.KafkaError as error:
         raise BrokerError(f"Kafka at {kafka.servers} {_cause(kafka, error)}") from error
-
-
-def password(kafka: KafkaSettings) -> str:
-    """The SASL password, read from where the settings say it is."""
-    if kafka.password_env:
-        secret, place = os.environ.get(kafka.password_env, ""), f"The environment variable {kafka.password_env}"
-    else:
-        place = f"The file {kafka.password_file}"
-        try:
-            secret = Path(str(kafka.password_file)).read_text("utf-8-sig").rstrip("\r\n")
-        except OSError as error:
-            raise BrokerError(f"Cannot read kafka.password_file {kafka.password_file}: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise BrokerError(f"{place} is not UTF-8 text. Save the Kafka password in it as UTF-8.") from None
-    if not secret:
-        raise BrokerError(f"{place} holds no Kafka password. Put the password of {kafka.username} there.")
-    return secret
 
 
 def servers(kafka: KafkaSettings) -> str:
@@ -124,39 +114,44 @@ def servers(kafka: KafkaSettings) -> str:
     return ",".join(f"{host}:{port}" for host, port in kafka.addresses)
 
 
-def _connection(kafka: KafkaSettings) -> dict[str, Any]:
-    return {
+def _open(kind: Any, kafka: KafkaSettings, defaults: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    """A client of this class. The study's own settings win over Earshot's defaults, and a caller's over both."""
+    login = logins.login_options(kafka)
+    shared = {
         "bootstrap_servers": servers(kafka).split(","),
         "client_id": "earshot",
-        "kafka_client": net_client,
         "bootstrap_timeout_ms": CONNECT_SECONDS * 1000,
         "reconnect_backoff_max_ms": 1000,
-        "security_protocol": kafka.protocol,
-        "ssl_context": _tls_context(kafka) if kafka.tls else None,
-        "sasl_mechanism": kafka.sasl,
-        "sasl_plain_username": kafka.username,
-        "sasl_plain_password": password(kafka) if kafka.sasl else None,
     }
-
-
-def _tls_context(kafka: KafkaSettings) -> ssl.SSLContext:
+    passed = {name: value for name, value in _passed_through(kafka).items() if name in kind.DEFAULT_CONFIG}
+    if kafka.sasl and "proxy_url" not in passed:
+        logins.try_login(kafka, login, min(_PROBE_SECONDS, CONNECT_SECONDS))
     try:
-        context = ssl.create_default_context(cafile=kafka.tls_ca_file)
-    except OSError as error:
-        raise BrokerError(f"kafka.tls_ca_file {kafka.tls_ca_file} is no readable PEM file: {error}") from None
-    if kafka.tls_client_file:
-        try:
-            context.load_cert_chain(kafka.tls_client_file, password="")  # or OpenSSL would prompt for one
-        except OSError as error:
-            raise BrokerError(
-                f"kafka.tls_client_file {kafka.tls_client_file} must be a PEM file with an unencrypted key "
-                f"and its certificate: {error}"
-            ) from None
-    return context
+        return kind(**shared | login | defaults | passed | overrides)
+    except (ValueError, TypeError) as error:  # such as a codec that this broker is too old for
+        raise BrokerError(f"Kafka's client refuses its settings: {error}. Check the [kafka] table.") from None
+
+
+def _passed_through(kafka: KafkaSettings) -> dict[str, Any]:
+    """The study's `client` table in kafka-python's names and types."""
+    known = KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
+    options = {}
+    for dotted, text in kafka.client_settings.items():
+        if (name := dotted.replace(".", "_")) not in known:
+            close = "".join(f" Did you mean {n.replace('_', '.')}?" for n in difflib.get_close_matches(name, known, 1))
+            raise BrokerError(f"[kafka.client] has {dotted}, which is no setting of Kafka's Python clients.{close}")
+        options[name] = int(text) if text.removeprefix("-").isdecimal() and name != "client_id" else text
+        if isinstance(known[name], bool):
+            options[name] = text == "true"
+        elif isinstance(known[name], int | float) and isinstance(options[name], str):
+            raise BrokerError(f"[kafka.client] has {dotted} = {text!r}, which must be a whole number.")
+    return options
 
 
 def _cause(kafka: KafkaSettings, error: Exception) -> str:
     match error:
+        case errors.SaslAuthenticationFailedError() if kafka.sasl in ("OAUTHBEARER", "AWS_MSK_IAM"):
+            return f"refused the {kafka.sasl} login. Check whom it is for, and that it has not expired. ({error})"
         case errors.SaslAuthenticationFailedError():
             place = kafka.password_env or kafka.password_file
             return f"refused the login of {kafka.username}: wrong user name or password. Check the one in {place}."
@@ -165,7 +160,9 @@ def _cause(kafka: KafkaSettings, error: Exception) -> str:
         case errors.AuthorizationError():
             return f"says that {kafka.username or 'this client'} is not authorised. Ask for access. ({error})"
         case errors.MessageSizeTooLargeError() | errors.RecordListTooLargeError():
-            return f"takes no message this large; the limit is {MAX_MESSAGE_BYTES >> 20} MB. ({error})"
+            return f"takes no message this large; the limit is {kafka.max_message_bytes:,} bytes. ({error})"
+        case errors.UnsupportedCompressionTypeError() | errors.UnsupportedForMessageFormatError():
+            return f'may not take {kafka.compression}. Set kafka.compression = "gzip" or "none". ({error})'
         case errors.OffsetOutOfRangeError():
             return f"no longer holds the next record to read. Check the topic's retention. ({error})"
         case errors.KafkaStorageError():
@@ -191,7 +188,7 @@ def _why_silent(kafka: KafkaSettings) -> str:
 
 def _why_silent_though_listening(kafka: KafkaSettings, connection: socket.socket, host: str) -> str:
     try:
-        _tls_context(kafka).wrap_socket(connection, server_hostname=host).close()
+        logins.tls_context(kafka).wrap_socket(connection, server_hostname=host).close()
         speaks_tls = True
     except ssl.SSLCertVerificationError as error:
         if kafka.tls:

@@ -1,9 +1,10 @@
-"""One process for each role of a study.
+"""Keep each role of a study to one process.
 
 A process claims a role by writing to the leases topic, which has one partition and so puts claims in order. It gives
 way to any earlier claim whose heartbeat goes on, and deletes those that stay silent. No clocks are compared.
 """
 
+import logging
 import os
 import signal
 import socket
@@ -11,21 +12,28 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from kafka import KafkaConsumer, KafkaProducer
 from kafka.errors import KafkaError, KafkaTimeoutError
 
-from pipeline.broker.clients import CONNECT_SECONDS, abandon, consumer, explained, producer
+from pipeline.broker import clients
 from pipeline.broker.jvm import is_alive
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from policy_state.errors import EarshotError
 
+_log = logging.getLogger(__name__)
+
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
+
+
+class LeaseLost(EarshotError):
+    """Another process has taken over the role, so this one must write nothing more."""
 
 
 class Holder(msgspec.Struct, frozen=True):
@@ -47,98 +55,154 @@ class Holder(msgspec.Struct, frozen=True):
 
 
 @contextmanager
-def hold(kafka: KafkaSettings, topics: Topics, role: str) -> Iterator[None]:
-    """Hold a role for the length of the block, or refuse if a live process has it.
+def hold(kafka: KafkaSettings, topics: Topics, role: str, patience: float = 0.0) -> Iterator["Lease"]:
+    """Hold a role for the length of the block. Refuse if a live process still has it after `patience` seconds.
 
-    A holder that was cut off for long enough to be succeeded is interrupted, as by Ctrl-C, and the block raises.
+    A holder that was cut off for long enough to be succeeded is interrupted, and the block raises `LeaseLost`.
     """
-    with closing(consumer(kafka, topics.leases)) as reader:
-        claim = _Claim(topics, role, reader, producer(kafka, linger_ms=0, max_block_ms=CONNECT_SECONDS * 1000))
+    with ExitStack() as stack:
+        reader = stack.enter_context(closing(clients.consumer(kafka, topics.leases)))
+        writer = clients.producer(kafka, linger_ms=0, max_block_ms=clients.CONNECT_SECONDS * 1000)
+        stack.callback(clients.abandon, writer)
+        lease = Lease(kafka, topics, role, reader, writer)
+        if interrupts := threading.current_thread() is threading.main_thread():
+            # Not SIGINT, which asks a role to finish what it is writing.
+            stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, signal.default_int_handler))
         try:
-            with explained(kafka):
-                claim.win()
-            claim.heart.start()
-            yield
+            with clients.explained(kafka):
+                lease.win(patience)
+            lease.keep(interrupts=interrupts)
+            yield lease
         finally:
-            claim.release()
-            if claim.lost:
-                raise EarshotError(
-                    f"Another `earshot {role}` took over the study {topics.study} while this one was cut off "
-                    "from Kafka or suspended, so this one has stopped."
-                ) from None
+            lease.release()
 
 
-class _Claim:
-    def __init__(self, topics: Topics, role: str, reader: KafkaConsumer, writer: KafkaProducer) -> None:
-        self._topics, self._role, self._reader, self._writer = topics, role, reader, writer
+class Lease:
+    """This process's claim to a role."""
+
+    def __init__(
+        self, kafka: KafkaSettings, topics: Topics, role: str, reader: KafkaConsumer, writer: KafkaProducer
+    ) -> None:
+        self._kafka, self._topics, self._role, self._reader, self._writer = kafka, topics, role, reader, writer
         self._key = f"{role}/{uuid.uuid4().hex}".encode()
         self._value = msgspec.json.encode(Holder.this_process())
         self._released = threading.Event()
-        self.heart = threading.Thread(target=self._beat, name=f"lease of {role}", daemon=True)
+        self._heart: threading.Thread | None = None
+        self._heartbeat: Any = None  # the future of the latest one
+        self._beat_at = -HEARTBEAT_SECONDS
+        self._vouched_at = -SILENCE_SECONDS  # when the latest heartbeat that has come back was sent
+        self._records = self._exchange()
         self.lost = False
 
-    def win(self) -> None:
-        self._write(self._key, self._value)
-        earlier: dict[bytes, Holder] = {}
-        records = self._records()
-        deadline = time.monotonic() + 4 * CONNECT_SECONDS
-        for key, value in records:
-            if key == self._key:
-                break
-            if time.monotonic() > deadline:
-                raise KafkaTimeoutError
+    def is_held(self) -> bool:
+        """Whether the role is certainly still this process's. Any thread may ask."""
+        return not self.lost and _clock() - self._vouched_at <= SILENCE_SECONDS / 2
+
+    def confirm(self) -> None:
+        """Return once the role is certainly still this process's, which costs nothing while heartbeats come back.
+
+        Call it before each write: after a suspension, nothing else tells that a successor may be at work.
+        """
+        began = time.monotonic()
+        while not (self.lost or self.is_held()):
+            if time.monotonic() - began > clients.OUTAGE_SECONDS:
+                with clients.explained(self._kafka):
+                    raise KafkaTimeoutError
+            time.sleep(0.02)
+        self._raise_if_lost()
+
+    def win(self, patience: float) -> None:
+        """Wait until every earlier claim has ended, died or fallen silent, and delete those that are left."""
+        earlier = self._earlier_claims()
+        heard_at = dict.fromkeys(earlier, time.monotonic())
+        give_up_at, told = time.monotonic() + patience, False
+
+        def may_be_alive(key: bytes) -> bool:
+            return time.monotonic() - heard_at[key] < SILENCE_SECONDS and not earlier[key].is_known_dead()
+
+        while any(map(may_be_alive, earlier)):
+            key, value = next(self._records)
+            self._raise_if_lost()
             if value is None:
                 earlier.pop(key, None)
-            elif key.startswith(f"{self._role}/".encode()):
-                earlier[key] = msgspec.json.decode(value, type=Holder)
-
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while time.monotonic() < deadline and not all(holder.is_known_dead() for holder in earlier.values()):
-            key, value = next(records)
-            if not key:
-                self._write(self._key, self._value)  # later claims must not take this wait for death
-            elif value is None:
-                earlier.pop(key, None)
             elif key in earlier and not earlier[key].is_known_dead():
-                raise EarshotError(
-                    f"`earshot {self._role}` is already running for the study {self._topics.study}, as process "
-                    f"{earlier[key].pid} on {earlier[key].host}. Stop it first, or give this study another name."
-                )
+                heard_at[key], rival = time.monotonic(), f"process {earlier[key].pid} on {earlier[key].host}"
+                if heard_at[key] >= give_up_at:
+                    raise EarshotError(
+                        f"`earshot {self._role}` is already running for the study {self._topics.study}, as {rival}. "
+                        "Stop it first, or give this study another name."
+                    )
+                if not told:
+                    _log.info("Waiting for the last `earshot %s`, %s, to end.", self._role, rival)
+                told = True
         for key in earlier:
-            self._write(key, None)
+            self._writer.send(self._topics.leases, key=key, value=None).get(2 * clients.CONNECT_SECONDS)
+
+    def keep(self, *, interrupts: bool) -> None:
+        """Send heartbeats from now on. With `interrupts`, the main thread is interrupted if the role is lost."""
+        self._heart = threading.Thread(target=self._beat, args=[interrupts], name=f"{self._role} lease", daemon=True)
+        self._heart.start()
 
     def release(self) -> None:
+        """End the claim, and raise if it had already been taken."""
         self._released.set()
-        if self.heart.is_alive():
-            self.heart.join(2 * HEARTBEAT_SECONDS)
+        if self._heart:
+            self._heart.join(2 * HEARTBEAT_SECONDS)
         # If the broker is away, the claim lapses by itself.
         with suppress(KafkaError):
             self._writer.send(self._topics.leases, key=self._key, value=None).get(2)
-        abandon(self._writer)
+        self._raise_if_lost()
 
-    def _write(self, key: bytes, value: bytes | None) -> None:
-        self._writer.send(self._topics.leases, key=key, value=value).get(2 * CONNECT_SECONDS)
+    def _raise_if_lost(self) -> None:
+        if self.lost:
+            raise LeaseLost(
+                f"Another `earshot {self._role}` took over the study {self._topics.study} while this one was cut off "
+                "from Kafka or suspended, so this one has stopped."
+            ) from None
 
-    def _records(self) -> Iterator[tuple[bytes, bytes | None]]:
-        """The topic's keys and values, with an empty key whenever a heartbeat is due."""
-        due = time.monotonic() + HEARTBEAT_SECONDS
+    def _earlier_claims(self) -> dict[bytes, Holder]:
+        """The claims to this role that stand in the topic before this one's first heartbeat."""
+        claims: dict[bytes, bytes | None] = {}
+        heard_at = time.monotonic()
+        for key, value in self._records:
+            if key == self._key:
+                break
+            if key:
+                claims[key], heard_at = value, time.monotonic()
+            elif time.monotonic() - heard_at > 4 * clients.CONNECT_SECONDS:
+                raise KafkaTimeoutError
+            if self._heartbeat.failed():
+                raise self._heartbeat.exception
+        ours = f"{self._role}/".encode()
+        return {k: msgspec.json.decode(v, type=Holder) for k, v in claims.items() if v and k.startswith(ours)}
+
+    def _exchange(self) -> Iterator[tuple[bytes, bytes | None]]:
+        """Send heartbeats when due, and give the topic's keys and values, with an empty key after each poll."""
         while not self._released.is_set():
-            for batch in self._reader.poll(timeout_ms=200).values():
-                yield from ((record.key, record.value) for record in batch if record.key)
-            if time.monotonic() >= due:
-                yield b"", None
-                due = time.monotonic() + HEARTBEAT_SECONDS
+            is_free = self._heartbeat is None or self._heartbeat.is_done  # heartbeats do not pile up in an outage
+            if is_free and _clock() - self._beat_at >= HEARTBEAT_SECONDS:
+                self._beat_at = _clock()
+                headers = [("sent", str(self._beat_at).encode())]
+                self._heartbeat = self._writer.send(self._topics.leases, self._value, self._key, headers)
+            records = [record for batch in self._reader.poll(timeout_ms=200).values() for record in batch]
+            own = [record for record in records if record.key == self._key]
+            self.lost = self.lost or any(record.value is None for record in own)
+            if own and not self.lost:
+                self._vouched_at = float(dict(own[-1].headers)["sent"])
+            yield from ((record.key, record.value) for record in records if record.key)
+            yield b"", None
 
-    def _beat(self) -> None:
-        sent = None
-        while not self._released.is_set():
+    def _beat(self, interrupts: bool) -> None:
+        while not (self.lost or self._released.is_set()):
             try:
-                for key, value in self._records():
-                    if key == self._key and value is None:
-                        self.lost = True
-                        os.kill(os.getpid(), signal.SIGINT)
-                        return
-                    if not key and (sent is None or sent.is_done):  # heartbeats do not pile up in an outage
-                        sent = self._writer.send(self._topics.leases, key=self._key, value=self._value)
+                next(self._records, None)
             except KafkaError:
                 self._released.wait(HEARTBEAT_SECONDS)
+                self._records = self._exchange()
+        if interrupts and not self._released.is_set():
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+
+
+def _clock() -> float:
+    """Seconds that also pass while the machine sleeps. macOS has no CLOCK_BOOTTIME, but its monotonic clock does so."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

@@ -1,20 +1,33 @@
-"""The four topics of a study, and the settings that they must have."""
+"""A study's topics: their names, the settings that they must have, and how they are made on any Kafka."""
 
+import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kafka import errors
+import msgspec
+from kafka import KafkaAdminClient, errors
 from kafka.admin import ConfigResource
 
 from pipeline.broker.clients import BrokerError, admin
-from pipeline.config.kafka import MAX_MESSAGE_BYTES, KafkaSettings
+from pipeline.config.kafka import MIN_MESSAGE_BYTES, KafkaSettings
+
+_log = logging.getLogger(__name__)
 
 _HOUR_MS = 3_600_000
+_DAY_MS = 24 * _HOUR_MS
+# A seal names the accounts of two follow sets. Bluesky's ids, the longest, take 35 bytes each as JSON.
+_SEAL_BYTES_PER_SLOT = 80
+_FORBIDDEN = (errors.PolicyViolationError, errors.InvalidConfigurationError, errors.InvalidRequestError)
+
+Properties = Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class Topics:
+    """The names of a study's topics."""
+
     study: str
 
     def __post_init__(self) -> None:
@@ -45,66 +58,167 @@ class Topics:
         return f"earshot.{self.study}.events"
 
 
-def ensure_topics(kafka: KafkaSettings, topics: Topics) -> None:
-    """Create the topics that are missing, and refuse any whose settings would lose or reorder records."""
-    wanted = _specifications(kafka, topics)
+@dataclass(frozen=True)
+class _Plan:
+    """One topic as the study wants it. A managed service may forbid what is `preferred`, which is then left out."""
+
+    name: str
+    partitions: int
+    replication: int
+    required: Properties
+    preferred: Properties
+    fixed_partitions: bool = True
+
+
+def ensure_topics(kafka: KafkaSettings, topics: Topics, k: int = 1) -> KafkaSettings:
+    """Create the missing topics, refuse any that would lose or reorder records, and return the settings to use.
+
+    These are `kafka` with its message limit lowered to that of the topics.
+    """
+    return _settle(kafka, topics, k, create=True)[0]
+
+
+def check_topics(kafka: KafkaSettings, topics: Topics, k: int = 1) -> list[str]:
+    """Refuse whatever `ensure_topics` would, but create nothing. Returns what the user should be warned of."""
+    return _settle(kafka, topics, k, create=False)[1]
+
+
+def check_size(kafka: KafkaSettings, k: int) -> None:
+    """Refuse a k whose follow sets and seals would not fit in one message."""
+    if k > (most := kafka.max_message_bytes // _SEAL_BYTES_PER_SLOT):
+        raise BrokerError(
+            f"k is {k:,}, but Kafka's messages may have {kafka.max_message_bytes:,} bytes, enough for {most:,} "
+            "accounts. Lower k, or raise kafka.max_message_bytes and the topics' max.message.bytes."
+        )
+
+
+def _settle(kafka: KafkaSettings, topics: Topics, k: int, *, create: bool) -> tuple[KafkaSettings, list[str]]:
+    check_size(kafka, k)
+    plans, limit, warnings = _plans(kafka, topics), kafka.max_message_bytes, []
     with admin(kafka) as client:
         # Asking first lets a user who may not create topics work with ones that an administrator made.
-        present = {topic["name"] for topic in client.describe_topics(list(wanted)) if not topic["error_code"]}
-        if missing := {name: wanted[name] for name in wanted if name not in present}:
-            for answer in client.create_topics(missing, raise_errors=False)["topics"]:
-                failure = errors.for_code(answer["error_code"])
-                if failure not in (errors.NoError, errors.TopicAlreadyExistsError):
-                    raise failure(f"creating {answer['name']}: {answer['error_message']}")
-        client.wait_for_topics(list(wanted), timeout_ms=30_000)
-        resources = [ConfigResource("topic", name) for name in wanted]
-        configs = client.describe_configs(resources, config_filter="all")["topic"]
-        for topic in client.describe_topics(list(wanted)):
-            found = {key: entry["value"] for key, entry in configs[topic["name"]].items()}
-            _check(topic["name"], len(topic["partitions"]), found, wanted[topic["name"]])
-
-
-def _specifications(kafka: KafkaSettings, topics: Topics) -> dict[str, dict[str, Any]]:
-    def topic(partitions: int, configs: dict[str, int | str]) -> dict[str, Any]:
-        configs = configs | {"message.timestamp.type": "CreateTime", "max.message.bytes": MAX_MESSAGE_BYTES}
-        return {
-            "num_partitions": partitions,
-            "replication_factor": kafka.replication or -1,
-            "configs": {key: str(value) for key, value in configs.items()},
-        }
-
-    retention_ms = -1 if kafka.retention_days is None else round(kafka.retention_days * 24 * _HOUR_MS)
-    log: dict[str, int | str] = {"cleanup.policy": "delete", "retention.ms": retention_ms, "retention.bytes": -1}
-    log["segment.ms"] = 24 * _HOUR_MS  # Kafka deletes whole segments, so this bounds how long a post outstays its time
-    # Only closed segments are compacted, and the lag lets a reader that keeps up see every message.
-    compacted: dict[str, int | str] = {"cleanup.policy": "compact", "min.compaction.lag.ms": _HOUR_MS}
-    return {
-        topics.posts: topic(kafka.partitions, log),
-        topics.results: topic(1, log),
-        topics.control: topic(1, compacted | {"segment.ms": 24 * _HOUR_MS}),
-        topics.leases: topic(1, compacted | {"segment.ms": _HOUR_MS}),
-    }
-
-
-def _check(name: str, partitions: int, found: dict[str, str], wanted: dict[str, Any]) -> None:
-    if partitions != wanted["num_partitions"]:
-        raise BrokerError(
-            f"The topic {name} has {partitions} partitions, and the study needs {wanted['num_partitions']}. "
-            "Only the posts topic has several: set kafka.partitions to its number, or give the study a new name."
+        missing = {topic["name"] for topic in client.describe_topics(list(plans)) if topic["error_code"]}
+        # Each is tried before any is made, so that a refused study leaves nothing behind.
+        allowed = {name: _allowed(client, plans[name]) for name in sorted(missing)}
+        found = {name: _values(_create(client, plans[name], allowed[name], trial=True)) for name in allowed}
+        found |= _inspect(client, [plan for name, plan in plans.items() if name not in missing])
+        for name, plan in plans.items():
+            limit = min(limit, _check(plan, found[name]))
+        fitted = msgspec.structs.replace(kafka, max_message_bytes=limit)
+        check_size(fitted, k)
+        if create and missing:
+            for name, properties in allowed.items():
+                _create(client, plans[name], properties, trial=False)
+            client.wait_for_topics(list(missing), timeout_ms=30_000)
+    if left_out := sorted({key for name in allowed for key in plans[name].preferred if key not in allowed[name]}):
+        warnings.append(f"This Kafka forbids Earshot's {', '.join(left_out)}, so its own values apply.")
+    if limit < kafka.max_message_bytes:
+        warnings.append(
+            f"Its messages may have {limit:,} bytes, so payloads over {fitted.max_payload_bytes:,} are cut."
         )
-    if not found:
-        raise BrokerError(f"Not authorised to read the settings of the topic {name}. Ask for DescribeConfigs on it.")
-    needed = wanted["configs"]
-    unfit = [key for key in ("cleanup.policy", "message.timestamp.type") if found[key] != needed[key]]
-    if int(found["max.message.bytes"]) < MAX_MESSAGE_BYTES:
-        unfit.append("max.message.bytes")
-    if "retention.ms" in needed and _lifetime(found) < _lifetime(needed):
-        unfit.append("retention.ms")
-    if unfit:
-        differences = "; ".join(f"{key} is {found[key]} and must be {needed[key]}" for key in unfit)
-        shorter = " To accept a shorter retention, set kafka.retention_days." if "retention.ms" in unfit else ""
-        raise BrokerError(f"The topic {name} does not fit: {differences}. Alter it with kafka-configs.{shorter}")
+    if not all(found.values()):
+        warnings.append("This Kafka does not tell its topics' settings. Compare them with docs/deployment.md yourself.")
+    return fitted, warnings
 
 
-def _lifetime(configs: dict[str, str]) -> float:
-    return float("inf") if configs["retention.ms"] == "-1" else int(configs["retention.ms"])
+def _plans(kafka: KafkaSettings, topics: Topics) -> dict[str, _Plan]:
+    def plan(name: str, partitions: int, policy: str, preferred: Mapping[str, int], **more: bool) -> _Plan:
+        wishes = {"message.timestamp.type": "CreateTime", "max.message.bytes": kafka.max_message_bytes, **preferred}
+        required = {"cleanup.policy": policy} | kafka.topic_settings
+        wishes = {key: value for key, value in wishes.items() if key not in required}
+        return _Plan(
+            name, partitions, kafka.replication or -1, required, {k: str(v) for k, v in wishes.items()}, **more
+        )
+
+    retention_ms = -1 if kafka.retention_days is None else round(kafka.retention_days * _DAY_MS)
+    # Kafka deletes and compacts whole segments, so their age bounds how long a record outstays its time.
+    log = {"retention.ms": retention_ms, "retention.bytes": -1, "segment.ms": _DAY_MS}
+    # The lag lets a reader that keeps up see every message.
+    compacted = {"min.compaction.lag.ms": _HOUR_MS, "segment.ms": _DAY_MS}
+    plans = [
+        plan(topics.posts, kafka.partitions, "delete", log),
+        plan(topics.results, 1, "delete", log),
+        plan(topics.control, 1, "compact", compacted),
+        plan(topics.leases, 1, "compact", compacted | {"segment.ms": 4 * _HOUR_MS}),
+    ]
+    if kafka.events:
+        # Compaction is what takes a deleted post out of Kafka, so it must not wait for the topic to fill.
+        erasing = {"segment.ms": _DAY_MS, "max.compaction.lag.ms": 7 * _DAY_MS, "delete.retention.ms": 30 * _DAY_MS}
+        plans.append(plan(topics.events, kafka.partitions, "compact", erasing, fixed_partitions=False))
+    return {plan.name: plan for plan in plans}
+
+
+def _allowed(client: KafkaAdminClient, plan: _Plan) -> Properties:
+    """The required settings, with as many of the preferred ones as this Kafka accepts."""
+
+    def accepts(properties: Properties) -> bool:
+        try:
+            _create(client, plan, {**plan.required, **properties}, trial=True)
+        except _FORBIDDEN as refusal:
+            _log.debug("%s", refusal)
+            return False
+        return True
+
+    if accepts(plan.preferred):
+        return {**plan.required, **plan.preferred}
+    return {**plan.required, **{key: value for key, value in plan.preferred.items() if accepts({key: value})}}
+
+
+def _create(client: KafkaAdminClient, plan: _Plan, properties: Properties, *, trial: bool) -> Mapping[str, Any]:
+    """Make a topic, or only ask whether it could be made. Returns all its settings, if the broker tells them."""
+    wanted = {"num_partitions": plan.partitions, "replication_factor": plan.replication, "configs": properties}
+    (answer,) = client.create_topics({plan.name: wanted}, validate_only=trial, raise_errors=False)["topics"]
+    failure = errors.for_code(answer["error_code"])
+    if failure not in (errors.NoError, errors.TopicAlreadyExistsError):  # the roles of a study start together
+        raise failure(f"creating {plan.name}: {answer['error_message']}")
+    return answer.get("configs") or {}
+
+
+def _inspect(client: KafkaAdminClient, plans: list[_Plan]) -> dict[str, Properties]:
+    """The settings of existing topics, which must have the right partitions and be open to this user."""
+    by_name = {plan.name: plan for plan in plans}
+    if not plans:
+        return {}
+    for topic in client.describe_topics(list(by_name)):
+        plan, partitions = by_name[topic["name"]], len(topic["partitions"])
+        if plan.fixed_partitions and partitions != plan.partitions:
+            raise BrokerError(
+                f"The topic {plan.name} has {partitions} partitions, and the study needs {plan.partitions}. "
+                "Only the posts topic has several: set kafka.partitions to its number, or give the study a new name."
+            )
+        rights = topic.get("authorized_operations")  # an old broker does not say
+        if rights and (lacking := [right for right in ("READ", "WRITE", "DESCRIBE_CONFIGS") if right not in rights]):
+            raise BrokerError(f"Not authorised on the topic {plan.name}. Ask for {' and '.join(lacking)} on it.")
+    try:
+        described = client.describe_configs([ConfigResource("topic", name) for name in by_name], config_filter="all")
+    except errors.IncompatibleBrokerVersion:
+        return {name: {} for name in by_name}
+    return {name: _values(described["topic"][name]) for name in by_name}
+
+
+def _values(entries: Mapping[str, Any]) -> Properties:
+    return {key: entry["value"] for key, entry in entries.items() if entry["value"] is not None}
+
+
+def _check(plan: _Plan, found: Properties) -> int:
+    """Refuse a topic whose settings would lose records, and return the size of its largest message."""
+    wanted = {**plan.preferred, **plan.required}
+    found = {**wanted, **found}  # a managed service may keep some settings to itself
+    unfit = [key for key in ("cleanup.policy", "message.timestamp.type") if found[key] != wanted[key]]
+    if wanted["cleanup.policy"] == "delete":
+        unfit += [key for key in ("retention.ms", "retention.bytes") if _bound(found[key]) < _bound(wanted[key])]
+    differences = [f"{key} is {found[key]} and must be {wanted[key]}" for key in unfit]
+    if (limit := int(found["max.message.bytes"])) < MIN_MESSAGE_BYTES:
+        differences.append(f"max.message.bytes is {limit} and must be at least {MIN_MESSAGE_BYTES}")
+    if not differences:
+        return limit
+    advice = "Alter it with kafka-configs."
+    if "retention.ms" in unfit:
+        advice += f" To accept that retention, set kafka.retention_days = {int(found['retention.ms']) / _DAY_MS:g}."
+    if "retention.bytes" in unfit:
+        advice += f' To accept that size, set "retention.bytes" = {found["retention.bytes"]} under [kafka.topic].'
+    raise BrokerError(f"The topic {plan.name} does not fit: {'; '.join(differences)}. {advice}")
+
+
+def _bound(value: str) -> float:
+    return float("inf") if int(value) < 0 else int(value)

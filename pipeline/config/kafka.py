@@ -6,10 +6,12 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
+from transforms.windows.wire import MAX_PAYLOAD_BYTES
+
 # Settings that name a file, for whoever resolves paths against the study file's folder.
 PATH_FIELDS = ("tls_ca_file", "tls_client_file", "password_file")
 
-MAX_MESSAGE_BYTES = 8 * 1024 * 1024
+MIN_MESSAGE_BYTES = 256 * 1024
 
 Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"]
 
@@ -69,8 +71,8 @@ class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         Literal["zstd", "gzip", "lz4", "snappy", "none"], Meta(description="Codec of what Earshot writes.")
     ] = "zstd"
     max_message_bytes: Annotated[
-        int, Meta(ge=1 << 18, le=1 << 26, description="Largest message to send. A topic's lower limit is obeyed too.")
-    ] = MAX_MESSAGE_BYTES
+        int, Meta(ge=MIN_MESSAGE_BYTES, le=1 << 26, description="Largest message to send, if the topics allow it.")
+    ] = 8 << 20
     client: Annotated[dict[str, Any], Meta(description="A table: more settings for every Kafka client.")] = {}
     topic: Annotated[dict[str, Any], Meta(description="A table: more settings for each topic that is created.")] = {}
     events: Annotated[bool, Meta(description="Also write each stored post, as plain JSON, to the events topic.")] = (
@@ -109,6 +111,11 @@ class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             raise ValueError("password_env is the name of an environment variable, not the password or $NAME")
         if self.token_url:
             check_url("token_url", self.token_url)
+
+    @property
+    def max_payload_bytes(self) -> int:
+        """Of one record from a platform. Its row in a result holds it and its text, in base64, in one message."""
+        return min(MAX_PAYLOAD_BYTES, self.max_message_bytes // 4)
 
     @property
     def client_settings(self) -> dict[str, str]:

@@ -14,6 +14,8 @@ from policy_state.errors import EarshotError
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions:
+    """What a runner is told of its job."""
+
     name: str
     streaming: bool
     workers: int
@@ -22,7 +24,10 @@ class JobOptions:
 
 
 class Runner(ABC):
+    """An empty Beam pipeline, a way for it to read and write Kafka, and a way to run it."""
+
     is_local = False
+    streaming_defaults: tuple[str, ...] = ()  # Beam options, which the user's own override
     pipeline: beam.Pipeline
 
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:

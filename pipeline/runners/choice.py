@@ -32,7 +32,8 @@ def open_runner(arguments: Sequence[str], *, job: str, streaming: bool, workers:
         raise EarshotError(f"Earshot does not run on {known.runner}. Use --runner local, flink or dataflow.")
     # The strictest rule for a name is Dataflow's: lower-case letters, digits and dashes, from a letter on.
     name = known.job_name or "-".join(["earshot", *re.findall("[a-z0-9]+", job.lower().removeprefix("earshot"))])
-    beam_options = PipelineOptions(list(arguments), streaming=streaming, job_name=name, runner=None)
+    defaults = kind.streaming_defaults if streaming else ()
+    beam_options = PipelineOptions([*defaults, *arguments], streaming=streaming, job_name=name, runner=None)
     with ExitStack() as cleanup:
         yield kind(
             JobOptions(name=name, streaming=streaming, workers=workers, options=beam_options, unparsed=unparsed),

@@ -6,11 +6,10 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import grpc
-from apache_beam.runners.worker import sdk_worker
 
+from pipeline.runners import patches
 from policy_state.errors import EarshotError
 
 # Where Beam logs a failed bundle. The root logger has the messages of a job server.
@@ -58,6 +57,7 @@ class Reported(logging.Filter):
 
 @contextmanager
 def intercepted() -> Iterator[Reported]:
+    """Keep the tracebacks of mendable failures from the user while a job runs."""
     reported = Reported()
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(reported)
@@ -67,20 +67,18 @@ def intercepted() -> Iterator[Reported]:
         if not isinstance(failure.exc_value, grpc.RpcError):
             report(failure)
 
+    threading.excepthook = report_unless_hung_up
     try:
-        # A worker prints each failure besides logging it.
-        with patch.object(threading, "excepthook", report_unless_hung_up), patch.object(sdk_worker, "print", _ignore):
+        with patches.quiet_workers():
             yield reported
     finally:
+        threading.excepthook = report
         for name in _LOGGERS:
             logging.getLogger(name).removeFilter(reported)
 
 
-def _ignore(*_: object, **__: object) -> None:
-    pass
-
-
 def cause_in(text: str) -> str | None:
+    """The message of the first EarshotError or OSError in the text of a traceback."""
     ours = "|".join(re.escape(f"{kind.__module__}.{kind.__qualname__}") for kind in _family(EarshotError))
     for start in (f"(?:{ours}): ", r"Error: (?=\[Errno \d+\])"):
         if found := re.search(f"{start}(.*?)(?:{_END_OF_MESSAGE})", text, re.DOTALL):

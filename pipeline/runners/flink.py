@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import logging
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Sequence
@@ -29,12 +28,10 @@ from pipeline.broker.clients import partitions_of
 from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import failures, flink_cluster, kafka_io, options
 from pipeline.runners.base import JobOptions, Runner
-from pipeline.runners.loopback import grpc_on_loopback
+from pipeline.runners.patches import grpc_on_loopback
 from pipeline.runners.services import POM, JavaServices
 from policy_state.errors import EarshotError
 
-# Options of Beam's Flink runner. The user's own come later, and so win.
-_STREAMING_DEFAULTS = ("--checkpointing_interval=60000", "--max_bundle_time_mills=100", "--max_bundle_size=20000")
 _JOB_SETTINGS = {
     "execution.buffer-timeout.interval": "10 ms",
     # About twelve minutes of failing without a break, then the job ends and says why.
@@ -47,6 +44,10 @@ log = logging.getLogger(__name__)
 
 
 class FlinkRunner(Runner):
+    """Submits a graph through a job server of its own, follows the job, and cancels it on leaving."""
+
+    streaming_defaults = ("--checkpointing_interval=60000", "--max_bundle_time_mills=100", "--max_bundle_size=20000")
+
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         super().__init__(job, cleanup)
         self._starts: list[kafka_io.Start] = []
@@ -94,8 +95,6 @@ class FlinkRunner(Runner):
 
     def _configure(self, endpoint: str) -> None:
         beam_options = self._job.options
-        if self._job.streaming:
-            beam_options._flags[:0] = _STREAMING_DEFAULTS
         beam_options.view_as(FlinkRunnerOptions).flink_master = self._master or "[local]"
         portable = beam_options.view_as(PortableOptions)
         portable.job_endpoint = endpoint
@@ -162,11 +161,6 @@ class FlinkRunner(Runner):
                 flink_cluster.cancel_jobs(self._master, name)
             except EarshotError as error:
                 log.warning("The job %s may still be running. %s", name, error)
-        # Workers in this process complain as their connections close, so let them end while they are silenced.
-        deadline = time.monotonic() + 5
-        for thread in threading.enumerate():
-            if thread.name.startswith(("run_worker", "read_grpc_client_inputs", "read_state")):
-                thread.join(max(0, deadline - time.monotonic()))
 
 
 def parallelism_for(partition_counts: Sequence[int], asked: int | None) -> int:

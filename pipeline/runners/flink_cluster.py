@@ -95,8 +95,15 @@ class LocalFlink:
         if dead := self.processes.get("taskmanager"):
             dead.close()
         self._spawn("taskmanager", "taskexecutor.TaskManagerRunner", self._heap_mb)
-        self.processes["jobmanager"].wait_until(lambda: jvm.is_listening(self._port))
-        self.processes["taskmanager"].wait_until(lambda: ask(self.master, "/overview")["slots-total"] > 0)
+        self.processes["jobmanager"].wait_until(lambda: self._count_slots() is not None)
+        self.processes["taskmanager"].wait_until(lambda: bool(self._count_slots()))
+
+    def _count_slots(self) -> int | None:
+        """None while the job manager is starting: its port opens first, and answers 503 until it has a leader."""
+        try:
+            return int(ask(self.master, "/overview")["slots-total"])
+        except EarshotError:
+            return None
 
     def _spawn(self, role: str, main_class: str, heap_mb: int) -> None:
         arguments = [f"org.apache.flink.runtime.{main_class}", "--configDir", str(self.folder)]

@@ -1,5 +1,6 @@
 """Kafka for Flink and Dataflow, through Beam's Java KafkaIO."""
 
+import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,13 @@ import apache_beam as beam
 from apache_beam.io.kafka import ReadFromKafka, WriteToKafka
 from kafka import OffsetAndMetadata
 
-from pipeline.broker import clients
-from pipeline.config.kafka import MAX_MESSAGE_BYTES, KafkaSettings
+from pipeline.broker import clients, logins
+from pipeline.config.kafka import KafkaSettings
 
 Record = tuple[bytes, bytes]
 
 _PROVIDERS = "org.apache.kafka.common.config.provider"
+_SECURITY = "org.apache.kafka.common.security"
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,14 @@ class Read(beam.PTransform):
 class Write(beam.PTransform):
     def __init__(self, kafka: KafkaSettings, topic: str, expansion_service: str) -> None:
         super().__init__()
-        config = java_settings(kafka) | {
+        config = {
             "acks": "all",
             "enable.idempotence": "true",
             "retries": str(2**31 - 1),  # KafkaIO would give up after three, however short the outage
             "delivery.timeout.ms": str(clients.OUTAGE_SECONDS * 1000),
-            "compression.type": "zstd",
-            "max.request.size": str(MAX_MESSAGE_BYTES),
-        }
+            "compression.type": kafka.compression,
+            "max.request.size": str(kafka.max_message_bytes),
+        } | java_settings(kafka)
         self._write = WriteToKafka(config, topic, expansion_service=expansion_service)
 
     def expand(self, records: beam.PCollection) -> beam.PCollection:
@@ -77,8 +79,11 @@ def _without_nulls(record):  # type: ignore[no-untyped-def]  # Beam would hold t
 
 
 def java_settings(kafka: KafkaSettings) -> dict[str, str]:
-    """These go into the job graph, so they only say where each worker finds the secrets."""
-    settings = {"bootstrap.servers": clients.servers(kafka), "security.protocol": kafka.protocol}
+    """The settings of Kafka's Java clients. They go into the job graph, so they only say where the secrets are."""
+    settings = kafka.client_settings | {
+        "bootstrap.servers": clients.servers(kafka),
+        "security.protocol": kafka.protocol,
+    }
     for store, file in (("truststore", kafka.tls_ca_file), ("keystore", kafka.tls_client_file)):
         if file:
             settings |= {f"ssl.{store}.type": "PEM", f"ssl.{store}.location": str(Path(file).absolute())}
@@ -86,25 +91,53 @@ def java_settings(kafka: KafkaSettings) -> dict[str, str]:
 
 
 def _login(kafka: KafkaSettings) -> dict[str, str]:
-    if kafka.password_env:
-        provider, reference = "EnvVar", kafka.password_env
-        marked = False
+    settings = {"sasl.mechanism": str(kafka.sasl)}
+    if kafka.sasl == "AWS_MSK_IAM" or not (kafka.username or kafka.password_file):
+        raise clients.BrokerError(
+            "Flink and Dataflow can log in neither with AWS_MSK_IAM nor with a token in a variable. Use the local "
+            "runner, a password, or OAUTHBEARER with token_url or a token in password_file."
+        )
+    if kafka.sasl == "OAUTHBEARER":
+        module, user_option, secret_option = "oauthbearer.OAuthBearerLoginModule", "clientId", "clientSecret"
+        settings |= {
+            "sasl.login.callback.handler.class": f"{_SECURITY}.oauthbearer.OAuthBearerLoginCallbackHandler",
+            "sasl.oauthbearer.token.endpoint.url": kafka.token_url
+            or f"file://{os.path.abspath(str(kafka.password_file))}",
+            "sasl.oauthbearer.header.urlencode": "true",
+        }
     else:
-        file = Path(str(kafka.password_file)).absolute()
-        provider, reference = "Directory", f"{file.parent}:{file.name}"
-        marked = file.exists() and file.read_bytes().startswith(b"\xef\xbb\xbf")
-    # Java pastes the secret between quotes as it is, and would quote pieces of it when complaining of the syntax.
-    if marked or set(f"{kafka.username}{clients.password(kafka)}") & set('"\\\r\n'):
+        module = "plain.PlainLoginModule" if kafka.sasl == "PLAIN" else "scram.ScramLoginModule"
+        user_option, secret_option = "username", "password"
+    stated = {user_option: kafka.username, "scope": kafka.scope}
+    stated |= {f"extension_{name}": value for name, value in kafka.extensions.items()}
+    options = "".join(f' {name}="{_quotable(value)}"' for name, value in stated.items() if value)
+    if kafka.username:
+        provider, reference = _secret_reference(kafka)
+        # A line break closes the quotation too, so a file may end with one or not.
+        options += f' {secret_option}="${{secret:{reference}}}\n'
+        settings |= {
+            "config.providers": "secret",
+            "config.providers.secret.class": f"{_PROVIDERS}.{provider}ConfigProvider",
+        }
+    return settings | {"sasl.jaas.config": f"{_SECURITY}.{module} required{options};"}
+
+
+def _secret_reference(kafka: KafkaSettings) -> tuple[str, str]:
+    """The kind of provider with which Java reads the password, and the name that it is given."""
+    with clients.explained(kafka):
+        _quotable(logins.password(kafka))
+    if kafka.password_env:
+        return "EnvVar", kafka.password_env
+    file = Path(str(kafka.password_file)).absolute()
+    _quotable(file.read_text("utf-8")[:1])  # Java would keep a byte order mark
+    return "Directory", f"{file.parent}:{file.name}"
+
+
+def _quotable(text: str) -> str:
+    """Java pastes a secret between quotes as it is, and would quote pieces of it when complaining of the syntax."""
+    if set(text) & set('"\\\r\n\ufeff'):
         raise clients.BrokerError(
             "On Flink and Dataflow, Kafka's user name and password may hold no double quote, backslash or line break, "
             "and a password file no byte order mark. Change the password, or save the file as plain UTF-8."
         )
-    module = "plain.PlainLoginModule" if kafka.sasl == "PLAIN" else "scram.ScramLoginModule"
-    # A line break closes the quotation too, so a file may end with one or not.
-    options = f'username="{kafka.username}" password="${{secret:{reference}}}\n;'
-    return {
-        "sasl.mechanism": str(kafka.sasl),
-        "sasl.jaas.config": f"org.apache.kafka.common.security.{module} required {options}",
-        "config.providers": "secret",
-        "config.providers.secret.class": f"{_PROVIDERS}.{provider}ConfigProvider",
-    }
+    return text

@@ -1,24 +1,23 @@
 """Beam's FnApiRunner, in this process or in a few beside it."""
 
 import json
-from contextlib import ExitStack
-from unittest.mock import patch
+from contextlib import ExitStack, nullcontext
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.portability.fn_api_runner import fn_runner
 
 from pipeline.config.kafka import KafkaSettings
-from pipeline.runners import failures, options, workers
+from pipeline.runners import failures, options, patches, workers
 from pipeline.runners.base import JobOptions, Runner
 from pipeline.runners.local_kafka import ReadTopic, WriteTopic
-from pipeline.runners.loopback import grpc_on_loopback
 
 
 class LocalRunner(Runner):
-    """While a source is open, only what is fused with it runs.
+    """Runs a graph on this machine, with no Java.
 
-    So a streaming graph is made of ParDos alone, stateful ones included: no Flatten, grouping, side input or timer.
+    While a source is open, only what is fused with it runs. So a streaming graph is made of ParDos alone, stateful
+    ones included: no Flatten, grouping, side input or timer.
     """
 
     is_local = True
@@ -33,7 +32,9 @@ class LocalRunner(Runner):
             direct.direct_num_workers = job.workers
         environment = None
         if direct.direct_num_workers != 1 and direct.direct_running_mode != "multi_threading":
-            environment = workers.environment(json.dumps(job.options.get_all_options(drop_default=True), default=str))
+            environment = workers.WorkerEnvironment(
+                json.dumps(job.options.get_all_options(drop_default=True), default=str)
+            )
             direct.direct_running_mode = ""  # any named mode would replace the environment
         self.pipeline = self._new_pipeline(fn_runner.FnApiRunner(default_environment=environment))
 
@@ -44,10 +45,5 @@ class LocalRunner(Runner):
         return beam.ParDo(WriteTopic(kafka, topic))
 
     def _execute(self, reported: failures.Reported) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(grpc_on_loopback())
-            stack.enter_context(workers.supervised())
-            if self._job.streaming:
-                # The runner keeps every bundle's metrics to add up at the end, and this job has no end.
-                stack.enter_context(patch.object(fn_runner, "consolidate_monitoring_infos", lambda _: []))
+        with patches.grpc_on_loopback(), patches.metrics_dropped() if self._job.streaming else nullcontext():
             self.pipeline.run().wait_until_finish()

@@ -3,25 +3,22 @@
 import argparse
 import difflib
 from collections.abc import Collection, Sequence
-from typing import NoReturn
 
-from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
+from apache_beam.options.pipeline_options import PipelineOptions
 
 from policy_state.errors import EarshotError
 
 
-class _Parser(_BeamArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise EarshotError(f"A Beam option is wrong: {message}")
-
-
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The options of the Python SDK, and the arguments left over."""
-    parser = _Parser(allow_abbrev=False, add_help=False)
-    for group in {str(group): group for group in PipelineOptions.__subclasses__()}.values():
-        group._add_argparse_args(parser)
-    known, unparsed = parser.parse_known_args(list(arguments))
-    return known, unparsed
+    parsers: list[argparse.ArgumentParser] = []
+    PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)  # Beam hands its parser to this function
+    (parser,) = parsers
+    parser.exit_on_error = False
+    try:
+        return parser.parse_known_args(list(arguments))
+    except argparse.ArgumentError as error:
+        raise EarshotError(f"A Beam option is wrong: {error}") from None
 
 
 def refuse_unknown(unparsed: Sequence[str], runner_options: Collection[str] = ()) -> None:

@@ -9,7 +9,7 @@ import sys
 
 from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
 
-from pipeline.runners.loopback import grpc_on_loopback
+from pipeline.runners.patches import grpc_on_loopback
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.ERROR, force=True)

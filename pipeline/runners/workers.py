@@ -9,17 +9,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
-from unittest.mock import patch
 
 import grpc
-from apache_beam.portability import python_urns
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcWorkerHandler, WorkerHandler
 from apache_beam.runners.worker import sdk_worker_main
-from apache_beam.transforms.environments import SubprocessSDKEnvironment
+from apache_beam.transforms.environments import Environment, python_sdk_capabilities
 
 from pipeline.broker.jvm import LOOPBACK
 from pipeline.config.allocation import tune_allocation
@@ -28,29 +25,61 @@ from policy_state.errors import EarshotError
 
 # Beam logs warnings when imported, and every step of a worker's life.
 _PROGRAM = f"import logging; logging.disable(logging.WARNING); from {__name__} import serve; serve()"
+_URN = "earshot:env:worker:v1"
 
 
-def environment(options_json: str) -> SubprocessSDKEnvironment:
-    """Beam hands this environment's string to the handler below, which needs the options and not a command."""
-    return SubprocessSDKEnvironment.from_command_string(options_json)
+@Environment.register_urn(_URN, bytes)
+class WorkerEnvironment(Environment):
+    """Tells the local runner to start Earshot's workers, with these pipeline options."""
 
+    def __init__(self, options_json: str) -> None:
+        super().__init__(capabilities=python_sdk_capabilities())
+        self._options_json = options_json
 
-@contextmanager
-def supervised() -> Iterator[None]:
-    with patch.dict(WorkerHandler._registered_environments, {python_urns.SUBPROCESS_SDK: (_Worker, bytes)}):
-        yield
+    def to_runner_api_parameter(self, context: Any) -> tuple[str, bytes]:
+        return _URN, self._options_json.encode()
+
+    @staticmethod
+    def from_runner_api_parameter(payload: bytes, *_: Any) -> "WorkerEnvironment":
+        return WorkerEnvironment(payload.decode())
 
 
 def serve() -> None:
+    """The life of a worker process."""
     tune_allocation()
     with failures.intercepted():
         sdk_worker_main.main([])
 
 
+class _Requests:
+    """A worker's control connection, which also remembers the requests that await an answer."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._futures: list[Any] = []
+        self._lock = threading.Lock()  # progress is asked for from another thread
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
+
+    def push(self, request: Any) -> Any:
+        with self._lock:
+            future = self._connection.push(request)
+            self._futures = [*self.unanswered(), future]
+        return future
+
+    def unanswered(self) -> list[Any]:
+        return [future for future in self._futures if not future.is_done()]
+
+
+@WorkerHandler.register_environment(_URN, bytes)
 class _Worker(GrpcWorkerHandler):
+    """Starts, watches and ends one worker process."""
+
     def __init__(self, options_json: bytes, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._options_json = options_json.decode()
+        self.control_conn: _Requests = _Requests(self.control_conn)
         self._closed = False
 
     def host_from_worker(self) -> str:
@@ -68,7 +97,7 @@ class _Worker(GrpcWorkerHandler):
         threading.Thread(target=self._fail_requests_once_dead, daemon=True).start()
 
     def close(self) -> None:
-        if self.control_conn._futures_by_id:  # it is in the middle of a bundle that nobody wants now
+        if self.control_conn.unanswered():  # it is in the middle of a bundle that nobody wants now
             self._process.kill()
         self.control_conn.close()
         with suppress(EarshotError, grpc.RpcError):  # the stream of a dead worker
@@ -85,7 +114,8 @@ class _Worker(GrpcWorkerHandler):
     def _fail_requests_once_dead(self) -> None:
         status = self._process.wait()
         error = EarshotError(f"A worker process ended with status {status}. If memory ran out, use fewer workers.")
+        trace = failures.describe(error)
         while not self._closed:
-            for name, future in list(self.control_conn._futures_by_id.items()):
-                future.set(beam_fn_api_pb2.InstructionResponse(instruction_id=name, error=failures.describe(error)))
+            for future in self.control_conn.unanswered():
+                future.set(beam_fn_api_pb2.InstructionResponse(instruction_id=future.instruction_id, error=trace))
             time.sleep(0.1)

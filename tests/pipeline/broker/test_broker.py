@@ -89,7 +89,7 @@ def test_topics_take_large_messages_and_keep_their_timestamps(broker, topics):
         writer.send(topics.control, key=b"k", value=large, timestamp_ms=1234).get(30)
         record = next(reader)
         assert (record.timestamp, record.value == large) == (1234, True)
-        with pytest.raises(BrokerError, match="the limit is 8 MB"), clients.explained(broker):
+        with pytest.raises(BrokerError, match="the limit is 8,388,608 bytes"), clients.explained(broker):
             writer.send(topics.control, key=b"k", value=large * 2).get(30)
     assert len(clients.partitions_of(broker, topics.posts)) == 3
 
@@ -101,7 +101,7 @@ def test_topics_that_do_not_fit_are_refused(broker, topics):
     other = Topics(uuid.uuid4().hex)
     with admin(broker) as client:
         client.create_topics([other.control], wait_for_metadata=True)
-    with pytest.raises(BrokerError, match=r"cleanup.policy is delete and must be compact; max.message.bytes"):
+    with pytest.raises(BrokerError, match=r"cleanup.policy is delete and must be compact"):
         ensure_topics(broker, other)
     with pytest.raises(BrokerError, match="no topic absent"):
         consumer(broker, "absent")
