@@ -4,35 +4,51 @@ The oldest copy is always safe to resume from: the archiver deletes a copy only 
 that a newer one has learned.
 """
 
+import re
+import zlib
+
 from pipeline.store import files
+from pipeline.store.record import Damaged
+from policy_state.errors import EarshotError
 from transforms.loop import Loop
 
-_SUFFIX = ".npz"
+_NAME = re.compile(r"-?\d+\.npz")
 
 
 def checkpoint_paths(run: str) -> list[str]:
     """Oldest first."""
     folder = files.join(run, "state")
-    return [files.join(folder, name) for name in files.names(folder) if name.endswith(_SUFFIX)]
+    return [files.join(folder, name) for name in files.names(folder) if _NAME.fullmatch(name)]
 
 
 def save_checkpoint(run: str, loop: Loop, encoded: bytes | None = None) -> None:
     files.write(_path(run, loop.choice.window if loop.choice else 0), encoded or loop.to_bytes())
 
 
+def read_checkpoint(path: str) -> Loop:
+    try:
+        return Loop.from_bytes(files.read(path))
+    except (EarshotError, zlib.error, NotImplementedError) as error:
+        if isinstance(error, EarshotError) and "is damaged" not in str(error):  # a newer format, or an absent plugin
+            raise
+        raise Damaged.at(path, error.__context__ or error) from None
+
+
 def load_checkpoint(run: str) -> Loop | None:
+    """The state that a study resumes from, if the run has one."""
     paths = checkpoint_paths(run)
     try:
-        return Loop.from_bytes(files.read(paths[0])) if paths else None
+        return read_checkpoint(paths[0]) if paths else None
     except FileNotFoundError:  # the archiver has just moved on to a newer one
         return load_checkpoint(run)
 
 
 def prune_checkpoints(run: str, archived_window: int) -> None:
+    """Delete the copies that are no longer needed once a window has been stored."""
     safe = [path for path in checkpoint_paths(run) if path <= _path(run, archived_window + 1)]
     for path in safe[:-1]:
         files.delete(path)
 
 
 def _path(run: str, window: int) -> str:
-    return files.join(run, "state", f"{window:012d}{_SUFFIX}")
+    return files.join(run, "state", f"{window:012d}.npz")

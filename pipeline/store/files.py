@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from policy_state.errors import EarshotError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # by a URL's scheme
-_PARTIAL = ".earshot.tmp"
+PARTIAL = ".earshot.tmp"
 _SCRATCH = "earshot-scratch-"
 
 
@@ -154,7 +154,7 @@ def clear_leftovers(folder: str | None = None) -> None:
     Their writers hold a lock on them, which the system releases when a process dies.
     """
     place = Path(folder or tempfile.gettempdir())
-    for path in [*place.glob(f"{_SCRATCH}*"), *place.glob(f".*{_PARTIAL}")]:
+    for path in [*place.glob(f"{_SCRATCH}*"), *place.glob(f".*{PARTIAL}")]:
         with suppress(OSError):  # it is in use, or another user's
             # An empty one may be so new that it is not locked yet.
             if any(path.iterdir()) if path.is_dir() else path.stat().st_size:
@@ -172,7 +172,7 @@ def _replacing_local(path: str, durable: bool) -> Iterator[BinaryIO]:
     os.makedirs(folder, exist_ok=True)
     if durable:
         clear_leftovers(folder)
-    partial = join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")  # the leading dot hides it from Parquet readers
+    partial = join(folder, f".{uuid.uuid4().hex}{PARTIAL}")  # the leading dot hides it from Parquet readers
     try:
         with open(partial, "wb") as file:
             claim = os.dup(file.fileno())  # outlasts a writer that closes the file itself

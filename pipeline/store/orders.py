@@ -1,13 +1,13 @@
 """File the researcher's orders in a run's steering/, one dated JSON file each, and read them back."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 import msgspec
 
 from pipeline.store import files
-from policy_state.errors import EarshotError
+from pipeline.store.record import Damaged
 from policy_state.sampling import hash_texts
 from transforms.windows.orders import Action as Action
 from transforms.windows.orders import Order as Order
@@ -19,9 +19,13 @@ _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z]+\.json")  # anything else there, s
 
 def give_order(run: str, action: Action, accounts: Sequence[str], window: int) -> Order:
     """File an order about accounts. One to forget them names them by hash alone."""
-    digests = [f"{value:016x}" for value in hash_texts(accounts).tolist()] if action == "forget" else []
+    digests = digests_of(accounts) if action == "forget" else []
     named = [] if digests else list(accounts)
     return file_order(run, Order(time=datetime.now(UTC), window=window, action=action, accounts=named, digests=digests))
+
+
+def digests_of(names: Iterable[str]) -> list[str]:
+    return [f"{value:016x}" for value in hash_texts(names).tolist()]
 
 
 def file_order(run: str, order: Order) -> Order:
@@ -38,11 +42,19 @@ def read_order(path: str) -> Order:
     try:
         return msgspec.json.decode(files.read(path), type=Order)
     except (msgspec.DecodeError, UnicodeError) as error:
-        run = path.rsplit("/", 2)[0]
-        raise EarshotError(f"{path} is damaged ({error}). Run `earshot verify {run} --repair`.") from None
+        raise Damaged.at(path, error) from None
 
 
 def read_orders(run: str) -> dict[str, Order]:
     """Every order by its path, oldest first."""
     paths = [files.join(run, "steering", name) for name in order_names(run)]
     return {path: read_order(path) for path in paths}
+
+
+def forgotten_in(run: str) -> frozenset[int]:
+    """The hashes of every name that the run has been told to forget."""
+    return frozenset(forgotten(read_order(files.join(run, "steering", name)) for name in forgetting_orders(run)))
+
+
+def forgetting_orders(run: str) -> list[str]:
+    return [name for name in order_names(run) if name.endswith("-forget.json")]

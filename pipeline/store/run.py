@@ -1,40 +1,51 @@
-"""Read and write a run directory. Every file appears atomically."""
+"""A run directory, as the rest of Earshot reads and writes it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from filelock import FileLock
 
 from pipeline.config.rules import rules_for
 from pipeline.config.settings import Settings
-from pipeline.store import files
-from pipeline.store.summary import FORMAT_VERSION, Summary
+from pipeline.store import deletions, files, forgetting, index, locks
+from pipeline.store.changes import OUTBOX, changing, locked
+from pipeline.store.erasure import without_forgotten
+from pipeline.store.orders import forgotten_in
+from pipeline.store.record import (
+    RECORD,
+    SCHEMA_FILE,
+    STAGED,
+    SUMMARY,
+    Part,
+    Record,
+    has_rows,
+    read_part,
+    read_record,
+    read_summary,
+)
+from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import frozen, load_analyser
 
-_SCHEMA_PART = "0"  # has no rows, so that a table with none yet still opens
-_ENTRIES = {*TABLES, "state", "steering", "connector", "summary.json", "report.html"}
+SET_ASIDE = "damaged"  # the folder to which a repair moves the files that it cannot use
+_ENTRIES = {*TABLES, "state", "steering", "connector", "index", "report.html", OUTBOX, SET_ASIDE, SUMMARY, RECORD}
+_LITTER = {"desktop.ini", "Thumbs.db"}  # which file managers leave in any folder
+_TOKENS_KEPT = 1000
 
 
 def window_part(window: int) -> str:
-    """The name of the part that starts at a window; such names sort by time."""
+    """The name of the file that starts at a window; such names sort by time."""
     return f"{window:012d}"
-
-
-class _Version(msgspec.Struct):
-    format_version: int
 
 
 @dataclass(frozen=True)
 class RunDirectory:
-    """A folder or any URL that Beam knows."""
+    """A run in a folder or under a URL. What it reads leaves out whatever has been deleted or forgotten."""
 
     path: str
 
@@ -42,19 +53,21 @@ class RunDirectory:
         return files.join(self.path, *names)
 
     def has_summary(self) -> bool:
-        return files.exists(self.file("summary.json"))
+        """Whether a run has been created here. If it has since lost its summary, reading that says so."""
+        return files.exists(self.file(SUMMARY)) or files.exists(self.file(RECORD)) or has_rows(self.path)
 
     def refuse_foreign_files(self) -> None:
-        foreign = set(files.names(self.path)) - _ENTRIES
-        if not self.has_summary():  # then a folder named like one of our tables is the user's, unless it is empty
-            foreign |= {table for table in TABLES if set(files.names(self.file(table))) - {f"{_SCHEMA_PART}.parquet"}}
+        foreign = set(files.names(self.path)) - _ENTRIES - _LITTER
+        if not self.has_summary():  # then a folder named like one of ours is the user's, unless it is empty
+            folders = [*TABLES, "index", OUTBOX, SET_ASIDE]
+            foreign |= {name for name in folders if set(files.names(self.file(name))) - {SCHEMA_FILE}}
         if foreign:
             raise EarshotError(f"{self.path} holds {min(foreign)!r}, which is no part of a run. Choose another folder.")
 
     def make_room(self, *, overwrite: bool) -> None:
         """Refuse a folder that is in use. Asked to overwrite, remove an earlier replay and nothing else."""
         self.refuse_foreign_files()
-        if not files.names(self.path):
+        if not set(files.names(self.path)) - _LITTER:
             return
         if not self.has_summary():
             raise EarshotError(f"{self.path} is not empty, and holds no run to replace. Choose another folder.")
@@ -65,79 +78,95 @@ class RunDirectory:
         self.remove()
 
     def remove(self) -> None:
-        for name in _ENTRIES:
+        # The summary goes last, so that a removal that was interrupted can be done again.
+        for name in [STAGED, forgetting.TYPED, *(_ENTRIES - {SUMMARY}), SUMMARY]:
             files.delete(self.file(name))
 
-    def create(self, summary: Summary) -> None:
-        for table, schema in TABLES.items():
-            self.write_part(table, _SCHEMA_PART, schema.empty_table())
-        self.write_summary(summary)
+    def lock(self, purpose: Literal["files", "report"] = "files") -> AbstractContextManager[object]:
+        """Take turns at changing the run's files, or at writing its report. To hold both, take them in that order."""
+        return locked(self.path) if purpose == "files" else locks.hold(self.file(".report.lock"))
 
-    def summary(self) -> Summary:
-        if not self.has_summary():
-            raise EarshotError(f"{self.path} is not a run directory: it has no summary.json.")
-        data = files.read(self.file("summary.json"))
-        try:
-            if (version := msgspec.json.decode(data, type=_Version).format_version) > FORMAT_VERSION:
-                raise EarshotError(f"{self.path} has format {version}. Upgrade Earshot to open it.")
-            return msgspec.json.decode(data, type=Summary)
-        except msgspec.DecodeError as error:
-            raise EarshotError(f"{self.file('summary.json')} is damaged: {error}.") from None
+    def create(self, summary: Summary) -> None:
+        with changing(self.path, Record(summary=summary)) as change:
+            change.write_schemas()
 
     def write_summary(self, summary: Summary) -> None:
-        files.write(self.file("summary.json"), msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
-
-    def parts(self, table: str) -> list[str]:
-        names = [name.removesuffix(".parquet") for name in files.names(self.file(table)) if name.endswith(".parquet")]
-        return [name for name in names if name != _SCHEMA_PART]
-
-    def part_path(self, table: str, part: str) -> str:
-        return self.file(table, f"{part}.parquet")
-
-    def write_part(self, table: str, part: str, rows: pa.Table) -> None:
-        buffer = pa.BufferOutputStream()
-        # Statistics would copy ids and texts into the footer, where they are of no use.
-        times = [field.name for field in rows.schema if pa.types.is_timestamp(field.type)]
-        pq.write_table(rows, buffer, compression="zstd", write_statistics=times)
-        files.write(self.part_path(table, part), memoryview(buffer.getvalue()))
+        with changing(self.path) as change:
+            change.record.summary = summary
 
     def append(self, part: str, tables: Mapping[str, pa.Table]) -> None:
-        for table, rows in tables.items():
-            if len(rows):
-                self.write_part(table, part, rows)
+        """Store each table's rows as a file named `part`. Doing it again replaces those files."""
+        with changing(self.path) as change:
+            for table, rows in self._storable(tables).items():
+                if len(rows):
+                    change.put(table, part, rows)
 
-    def append_once(
-        self,
-        part: str,
-        tables: Mapping[str, pa.Table],
-        storable: Callable[[dict[str, pa.Table]], dict[str, pa.Table]] = dict,
-    ) -> None:
-        """Add and count rows that belong to no window. Doing it again changes nothing."""
-        with self.lock():
-            summary = self.summary()
-            new = {table: rows for table, rows in tables.items() if not files.exists(self.part_path(table, part))}
-            new = storable(new)
-            self.append(part, new)
-            add_up(summary, new)
-            self.write_summary(summary)
+    def append_once(self, token: str, tables: Mapping[str, pa.Table]) -> None:
+        """Add and count rows that belong to no window. Doing it again with the same token changes nothing."""
+        with changing(self.path) as change:
+            if token not in change.record.appended:
+                change.record.appended = [*change.record.appended[-_TOKENS_KEPT:], token]
+                storable = self._storable(tables)
+                for table, rows in storable.items():
+                    change.extend(table, rows)
+                add_up(change.summary, storable)
 
-    def read_part(self, table: str, part: str, columns: Sequence[str] | None = None) -> pa.Table:
-        with files.open_bytes(self.part_path(table, part)) as file:
-            rows = pq.ParquetFile(file).read(columns, use_threads=False)
-        return conform(table, rows).select(columns or TABLES[table].names)
+    def summary(self) -> Summary:
+        return read_summary(self.path)
 
-    def scan(self, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """One part at a time, for tables that outgrow memory."""
-        return (self.read_part(table, part, columns) for part in self.parts(table))
+    def require_whole(self) -> None:
+        """Name the first file of a table that is missing or has the wrong size. This reads no rows."""
+        record = read_record(self.path)
+        for table, parts in record.tables.items():
+            sizes = files.sizes(self.file(table)) if parts and parts[-1].size else {}
+            for part in parts:
+                if part.size and sizes.get(part.path.partition("/")[2]) != part.size:
+                    read_part(self.path, record, part, [])  # raises, unless a writer has only just replaced it
+
+    def scan(
+        self, table: str, columns: Sequence[str] | None = None, *, windows: range | None = None
+    ) -> Iterator[pa.Table]:
+        """A table one file at a time, in order. With `windows`, only the files that may hold rows of those."""
+        record = read_record(self.path)
+        parts = [part for part in record.tables[table] if windows is None or _overlaps(part, windows)]
+        return self._shown(record, table, parts, columns)
 
     def read(self, table: str, columns: Sequence[str] | None = None, where: pc.Expression | None = None) -> pa.Table:
         empty = TABLES[table].empty_table().select(columns or TABLES[table].names)
         parts = (rows if where is None else rows.filter(where) for rows in self.scan(table, columns))
         return pa.concat_tables([empty, *parts])
 
-    def lock(self) -> AbstractContextManager[object]:
-        """Held while changing files, so that the archiver and `forget` take turns. Local folders only."""
-        return nullcontext() if files.is_remote(self.path) else FileLock(self.file(".lock"))
+    def read_part(self, table: str, part: str, columns: Sequence[str] | None = None) -> pa.Table:
+        return self.read(table, columns)
+
+    def posts_by_id(self, ids: Collection[str]) -> pa.Table:
+        """Those of the posts that the run holds. Only the files that have them are read."""
+        record, wanted = read_record(self.path), index.keys(index.Role.POST, ids)
+        parts = [part for part in record.tables["posts"] if index.held_by(self.path, record, part, wanted).any()]
+        is_wanted = pc.field("id").isin(pa.array(ids, pa.string()))
+        found = (posts.filter(is_wanted) for posts in self._shown(record, "posts", parts, None))
+        return pa.concat_tables([TABLES["posts"].empty_table(), *found])
+
+    def _shown(
+        self, record: Record, table: str, parts: list[Part], columns: Sequence[str] | None
+    ) -> Iterator[pa.Table]:
+        deleted = deletions.pending(self.path, record) if table == "posts" else None
+        forgotten = forgetting.pending(self.path, record)
+        for part in parts:
+            rows = read_part(self.path, record, part, None if deleted or forgotten else columns)
+            rows = deleted.removed_from(rows) if deleted else rows
+            rows = forgotten.removed_from(table, rows) if forgotten else rows
+            yield rows if columns is None else rows.select(columns)
+
+    def _storable(self, tables: Mapping[str, pa.Table]) -> dict[str, pa.Table]:
+        whole = {table: conform(table, rows) for table, rows in tables.items()}
+        return without_forgotten(whole, forgotten_in(self.path))
+
+
+def _overlaps(part: Part, windows: range) -> bool:
+    too_early = part.last_window is not None and part.last_window < windows.start
+    too_late = part.first_window is not None and part.first_window >= windows.stop
+    return not (too_early or too_late)
 
 
 def add_up(summary: Summary, tables: Mapping[str, pa.Table]) -> None:

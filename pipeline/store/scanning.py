@@ -3,18 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.store.run import RunDirectory, window_part
+from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
+from pipeline.store.tables import TABLES
+from transforms.posts import MICROSECONDS, TIMESTAMP
 
 _ROWS_AT_ONCE = {"posts": 100_000, "rejected": 10_000}
 _NARROW_ROWS_AT_ONCE = 1_000_000
-
-
-def committed_parts(run: RunDirectory, summary: Summary, table: str) -> list[str]:
-    """The parts that the summary covers, so that all tables are read as of one moment."""
-    last = window_part(summary.last_window or 0)
-    return [part for part in run.parts(table) if summary.mode == "replay" or not part.isdecimal() or part <= last]
+_WINDOWS_AHEAD = {"posts": 0, "exposure": 0, "windows": 0, "accounts": 1}  # an account is listed for the next window
 
 
 def batches(
@@ -25,14 +23,18 @@ def batches(
     *,
     windows: range | None = None,
 ) -> Iterator[pa.Table]:
-    """Whole parts in time order. A live run has one for each window, so small ones are joined."""
-    parts = (run.read_part(table, part, columns) for part in committed_parts(run, summary, table))
-    return _joined(parts, _ROWS_AT_ONCE.get(table, _NARROW_ROWS_AT_ONCE))
+    """A table's rows as of `summary`, in order, so that all tables are read as of one moment.
 
-
-def part_holding(parts: Sequence[str], window: int) -> str | None:
-    """A part is named by its first window."""
-    return max((part for part in parts if part <= window_part(window)), default=None)
+    No window is split between batches. With `windows`, files that hold no row of those are passed over.
+    """
+    at_once = _ROWS_AT_ONCE.get(table, _NARROW_ROWS_AT_ONCE)
+    if summary.mode == "replay" or table not in _WINDOWS_AHEAD:
+        return _joined(run.scan(table, columns, windows=windows), at_once)
+    last = (summary.last_window or 0) + _WINDOWS_AHEAD[table]
+    is_covered = pc.field("window_start") <= pa.scalar(last * summary.window_seconds * MICROSECONDS, TIMESTAMP)
+    wanted = list(columns or TABLES[table].names)
+    parts = run.scan(table, list(dict.fromkeys([*wanted, "window_start"])), windows=windows)
+    return _joined((rows.filter(is_covered).select(wanted) for rows in parts), at_once)
 
 
 def add_groups(total: pa.Table | None, rows: pa.Table, keys: list[str], how: dict[str, str]) -> pa.Table:
@@ -53,3 +55,11 @@ def _joined(parts: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
             held, count = [], 0
     if count:
         yield pa.concat_tables(held).combine_chunks()
+
+
+def committed_parts(run: RunDirectory, summary: Summary, table: str) -> list[str]:
+    return ["all"]
+
+
+def part_holding(parts: Sequence[str], window: int) -> str | None:
+    return parts[0]

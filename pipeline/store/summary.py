@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-FORMAT_VERSION = 1  # of the whole run directory
+FORMAT_VERSION = 2  # of the whole run directory
 _PACKAGES = ("earshot", "apache-beam", "kafka-python", "numpy", "scipy", "scikit-learn", "gensim", "pyarrow")
 
 
@@ -44,7 +44,7 @@ class Progress(msgspec.Struct, kw_only=True):
     sealed_at: datetime | None = None
     archived_at: datetime | None = None
     results_offset: int = 0  # where the archiver resumes
-    deletions_applied: str = ""  # the last part of deletions/ that posts/ reflects
+    deletions_applied: str = ""  # format 1: the last file of deletions/ that posts/ reflects
 
 
 class Summary(msgspec.Struct, kw_only=True):

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from transforms.posts import TIMESTAMP
+from transforms.posts import MICROSECONDS, TIMESTAMP
 
 
 def _schema(*columns: tuple[str, pa.DataType, str]) -> pa.Schema:
     return pa.schema([pa.field(name, kind, metadata={"description": text}) for name, kind, text in columns])
 
 
+_MOST_GAP_ROWS = 100_000
 _TEXTS = pa.list_(pa.string())
 _WINDOW_START = ("window_start", TIMESTAMP, "Start of the window, in UTC.")
 
@@ -112,3 +113,9 @@ def conform(name: str, rows: pa.Table) -> pa.Table:
 def table_of(name: str, rows: Sequence[Sequence[object]]) -> pa.Table:
     schema = TABLES[name]
     return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
+
+
+def lost_windows(windows: range, window_seconds: int, cause: str) -> pa.Table:
+    """Rows of `gaps` for whole windows: one each, unless there are so many that they share one."""
+    length, step = window_seconds * MICROSECONDS, 1 if len(windows) <= _MOST_GAP_ROWS else len(windows)
+    return table_of("gaps", [(window * length, (window + step) * length, cause, True) for window in windows[::step]])

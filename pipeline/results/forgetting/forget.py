@@ -1,108 +1,126 @@
-"""`earshot forget`. The order comes first, so the archiver stores nothing more of the account while we work."""
+"""`earshot forget`: file the order, from which moment nothing shows the account, and then rewrite the run."""
 
-import time
+import logging
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import msgspec
 from msgspec.structs import replace
 
-from pipeline.results.forgetting.names import Names, ids_with_handles
-from pipeline.results.forgetting.rows import may_name, without
-from pipeline.results.forgetting.state import Sweeper, erased, forgotten_in
+from pipeline.results.forgetting.state import Sweeper
 from pipeline.results.report.page import write_report
 from pipeline.store import files
-from pipeline.store.orders import give_order
-from pipeline.store.run import RunDirectory
+from pipeline.store.changes import Change, changing
+from pipeline.store.forgetting import TYPED, Forgetting, pending, survey, typed_names, unfinished_orders
+from pipeline.store.names import erased
+from pipeline.store.orders import digests_of, file_order, forgotten_in, give_order, read_order
+from pipeline.store.record import Damaged, read_record
+from pipeline.store.run import SET_ASIDE, RunDirectory
+from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES
+from policy_state.errors import EarshotError
 
-_ABANDONED_SECONDS = 60
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class Erasure:
-    names: list[str]
+    """What forgetting took from a run."""
+
+    names: list[str] = field(default_factory=list)
     removed: Counter[str] = field(default_factory=Counter)  # rows, by table
     edited: int = 0  # others' posts that named the account
 
 
 def forget(run: RunDirectory, typed: Collection[str]) -> Erasure:
-    """Safe while the study runs, and safe to repeat if it was interrupted."""
-    names = _with_aliases(run, set(typed))
+    """Remove accounts from a run for good. This is safe while the study runs."""
     with run.lock():
-        give_order(run.path, "forget", sorted(names), run.summary().last_window or 0)
-        parts = [(table, part) for table in TABLES for part in run.parts(table)]
-    own, others = _survey(run, names)
-    finder, erasure = Names(names, others), Erasure(sorted(names))
-    for table, part in parts:
-        # A restarted archiver discards the parts that it had not committed.
-        with run.lock(), suppress(FileNotFoundError):
-            rows = run.read_part(table, part)
-            kept = without(table, rows.filter(~own) if table == "posts" else rows, finder)
-            if not kept.equals(rows):
-                run.write_part(table, part, kept)
-                erasure.removed[table] += len(rows) - len(kept)
-                erasure.edited += _edited(rows, kept) if table == "posts" else 0
-    with run.lock():
-        Sweeper(run).sweep()
-        _clean_summary(run)
-        _delete_abandoned_files(run)
+        window = run.summary().last_window or 0
+        files.write(run.file(TYPED), msgspec.json.encode(sorted(typed_names(run.path) | set(typed))))
+        give_order(run.path, "forget", sorted(typed), window)
+        erasure = _carry_out(run)
     write_report(run)
     return erasure
 
 
-def _with_aliases(run: RunDirectory, names: set[str]) -> set[str]:
-    """Handles lead to ids, and those to the handles that the account had at other times."""
-    pairs = _pairs_naming(run, names)
-    ids = {account for account, handle in pairs if handle in names} - names
-    if ids:
-        pairs |= _pairs_naming(run, ids)
-    return names | ids | {handle for account, handle in pairs if account in names or account in ids}
+def finish_forgetting(run: RunDirectory) -> bool:
+    """Complete a `forget` that was interrupted, if there is one. Returns False if it could not be done."""
+    record = read_record(run.path)
+    # Format 1 did not note which orders were carried out, so there it takes a trace of the account to tell.
+    is_due = unfinished_orders(run.path, record) if record.format_version > 1 else pending(run.path, record)
+    if not (is_due or files.exists(run.file(TYPED))):
+        return True
+    try:
+        with run.lock():
+            _carry_out(run)
+        write_report(run)
+    except (EarshotError, OSError) as error:  # readers leave the account out all the same
+        _log.warning("An earlier `earshot forget` is still unfinished: %s", error)
+        return False
+    return True
 
 
-def _pairs_naming(run: RunDirectory, names: set[str]) -> set[tuple[str, str]]:
-    payloads = (posts["raw"].filter(may_name(posts["raw"], names)) for posts in run.scan("posts", ["raw"]))
-    return {pair for column in payloads for raw in column.to_pylist() for pair in ids_with_handles(raw)}
+def _carry_out(run: RunDirectory) -> Erasure:
+    with run.lock("report"):  # so that a page begun before the order cannot land afterwards
+        files.delete(run.file("report.html"))
+    erasure, faults = Erasure(), []
+    with changing(run.path) as change:
+        orders = unfinished_orders(run.path, change.record)
+        if orders and (found := survey(run.path, change.record, orders)):
+            _file_other_names(run, found, orders[-1])
+            faults = _rewrite_tables(change, found, erasure)
+        faults += Sweeper(run).sweep()
+        change.record.summary = _cleaned(change.summary, forgotten_in(run.path))
+        _delete_leftovers(run)
+        if not faults:
+            change.record.forgotten += unfinished_orders(run.path, change.record)
+    if faults:
+        raise faults[0]
+    files.delete(run.file(TYPED))
+    return erasure
 
 
-def _survey(run: RunDirectory, names: set[str]) -> tuple[pc.Expression, set[str]]:
-    """Which reposts carry the account's posts without saying whose they are, and which accounts have names like it."""
-    written, others = [TABLES["posts"].empty_table().select(["id", "text"])], set()
-    is_repost = pc.field("kind") == "repost"
-    for posts in run.scan("posts", ["id", "text", "author", "kind", "target"]):
-        written.append(posts.filter(pc.field("author").isin(list(names)) & ~is_repost).select(["id", "text"]))
-        for column in (posts["author"], posts["target"]):
-            others.update(column.filter(may_name(column, names)).unique().to_pylist())
-    for found in run.scan("accounts", ["account"]):
-        others.update(found["account"].filter(may_name(found["account"], names)).to_pylist())
-    own = pa.concat_tables(written)
-    texts = own.filter(pc.field("text") != "")["text"].unique()
-    unsigned = pc.field("target").is_null() & pc.field("text").isin(texts)
-    return is_repost & (pc.field("original").isin(own["id"].unique()) | unsigned), others - names
+def _file_other_names(run: RunDirectory, found: Forgetting, latest: str) -> None:
+    """Add the ids and handles that the run ties to those given, so that the archiver keeps them out too."""
+    order, filed = read_order(run.file("steering", latest)), {f"{digest:016x}" for digest in forgotten_in(run.path)}
+    files.write(run.file(TYPED), msgspec.json.encode(found.names.names))
+    if not filed.issuperset(digests_of(found.accounts)):  # the pipeline must hear of these, and obeys an order once
+        give_order(run.path, "forget", found.names.names, order.window)
+    elif others := set(digests_of(found.names.names)) - filed:
+        file_order(run.path, replace(order, digests=[*order.digests, *sorted(others)]))
 
 
-def _edited(before: pa.Table, after: pa.Table) -> int:
-    columns = ["id", "text", "target", "raw"]
-    unchanged = set(zip(*before.select(columns).to_pydict().values(), strict=True))
-    return sum(row not in unchanged for row in zip(*after.select(columns).to_pydict().values(), strict=True))
+def _rewrite_tables(change: Change, found: Forgetting, erasure: Erasure) -> list[Damaged]:
+    """Returns the files that could not be read, and so may still hold the account."""
+    erasure.names, faults = sorted(found.names.names), []
+    for table in TABLES:
+        for part in change.record.tables[table]:
+            try:
+                removed, edited = change.rewrite(part, partial(found.removed_from, table))
+            except Damaged as fault:
+                faults.append(fault)
+            else:
+                erasure.removed[table] += len(removed)
+                erasure.edited += edited if table == "posts" else 0
+    return faults
 
 
-def _clean_summary(run: RunDirectory) -> None:
-    summary, digests = run.summary(), forgotten_in(run)
-    summary.settings = erased(summary.settings, digests)
-    summary.topic_words = erased(summary.topic_words, digests)
-    summary.warnings = erased(summary.warnings, digests)
-    summary.inputs = [replace(each, name=erased(each.name, digests)) for each in summary.inputs]
-    run.write_summary(summary)
+def _cleaned(summary: Summary, digests: Collection[int]) -> Summary:
+    texts = ("settings", "topic", "reading", "topic_words", "warnings")
+    cleaned = {name: erased(getattr(summary, name), digests) for name in texts}
+    for name in ("inputs", "pilot"):
+        cleaned[name] = [replace(each, name=erased(each.name, digests)) for each in getattr(summary, name)]
+    return replace(summary, **cleaned)
 
 
-def _delete_abandoned_files(run: RunDirectory) -> None:
-    """Half-written files that a crash left behind. Tables are written under the lock; other files may be in hand."""
-    for path in [] if files.is_remote(run.path) else Path(run.path).rglob(".*.tmp"):
-        with suppress(FileNotFoundError):
-            if path.parent.name in TABLES or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
+def _delete_leftovers(run: RunDirectory) -> None:
+    """Remove copies that cannot be cleaned: files that a repair set aside, and what killed processes left."""
+    files.delete(run.file(SET_ASIDE))
+    files.clear_leftovers()
+    for folder in [run.path, *map(run.file, [*TABLES, "state", "steering", "connector"])]:
+        for name in files.names(folder, hidden=True):
+            if name.startswith(".") and name.endswith(".tmp") and not name.endswith(files.PARTIAL):  # of format 1
+                files.delete(files.join(folder, name))
+        files.clear_leftovers(folder)

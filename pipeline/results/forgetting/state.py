@@ -4,71 +4,74 @@ The pipeline and the connector write these while a study runs, so the archiver g
 """
 
 from collections.abc import Collection
-from typing import Any
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.results.forgetting.names import Names, recognise, texts_in
-from pipeline.store import files
-from pipeline.store.checkpoints import checkpoint_paths
-from pipeline.store.orders import Order, forgotten, read_orders
+from pipeline.store import files, orders
+from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
+from pipeline.store.names import erased as erased
+from pipeline.store.names import recognise
+from pipeline.store.record import Damaged
 from pipeline.store.run import RunDirectory
 from policy_state.window import Steering
-from transforms.loop import Loop
+from transforms.windows.orders import Order
 
 
 def forgotten_in(run: RunDirectory) -> frozenset[int]:
-    return frozenset(forgotten(read_orders(run.path).values()))
-
-
-def erased(value: Any, digests: Collection[int]) -> Any:
-    """JSON-like data without the names that have these hashes."""
-    texts = list(texts_in(value))
-    items = {item.strip() for text in texts for item in [text, *text.split(",")]}
-    found = recognise(digests, texts, items)
-    return Names(found, items - found).erased_throughout(value) if found else value
+    return orders.forgotten_in(run.path)
 
 
 class Sweeper:
-    """Goes over each file once for each set of forgotten accounts. Call it while holding the run's lock."""
+    """Goes over each file once for each set of forgotten accounts."""
 
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
         self._swept: set[tuple[str, frozenset[int]]] = set()
 
-    def sweep(self, *, again: bool = False) -> None:
-        orders = read_orders(self._run.path)
-        if not (digests := frozenset(forgotten(orders.values()))):
-            return
-        notes = [self._run.file("connector", name) for name in files.names(self._run.file("connector"))]
-        present = {(path, digests) for path in [*orders, *checkpoint_paths(self._run.path), *notes]}
-        for path, _ in present if again else present - self._swept:
-            if path in orders:
-                _sweep_order(path, orders[path], digests)
-            elif path in notes:
-                _sweep_note(path, digests)
-            else:
-                _sweep_checkpoint(path, digests)
+    def sweep(self, *, again: bool = False) -> list[Damaged]:
+        """Returns the files that could not be read."""
+        run, faults = self._run, []
+        if not (digests := orders.forgotten_in(run.path)):
+            return []
+        notes = [name for name in files.names(run.file("connector")) if name.endswith(".json")]  # others hold hashes
+        sweeps = {run.file("steering", name): _sweep_order for name in orders.order_names(run.path)}
+        sweeps |= {run.file("connector", name): _sweep_note for name in notes}
+        sweeps |= dict.fromkeys(checkpoint_paths(run.path), _sweep_checkpoint)
+        present = {(path, digests) for path in sweeps}
+        for path, _ in sorted(present if again else present - self._swept):
+            try:
+                with run.lock(), suppress(FileNotFoundError):  # a checkpoint may have been pruned
+                    sweeps[path](path, digests)
+            except Damaged as fault:
+                faults.append(fault)
         self._swept = present
+        return faults
 
 
-def _sweep_order(path: str, order: Order, digests: Collection[int]) -> None:
+def _cleaned(order: Order, digests: Collection[int]) -> Order:
     found = recognise(digests, (), order.accounts)
-    if found:
-        kept = [account for account in order.accounts if account not in found]
-        files.write(path, msgspec.json.encode(replace(order, accounts=kept)))
+    return replace(order, accounts=[account for account in order.accounts if account not in found])
+
+
+def _sweep_order(path: str, digests: Collection[int]) -> None:
+    order = orders.read_order(path)
+    if (cleaned := _cleaned(order, digests)) != order:
+        files.write(path, msgspec.json.encode(cleaned))
 
 
 def _sweep_note(path: str, digests: Collection[int]) -> None:
-    if path.endswith(".json"):  # the others hold only hashes
+    try:
         note = msgspec.json.decode(files.read(path))
-        if (cleaned := erased(note, digests)) != note:
-            files.write(path, msgspec.json.encode(cleaned))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Damaged.at(path, error) from None
+    if (cleaned := erased(note, digests)) != note:
+        files.write(path, msgspec.json.encode(cleaned))
 
 
 def _sweep_checkpoint(path: str, digests: Collection[int]) -> None:
-    loop = Loop.from_bytes(files.read(path))
+    loop = read_checkpoint(path)
     listener, params = loop.listener, erased(loop.rules.params, digests)
     if params != loop.rules.params or not set(digests) <= set(listener.excluded.tolist()):
         loop.steer(Steering(pinned=listener.pinned, excluded=sorted(digests)))

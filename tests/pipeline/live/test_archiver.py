@@ -1,24 +1,25 @@
 from datetime import UTC, datetime
 
 import msgspec
+import pyarrow as pa
 import pytest
 
 from pipeline.live.archiver import Archiver
+from pipeline.store.changes import Change
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Progress, Summary
-from pipeline.store.tables import table_of
+from pipeline.store.tables import TABLES, table_of
 from policy_state import EarshotError
 from transforms.windows import results
 from transforms.windows.wire import Outcome
 
 NOON = datetime(2024, 3, 1, 12, tzinfo=UTC)
+POST = {"author": "ann", "text": "text", "kind": "post", "window_start": NOON, "on_topic": True}
 
 
 def messages(window, posts=(), deleted=(), **outcome):
     tables = {
-        "posts": table_of(
-            "posts", [(name, "ann", "text", NOON, "post", None, None, NOON, True, "followed", "{}") for name in posts]
-        ),
+        "posts": pa.Table.from_pylist([POST | {"id": name} for name in posts], TABLES["posts"]),
         "deletions": table_of("deletions", [(name, "ann") for name in deleted]),
         "windows": table_of("windows", [] if outcome.get("opening") else [(NOON, 1, 1, len(posts), len(posts), 0.5)]),
     }
@@ -62,7 +63,7 @@ def test_a_crash_between_the_tables_and_the_summary_leaves_no_double(run, monkey
     for offset in (1, 2):
         archiver.receive(offset, topic[offset])
     with monkeypatch.context() as patch:
-        patch.setattr(RunDirectory, "write_summary", lambda *_: 1 / 0)
+        patch.setattr(Change, "commit", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             archiver.commit()
     assert archive(run, topic[:2]) == ["a"]
@@ -76,6 +77,6 @@ def test_a_deleted_post_stays_deleted(run):
 
 
 def test_a_newer_format_is_refused(run):
-    run.write_summary(msgspec.structs.replace(run.summary(), format_version=2))
+    run.write_summary(msgspec.structs.replace(run.summary(), format_version=3))
     with pytest.raises(EarshotError, match="Upgrade Earshot"):
         run.summary()

@@ -11,8 +11,8 @@ from pipeline.connectors.registry import load_study
 from pipeline.experiments.demo.network import generate
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
-from pipeline.results.forgetting.names import ERASED, Names, recognise
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
+from pipeline.store.names import ERASED, Names, recognise
 from pipeline.store.orders import give_order
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts
@@ -77,7 +77,7 @@ def busy_window(live, serial):
         ],
         [watch(ALICE, 0.5, on_topic=1), watch(BOB, 0.1, on_topic=1)],
         rejected=[{"place": "a", "reason": "cut off", "record": f'{{"did":"{did}","text'} for did in (ALICE, BOB)],
-        deletions=[{"id": f"at://{ALICE}/p/old", "account": None}, {"id": "other", "account": BOB}],
+        deletions=[{"id": f"at://{ALICE}/p/old", "account": None}, {"id": f"other{serial}", "account": BOB}],
         gaps=[{"start": at(0), "end": at(0, 5), "cause": f"the rule for {ALICE} was refused", "lost": True}],
     )
 
@@ -170,8 +170,7 @@ def test_a_deleted_post_stays_deleted_after_a_restart(tmp_path):
     live = Live(tmp_path, ["a"]).window([post("1", "a", SECRET), post("2", "a")], [watch("a", 0.1, on_topic=2)])
     live.window(deletions=[{"id": "1", "account": "a"}])
     command("report", live.path)
-    assert files_holding(live.path, SECRET) == ["posts/000002000000.parquet"]
-    live.archiver.apply_deletions(now=True)
+    assert files_holding(live.path, SECRET) == []
     live.archiver = Archiver(live.run)
     live.window([post("1", "a", SECRET)])
     assert files_holding(live.path, SECRET) == []

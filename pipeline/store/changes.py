@@ -1,0 +1,275 @@
+"""Change a run's tables and its summary at one stroke.
+
+A change writes its new files to .staged/, then replaces files.json, and then moves the files into place. Replacing
+files.json is the commit: a kill before it changes nothing, and after it the next holder of the lock does the moves.
+
+A live table stays compact because its last file is replaced by one with the new rows added, until that file is full.
+No row ever moves to another file, so a program that reads the folder as it is cannot meet a row twice.
+"""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from hashlib import sha256
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from msgspec.structs import asdict
+
+from pipeline.store import files, locks
+from pipeline.store.index import INDEXED, keys_of, read_index
+from pipeline.store.record import (
+    RECORD,
+    SCHEMA_FILE,
+    STAGED,
+    SUMMARY,
+    Damaged,
+    File,
+    Part,
+    Record,
+    read_part,
+    read_record,
+    read_summary,
+)
+from pipeline.store.summary import FORMAT_VERSION, Summary
+from pipeline.store.tables import TABLES, conform
+from policy_state.arrays import Bools, Hashes
+from transforms.posts import MICROSECONDS
+
+_log = logging.getLogger(__name__)
+
+OUTBOX = "outbox"  # lists of the ids of posts that came, went or changed, until they are published as events
+_EVENTS_MARKER = "connector/events.json"
+# A file is full at either limit. They bound the cost of a commit and of a deletion, which each rewrite one file.
+FULL_ROWS, FULL_BYTES = 50_000, 16 << 20
+
+
+@contextmanager
+def locked(run: str) -> Iterator[None]:
+    """Hold the run's lock, having finished what a killed writer committed and dropped what it did not."""
+    with locks.hold(files.join(run, ".lock")) as is_first:
+        if is_first and files.names(files.join(run, STAGED), hidden=True):
+            _finish(run, read_record(run) if files.exists(files.join(run, RECORD)) else None)
+        yield
+
+
+@contextmanager
+def changing(run: str, record: Record | None = None) -> Iterator["Change"]:
+    """Commit a change when the block ends well. `record` is for a run that is new, or has lost its own."""
+    with locked(run):
+        if record is None:
+            record = read_record(run)
+            record.summary = read_summary(run)
+        if record.format_version < FORMAT_VERSION:
+            _upgrade(Change(run, record))
+        change = Change(run, record)
+        with change.until_committed:
+            yield change
+            change.commit()
+
+
+class Change:
+    """The files that one commit writes and removes. What it reads includes its own writes."""
+
+    def __init__(self, run: str, record: Record) -> None:
+        self.run, self.record = run, record
+        record.moves, record.removals = {}, []
+        self.until_committed = ExitStack()
+        self._touched: list[str] = []  # ids of posts
+
+    @property
+    def summary(self) -> Summary:
+        return self.record.summary
+
+    def read(self, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
+        return read_part(self.run, self.record, part, columns)
+
+    def write(self, path: str, data: bytes) -> File:
+        """Give any file of the run new content."""
+        self.record.moves[path] = name = uuid.uuid4().hex
+        files.write(files.join(self.run, STAGED, name), data)
+        return File(path=path, size=len(data), sha256=sha256(data).hexdigest())
+
+    def remove(self, path: str) -> None:
+        self.record.removals.append(path)
+
+    def write_schemas(self) -> None:
+        for table, schema in TABLES.items():
+            self.write(f"{table}/{SCHEMA_FILE}", _parquet(schema.empty_table()))
+
+    def put(self, table: str, name: str, rows: pa.Table) -> None:
+        """Store rows as a file of their own, in place of any of the same name."""
+        rows = conform(table, rows)
+        self._store(f"{table}/{name}.parquet", rows, self._index_of(table, rows))
+        self.record.tables[table].sort(key=lambda part: part.path)
+
+    def extend(self, table: str, rows: pa.Table, window: int | None = None, more_keys: Hashes | None = None) -> None:
+        """Add rows at a table's end. If they begin a file, it is named after `window`."""
+        if not len(rows):
+            return
+        rows, parts = conform(table, rows), self.record.tables[table]
+        index = self._index_of(table, rows)
+        if index is not None and more_keys is not None:
+            index = np.union1d(index, more_keys)
+        if table == "posts":
+            self._touched += rows["id"].to_pylist()
+        if parts and not (last := parts[-1]).is_full:
+            try:
+                joined = pa.concat_tables([self.read(last), rows])
+                index = None if index is None else np.union1d(index, read_index(self.run, self.record, last))
+                self._store(last.path, joined, index)
+                return
+            except Damaged as error:
+                _log.warning("%s New rows go to another file.", error)
+        self._store(self._new_path(table, window), rows, index)
+
+    def begin_file(self, table: str, rows: pa.Table, window: int) -> None:
+        """Store rows that the run already held in a new file at the table's end."""
+        self._store(self._new_path(table, window), rows, self._index_of(table, rows))
+
+    def rewrite(self, part: Part, edit: Callable[[pa.Table], pa.Table]) -> tuple[pa.Table, int]:
+        """Replace a file's rows by what `edit` leaves of them. Returns the rows removed, and how many were edited.
+
+        `edit` must keep the rows in order, and pass on a column that it does not know.
+        """
+        before = self.read(part)
+        after = edit(before.append_column("position", pa.array(np.arange(len(before)))))
+        positions, after = after["position"].to_numpy(), after.drop_columns("position")
+        removed = before.take(np.setdiff1d(np.arange(len(before)), positions))
+        edited = after.filter(_differing(before.take(positions) if len(removed) else before, after))
+        if len(removed) or len(edited):
+            self._store(part.path, after, None, replacing=part)
+            if part.path.startswith("posts/"):
+                self._touched += removed["id"].to_pylist() + edited["id"].to_pylist()
+        return removed, len(edited)
+
+    def reindex(self, part: Part) -> None:
+        """Write a file's index again."""
+        index = read_index(self.run, self.record, part)
+        self._list(msgspec.structs.replace(part, index=self._write_index(part.path, index)))
+
+    def commit(self) -> None:
+        if self._touched and files.exists(files.join(self.run, _EVENTS_MARKER)):
+            self.write(f"{OUTBOX}/{time.time_ns()}.v1.json", msgspec.json.encode(self._touched))
+        self.summary.format_version = max(self.summary.format_version, FORMAT_VERSION)
+        self.write(SUMMARY, msgspec.json.format(msgspec.json.encode(self.summary)) + b"\n")
+        locks.confirm(files.join(self.run, ".lock"))
+        files.write(files.join(self.run, RECORD), msgspec.json.encode(self.record))
+        _finish(self.run, self.record)
+
+    def _store(self, path: str, rows: pa.Table, index: Hashes | None, replacing: Part | None = None) -> None:
+        first, last = _windows_of(rows, self.summary.window_seconds)
+        is_full = len(rows) >= FULL_ROWS or rows.nbytes >= FULL_BYTES
+        kept_index = replacing.index if replacing else None
+        self._list(
+            Part(
+                **asdict(self.write(path, _parquet(rows))),
+                rows=len(rows),
+                first_window=first,
+                last_window=last,
+                is_full=replacing.is_full if replacing else is_full,
+                index=kept_index if index is None else self._write_index(path, index),
+            )
+        )
+
+    def _list(self, part: Part) -> None:
+        table = part.path.partition("/")[0]
+        by_path = {each.path: each for each in [*self.record.tables[table], part]}
+        self.record.tables[table] = list(by_path.values())
+
+    def _index_of(self, table: str, rows: pa.Table) -> Hashes | None:
+        """A replay has none: it has seen all its duplicates and deletions before it ends."""
+        return keys_of(table, rows) if table in INDEXED and self.summary.mode == "live" else None
+
+    def _write_index(self, path: str, index: Hashes) -> File:
+        name = path.removesuffix(".parquet").replace("/", "-")
+        return self.write(f"index/{name}.keys", index.astype("<u8").tobytes())
+
+    def _new_path(self, table: str, window: int | None) -> str:
+        """Names sort by time, and the number after the window tells apart files begun in the same one."""
+        taken = {part.path for part in self.record.tables[table]} | set(self.record.removals)
+        window = (self.summary.last_window or 0) if window is None else window
+        paths = (f"{table}/{window:012d}_{number:04d}.parquet" for number in range(len(taken) + 1))
+        return next(path for path in paths if path not in taken)
+
+
+def _finish(run: str, record: Record | None) -> None:
+    """Carry out the committed change, as far as it is still to be done, and empty .staged/."""
+    staged = set(files.names(files.join(run, STAGED)))
+    # The summary moves last, so once it has gone all is done.
+    if record and record.moves.get(SUMMARY) in staged:
+        for path in record.removals:  # first, so that rows that change files are never in both
+            files.delete(files.join(run, path))
+        for path, name in record.moves.items():
+            if name in staged:
+                files.move(files.join(run, STAGED, name), files.join(run, path))
+    files.delete(files.join(run, STAGED))
+
+
+def _upgrade(change: Change) -> None:
+    """Bring a run of format 1 up to date: join its small files, give them today's columns, and record them."""
+    record, old = change.record, change.record.tables
+    record.format_version, record.tables = FORMAT_VERSION, {table: [] for table in TABLES}
+    change.write_schemas()
+    for table, parts in old.items():
+        for name in files.names(files.join(change.run, table), hidden=True):
+            if name != SCHEMA_FILE and name.endswith((".parquet", ".tmp")):
+                change.remove(f"{table}/{name}")
+        stems = [part.path.partition("/")[2].removesuffix(".parquet") for part in parts]
+        record.appended += [stem for stem in stems if stem.startswith(("stray-", "outage-"))]
+        for rows in _filled(_readable(change, parts)):
+            change.begin_file(table, rows, max((change.summary.first_window or 0) - 1, 0))
+    change.commit()
+
+
+def _readable(change: Change, parts: Iterable[Part]) -> Iterator[pa.Table]:
+    """The rows of the files that open. The others stay where they are, for `earshot verify` to deal with."""
+    for part in parts:
+        try:
+            yield change.read(part)
+        except Damaged as error:
+            _log.warning("%s", error)
+            change.record.removals.remove(part.path)
+            change.record.tables[part.path.partition("/")[0]].insert(0, part)
+
+
+def _filled(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, rows, size = [], 0, 0
+    for piece in pieces:
+        held.append(piece)
+        rows, size = rows + len(piece), size + piece.nbytes
+        if rows >= FULL_ROWS or size >= FULL_BYTES:
+            yield pa.concat_tables(held).combine_chunks()
+            held, rows, size = [], 0, 0
+    if rows:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+def _windows_of(rows: pa.Table, window_seconds: int) -> tuple[int | None, int | None]:
+    if "window_start" not in rows.column_names or rows["window_start"].null_count == len(rows):
+        return None, None
+    ends = pc.min_max(rows["window_start"])
+    return ends["min"].value // (window_seconds * MICROSECONDS), ends["max"].value // (window_seconds * MICROSECONDS)
+
+
+def _differing(before: pa.Table, after: pa.Table) -> Bools:
+    differs = np.zeros(len(before), bool)
+    for old, new in zip(before.columns, after.columns, strict=True):
+        if not pa.types.is_floating(old.type) and not old.equals(new):  # a NaN would differ from itself
+            if pa.types.is_list(old.type):
+                old, new = pc.binary_join(old, "\n"), pc.binary_join(new, "\n")
+            differs |= pc.coalesce(pc.not_equal(old, new), pc.xor(old.is_null(), new.is_null())).to_numpy()
+    return differs
+
+
+def _parquet(rows: pa.Table) -> bytes:
+    buffer = pa.BufferOutputStream()
+    # Statistics would copy ids and texts into the footer, where they are of no use.
+    times = [field.name for field in rows.schema if pa.types.is_timestamp(field.type)]
+    pq.write_table(rows, buffer, compression="zstd", write_statistics=times, write_page_checksum=True)
+    return bytes(buffer.getvalue())

@@ -1,0 +1,134 @@
+"""Take accounts out of a table's rows: what they wrote, and their names wherever others' rows give them."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.store.names import ERASED, Names, recognise
+from policy_state.arrays import Bools
+
+ACCOUNT_COLUMNS = ("author", "target", "account", "handle")
+# Free text, in which a name is replaced by a mark.
+_PROSE = {
+    "posts": ("id", "text", "attached", "hashtags", "keywords"),
+    "profiles": ("name", "description"),
+    "gaps": ("cause",),
+    "rejected": ("place",),
+    "amendments": ("before", "after"),
+    "truth": ("keyword",),
+}
+_REFERENCES = ("parent", "root", "quoted")
+_SEARCHED = {*(name for names in _PROSE.values() for name in names), *_REFERENCES}
+_SEARCHED |= {"original", "links", "raw", "reason", "record"}
+
+
+def without_forgotten(tables: Mapping[str, pa.Table], digests: Collection[int]) -> dict[str, pa.Table]:
+    """Clean rows that are about to be stored, when only the hashes of the forgotten names are left."""
+    if not digests:
+        return dict(tables)
+    accounts = _values(tables.values(), ACCOUNT_COLUMNS)
+    found = recognise(digests, _values(tables.values(), _SEARCHED), accounts)
+    if not found:
+        return dict(tables)
+    names = Names(found, accounts - found)
+    return {table: without(table, rows, names) for table, rows in tables.items()}
+
+
+def without(table: str, rows: pa.Table, names: Names) -> pa.Table:
+    """A table's rows, with all its columns, less the named accounts."""
+    accounts = pa.array(names.names, pa.string())
+    if "account" in rows.column_names:
+        rows = rows.filter(~pc.field("account").isin(accounts))
+    match table:
+        case "posts":
+            return _posts_without(rows, names, accounts)
+        case "deletions":
+            rows = rows.filter(~_naming(rows["id"], names))
+        case "profiles":
+            rows = rows.filter(~pc.utf8_lower(pc.field("handle")).isin(accounts))
+        case "rejected":
+            named = [_where(column, names, names.in_record) for column in (rows["record"], rows["reason"])]
+            rows = rows.filter(~(named[0] | named[1]))
+    return _erased(rows, _PROSE.get(table, ()), names)
+
+
+def blanked(rows: pa.Table, columns: Iterable[str], where: pa.Array | Bools) -> pa.Table:
+    """Rows with these columns emptied where a mask is true."""
+    for name in columns if pc.any(where).as_py() else ():
+        rows = _with(rows, name, pc.if_else(where, None, rows[name]))
+    return rows
+
+
+def may_name(column: pa.ChunkedArray, names: Collection[str]) -> Bools:
+    """A quick test of which texts hold any of the names, which leaves few to look at closely."""
+    pattern = "|".join(re.sub(r"[!-/:-@\[-^`{-~]", r"\\\g<0>", name) for name in names)
+    found: Bools = pc.match_substring_regex(column, pattern, ignore_case=True).fill_null(False).to_numpy().copy()
+    return found
+
+
+def _posts_without(posts: pa.Table, names: Names, accounts: pa.Array) -> pa.Table:
+    is_repost = pc.field("kind") == "repost"
+    posts = posts.filter(~(pc.field("author").isin(accounts) | (is_repost & pc.field("target").isin(accounts))))
+    posts = posts.filter(~_naming(posts["original"], names))
+
+    cleaned = _erased(posts, _PROSE["posts"], names)
+    is_target = pc.is_in(posts["target"], accounts).to_numpy()
+    refers = {name: _naming(posts[name], names) for name in _REFERENCES}
+    links_to = _naming(_joined(posts["links"]), names)
+    in_payload = _where(posts["raw"], names, names.in_payload)
+    for name, where in {**refers, "target": is_target}.items():
+        cleaned = blanked(cleaned, [name], where)
+    cleaned = _edited(cleaned, "links", links_to, lambda links: [url for url in links if names.erased(url) == url])
+    # Where a quoted post's id does not tell its author, only the payload or a link does.
+    may_quote = refers["quoted"] | (posts["quoted"].is_valid().to_numpy() & (in_payload | links_to))
+    cleaned = blanked(cleaned, ["attached"], may_quote)
+    # A payload that names the account may hold its profile or a whole quoted post, so none of it is kept.
+    reworded = [pc.not_equal(cleaned[name], posts[name]).fill_null(False).to_numpy() for name in ("text", "attached")]
+    cleaned = blanked(cleaned, ["raw"], np.any([is_target, in_payload, links_to, *refers.values(), *reworded], axis=0))
+    return cleaned.filter(~(is_repost & pc.field("target").is_null() & pc.field("text").isin([f"RT @{ERASED}"])))
+
+
+def _naming(column: pa.ChunkedArray, names: Names) -> Bools:
+    return _where(column, names, lambda text: names.erased(text) != text)
+
+
+def _where(column: pa.ChunkedArray, names: Names, test: Callable[[str], bool]) -> Bools:
+    found = may_name(column, names.names)
+    found[found] = [test(text) for text in column.filter(found).to_pylist()]
+    return found
+
+
+def _erased(rows: pa.Table, columns: Iterable[str], names: Names) -> pa.Table:
+    for name in columns:
+        if pa.types.is_list(rows[name].type):
+            rows = _edited(rows, name, may_name(_joined(rows[name]), names.names), names.erased_throughout)
+        else:
+            rows = _edited(rows, name, may_name(rows[name], names.names), names.erased)
+    return rows
+
+
+def _edited(rows: pa.Table, name: str, where: Bools, edit: Callable[..., object]) -> pa.Table:
+    if not where.any():
+        return rows
+    column = rows[name]
+    edits = pa.array(map(edit, column.filter(where).to_pylist()), column.type)
+    order = np.arange(len(column))
+    order[where] = len(column) + np.arange(len(edits))
+    return _with(rows, name, pa.chunked_array([*column.chunks, edits]).take(order))
+
+
+def _joined(lists: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.binary_join(lists, " ")
+
+
+def _with(rows: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    return rows.set_column(rows.schema.get_field_index(name), rows.schema.field(name), column)
+
+
+def _values(tables: Collection[pa.Table], columns: Collection[str]) -> set[str]:
+    found = (rows[name] for rows in tables for name in columns if name in rows.column_names)
+    flat = (pc.list_flatten(column) if pa.types.is_list(column.type) else column for column in found)
+    return {value for column in flat for value in column.unique().drop_null().to_pylist()}

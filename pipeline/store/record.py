@@ -1,0 +1,163 @@
+"""files.json, the record of the files that make up a run's tables, and reading those files as it lists them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import BinaryIO, TypeVar
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.store import files
+from pipeline.store.summary import FORMAT_VERSION, Summary
+from pipeline.store.tables import TABLES, conform
+from policy_state.errors import EarshotError
+
+RECORD, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
+SCHEMA_FILE = "0.parquet"  # has no rows; it sorts first, so pandas takes a table's columns from it
+
+
+class Damaged(EarshotError):
+    """One of a run's files is missing, or is not what was written."""
+
+    def __init__(self, run: str, path: str, fault: str) -> None:
+        super().__init__(f"{files.join(run, path)} {fault}. Restore it, or run `earshot verify {run} --repair`.")
+        self.path, self.fault = path, fault
+
+    @classmethod
+    def at(cls, path: str, error: BaseException) -> "Damaged":
+        """For a file in one of a run's folders that would not decode."""
+        run, folder, name = path.rsplit("/", 2)
+        return cls(run, f"{folder}/{name}", f"is damaged ({str(error).rstrip('.')})")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return EarshotError, self.args  # a Beam worker's error is pickled
+
+
+class File(msgspec.Struct, frozen=True, kw_only=True):
+    path: str  # within the run
+    size: int | None = None  # unknown in format 1
+    sha256: str | None = None
+
+
+class Part(File, frozen=True, kw_only=True):
+    """One Parquet file of a table."""
+
+    rows: int | None = None
+    first_window: int | None = None  # no row is earlier
+    last_window: int | None = None
+    is_full: bool = True  # otherwise new rows are added to it
+    index: File | None = None
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    summary: Summary  # a copy, from which summary.json can be restored
+    tables: dict[str, list[Part]] = msgspec.field(default_factory=lambda: {table: [] for table in TABLES})
+    # The last change. If its writer was killed, some of these are still to be done.
+    removals: list[str] = []
+    moves: dict[str, str] = {}  # by path, the name of its new content in .staged/
+    appended: list[str] = []  # the latest tokens given to `append_once`
+    forgotten: list[str] = []  # the orders to forget that the tables reflect
+    deletions_pending: bool = False  # whether posts/ may hold something that deletions/ names
+
+
+_Stored = TypeVar("_Stored", Summary, Record)
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def read_summary(run: str) -> Summary:
+    try:
+        return _decoded(run, SUMMARY, Summary)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    if files.exists(files.join(run, RECORD)) and files.names(files.join(run, STAGED)):
+        return read_record(run).summary  # the run is being created
+    if has_rows(run) or files.exists(files.join(run, RECORD)):
+        raise Damaged(run, SUMMARY, "is missing")
+    raise EarshotError(f"{run} is not a run directory: it has no summary.json.")
+
+
+def read_record(run: str) -> Record:
+    with suppress(FileNotFoundError):
+        return _decoded(run, RECORD, Record)
+    summary = read_summary(run)
+    if summary.format_version > 1:
+        raise Damaged(run, RECORD, "is missing")
+    return listed_record(run, summary)
+
+
+def has_rows(run: str) -> bool:
+    """Whether a folder holds windows that Earshot wrote, whatever else it has lost."""
+    names = files.names(files.join(run, "windows"))
+    return SCHEMA_FILE in names and len(names) > 1
+
+
+def listed_record(run: str, summary: Summary) -> Record:
+    """The record of a run that has none, from the files that are there. Format 1 named each by its first window."""
+    record = Record(format_version=1, summary=summary)
+    for table in TABLES:
+        names = [name for name in files.names(files.join(run, table)) if name.endswith(".parquet")]
+        stems = [name.removesuffix(".parquet") for name in names if name != SCHEMA_FILE]
+        for stem, following in pairwise([*stems, ""]):
+            first, last = (int(name) if name.isdecimal() else None for name in (stem, following))
+            if summary.mode == "replay" or (first or 0) <= (summary.last_window or 0):  # else it was never committed
+                # A late post is filed under a window before its file's first.
+                first = None if table == "posts" else first
+                record.tables[table].append(Part(path=f"{table}/{stem}.parquet", first_window=first, last_window=last))
+    applied = f"deletions/{summary.progress.deletions_applied}.parquet" if summary.progress else None
+    record.deletions_pending = any(applied and part.path > applied for part in record.tables["deletions"])
+    return record
+
+
+def scan(run: str, record: Record, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    """Every row in a table's files, one file at a time, with nothing left out."""
+    return (read_part(run, record, part, columns) for part in record.tables[table])
+
+
+def read_part(run: str, record: Record, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
+    """A file's rows with today's columns. If a writer has replaced the file since `record`, the newer rows."""
+    table = part.path.partition("/")[0]
+    try:
+        with open_file(run, record, part) as file:
+            rows = pq.ParquetFile(file, page_checksum_verification=True).read(columns, use_threads=False)
+        return conform(table, rows).select(TABLES[table].names if columns is None else columns)
+    except (Damaged, pa.ArrowException, OSError, UnicodeError) as error:
+        latest = read_record(run)
+        newer = next((each for each in latest.tables[table] if each.path == part.path), None)
+        if newer is None and latest.format_version > record.format_version:
+            raise EarshotError(f"The files of {run} were rearranged while they were being read. Try again.") from None
+        if newer and newer != part and newer.size:
+            return read_part(run, latest, newer, columns)
+        if isinstance(error, Damaged | MemoryError) or getattr(error, "errno", None):  # or the machine is at fault
+            raise
+        raise Damaged(run, part.path, f"is damaged ({str(error).strip().rstrip('.')})") from None
+
+
+def open_file(run: str, record: Record, file: File) -> BinaryIO:
+    """Open a recorded file, which is still in .staged/ if the last change has not been finished."""
+    staged = [f"{STAGED}/{record.moves[file.path]}"] if file.path in record.moves else []
+    for path in [*staged, file.path]:
+        with suppress(FileNotFoundError):
+            opened = files.open_bytes(files.join(run, path))
+            size = opened.seek(0, 2)
+            if file.size in (None, size):
+                opened.seek(0)
+                return opened
+            opened.close()
+            raise Damaged(run, file.path, f"is damaged (it has {size:,} bytes, and was written with {file.size:,})")
+    raise Damaged(run, file.path, "is missing")
+
+
+def _decoded(run: str, name: str, kind: type[_Stored]) -> _Stored:
+    data = files.read(files.join(run, name))
+    try:
+        if (version := msgspec.json.decode(data, type=_Version).format_version) > FORMAT_VERSION:
+            raise EarshotError(f"{run} has format {version}. Upgrade Earshot to open it.")
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Damaged(run, name, f"is damaged ({error})") from None
