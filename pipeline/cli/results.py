@@ -1,15 +1,16 @@
-"""`earshot status`, `report`, `why` and `export`."""
+"""The commands that read a run: `status`, `tail`, `sources`, `report`, `why` and `export`."""
 
 import json
 import os
+from contextlib import suppress
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
 from pipeline.cli.terminal import stderr, stdout
-from pipeline.config.wording import counted, duration, moment, printable
+from pipeline.config.wording import counted, duration, moment, percent, printable, rate
 from pipeline.store import files
 from policy_state.errors import EarshotError
 
@@ -20,16 +21,23 @@ if TYPE_CHECKING:
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the study file that names one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+IncludeWithheld = Annotated[
+    bool, typer.Option("--include-withheld", help="Include accounts that ask not to be shown (!no-unauthenticated).")
+]
 
 Format = StrEnum("Format", ["csv", "jsonl", "ids", "graphml"])
-Table = StrEnum("Table", ["posts", "exposure", "windows", "accounts", "gaps"])
+Table = StrEnum(
+    "Table", ["posts", "sources", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth"]
+)
 
 _SPELLS_SHOWN = 5
+_NOT_IN_PUBLIC = "asks not to be shown in public"
 
 
 def status(
     run: Run,
     as_json: AsJson = False,
+    following: Annotated[bool, typer.Option("--following", help="Also list the accounts being followed.")] = False,
     grace: Annotated[
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="How late a window may be. Default: one window, from 30 to 300."),
@@ -37,16 +45,66 @@ def status(
 ) -> None:
     """Say whether a capture is alive and what it yields. Exits with 1 if it is stale or broken."""
     from pipeline.results.lookup import open_run
-    from pipeline.results.status import status_of
+    from pipeline.results.status import follow_set_of, status_of
 
     opened = open_run(run)
     found = status_of(opened.run, opened.summary, grace)
+    if following:
+        found.following = follow_set_of(opened.run, opened.summary)
     if as_json:
         _print_json(found)
     else:
         _print_lines(f"{found.name}: {found.state}. {found.explanation}", _status_lines(found))
+        if following:
+            _print_following(found)
     if not found.healthy:
         raise typer.Exit(1)
+
+
+def tail(
+    run: Run,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, metavar="N", help="Stored posts to show first.")] = 10,
+    on_topic: Annotated[bool, typer.Option("--on-topic", help="Only the posts that are on topic.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")] = False,
+) -> None:
+    """Print posts as they are captured, until the study stops or Ctrl-C. A * marks those on topic."""
+    from pipeline.results.lookup import open_run
+    from pipeline.results.tail import captured
+
+    with suppress(KeyboardInterrupt):
+        for post in captured(open_run(run), lines, on_topic=on_topic):
+            print(json.dumps(msgspec.to_builtins(post)) if as_json else printable(str(post)), flush=True)
+
+
+def sources(
+    run: Run,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many. Default: 20, or all as JSON.")] = None,
+    as_json: AsJson = False,
+    include_withheld: IncludeWithheld = False,
+) -> None:
+    """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
+    from pipeline.results.lookup import open_run
+    from pipeline.results.profiles import profiles_of
+    from pipeline.results.sources import SOURCE_COLUMNS, sources_of
+
+    opened = open_run(run)
+    profiles = profiles_of(opened.run, opened.summary)
+    ranked = sources_of(opened.run, opened.summary, profiles).select(list(SOURCE_COLUMNS)).to_pylist()
+    allowed = [row for row in ranked if include_withheld or row["account"] not in profiles.withheld]
+    shown = allowed[: top or (None if as_json else 20)]
+    if as_json:
+        _print_json(shown)
+    elif not ranked:
+        stdout.print("No account has been watched for half a window yet.")
+    else:
+        headings = ["Rank", "Per hour", "95% interval", "On topic", "Posts", "Hours", "Received", "Account"]
+        _print_columns([headings, *map(_source_cells, shown)])
+        stdout.print(
+            f"{len(shown):,} of {counted(len(ranked), 'account')}, ranked by the interval's lower end. "
+            "`earshot export RUN --table sources` gives them all.",
+            soft_wrap=True,
+        )
+    _tell_of_withheld(len(ranked) - len(allowed))
 
 
 def report(
@@ -81,7 +139,8 @@ def why(
     if as_json:
         _print_json(story)
     else:
-        verdict = f"{story.account} is {'in' if story.followed else 'not in'} the last follow set. {story.explanation}"
+        who = f"@{story.handle} ({story.account})" if story.handle not in (None, story.account) else story.account
+        verdict = f"{who} is {'in' if story.followed else 'not in'} the last follow set. {story.explanation}"
         _print_lines(verdict, _story_lines(story))
 
 
@@ -98,9 +157,10 @@ def export(
     key_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="Use pseudonyms, with the key in this file.")
     ] = None,
+    include_withheld: IncludeWithheld = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export at --out.")] = False,
 ) -> None:
-    """Copy a run's tables for other tools, with a note of provenance and a data dictionary."""
+    """Copy a run's tables for other tools, with a note of its methods and a data dictionary."""
     from pipeline.results.export import exporting
     from pipeline.results.export.pseudonyms import read_key
     from pipeline.results.lookup import open_run
@@ -108,15 +168,18 @@ def export(
     opened, extension = open_run(run), out.rpartition(".")[2].lower()
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))
     key = read_key(key_file) if pseudonyms or key_file else None
-    written, note = exporting.export(opened.run, chosen, out, table=table, key=key, overwrite=overwrite)
+    written, note, left_out = exporting.export(
+        opened.run, chosen, out, table=table, key=key, overwrite=overwrite, include_withheld=include_withheld
+    )
     lines = [f"{note.with_name(file.name)}: {file.holds}" for file in written]
     stdout.print("\n".join(map(printable, [*lines, f"{note}: provenance and data dictionary"])), soft_wrap=True)
+    _tell_of_withheld(left_out)
     if not opened.summary.counts.posts:
         stderr.print("Warning: the run has captured no posts. `earshot status` and `earshot report` say why.")
 
 
 def account_named(opened: "Opened", text: str) -> str:
-    """A deleted account no longer resolves, and an old run's source may be gone. Neither should stop a command."""
+    """The id of the account that was typed, or else the name itself: a deleted account no longer resolves."""
     from pipeline.results.lookup import plain_name
 
     name = plain_name(text)
@@ -128,13 +191,52 @@ def account_named(opened: "Opened", text: str) -> str:
         return name
 
 
-def _print_json(value: msgspec.Struct) -> None:
+def _tell_of_withheld(count: int) -> None:
+    if count:
+        asking = f"Left out {counted(count, 'account')} labelled !no-unauthenticated."
+        stderr.print(f"{asking} Pass --include-withheld to have them.", soft_wrap=True)
+
+
+def _print_json(value: object) -> None:
     print(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
 def _print_lines(heading: str, lines: list[tuple[str, str]]) -> None:
     body = [f"  {label:<12}{value}" for label, value in lines]
     stdout.print("\n".join(map(printable, [heading, *body])), soft_wrap=True)
+
+
+def _print_columns(rows: list[list[str]]) -> None:
+    """Aligned to the right, but for the last, which is never cut or wrapped."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *cells, last in rows:
+        print(*(cell.rjust(width) for cell, width in zip(cells, widths, strict=False)), printable(last), sep="  ")
+
+
+def _source_cells(row: dict[str, Any]) -> list[str]:
+    return [
+        f"{row['rank']:,}",
+        rate(row["per_hour"]),
+        f"{rate(row['low'])} to {rate(row['high'])}",
+        f"{row['on_topic']:,}",
+        f"{row['messages']:,}",
+        rate(row["hours"]),
+        f"{row['received']:,}",
+        _described(row["account"], row["handle"], row["name"], row["url"]),
+    ]
+
+
+def _described(account: str, handle: str | None, name: str | None, url: str | None) -> str:
+    return "  ".join(filter(None, [f"@{handle}" if handle else account, name, url]))
+
+
+def _print_following(found: "Status") -> None:
+    assert found.following is not None
+    since = found.following.window_start
+    print(f"\nThe follow set of the window from {moment(since)}:" if since else "\nNo set has been chosen yet.")
+    for each in found.following.accounts:
+        wish = f"  ({_NOT_IN_PUBLIC})" if each.withheld else ""
+        print(printable(f"  {each.reason:<8}{_described(each.account, each.handle, each.name, each.url)}{wish}"))
 
 
 def _status_lines(found: "Status") -> list[tuple[str, str]]:
@@ -149,18 +251,31 @@ def _status_lines(found: "Status") -> list[tuple[str, str]]:
     lines.append(("Gaps", f"{found.gaps:,}, with {duration(found.seconds_lost)} lost"))
     if gap := found.last_gap:
         lines.append(("", f"the last from {moment(gap.start)}, for {duration(gap.seconds)}: {gap.cause}"))
+    if found.seconds_paused:
+        lines.append(("Paused", f"{duration(found.seconds_paused)}, after the daily budget was spent"))
     lines.append(("Rejected", counted(counts.rejected, "record")))
-    for label, span, reward in (("Yield", counts, found.total_reward), ("Lately", recent, recent.reward)):
-        earned = f"{counted(span.posts, 'post')}, {span.on_topic:,} on topic, reward {reward:,.2f}"
-        lines.append((label, f"{earned} in {counted(span.windows, 'window')}"))
+    for label, span in (("Captured", counts), ("Lately", recent)):
+        caught = f"{counted(span.posts, 'post')}, {span.on_topic:,} on topic"
+        lines.append((label, f"{caught}, in {counted(span.windows, 'window')}"))
+    if found.recall is not None:
+        lines.append(("Recall", f"following caught {percent(found.recall)} of the on-topic posts in the stream"))
     return lines
 
 
 def _story_lines(story: "Story") -> list[tuple[str, str]]:
+    followers = None if story.followers is None else counted(story.followers, "follower")
+    profile = {
+        "Name": ", ".join(filter(None, [story.name, followers])),
+        "About": " ".join((story.description or "").split()),
+        "Page": story.url,
+        "Wish": story.withheld and f"it {_NOT_IN_PUBLIC}, so reports and exports leave it out",
+    }
+    lines = [(label, value) for label, value in profile.items() if value]
     if not (story.found or story.windows):
-        return []
+        return lines
     missed = f"; asked for but not watched in {story.windows_missed:,} more" if story.windows_missed else ""
-    lines = [("Found", f"{story.found}; a candidate from {moment(story.found_at)}")] if story.found else []
+    if story.found:
+        lines.append(("Found", f"{story.found}; a candidate from {moment(story.found_at)}"))
     lines.append(("Watched", f"{counted(story.windows, 'window')} in {counted(len(story.spells), 'spell')}{missed}"))
     if len(story.spells) > _SPELLS_SHOWN:
         lines.append(("", f"(--json lists the {len(story.spells) - _SPELLS_SHOWN:,} earlier ones)"))
@@ -168,10 +283,13 @@ def _story_lines(story: "Story") -> list[tuple[str, str]]:
         lines.append(
             ("", f"{moment(spell.start)} for {duration((spell.end - spell.start).total_seconds())} ({spell.reason})")
         )
-    if story.interval:
-        low, high = story.interval
+    if story.interval and story.per_hour_interval:
         written = f"{counted(story.messages, 'message')}, {story.on_topic:,} on topic"
         lines.append(("Heard", f"{written}; {story.received:,} on-topic reposts and replies received"))
+        low, high = story.per_hour_interval
+        hourly = f"{rate(story.per_hour or 0)} an hour (95% interval: {rate(low)} to {rate(high)})"
+        lines.append(("On topic", f"{hourly}, over {duration(3600 * story.hours)}"))
+        low, high = story.interval
         mean = f"{story.mean_reward:.4f} a window (95% interval: {low:.4f} to {high:.4f})"
-        lines.append(("Earned", f"{story.reward:,.2f} in all, {mean}"))
+        lines.append(("Earned", f"a reward of {story.reward:,.2f} in all, {mean}"))
     return lines

@@ -1,6 +1,8 @@
 """Times, counts and users' text, as every page and message shows them."""
 
+import math
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -29,6 +31,17 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], joining: str = "and", most: int | None = None) -> str:
+    """As in `a, b and c`, or past `most` items, `a, b and 7 more`."""
+    shown = [*items[:most], f"{len(items) - most:,} more"] if most and len(items) > most else items
+    return f"{', '.join(shown[:-1])} {joining} {shown[-1]}" if len(shown) > 1 else "".join(shown)
+
+
+def rate(value: float) -> str:
+    """Two significant digits, or all those before the point, and never an exponent."""
+    return f"{value:,.{max(0, 1 - math.floor(math.log10(value)))}f}" if value >= 0.001 else "0"
 
 
 def percent(share: float) -> str:

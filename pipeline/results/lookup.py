@@ -1,4 +1,4 @@
-"""From what a person types to a run and its accounts."""
+"""Find the run, and the accounts in it, that a person names on the command line."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study, source_of
+from pipeline.results.profiles import profiles_of
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
@@ -27,7 +28,9 @@ class Opened:
         """Ids for handles, @handles, profile addresses or ids. The platform is asked only of those not in the run."""
         spellings = [(text.strip(), plain_name(text)) for text in typed]
         known = self._known([name.lower() for pair in spellings for name in pair])
-        any_case = {account.lower(): account for account in sorted(known)}
+        owners = profiles_of(self.run, self.summary).owners
+        any_case = owners | {account.lower(): account for account in sorted(known)}
+        known.update(owners.values())
         names = [exact if exact in known else any_case.get(plain, plain) for exact, plain in spellings]
         unknown = [name for name in names if name not in known]
         return [name for name in names if name in known] + self._resolved(unknown)

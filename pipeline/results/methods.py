@@ -1,51 +1,316 @@
-"""What a run was, in the words that the report and an export's note both use."""
+"""Describe how a run was collected, from its own records: for a paper, and for whoever would repeat it.
+
+Files appear by name alone, since their folders say who ran the study and where. Hosts and logins are left out.
+"""
 
 import json
-from typing import Any
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
 
-from pipeline.config.wording import duration, moment
-from pipeline.results.rows import rows_of
+import msgspec
+import pyarrow.compute as pc
+
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import Settings
+from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
+from pipeline.results.gaps import Gaps
+from pipeline.results.recall import Missed, Truth
+from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
+from pipeline.store.summary import Input, Summary
+from transforms.classify.spec import TopicSpec
 
-_TOPIC_SETTINGS = ("keywords", "keywords_file", "model", "topic", "scorer", "describe", "examples", "threshold")
-_PATHS = ("keywords_file", "model", "scorer", "examples")
+SEEDS_FILE = "seeds.txt"
+
+_ALWAYS_STATED = ("window", "k", "policy", "seed", "reward", "discover")
+_PATHS = ("keywords_file", "model", "scorer", "examples", "pilot", "warm_start", "files")
+_SOURCE_TEXTS = ("type", "mode", "protocol", "files", "columns", "timezone", "date_order", "encoding", "since", "until")
+_KEYWORDS_SHOWN = 20
+_PLATFORMS = {
+    "bluesky": "Bluesky's Jetstream",
+    "x": "X's filtered stream",
+    "recording": "a recording played as if live",
+}
+_DISCOVERY = {
+    "active": "any account seen writing",
+    "interactions": "accounts met in the reposts and replies heard",
+    "topic": "the authors and targets of all on-topic posts in the stream",
+}
+_REWARDS = {
+    "topic": "on-topic activity",
+    "count": "the number of on-topic posts",
+    "activity": "activity of any kind",
+    "novelty": "new links and texts",
+}
 
 
-def settings_now(run: RunDirectory, summary: Summary) -> dict[str, Any]:
-    changes = rows_of(run, summary, "amendments").to_pylist()
-    return summary.settings | {change["setting"]: json.loads(change["after"]) for change in changes}
+class Amendment(NamedTuple):
+    start: datetime  # of the first window under it
+    setting: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        if self.setting != "keywords":
+            return f"{self.setting} changed from {_shown(self.before)} to {_shown(self.after)}"
+        before, after = self.before or [], self.after or []
+        added, removed = [word for word in after if word not in before], [word for word in before if word not in after]
+        changes = (f"{verb} {_quoted(words)}" for verb, words in (("gained", added), ("lost", removed)) if words)
+        return f"the keywords {' and '.join(changes) or 'were reordered'}"
 
 
-def facts_of(summary: Summary) -> dict[str, str]:
-    """Files appear by name alone, since their folders say who ran the study and where."""
-    settings = summary.settings
-    topic = {name: settings[name] for name in _TOPIC_SETTINGS if settings.get(name) not in (None, [])}
-    topic |= {name: _file_name(topic[name]) for name in _PATHS if name in topic}
-    inputs = (f"{_file_name(each.name)} ({each.format}, SHA-256 {each.sha256})" for each in summary.inputs)
+@dataclass(frozen=True)
+class Protocol:
+    """What a study was set to do."""
+
+    summary: Summary
+    settings: dict[str, Any]  # as it began; only the main ones, and those that differ from the defaults
+    source: dict[str, Any]  # empty for a replay
+    seeds: list[str]
+    amendments: list[Amendment]
+
+    @property
+    def settings_now(self) -> dict[str, Any]:
+        return self.settings | {change.setting: change.after for change in self.amendments}
+
+    @property
+    def period(self) -> str:
+        windows = stored_windows(self.summary)
+        start, end = (moment(window_start(edge, self.summary.window_seconds)) for edge in (windows.start, windows.stop))
+        return f"from {start} to {end}" if windows else "for no whole window yet"
+
+    def with_names_hidden(self, hide: Callable[[str], str], seeds: list[str]) -> "Protocol":
+        """A copy in which `hide` has been applied to all that the researcher wrote."""
+
+        def hidden(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: hidden(item) for key, item in value.items()}
+            return (
+                [*map(hidden, value)] if isinstance(value, list) else hide(value) if isinstance(value, str) else value
+            )
+
+        def renamed(inputs: list[Input]) -> list[Input]:
+            return [msgspec.structs.replace(each, name=hide(_file_name(each.name))) for each in inputs]
+
+        old = self.summary
+        summary = msgspec.structs.replace(
+            old,
+            name=hide(old.name),
+            inputs=renamed(old.inputs),
+            pilot=renamed(old.pilot),
+            warnings=hidden(old.warnings),
+        )
+        changes = [each._replace(before=hidden(each.before), after=hidden(each.after)) for each in self.amendments]
+        return Protocol(summary, hidden(self.settings), hidden(self.source), seeds, changes)
+
+
+def protocol_of(run: RunDirectory, summary: Summary) -> Protocol:
+    amendments = amendments_of(run, summary)
+    given = summary.settings | summary.topic | {change.setting: change.before for change in reversed(amendments)}
+    usual = msgspec.to_builtins(Settings()) | {"warm_start": None}
+    stated = {name: given.get(name, usual[name]) for name in usual if name != "seeds"}
+    settings = {name: value for name, value in stated.items() if name in _ALWAYS_STATED or value != usual[name]}
+    source = {
+        name: value
+        for name, value in given.get("source", {}).items()
+        if (value and name in _SOURCE_TEXTS) or isinstance(value, bool | int | float)
+    }
+    # A live study may take its seeds in as its first window closes. Any later ones came by steering.
+    opening = range((summary.first_window or 0) + 2)
+    seeds = rows_of(run, summary, "accounts", windows=opening, where=pc.field("how") == "seed")["account"].to_pylist()
+    return Protocol(summary, _without_folders(settings), _without_folders(source), seeds, amendments)
+
+
+def amendments_of(run: RunDirectory, summary: Summary) -> list[Amendment]:
+    """Oldest first."""
+    found = []
+    for row in rows_of(run, summary, "amendments").sort_by("window_start").to_pylist():
+        before, after = (_without_folder(row["setting"], json.loads(row[side])) for side in ("before", "after"))
+        found.append(Amendment(row["window_start"], row["setting"], before, after))
+    return found
+
+
+def topic_phrase(settings: dict[str, Any]) -> str | None:
+    """What counts as on topic, in words that follow "posts"."""
+    keywords, parts = settings.get("keywords") or [], []
+    wanted = [word for word in keywords if not word.startswith("-")]
+    if wanted:
+        parts.append(f"matching {_quoted(wanted, 'or', _KEYWORDS_SHOWN)}")
+    if settings.get("keywords_file"):
+        parts.append(f"matching a keyword in {settings['keywords_file']}")
+    if unwanted := [word[1:] for word in keywords if word.startswith("-")]:
+        parts.append(f"without {_quoted(unwanted, 'or', _KEYWORDS_SHOWN)}")
+    by_meaning = {
+        "topic": f"on “{settings.get('topic')}” by the model {settings.get('model')}",
+        "describe": f"close in meaning to “{settings.get('describe')}”",
+        "examples": f"like the examples in {settings.get('examples')}",
+        "scorer": f"accepted by the function {settings.get('scorer')}",
+    }
+    parts += [words for name, words in by_meaning.items() if settings.get(name)]
+    return ", ".join(parts) or None
+
+
+def methods_paragraph(protocol: Protocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> str:
+    """A draft for the methods section of a paper."""
+    return " ".join([*_design(protocol), *_outcome(protocol, gaps, truth, missed)])
+
+
+def _design(protocol: Protocol) -> Iterator[str]:
+    summary, settings, source = protocol.summary, protocol.settings, protocol.source
+    tool = f"Earshot {summary.versions.get('earshot', '')}".strip()
+    if source:
+        mode = f" in {source['mode']} mode" if "mode" in source else ""
+        platform = _PLATFORMS.get(source["type"], f"a {source['type']} source")
+        yield f"We collected posts with {tool} from {platform}{mode}, {protocol.period}."
+    else:
+        names = listed([_file_name(each.name) for each in summary.inputs], most=3)
+        yield f"We replayed {counted(summary.counts.read, 'post')} ({names}) through {tool}, {protocol.period}."
+    if topic := topic_phrase(settings):
+        loosely = ", ignoring accents and looking inside compound hashtags" if settings.get("match") == "loose" else ""
+        threshold = f", at a threshold of {settings['threshold']:g}" if "threshold" in settings else ""
+        yield f"Posts {topic}{loosely}{threshold} counted as on topic."
+    yield (
+        f"Every {duration(summary.window_seconds)}, the policy “{settings['policy']}” (random seed {summary.seed}) "
+        f"chose up to {counted(settings['k'], 'account')} to follow, rewarded by {_REWARDS[settings['reward']]}."
+    )
+    candidates = [counted(len(protocol.seeds), "seed account")] if protocol.seeds else []
+    candidates += [f"the accounts in {settings[name]}" for name in ("pilot", "warm_start") if name in settings]
+    yield f"Its candidates were {listed([*candidates, _DISCOVERY[settings['discover']]])}."
+    received = "" if _hears_only_own(protocol) else ", and the reposts and replies that they received"
+    yield f"We captured what accounts wrote while they were followed{received}."
+    if settings.get("keep_matches"):
+        yield "We also kept every on-topic post, whoever wrote it."
+    if "sample_rate" in settings:
+        yield f"In each window we also sampled {percent(settings['sample_rate'])} of the other accounts."
+    if "random_share" in settings:
+        yield f"We filled {percent(settings['random_share'])} of the slots with known accounts drawn at random."
+    if "stay" in settings:
+        yield f"An account that the policy chose was followed for at least {settings['stay']}."
+    if budget := settings.get("daily_posts") or source.get("daily_posts"):
+        yield f"Delivery stopped after {counted(budget, 'post')} in a UTC day."
+    for change in protocol.amendments:
+        yield f"From {moment(change.start)}, {change}."
+
+
+def _hears_only_own(protocol: Protocol) -> bool:
+    source = protocol.source
+    filtered = source.get("type") == "bluesky" and source.get("mode", "filtered") == "filtered"
+    unbought = source.get("type") == "x" and not source.get("received") and protocol.settings.get("hears") != "all"
+    return protocol.settings.get("hears") == "own" or filtered or unbought
+
+
+def _outcome(protocol: Protocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> Iterator[str]:
+    counts = protocol.summary.counts
+    yield f"This gave {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic."
+    if protocol.source or gaps.faults:
+        yield f"The capture had {gaps}."
+    if truth:
+        total = truth.total
+        yield (
+            f"Following caught {total.caught:,} of the {counted(total.on_topic, 'on-topic post')} in the stream, "
+            f"a recall of {percent(total.recall)}."
+        )
+    elif missed and missed.heard:
+        bounds = f"{percent(missed.recall(missed.high))} to {percent(missed.recall(missed.low))}"
+        share = f"about {percent(missed.recall(missed.estimate))} (95% interval: {bounds})"
+        share = (
+            share if missed.is_firm else f"at least {percent(missed.recall(missed.high))} (a 95% interval's lower end)"
+        )
+        yield f"By the random slots, we heard {share} of what known accounts wrote on topic."
+    yield "The sample favours accounts that often write on the topic, and is not representative of all posts on it."
+
+
+def facts_of(protocol: Protocol) -> dict[str, str]:
+    """Every setting that bears on the result, under a label."""
+    summary, settings = protocol.summary, dict(protocol.settings)
+    topic = {name: settings.pop(name) for name in TopicSpec.__struct_fields__ if name in settings}
     facts = {
-        "Source": f"live, from {settings['source']['type']}"
-        if "source" in settings
-        else "replay of " + "; ".join(inputs),
-        "Topic": _listed(topic) or "none",
+        "Source": _assignments(protocol.source),
+        "Replay of": _checksummed(summary.inputs),
+        "Read with": _assignments(_reading(summary)),
+        "Topic": _assignments(topic) or "none",
         "Model checksum": summary.model_checksum or "",
-        "Follow set": f"{settings['k']:,} accounts, chosen every {duration(summary.window_seconds)}",
-        "Policy": settings["policy"],
-        "Parameters": _listed(settings["set"]),
-        "Reward": "; ".join(filter(None, [settings["reward"], _listed(settings["weights"])])),
-        "Discovery": settings["discover"],
-        "Random share": f"{settings['random_share']:g}",
-        "Sample rate": f"{settings['sample_rate']:g}",
-        "Seed": str(summary.seed),
+        "Pilot": _checksummed(summary.pilot),
+        "Seed accounts": f"{len(protocol.seeds):,}",
+        "Parameters": _assignments(settings.pop("set", {})),
+        "Settings": _assignments(settings),
         "Begun": moment(summary.created),
         "Software": ", ".join(f"{name} {version}" for name, version in summary.versions.items()),
     }
     return {label: value for label, value in facts.items() if value}
 
 
-def _listed(values: dict[str, object]) -> str:
-    shown = {name: ", ".join(map(str, value)) if isinstance(value, list) else value for name, value in values.items()}
-    return "; ".join(f"{name} = {value}" for name, value in shown.items() if value != "")
+def study_file(protocol: Protocol) -> str:
+    """The TOML with which a live study began."""
+    settings = protocol.settings | ({"seeds": SEEDS_FILE} if protocol.seeds else {})
+    lines = [f"{name} = {_toml(value)}" for name, value in settings.items()]
+    return "\n".join([*lines, "", "[source]", *(f"{name} = {_toml(value)}" for name, value in protocol.source.items())])
+
+
+def replay_command(protocol: Protocol) -> str:
+    """The command that plays a replay again."""
+    words = ["earshot", "replay", *(_file_name(each.name) for each in protocol.summary.inputs), "--out=again"]
+    settings = protocol.settings | _reading(protocol.summary) | ({"seeds": SEEDS_FILE} if protocol.seeds else {})
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, dict):
+            words += [f"{flag}={key}={_flag_value(item)}" for key, item in value.items() if item is not None]
+        else:
+            words.append(flag if value is True else f"{flag}={_flag_value(value)}")
+    return shlex.join(words)
+
+
+def _reading(summary: Summary) -> dict[str, Any]:
+    """The options that changed what was read."""
+    usual = msgspec.to_builtins(ReplayOptions())
+    chosen = {name: value for name, value in summary.reading.items() if value != usual.get(name)}
+    return {name: value for name, value in chosen.items() if name not in ("workers", "batch_size")}
+
+
+def _flag_value(value: Any) -> str:
+    return (
+        ",".join(map(str, value)) if isinstance(value, list) else value if isinstance(value, str) else json.dumps(value)
+    )
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return (
+            "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items() if item is not None) + " }"
+        )
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _assignments(values: dict[str, Any]) -> str:
+    return "; ".join(f"{name} = {_shown(value)}" for name, value in values.items() if value != "")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {item}" for key, item in value.items()) or "none"
+    return ", ".join(map(str, value)) if isinstance(value, list) else "none" if value is None else _flag_value(value)
+
+
+def _quoted(words: list[str], joining: str = "and", most: int | None = None) -> str:
+    return listed([f"“{word}”" for word in words], joining, most)
+
+
+def _checksummed(inputs: list[Input]) -> str:
+    return "; ".join(f"{_file_name(each.name)} ({each.format}, SHA-256 {each.sha256})" for each in inputs)
+
+
+def _without_folders(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: _without_folder(name, value) for name, value in settings.items()}
+
+
+def _without_folder(setting: str, value: Any) -> Any:
+    # A model on Hugging Face is named with a slash too.
+    if not value or not (setting in _PATHS or (setting == "embedding_model" and value.startswith(("/", ".", "~")))):
+        return value
+    return [*map(_file_name, value)] if isinstance(value, list) else _file_name(value)
 
 
 def _file_name(path: str) -> str:

@@ -138,6 +138,15 @@ class RandomSlots:
         return Missed(self.total, math.floor(low), math.ceil(high), self.heard, self.draws, self.hits)
 
 
+def missed_of(run: RunDirectory, summary: Summary) -> Missed | None:
+    """None if no slot was filled at random."""
+    slots = RandomSlots()
+    for rows in batches(run, summary, "exposure", ["reward", "on_topic", "chance"]):
+        watched = rows.filter(pc.is_valid(rows["reward"]))
+        slots.add(watched["on_topic"].to_numpy(), watched["chance"].to_numpy())
+    return slots.missed()
+
+
 def gamma_interval(total: ArrayLike, variance: ArrayLike, unheard: ArrayLike) -> tuple[Floats, Floats]:
     """Fay and Feuer's interval for a sum of bursts, with room at the top for one more of the size `unheard`."""
     low = _gamma_quantile(np.asarray(total), np.asarray(variance), (1 - LEVEL) / 2)

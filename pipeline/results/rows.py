@@ -1,5 +1,6 @@
-"""Pick rows out of a run's tables, by window or by value."""
+"""Pick rows out of a run's tables, by window or by value, for a person to read."""
 
+import html
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES
 from policy_state.arrays import Ints
+from transforms.classify.cleaning import ENTITY
 from transforms.posts import MICROSECONDS
 
 
@@ -29,7 +31,9 @@ def rows_of(
         start, stop = (window_start(edge, summary.window_seconds) for edge in (windows.start, windows.stop))
         wanted &= (pc.field("window_start") >= start) & (pc.field("window_start") < stop)
     empty = TABLES[table].empty_table().select(columns or TABLES[table].names)
-    return pa.concat_tables([empty, *(rows.filter(wanted) for rows in batches(run, summary, table, columns))])
+    return pa.concat_tables(
+        [empty, *(rows.filter(wanted) for rows in batches(run, summary, table, columns, windows=windows))]
+    )
 
 
 def stored_windows(summary: Summary) -> range:
@@ -44,3 +48,8 @@ def stored_windows(summary: Summary) -> range:
 def window_numbers(rows: pa.Table, window_seconds: int) -> Ints:
     numbers: Ints = rows["window_start"].cast(pa.int64()).to_numpy() // (window_seconds * MICROSECONDS)
     return numbers
+
+
+def readable(text: str) -> str:
+    """A post's text on one line, and with `&amp;` and its like decoded, as the platform would show it."""
+    return " ".join(ENTITY.sub(lambda entity: html.unescape(entity[0]), text).split())

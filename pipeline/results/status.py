@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from pipeline.config.wording import counted, duration, moment, percent, printable
+from pipeline.config.wording import counted, duration, moment, percent, printable, window_start
 from pipeline.results.gaps import Gaps, Interruption, gaps_of
-from pipeline.results.methods import settings_now
+from pipeline.results.methods import protocol_of
+from pipeline.results.profiles import profiles_of
 from pipeline.results.recall import truth_of
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store import files
@@ -31,6 +33,20 @@ class Yield(msgspec.Struct):
     posts: int = 0
     on_topic: int = 0
     reward: float = 0.0
+
+
+class Followed(msgspec.Struct):
+    account: str
+    reason: str
+    handle: str | None
+    name: str | None
+    url: str | None
+    withheld: bool
+
+
+class FollowSet(msgspec.Struct):
+    window_start: datetime | None
+    accounts: list[Followed]
 
 
 class Status(msgspec.Struct, kw_only=True):
@@ -54,10 +70,17 @@ class Status(msgspec.Struct, kw_only=True):
     total_reward: float
     recall: float | None  # where the run sees every on-topic message
     recent: Yield
+    following: FollowSet | None = None  # only if asked for
 
 
-def status_of(run: RunDirectory, summary: Summary, grace: float | None = None, now: datetime | None = None) -> Status:
-    progress, gaps, truth = summary.progress, gaps_of(run, summary), truth_of(run, summary)
+def status_of(
+    run: RunDirectory,
+    summary: Summary,
+    grace: float | None = None,
+    now: datetime | None = None,
+    gaps: Gaps | None = None,
+) -> Status:
+    progress, gaps, truth = summary.progress, gaps or gaps_of(run, summary), truth_of(run, summary)
     recent = rows_of(run, summary, "windows", windows=stored_windows(summary)[-_RECENT_WINDOWS:]).to_pylist()
     lag = None
     state: State
@@ -112,13 +135,13 @@ def closing_lines(run: RunDirectory) -> str:
     """What `replay` and `up` print when they end."""
     summary = run.summary()
     counts, truth = summary.counts, truth_of(run, summary)
-    windows = counted(counts.windows, "window")
+    windows, k = counted(counts.windows, "window"), protocol_of(run, summary).settings_now["k"]
     done = f"Played {counted(counts.read, 'post')} in {windows}" if summary.mode == "replay" else f"Ran for {windows}"
     lines = [
         f"{done}; {counted(counts.duplicates, 'duplicate')} dropped, {counted(counts.rejected, 'record')} rejected, "
         f"{gaps_of(run, summary)}.",
-        f"Following up to {settings_now(run, summary)['k']:,} of {counted(counts.accounts, 'known account')}, "
-        f"{summary.settings['policy']} captured {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic.",
+        f"Following up to {k:,} of {counted(counts.accounts, 'known account')}, {summary.settings['policy']} "
+        f"captured {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic.",
     ]
     if truth:
         total = truth.total
@@ -127,6 +150,18 @@ def closing_lines(run: RunDirectory) -> str:
             f"in the stream, or {percent(total.recall)}."
         )
     return "\n".join([*lines, f"The run is in {printable(run.path)}"])
+
+
+def follow_set_of(run: RunDirectory, summary: Summary) -> FollowSet:
+    """The accounts asked for in the last stored window."""
+    rows, profiles = last_follow_set(run, summary).filter(pc.field("reason") != "previous"), profiles_of(run, summary)
+    about = profiles.of(rows["account"]).select(["account", "handle", "name", "url"]).to_pylist()
+    accounts = [
+        Followed(**each, reason=reason, withheld=each["account"] in profiles.withheld)
+        for each, reason in zip(about, rows["reason"].to_pylist(), strict=True)
+    ]
+    last = stored_windows(summary)[-1:]
+    return FollowSet(window_start(last[0], summary.window_seconds) if last else None, accounts)
 
 
 def last_follow_set(run: RunDirectory, summary: Summary) -> pa.Table:

@@ -10,18 +10,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config.wording import counted, moment, window_start
+from pipeline.results.profiles import Profiles, profiles_of
+from pipeline.results.rows import rows_of
+from pipeline.results.sources import add_exposure, with_rates
+from pipeline.results.status import last_follow_set
 from pipeline.store.checkpoints import load_checkpoint
-from pipeline.store.orders import Order, forgotten, read_orders
+from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import batches, committed_parts, part_holding
 from pipeline.store.summary import Summary
-from pipeline.store.tables import TABLES
 from policy_state.estimates.divergences import bernoulli_upper
 from policy_state.sampling import hash_texts
+from transforms.windows.orders import Order, forgotten
 
 RISK = 0.05
 _HORIZON = 1_000_000  # windows; the bound holds at every count up to a limit that is fixed beforehand
-_HOW = {"seed": "given as a seed or pinned", "active": "seen writing", "interaction": "met in a repost or reply"}
+_HOW = {
+    "seed": "given as a seed or pinned",
+    "pilot": "in the pilot",
+    "active": "seen writing",
+    "interaction": "met in a repost or reply",
+    "topic": "the author or target of an on-topic post",
+}
 
 
 class Spell(msgspec.Struct):
@@ -35,6 +44,12 @@ class Spell(msgspec.Struct):
 class Story(msgspec.Struct, kw_only=True):
     format_version: Literal[1] = 1
     account: str
+    handle: str | None = None
+    name: str | None = None
+    description: str | None = None
+    followers: int | None = None
+    url: str | None = None
+    withheld: bool = False  # it asks not to be shown in public
     found: str | None = None
     found_at: datetime | None = None
     spells: list[Spell] = []
@@ -43,6 +58,9 @@ class Story(msgspec.Struct, kw_only=True):
     messages: int = 0
     on_topic: int = 0
     received: int = 0
+    hours: float = 0.0  # watched, in those windows
+    per_hour: float | None = None  # on-topic messages
+    per_hour_interval: tuple[float, float] | None = None
     reward: float = 0.0
     mean_reward: float | None = None
     interval: tuple[float, float] | None = None
@@ -51,7 +69,7 @@ class Story(msgspec.Struct, kw_only=True):
 
 
 def reward_interval(mean: float, count: int) -> tuple[float, float]:
-    """Holds however the policy decided when to stop watching, for any reward in [0, 1] with a steady mean.
+    """A 95% interval for a steady mean of rewards in [0, 1], which holds however the policy chose when to stop.
 
     Garivier's self-normalised bound: P(count x KL(mean, truth) >= d) <= 2e ceil(d ln n) exp(-d), for count <= n.
     """
@@ -63,16 +81,19 @@ def reward_interval(mean: float, count: int) -> tuple[float, float]:
 
 
 def story_of(run: RunDirectory, summary: Summary, account: str) -> Story:
-    story, orders = Story(account=account), list(read_orders(run.path).values())
+    orders = list(read_orders(run.path).values())
     if int(hash_texts([account])[0]) in forgotten(orders):
-        story.explanation = "It has been forgotten: the run holds nothing of it, and will never follow it."
-        return story
-    if found := _rows_of(run, summary, "accounts", account).slice(0, 1).to_pylist():
+        verdict = "It has been forgotten: the run holds nothing of it, and will never follow it."
+        return Story(account=account, explanation=verdict)
+    profiles, its_own = profiles_of(run, summary), pc.field("account") == account
+    about = profiles.of(pa.array([account])).select(["handle", "name", "description", "followers", "url"])
+    story = Story(account=account, withheld=account in profiles.withheld, **about.to_pylist()[0])
+    if found := rows_of(run, summary, "accounts", where=its_own).slice(0, 1).to_pylist():
         story.found, story.found_at = _HOW.get(found[0]["how"], found[0]["how"]), found[0]["window_start"]
         if found[0]["how"] == "interaction":
-            story.found = _meeting(run, summary, account, found[0]["window_start"]) or story.found
+            story.found = _meeting(run, summary, profiles, account, found[0]["window_start"]) or story.found
 
-    asked = _rows_of(run, summary, "exposure", account)
+    asked = rows_of(run, summary, "exposure", where=its_own)
     watched = asked.filter(pc.field("reward").is_valid())
     story.windows, story.windows_missed = len(watched), len(asked) - len(watched)
     story.spells = _spells(watched, summary.window_seconds)
@@ -82,36 +103,30 @@ def story_of(run: RunDirectory, summary: Summary, account: str) -> Story:
     if story.windows:
         story.mean_reward = story.reward / story.windows
         story.interval = reward_interval(story.mean_reward, story.windows)
+        rates = with_rates(add_exposure(None, watched, summary.window_seconds)).to_pylist()[0]
+        story.hours, story.per_hour = rates["hours"], rates["per_hour"]
+        story.per_hour_interval = rates["low"], rates["high"]
 
-    last = _last_window(run, summary)
-    row = next(iter(last.filter(pc.field("account") == account).to_pylist()), None)
+    last = last_follow_set(run, summary)
+    row = next(iter(last.filter(its_own).to_pylist()), None)
     story.followed = row is not None and row["reason"] != "previous"
     given = [order for order in orders if account in order.accounts]
     story.explanation = _by_order(given, story) or _by_policy(run, summary, story, last, row)
     return story
 
 
-def _rows_of(run: RunDirectory, summary: Summary, table: str, account: str) -> pa.Table:
-    found = (rows.filter(pc.field("account") == account) for rows in batches(run, summary, table))
-    return pa.concat_tables([TABLES[table].empty_table(), *found])
-
-
-def _meeting(run: RunDirectory, summary: Summary, account: str, known_from: datetime) -> str | None:
-    """A message of the window before it became known."""
+def _meeting(run: RunDirectory, summary: Summary, profiles: Profiles, account: str, known_from: datetime) -> str | None:
+    """How it was met, going by a message of the window before it became known."""
     window = int(known_from.timestamp()) // summary.window_seconds - 1
-    part = part_holding(committed_parts(run, summary, "posts"), window)
-    if part is None:
-        return None
-    posts = run.read_part("posts", part, ["author", "target", "kind", "window_start"])
-    here = pc.field("window_start") == window_start(window, summary.window_seconds)
-    involved = (pc.field("author") == account) | (pc.field("target") == account)
-    for post in posts.filter(here & involved & (pc.field("author") != pc.field("target"))).slice(0, 1).to_pylist():
-        verb = "reposted" if post["kind"] == "repost" else "replied to"
-        return (
-            f"met when it {verb} {post['target']}"
-            if post["author"] == account
-            else f"met when {post['author']} {verb} it"
-        )
+    author, target = pc.field("author"), pc.field("target")
+    involved = ((author == account) | (target == account)) & (author != target)
+    columns = ["author", "target", "kind", "window_start"]
+    for post in rows_of(run, summary, "posts", columns, windows=range(window, window + 1), where=involved)[
+        :1
+    ].to_pylist():
+        verb, wrote_it = "reposted" if post["kind"] == "repost" else "replied to", post["author"] == account
+        other = profiles.named([post["target" if wrote_it else "author"]])[0].label
+        return f"met when it {verb} {other}" if wrote_it else f"met when {other} {verb} it"
     return None
 
 
@@ -124,14 +139,6 @@ def _spells(watched: pa.Table, window_seconds: int) -> list[Spell]:
         else:
             spells.append(Spell(start, end, reason))
     return spells
-
-
-def _last_window(run: RunDirectory, summary: Summary) -> pa.Table:
-    parts = committed_parts(run, summary, "exposure")
-    if not parts:
-        return TABLES["exposure"].empty_table()
-    rows = run.read_part("exposure", parts[-1])
-    return rows.filter(pc.field("window_start") == pc.max(rows["window_start"]))
 
 
 def _by_order(given: list[Order], story: Story) -> str | None:

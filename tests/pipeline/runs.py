@@ -3,6 +3,7 @@
 import json
 import zipfile
 from datetime import UTC, datetime
+from html.parser import HTMLParser
 
 import msgspec
 import pyarrow as pa
@@ -51,6 +52,35 @@ def post(id, author, text="on the climate", **values):
 def watch(account, reward=0.0, **values):
     usual = {"seconds": LENGTH, "score": 1.0, "reason": "policy", "messages": 0, "on_topic": 0, "received": 0}
     return usual | {"account": account, "reward": reward} | values
+
+
+def profile(account, handle, **values):
+    return {"account": account, "handle": handle, "labels": [], "fetched": at(0)} | values
+
+
+def gap(window, start=0, end=LENGTH, cause="the platform refused the connection", lost=True):
+    return {"start": at(window, start), "end": at(window, end), "cause": cause, "lost": lost}
+
+
+class Page(HTMLParser):
+    """A run's report, written afresh."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.tags, self.attributes, self.links, self.text = set(), set(), set(), ""
+        command("report", run)
+        self.source = (run / "report.html").read_text()
+        self.feed(self.source)
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+        self.links.update(value for name, value in attributes if (tag, name) == ("a", "href"))
+
+    def handle_data(self, data):
+        if self.lasttag != "style":
+            self.text += f" {data} "
 
 
 class Live:

@@ -1,9 +1,11 @@
-"""`earshot export`. It only reads the run, so it is safe during a capture."""
+"""`earshot export`: write a run's tables for other tools. It only reads the run, so it is safe during a capture."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -11,25 +13,34 @@ from pipeline.config.wording import counted
 from pipeline.results.export import formats, graph
 from pipeline.results.export.note import Written, note_for
 from pipeline.results.export.pseudonyms import Pseudonyms
+from pipeline.results.export.tables import Exported
+from pipeline.results.profiles import profiles_of
 from pipeline.store import files
-from pipeline.store.deletions import deleted_by, pending_deletions
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
-from pipeline.store.tables import TABLES
 from policy_state.errors import EarshotError
 
-EXPORTED_TABLES = ("posts", "exposure", "windows", "accounts", "gaps")
-_WRITERS = {"csv": formats.write_csv, "jsonl": formats.write_jsonl, "ids": formats.write_ids}
+EXPORTED_TABLES = ("posts", "sources", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth")
+_ENCODERS = {"csv": formats.as_csv, "jsonl": formats.as_jsonl, "ids": formats.as_ids}
 _SINGLE_FILES = {"ids": "ids.txt", "graphml": "graph.graphml"}
 _NOTE = "README.md"
-_DELETED_BY = ("id", "original", "author", "kind", "target")
 
 
 def export(
-    run: RunDirectory, form: str, out: str, *, table: str | None, key: bytes | None, overwrite: bool
-) -> tuple[list[Written], Path]:
-    """A path with an extension gets one table, and any other is a folder. Returns the files and their note."""
+    run: RunDirectory,
+    form: str,
+    out: str,
+    *,
+    table: str | None,
+    key: bytes | None,
+    overwrite: bool,
+    include_withheld: bool = False,
+) -> tuple[list[Written], Path, int]:
+    """A path with an extension gets one table, and any other is a folder.
+
+    Returns the files, their note, and the number of accounts that were left out at their own wish.
+    """
     if table and form in _SINGLE_FILES:
         raise EarshotError(f"--table goes with csv and jsonl. The format {form} is made from the posts.")
     if key and form == "ids":
@@ -40,31 +51,22 @@ def export(
         raise EarshotError(f"{taken[0]} already exists. Choose another --out, or pass --overwrite.")
 
     summary = run.summary()
-    reader = _Reader(run, summary, Pseudonyms(key, _names_to_hide(run, summary)) if key else None)
-    written = [_write(reader, form, name, path) for name, path in paths.items()]
-    files.write(str(note), note_for(run, summary, written, reader.pseudonyms).encode())
-    return written, note
+    profiles = profiles_of(run, summary)
+    pseudonyms = Pseudonyms(key, _names_to_hide(run, summary), profiles.owners) if key else None
+    exported = Exported(run, summary, profiles, set() if include_withheld else profiles.withheld_names, pseudonyms)
+    with ExitStack() as together:
+        note_file = together.enter_context(_unnamed_until_whole(note))  # opened first, so named last
+        written = [
+            _write(together.enter_context(_unnamed_until_whole(path)), path.name, exported, form, name)
+            for name, path in paths.items()
+        ]
+        note_file.write(note_for(exported, written).encode())
+    return written, note, len(profiles.withheld & exported.left_out)
 
 
 def require_outside(run: RunDirectory, out: str) -> None:
     if Path(out).resolve().is_relative_to(Path(run.path).resolve()):
         raise EarshotError(f"{out} is inside the run, where `earshot forget` would miss it. Choose another --out.")
-
-
-@dataclass(frozen=True)
-class _Reader:
-    run: RunDirectory
-    summary: Summary
-    pseudonyms: Pseudonyms | None
-
-    def rows(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
-        if table != "posts":
-            found = batches(self.run, self.summary, table, columns)
-        else:
-            kept = ~deleted_by(pending_deletions(self.run, self.summary))
-            read = batches(self.run, self.summary, table, list({*columns, *_DELETED_BY}))
-            found = (posts.filter(kept).select(columns) for posts in read)
-        return map(self.pseudonyms.rows, found) if self.pseudonyms else found
 
 
 def _destinations(form: str, out: str, table: str | None) -> tuple[dict[str, Path], Path]:
@@ -78,23 +80,52 @@ def _destinations(form: str, out: str, table: str | None) -> tuple[dict[str, Pat
     return {name: path / f"{name}.{form}" for name in ([table] if table else EXPORTED_TABLES)}, path / _NOTE
 
 
-def _write(reader: _Reader, form: str, table: str, path: Path) -> Written:
-    with files.replacing(str(path)) as file:
-        if form == "graphml":
-            sources = reader.rows("posts", graph.POST_COLUMNS), reader.rows("exposure", graph.EXPOSURE_COLUMNS)
-            nodes, edges = graph.write_graph(file, *sources)
-            holds = f"{counted(nodes, 'account')} and {counted(edges, 'directed edge')} as GraphML"
-            elements = {"node": graph.NODE_VALUES, "edge": graph.EDGE_VALUES}
-            meanings = {f"{kind}: {name}": value[1] for kind in elements for name, value in elements[kind].items()}
-        else:
-            # A payload is too long for a cell, and too full of names to hide them all.
-            with_raw = form == "jsonl" and reader.summary.mode == "live" and not reader.pseudonyms
-            columns = ["id"] if form == "ids" else [name for name in TABLES[table].names if name != "raw" or with_raw]
-            count = _WRITERS[form](file, columns, reader.rows(table, columns))
-            holds = f"{counted(count, 'row')} of {table} as {'bare ids' if form == 'ids' else form.upper()}"
-            meanings = {name: TABLES[table].field(name).metadata[b"description"].decode() for name in columns}
-    with path.open("rb") as finished:
-        return Written(path.name, holds, hashlib.file_digest(finished, "sha256").hexdigest(), meanings)
+@contextmanager
+def _unnamed_until_whole(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that a kill cannot leave behind, since `forget` would never find the posts in it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except (AttributeError, OSError):
+        descriptor = None
+    if descriptor is None:  # only Linux has files without a name; elsewhere the next export clears what is left
+        with files.replacing(str(path)) as file:
+            yield file
+        return
+    with open(descriptor, "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(descriptor)
+        path.unlink(missing_ok=True)
+        # Given any folder's descriptor, Python asks the system to follow the link.
+        os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
+
+
+def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str) -> Written:
+    digest, sizes = hashlib.sha256(), []
+
+    def counting(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        for rows in tables:
+            sizes.append(len(rows))
+            yield rows
+
+    if form == "graphml":
+        network = graph.graph_of(exported)
+        chunks, meanings = network.as_graphml(), network.meanings
+    else:
+        meanings = exported.columns(table, raw=form == "jsonl")  # a payload is too long for a cell
+        meanings = {"id": meanings["id"]} if form == "ids" else meanings
+        chunks = _ENCODERS[form](list(meanings), counting(exported.rows(table, list(meanings))))
+    for chunk in chunks:
+        digest.update(chunk)
+        file.write(chunk)
+    if form == "graphml":
+        holds = (
+            f"{counted(len(network.nodes), 'account')} and {counted(len(network.edges), 'directed edge')} as GraphML"
+        )
+    else:
+        holds = f"{counted(sum(sizes), 'row')} of {table} as {'bare ids' if form == 'ids' else form.upper()}"
+    return Written(name, holds, digest.hexdigest(), meanings)
 
 
 def _names_to_hide(run: RunDirectory, summary: Summary) -> set[str]:

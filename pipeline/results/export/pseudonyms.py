@@ -3,7 +3,7 @@
 import hmac
 import os
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +15,11 @@ from policy_state.errors import EarshotError
 KEY_VARIABLE = "EARSHOT_PSEUDONYM_KEY"
 _SHORTEST_KEY = 16
 
+# Columns that no pseudonym could make safe, and which are therefore left out.
+IDENTIFYING = ("raw", "handle", "name", "description", "followers", "url")
+_OUR_OWN_WORDS = ("kind", "why", "reason", "how", "setting")
+
+# Each alternative starts at a fixed mark or at the start of a word. So a long word is read once, not from each letter.
 _PIECES = re.compile(
     r"""(?P<post>at://[^\s<>"]*\w)
     | (?P<link>(?:https?://|www\.|(?<![\w@.-])(?:[a-z0-9-]+\.)+[a-z]{2,}/)[^\s<>"]*[\w/])
@@ -24,7 +29,7 @@ _PIECES = re.compile(
     | (?P<bare>(?<![\w.-])(?:[\w-]+\.)+bsky\.social)""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
-_WORDS = re.compile(r"\w+"), re.compile(r"\w+(?:[.-]\w+)+")
+_WORDS = re.compile(r"\w+"), re.compile(r"\w+(?:[.-]\w+)*")
 
 
 def read_key(key_file: str | None) -> bytes:
@@ -40,11 +45,11 @@ def read_key(key_file: str | None) -> bytes:
 
 
 class Pseudonyms:
-    """The names of `accounts` are caught in a text even without an @."""
+    """Hides names under a key. `accounts` are caught in a text even without an @; `owners` ties handles to them."""
 
-    def __init__(self, key: bytes, accounts: Set[str]) -> None:
-        self._key = key
-        self._names = {account.lower() for account in accounts if len(account) >= SHORTEST_UNMARKED}
+    def __init__(self, key: bytes, accounts: Set[str], owners: Mapping[str, str] | None = None) -> None:
+        self._key, self._owners = key, owners or {}
+        self._names = {name.lower() for name in (*accounts, *self._owners) if len(name) >= SHORTEST_UNMARKED}
 
     @property
     def fingerprint(self) -> str:
@@ -67,28 +72,40 @@ class Pseudonyms:
         return text
 
     def rows(self, rows: pa.Table) -> pa.Table:
+        """Rows without `IDENTIFYING` columns. Text in a column that is not known here is taken to hold names."""
         return pa.table({name: self._column(name, rows[name].combine_chunks()) for name in rows.column_names})
 
     def _column(self, name: str, values: pa.Array) -> pa.Array:
+        if pa.types.is_list(values.type):
+            return pa.ListArray.from_arrays(values.offsets, self._column(name, values.values), mask=values.is_null())
+        if not pa.types.is_string(values.type) or name in _OUR_OWN_WORDS:
+            return values
         match name:
             case "author" | "target" | "account":
                 return _mapped(values, self.account)
-            case "id" | "original":
+            case "id" | "original" | "parent" | "root" | "quoted":
                 return _mapped(values, self.post)
-            case "text" | "cause":
-                # No name spans a space, and there are far fewer distinct words than words.
-                words = pc.split_pattern(values.fill_null(""), " ")
-                return pc.binary_join(pa.ListArray.from_arrays(words.offsets, _mapped(words.values, self.text)), " ")
-        return values
+            case "links":
+                return _mapped(values, self._link)
+        # No name spans a space, and there are far fewer distinct words than words.
+        words = pc.split_pattern(values.fill_null(""), " ")
+        hidden = pa.ListArray.from_arrays(words.offsets, _mapped(words.values, self.text), mask=values.is_null())
+        return pc.binary_join(hidden, " ")
+
+    def _link(self, link: str) -> str:
+        return self._code("link", link)  # any link may lead to a profile, a shortened one included
+
+    def _handle(self, handle: str) -> str:
+        return self.account(self._owners.get(handle.lower(), handle.lower()))
 
     def _piece(self, match: re.Match[str]) -> str:
         if match["mention"]:
-            return match["mark"] + self.account(match["mention"].lower())
+            return match["mark"] + self._handle(match["mention"])
         if match["post"]:
             return self.post(match[0])
         if match["link"]:
-            return self._code("link", match[0])  # any link may lead to a profile, a shortened one included
-        return self.account(match["did"] or match[0].lower())
+            return self._link(match[0])
+        return self.account(match["did"]) if match["did"] else self._handle(match[0])
 
     def _code(self, kind: str, value: str) -> str:
         return f"{kind}_{hmac.digest(self._key, f'{kind}:{value}'.encode(), 'sha256')[:10].hex()}"

@@ -1,1 +1,1 @@
-"""What a run can tell of itself: its health, its report, and the story of any one account."""
+"""The report: one page on what a run caught, from whom, and how."""

@@ -6,19 +6,68 @@ these to any width and labels them in HTML, so they stay legible on a phone.
 
 import math
 from collections.abc import Iterable
-from datetime import timedelta
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.config.wording import duration, window_start
 from pipeline.results.gaps import Interruption
-from pipeline.results.report.following import Band
-from pipeline.results.report.timeline import TimeAxis
-from policy_state.arrays import Floats
+from policy_state.arrays import Floats, Ints
 
 SHADES = (0.0, 0.02, 0.1, 0.35, 0.75)  # a cell takes the last shade whose share it exceeds
 _THINNEST_GAP = 0.003  # of the chart's width
+_MOST_BINS = 150
+_ROUND_SECONDS = (10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 604800)
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """A run's windows, cut into as many bins as a chart can show."""
+
+    first: int
+    stop: int
+    window_seconds: int
+
+    @property
+    def per_bin(self) -> int:
+        """Windows in a bin: a round length of time if one is near."""
+        least = math.ceil((self.stop - self.first) / _MOST_BINS)
+        fitting = (seconds // self.window_seconds for seconds in _ROUND_SECONDS if seconds % self.window_seconds == 0)
+        return next((count for count in fitting if least <= count <= 2 * least), least) if least > 1 else 1
+
+    @property
+    def bins(self) -> int:
+        return math.ceil((self.stop - self.first) / self.per_bin)
+
+    @property
+    def sizes(self) -> Floats:
+        """Windows in each bin; the last may have fewer."""
+        return self.total(np.arange(self.first, self.stop))
+
+    @property
+    def bin_length(self) -> str:
+        return duration(self.per_bin * self.window_seconds)
+
+    @property
+    def start(self) -> datetime:
+        return window_start(self.first, self.window_seconds)
+
+    @property
+    def end(self) -> datetime:
+        return window_start(self.stop, self.window_seconds)
+
+    def bin_of(self, windows: Ints) -> Ints:
+        return np.clip((windows - self.first) // self.per_bin, 0, self.bins - 1)
+
+    def total(self, windows: Ints, values: Floats | None = None) -> Floats:
+        return np.bincount(self.bin_of(windows), values, self.bins).astype(float)
+
+    def position(self, time: datetime) -> float:
+        """In bins from the start."""
+        return (time - self.start).total_seconds() / (self.per_bin * self.window_seconds)
 
 
 class Chart(NamedTuple):
@@ -33,12 +82,12 @@ def areas(*series: Floats) -> Chart:
     return Chart(top, [f"M0 100{path}V100z" for path in steps])
 
 
-def picture(bands: list[Band]) -> list[str]:
-    """A path for each shade, with a row for each band."""
+def picture(rows: Iterable[Floats]) -> list[str]:
+    """Rows of shares as shaded cells: one path for each shade."""
     paths = [""] * len(SHADES)
-    for row, band in enumerate(bands):
+    for row, shares in enumerate(rows):
         start = 0
-        for shade, cells in groupby(np.searchsorted(SHADES, band.shares).tolist()):
+        for shade, cells in groupby(np.searchsorted(SHADES, shares).tolist()):
             length = len(list(cells))
             if shade:
                 paths[shade - 1] += f"M{start} {row}.08h{length}v.84h-{length}z"
@@ -47,7 +96,7 @@ def picture(bands: list[Band]) -> list[str]:
 
 
 def gap_path(gaps: Iterable[Interruption], timeline: TimeAxis) -> str:
-    """One unit high. Gaps too close to tell apart are drawn as one."""
+    """Bands one unit high over the time that was lost. Gaps too close to tell apart are drawn as one."""
     spans: list[list[float]] = []
     for gap in gaps:
         if gap.lost and gap.start and gap.end:
@@ -61,7 +110,7 @@ def gap_path(gaps: Iterable[Interruption], timeline: TimeAxis) -> str:
 
 
 def time_labels(timeline: TimeAxis) -> list[str]:
-    """For the start, the middle and the end."""
+    """Labels for the start, the middle and the end of the axis."""
     span = timeline.end - timeline.start
     pattern = "%d %b %Y" if span > timedelta(days=20) else "%d %b %H:%M" if span > timedelta(minutes=20) else "%H:%M:%S"
     return [f"{timeline.start + share * span:{pattern}}" for share in (0, 0.5, 1)]

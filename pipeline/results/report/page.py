@@ -14,30 +14,30 @@ import pyarrow.compute as pc
 from filelock import FileLock
 
 from pipeline.config import wording
-from pipeline.config.wording import printable
+from pipeline.results import methods
 from pipeline.results.gaps import gaps_of
-from pipeline.results.methods import facts_of
 from pipeline.results.pages import render
-from pipeline.results.report import charts
+from pipeline.results.profiles import Profiles, profiles_of
+from pipeline.results.recall import Truth, missed_of, truth_of
+from pipeline.results.report import charts, quoting
 from pipeline.results.report.following import following_of
-from pipeline.results.report.timeline import TimeAxis
+from pipeline.results.rows import rows_of, stored_windows, window_numbers
+from pipeline.results.sources import sources_of
 from pipeline.results.status import status_of
 from pipeline.store import files
-from pipeline.store.deletions import deleted_by, pending_deletions
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import batches, committed_parts, part_holding
+from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
 
 _log = logging.getLogger(__name__)
 
-_TOP_ACCOUNTS, _SAMPLES, _SAMPLE_LENGTH = 10, 2, 400
-_GAPS_LISTED, _ORDERS_LISTED = 15, 30
+_TOP_SOURCES, _GAPS_LISTED = 10, 15
 _REFRESH_SECONDS, _LONGEST_WAIT = 60, 300
 
 
 def write_report(run: RunDirectory) -> str:
-    """Returns the page's path."""
+    """Write the run's report.html, and return its path."""
     # Writers take turns, so that a page begun before `forget` cannot land after the one that `forget` writes.
     with nullcontext() if files.is_remote(run.path) else FileLock(run.file(".report.lock")):
         files.write(run.file("report.html"), report_page(run).encode())
@@ -66,82 +66,98 @@ class Refresher:
 
 def report_page(run: RunDirectory) -> str:
     summary = run.summary()
-    found = gaps_of(run, summary)
-    gaps = found.faults
-    longest = sorted(range(len(gaps)), key=lambda index: -gaps[index].seconds)[:_GAPS_LISTED]
+    profiles, protocol = profiles_of(run, summary), methods.protocol_of(run, summary)
+    gaps, truth, sources = gaps_of(run, summary), truth_of(run, summary), sources_of(run, summary, profiles)
+    missed = None if truth else missed_of(run, summary)
+    longest = sorted(range(len(gaps.faults)), key=lambda index: -gaps.faults[index].seconds)[:_GAPS_LISTED]
     values: dict[str, Any] = {
         "summary": summary,
-        "status": status_of(run, summary),
+        "status": status_of(run, summary, gaps=gaps),
         "now": datetime.now(UTC),
-        "facts": facts_of(summary),
+        "protocol": protocol,
+        "topic": methods.topic_phrase(protocol.settings_now),
+        "methods": methods.methods_paragraph(protocol, gaps, truth, missed),
+        "facts": methods.facts_of(protocol),
+        "delivered": _delivered(run, summary),
+        "truth": truth,
+        "by_day": truth and _by_day(truth),
+        "missed": missed,
         "gaps": gaps,
-        "longest_gaps": [gaps[index] for index in sorted(longest)],
-        "seconds_lost": found.seconds_lost,
-        "orders": list(read_orders(run.path).values()),
-        "orders_listed": _ORDERS_LISTED,
+        "longest_gaps": [gaps.faults[index] for index in sorted(longest)],
+        "orders": [order for order in read_orders(run.path).values() if order.action != "amend"],
+        "named": lambda accounts: profiles.named(accounts, in_public=True),
+        "followed": len(sources),
         "timeline": None,
-        "following": None,
+        "suggestions": [],
     }
-    if parts := list(batches(run, summary, "windows")):
-        values |= _over_time(run, summary, pa.concat_tables(parts))
-        values["gap_path"] = charts.gap_path(gaps, values["timeline"])
+    if windows := stored_windows(summary):
+        timeline = charts.TimeAxis(windows.start, windows.stop, summary.window_seconds)
+        values |= _over_time(run, summary, timeline, profiles, sources, protocol)
+        values |= {
+            "gap_path": charts.gap_path(gaps.faults, timeline),
+            "pause_path": charts.gap_path(gaps.pauses, timeline),
+        }
     page = render(__package__, "report.html", **values, wording=wording)
+    # A withheld account may also be named in a gap's cause, a keyword or a setting.
+    page = profiles.unnamed(page)
     # Markup is escaped by the template; this is for whoever prints the file, and for marks that reorder a line.
-    return printable(page, keep_lines=True)
+    return wording.printable(page, keep_lines=True)
 
 
-def _over_time(run: RunDirectory, summary: Summary, windows: pa.Table) -> dict[str, Any]:
-    first, last = (
-        int(end.as_py().timestamp()) // summary.window_seconds for end in pc.min_max(windows["window_start"]).values()
+def _delivered(run: RunDirectory, summary: Summary) -> tuple[int, int]:
+    """The posts that following brought in, and those of them on topic. Kept matches cost no slot and no budget."""
+    posts, on_topic = summary.counts.posts, summary.counts.on_topic
+    if not summary.settings.get("keep_matches"):
+        return posts, on_topic
+    matched = sum(len(rows.filter(pc.field("why") == "matched")) for rows in batches(run, summary, "posts", ["why"]))
+    return posts - matched, on_topic - matched
+
+
+def _by_day(truth: Truth) -> charts.Chart:
+    days = truth.days()
+    return charts.areas(np.array([day.on_topic for day in days], float), np.array([day.caught for day in days], float))
+
+
+def _over_time(
+    run: RunDirectory,
+    summary: Summary,
+    timeline: charts.TimeAxis,
+    profiles: Profiles,
+    sources: pa.Table,
+    protocol: methods.Protocol,
+) -> dict[str, Any]:
+    windows = rows_of(run, summary, "windows")
+    numbers = window_numbers(windows, summary.window_seconds)
+    posts, on_topic = (
+        timeline.total(numbers, windows[name].to_numpy()) / timeline.sizes for name in ("posts", "on_topic")
     )
-    timeline = TimeAxis(first, last + 1, summary.window_seconds)
-    posts, on_topic, reward = (
-        timeline.total(timeline.windows_of(windows), windows[name].to_numpy()) / timeline.sizes
-        for name in ("posts", "on_topic", "reward")
-    )
+    recent = quoting.recent_posts(run, summary, windows)
     values = {
         "timeline": timeline,
         "time_labels": charts.time_labels(timeline),
         "yield_chart": charts.areas(posts, on_topic),
-        "reward_chart": charts.areas(reward),
+        "suggestions": quoting.suggestions(recent, protocol, profiles),
     }
-    if (following := following_of(run, summary, timeline)) is None:
+    if not len(sources):
         return values
-    earners = following.accounts.filter(pc.field("reward") > 0).sort_by(
-        [("reward", "descending"), ("account", "ascending")]
-    )
+    following = following_of(run, summary, timeline, sources)
+    productive = sources.filter((pc.field("on_topic") > 0) | (pc.field("received") > 0))
+    top = productive[:_TOP_SOURCES].to_pylist()
     return values | {
         "following": following,
-        "picture": charts.picture(following.bands),
+        "picture": charts.picture(band.shares for band in following.bands),
         "turnover_chart": charts.areas(100 * following.turnover),
-        "concentration": list(_concentration(earners, following.accounts)),
-        "top": _with_samples(run, summary, earners.slice(0, _TOP_ACCOUNTS).to_pylist()),
+        "concentration": list(_concentration(sources)),
+        "productive": len(productive),
+        "top": [source | {"quote": quoting.latest_quote(run, summary, profiles, source, recent)} for source in top],
     }
 
 
-def _concentration(earners: pa.Table, everyone: pa.Table) -> Iterator[tuple[int, float, float]]:
-    """The shares of reward and of slots that went to the best 1, 10, 100... accounts, and to all that earned."""
-    if not len(earners):
+def _concentration(sources: pa.Table) -> Iterator[tuple[int, float, float]]:
+    """The shares of on-topic posts and of time watched that fell to the 1, 10, 100... accounts that wrote most."""
+    writers = sources.filter(pc.field("on_topic") > 0).sort_by([("on_topic", "descending")])
+    if not len(writers):
         return
-    reward, slots = np.cumsum(earners["reward"].to_numpy()), np.cumsum(earners["windows"].to_numpy())
-    for count in [*(10**power for power in range(math.ceil(math.log10(len(earners))))), len(earners)]:
-        yield count, reward[count - 1] / reward[-1], slots[count - 1] / pc.sum(everyone["windows"]).as_py()
-
-
-def _with_samples(run: RunDirectory, summary: Summary, top: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each account's latest on-topic posts, from the one part that `exposure` points to."""
-    parts, kept = committed_parts(run, summary, "posts"), ~deleted_by(pending_deletions(run, summary))
-    holders = [account["last_on_topic"] and part_holding(parts, account["last_on_topic"]) for account in top]
-    wanted = pc.field("on_topic") & pc.field("author").isin(pa.array([each["account"] for each in top], pa.string()))
-    columns = ["id", "author", "text", "time", "kind", "target", "original", "on_topic"]
-    posts = {part: run.read_part("posts", part, columns).filter(wanted & kept) for part in set(holders) if part}
-    for account, part in zip(top, holders, strict=True):
-        own = posts[part].filter(pc.field("author") == account["account"]) if part else None
-        latest = own.sort_by([("kind", "ascending"), ("time", "descending")])[:_SAMPLES].to_pylist() if own else []
-        account["samples"] = [post | {"text": _shortened(post["text"])} for post in latest]
-    return top
-
-
-def _shortened(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= _SAMPLE_LENGTH else text[:_SAMPLE_LENGTH] + "…"
+    posts, hours = np.cumsum(writers["on_topic"].to_numpy()), np.cumsum(writers["hours"].to_numpy())
+    for count in [*(10**power for power in range(math.ceil(math.log10(len(writers))))), len(writers)]:
+        yield count, posts[count - 1] / posts[-1], hours[count - 1] / pc.sum(sources["hours"]).as_py()

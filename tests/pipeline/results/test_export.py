@@ -4,6 +4,8 @@ import csv
 import hashlib
 import json
 import re
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -12,6 +14,7 @@ import pytest
 from pipeline.results.export.pseudonyms import KEY_VARIABLE, Pseudonyms
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import HOSTILE, Live, at, command, post, watch
+from tests.support import ROOT
 
 LONG_ID, ALICE = "1307464239158194177", "did:plc:wonderland"
 KEY = "a key that is long enough"
@@ -127,6 +130,24 @@ def test_pseudonyms_cover_the_ways_of_naming_someone(text):
     hidden = Pseudonyms(KEY.encode(), {"repcarol", "carol-smith"}).text(f"Ask {text} now.")
     assert "carol" not in hidden.lower()
     assert re.fullmatch(r"Ask .+ now\.", hidden)
+
+
+@pytest.mark.parametrize("unit", ["a", "a.", "a-", "a@", "a+", "did:", "at:/", "www", "é", "/u"])
+def test_pseudonyms_take_linear_time(unit):
+    """At this length, quadratic time is hours."""
+    assert Pseudonyms(KEY.encode(), {"repcarol"}).text(unit * 500_000 + "\nrepcarol").endswith("\n[account]")
+
+
+def test_a_killed_export_leaves_nothing_behind(live, tmp_path):
+    script = (
+        "import os, sys; from pipeline.cli import main; from pipeline.results.export import exporting;"
+        "exporting.note_for = lambda *_: os.kill(os.getpid(), 9); main()"
+    )
+    done = subprocess.run([sys.executable, "-c", script, "export", live.path, "--out", tmp_path], cwd=ROOT)
+    assert done.returncode == -9
+    if sys.platform != "linux":
+        command("export", live.path, "--out", tmp_path / "ids.txt", "--format", "ids")
+    assert not [path for path in tmp_path.iterdir() if not path.name.startswith("ids.txt")]
 
 
 def test_an_empty_run_exports_headers(tmp_path):

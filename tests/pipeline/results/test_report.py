@@ -1,47 +1,35 @@
 """`status`, `report` and `why` tell the truth about runs whose contents are known."""
 
+import itertools
 import json
 import math
 import subprocess
 import sys
 import time
 from datetime import UTC, datetime, timedelta
-from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.special import rel_entr
 
+from pipeline.results.profiles import profiles_of
 from pipeline.results.recall import RandomSlots
 from pipeline.results.report import page
+from pipeline.results.report.charts import TimeAxis
 from pipeline.results.report.following import following_of
-from pipeline.results.report.timeline import TimeAxis
-from pipeline.results.status import status_of
+from pipeline.results.sources import sources_of
+from pipeline.results.status import closing_lines, status_of
 from pipeline.results.why import reward_interval
 from pipeline.store import scanning
 from policy_state.errors import EarshotError
-from tests.pipeline.runs import FIRST, HOSTILE, LENGTH, Live, at, command, post, watch
+from tests.pipeline.runs import FIRST, HOSTILE, LENGTH, Live, Page, at, command, gap, post, watch
 from tests.support import ROOT, earshot, real_data
 
 
-class Page(HTMLParser):
-    def __init__(self, run):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        command("report", run)
-        self.feed((run / "report.html").read_text())
-        self.text = " ".join(self.text.split())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes.update(name for name, _ in attributes)
-
-    def handle_data(self, data):
-        self.text += f" {data} "
-
-
-def gap(window, start=0, end=LENGTH, cause="the platform refused the connection", lost=True):
-    return {"start": at(window, start), "end": at(window, end), "cause": cause, "lost": lost}
+def following_in(live, timeline):
+    summary = live.run.summary()
+    return following_of(live.run, summary, timeline, sources_of(live.run, summary, profiles_of(live.run, summary)))
 
 
 def state_of(live, **later):
@@ -62,7 +50,9 @@ def test_status_tells_quiet_from_broken_from_stale(tmp_path):
         in command("status", live.path)
     )
 
-    live.window([], [watch("a", seconds=600)], gaps=[gap(3, 600)]).window([], [watch("a", None)], gaps=[gap(4)])
+    live.window([], [watch("a", seconds=600)], gaps=[gap(3, 600)]).window(
+        [], [watch("a", None, seconds=0)], gaps=[gap(4)]
+    )
     said = command("status", live.path, expect=1)
     assert "broken. Posts have been going unheard since 2027-01-15 08:55 UTC: the platform refused" in said
     assert "1, with 20 min lost" in said
@@ -107,7 +97,7 @@ def test_strangers_text_is_inert_in_the_page_and_the_terminal(tmp_path):
 def test_an_empty_run_says_why(tmp_path):
     live = Live(tmp_path, ["a"])
     assert "No window has been stored yet" in Page(live.path).text
-    live.window([], [watch("a", None)], gaps=[gap(0)])
+    live.window([], [watch("a", None, seconds=0)], gaps=[gap(0)])
     assert "The gaps below say why" in Page(live.path).text
     live.window([], [watch("a")])
     assert "none of them posted" in Page(live.path).text
@@ -118,11 +108,13 @@ def test_the_figures_match_a_run_worked_by_hand(rows_at_once, tmp_path, monkeypa
     monkeypatch.setattr(scanning, "_NARROW_ROWS_AT_ONCE", rows_at_once)
     live = Live(tmp_path, list("abcd"), random_share=0.5)
     drawn = {"reason": "random", "chance": 0.25}
-    live.window([post("1", "a", "an early post")], [watch("a", 0.5, on_topic=4), watch("b", **drawn)])
+    live.window([post("1", "a", "an early post")], [watch("a", 0.5, messages=5, on_topic=4), watch("b", **drawn)])
     live.window([], [watch("a", 0.25), watch("c", 0.25, on_topic=2, **drawn), watch("d", None)])
-    live.window([], [watch("a", None)], gaps=[gap(2)]).window([], [watch("b")]).window([], [watch("b"), watch("a")])
+    live.window([], [watch("a", None, seconds=0)], gaps=[gap(2)]).window([], [watch("b")]).window(
+        [], [watch("b"), watch("a")]
+    )
 
-    following = following_of(live.run, live.run.summary(), TimeAxis(FIRST, FIRST + 5, LENGTH))
+    following = following_in(live, TimeAxis(FIRST, FIRST + 5, LENGTH))
     np.testing.assert_array_equal(following.turnover, [np.nan, 0.5, np.nan, np.nan, 0.5])
     assert {band.account: band.shares.tolist() for band in following.bands} == {
         "a": [1, 1, 0, 0, 1],
@@ -130,17 +122,97 @@ def test_the_figures_match_a_run_worked_by_hand(rows_at_once, tmp_path, monkeypa
         "c": [0, 1, 0, 0, 0],
     }
     text = Page(live.path).text
-    assert "about 6 on-topic messages" in text
-    assert "That is 50% of what they wrote" in text
-    assert "top 1 75% 43%" in text
-    assert "Earned 0.8 in 3 windows. On topic: 4 written, 0 received. an early post" in text
+    assert "top 1 66.7% 42.9%" in text
+    assert "5.3 on topic an hour" in text
+    assert "4 of 5 posts in 45 min an early post" in text
     assert "15 min lost in 1 gap" in text
+
+
+def test_a_gap_in_some_accounts_costs_only_their_share(tmp_path):
+    live, whole = Live(tmp_path, list("abcd"), k=4), [watch(account) for account in "abc"]
+    live.window([], [*whole, watch("d", None, seconds=0)], gaps=[gap(0, cause="one connection of two is down")])
+    live.window([], [*whole, watch("d")], gaps=[gap(1, cause="reposts come without their text")])
+    assert (state_of(live).gaps, state_of(live).seconds_lost) == (2, LENGTH / 4)
+    live.window([], [watch("a", None)], gaps=[gap(2, cause="incomplete: 1 of the window's 2 records")])
+    assert state_of(live).seconds_lost == LENGTH / 4 + LENGTH
+
+
+def test_gaps_are_counted_one_way_everywhere(tmp_path):
+    live = Live(tmp_path, ["a"])
+    for window in range(5):
+        live.window([], [watch("a", None, seconds=0)], gaps=[gap(window)])
+    live.window([], [watch("a")], final=True)
+    command("export", live.path, "--out", tmp_path / "out")
+    for said in (closing_lines(live.run), (tmp_path / "out/README.md").read_text(), Page(live.path).text):
+        assert "1 gap, with 1 h 15 min lost" in said
+    shown = json.loads(command("status", live.path, "--json"))
+    assert (shown["gaps"], shown["counts"]["gaps"], shown["seconds_lost"]) == (1, 1, 5 * LENGTH)
+
+
+def test_a_spent_budget_is_a_pause_and_no_fault(tmp_path):
+    live, spent = Live(tmp_path, ["a"]), "the daily budget of 1 post is spent"
+    live.window([post("1", "a")], [watch("a", 0.1, seconds=600)], gaps=[gap(0, 600, cause=spent)])
+    live.window([], [watch("a", None, seconds=0)], gaps=[gap(1, cause=spent)])
+    found = state_of(live)
+    assert (found.state, found.healthy, found.gaps, found.seconds_lost) == ("paused", True, 0, 0)
+    assert "spent on 1 day, which left 20 min unwatched" in Page(live.path).text
+
+
+@pytest.mark.parametrize(
+    ("hits", "said", "unsaid"), [(0, "up to", "about"), (4, "up to", "about"), (5, "about 15 on-topic", "up to 1")]
+)
+def test_few_hits_give_a_bound_and_no_point_figure(hits, said, unsaid, tmp_path):
+    drawn = [watch(f"r{slot}", reason="random", chance=0.25, on_topic=int(slot < hits)) for slot in range(20)]
+    live = Live(tmp_path, k=21, random_share=0.9).window([], [watch("a", 0.5, on_topic=40), *drawn])
+    text = Page(live.path).text
+    assert f"known accounts wrote {said}" in text
+    assert f"wrote {unsaid}" not in text
+    assert ("about 75% recall" in text, "at least" in text) == (hits == 5, hits < 5)
+
+
+def test_caught_is_set_against_true(tmp_path):
+    def row(day, caught, on_topic, language="en", kind="post", keyword=None):
+        when = datetime(2027, 1, day, tzinfo=UTC)
+        return {
+            "day": when,
+            "kind": kind,
+            "language": language,
+            "keyword": keyword,
+            "caught": caught,
+            "on_topic": on_topic,
+        }
+
+    live = Live(tmp_path, ["a"], discover="topic", random_share=0.5)
+    live.window([], [watch("a", reason="random", chance=0.5)], truth=[row(1, 9, 10, "de"), row(2, 1, 40), row(3, 0, 5)])
+    live.window(
+        [], [watch("a")], truth=[row(3, 2, 25, kind="reply"), row(5, 3, 20), row(1, 9, 10, "de", keyword="flut")]
+    )
+    text, correlation = Page(live.path).text, np.corrcoef([9, 1, 2, 0, 3], [10, 40, 30, 0, 20])[0, 1]
+    for expected in (
+        "15% recall",
+        "de 9 10 90%",
+        "en 6 90 6.7%",
+        "reply 2 25 8%",
+        "flut 9 10 90%",
+        f"{correlation:.2f}",
+    ):
+        assert expected in text
+    assert "known accounts wrote" not in text
+    assert "caught 15 of the 100 on-topic posts in the stream, or 15%" in closing_lines(live.run)
+
+
+def test_the_page_leads_with_its_topic_and_decodes_entities(tmp_path):
+    live = Live(tmp_path, ["a"], keywords=["climate", "heat wave", "-climate control"])
+    text = Page(live.window([post("1", "a", "Q&amp;A on climate")], [watch("a", 0.1, on_topic=1)]).path).text
+    assert "Posts matching “climate” or “heat wave”, without “climate control”" in text[:200]
+    assert "Q&A on climate" in text
+    assert "reward" not in text.partition("Methods")[0]
 
 
 def test_the_picture_of_a_long_run_is_binned(tmp_path):
     live = Live(tmp_path).window([], [watch(f"account{number}") for number in range(2000)])
     timeline = TimeAxis(FIRST, FIRST + 17_000, LENGTH)
-    bands = following_of(live.run, live.run.summary(), timeline).bands
+    bands = following_in(live, timeline).bands
     assert len(bands) <= 30
     assert timeline.bins <= 150
     assert sum(band.size * (band.shares * timeline.sizes).sum() for band in bands) == pytest.approx(2000)
@@ -153,6 +225,18 @@ def test_the_archiver_refreshes_the_report_now_and_then(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "_REFRESH_SECONDS", 0)
     page.Refresher(live.run).refresh()
     assert report.exists()
+
+
+def test_a_deleted_post_leaves_the_report_however_slow_that_is_to_write(tmp_path, monkeypatch):
+    live = Live(tmp_path, ["a"]).window([post("1", "a", "regretted")], [watch("a", 0.1, on_topic=1)])
+    clock = itertools.count(0, 400)  # every write seems to take this long
+    monkeypatch.setattr(page, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    refresher = page.Refresher(live.run)
+    refresher.refresh()
+    assert "regretted" in (live.path / "report.html").read_text()
+    live.window([], [watch("a")], deletions=[{"id": "1", "account": "a"}])
+    refresher.refresh()
+    assert "regretted" not in (live.path / "report.html").read_text()
 
 
 def test_why_tells_an_accounts_story(tmp_path):

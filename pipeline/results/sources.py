@@ -1,0 +1,65 @@
+"""Rank the accounts that a run followed by how often they write on its topic."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.results.profiles import Profiles
+from pipeline.results.recall import gamma_interval
+from pipeline.results.rows import window_numbers
+from pipeline.store.run import RunDirectory
+from pipeline.store.scanning import add_groups, batches
+from pipeline.store.summary import Summary
+from pipeline.store.tables import TABLES
+
+SOURCE_COLUMNS = {
+    "rank": "Its place by `low`, so that one lucky window does not outrank a steady source.",
+    "account": "An account that was watched for at least half of a window.",
+    "handle": "Its handle, if known.",
+    "name": "Its display name.",
+    "followers": "How many accounts follow it on the platform.",
+    "url": "Its page on the platform.",
+    "hours": "Hours for which it was watched, in those windows.",
+    "messages": "Posts, reposts and replies that it wrote meanwhile.",
+    "on_topic": "Those of them that were on topic.",
+    "per_hour": "On-topic messages for each hour watched.",
+    "low": "The lower end of that rate's 95% interval.",
+    "high": "The upper end.",
+    "received": "On-topic reposts and replies that it received.",
+}
+EXPOSURE_COLUMNS = ["window_start", "account", "reward", "seconds", "messages", "on_topic", "received"]
+
+_TOTALS = dict.fromkeys(["windows", "seconds", "messages", "on_topic", "squares", "received"], "sum")
+_ORDER = [(name, "descending") for name in ("low", "received", "messages")] + [("account", "ascending")]
+
+
+def sources_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Table:
+    """Best first, with `SOURCE_COLUMNS`, `windows` watched and the last window in which it was on topic."""
+    totals = add_exposure(None, TABLES["exposure"].empty_table(), summary.window_seconds)
+    for rows in batches(run, summary, "exposure", EXPOSURE_COLUMNS):
+        totals = add_exposure(totals, rows, summary.window_seconds)
+    ranked = with_rates(totals).sort_by(_ORDER)
+    about = profiles.of(ranked["account"])
+    for name in ("handle", "name", "followers", "url"):
+        ranked = ranked.append_column(name, about[name])
+    return ranked.append_column("rank", pa.array(np.arange(1, len(ranked) + 1)))
+
+
+def add_exposure(totals: pa.Table | None, rows: pa.Table, window_seconds: int) -> pa.Table:
+    """Fold rows into each account's totals. Those with no reward are left out, as their messages were not counted."""
+    rows = rows.filter(pc.is_valid(rows["reward"])) if rows["reward"].null_count else rows
+    on_topic = rows["on_topic"].to_numpy()
+    rows = rows.append_column("windows", pa.array(np.ones(len(rows), np.int64)))
+    rows = rows.append_column("squares", pa.array(on_topic**2))
+    rows = rows.append_column("last_on_topic", pa.array(window_numbers(rows, window_seconds), mask=on_topic == 0))
+    return add_groups(totals, rows, ["account"], _TOTALS | {"last_on_topic": "max"})
+
+
+def with_rates(totals: pa.Table) -> pa.Table:
+    """Add each account's rate and its interval. A window's posts count as one burst, since threads come all at once."""
+    hours, count, squares = (totals[name].to_numpy() for name in ("seconds", "on_topic", "squares"))
+    hours = hours / 3600
+    low, high = gamma_interval(count, squares, np.maximum(squares / np.maximum(count, 1), 1))
+    for name, values in {"hours": hours, "per_hour": count / hours, "low": low / hours, "high": high / hours}.items():
+        totals = totals.append_column(name, pa.array(values, pa.float64()))
+    return totals
