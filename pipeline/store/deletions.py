@@ -42,7 +42,8 @@ class Deleted:
         if not (len(self.ids) or len(self.accounts)):
             return posts
         posts = posts.filter(pc.invert(self._is_gone(posts)))
-        return blanked(posts, ["attached", "raw"], self._includes(posts["quoted"]))
+        carriers = [name for name in ("attached", "raw") if name in posts.column_names]
+        return blanked(posts, carriers, self._includes(posts["quoted"]))
 
     def touch(self, posts: pa.Table) -> bool:
         return bool(pc.any(pc.or_(self._is_gone(posts), self._includes(posts["quoted"]))).as_py())
