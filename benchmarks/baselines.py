@@ -23,11 +23,12 @@ def settings_for(model: str) -> Settings:
 
 
 def beam_free(stream: str, model: str, out: str) -> None:
-    from pipeline.config.reading import ReplayOptions
     from pipeline.inputs.sort.job import plan_job
     from pipeline.inputs.sort.scratch import scratch_folder
     from pipeline.inputs.sort.shards import put_in_order
     from pipeline.replay.featurising import Featuriser
+
+    from pipeline.config.reading import ReplayOptions
     from pipeline.replay.writing import write_run
     from pipeline.results.report.page import write_report
     from pipeline.store.run import RunDirectory

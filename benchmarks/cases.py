@@ -5,8 +5,7 @@ from itertools import islice
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
-from pipeline.experiments.compare.prepared import PreparedReplay
-from pipeline.replay.launch import featurised
+from pipeline.experiments.compare.prepared import prepare
 
 FILES = {
     "congress": "congress.parquet",
@@ -59,6 +58,5 @@ def opened(name, streams, model=None):
     topic = {"keywords": keywords.split(",")} if keywords else {"reward": "activity"}
     settings = Settings(window=window, k=k, model=model, **topic)
     path = str(streams / FILES[stream_of(name)])
-    with featurised([path], settings, ReplayOptions(workers=1), terms=bool(model)) as (job, layout):
-        arena = PreparedReplay(job, layout, seeds=())
+    with prepare([path], settings, ReplayOptions(workers=1), terms=bool(model)) as arena:
         yield arena, settings, sum(islice(arena.hindsight(settings, [k]).earnings.values(), k))

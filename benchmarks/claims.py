@@ -18,9 +18,8 @@ from msgspec.structs import replace
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
+from pipeline.experiments.compare.prepared import prepare
 from pipeline.experiments.simulate.output import standard_error
-from pipeline.replay.featurising import read_messages
-from pipeline.replay.launch import featurised
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
@@ -38,10 +37,10 @@ class Stream:
         model = trained_model(arguments, CONTEXTS_FROM[name])
         self.settings = Settings(model=str(model), topic="politics", window=window, k=USUAL_K[name])
         path = arguments.data / "streams" / f"{name}.parquet"
-        with featurised([str(path)], self.settings, ReplayOptions(workers=1), terms=True) as (job, layout):
-            shards = [read_messages(job, shard).table for shard in layout.shards]
+        with prepare([str(path)], self.settings, ReplayOptions(workers=1), terms=True) as prepared:
+            shards = [prepared.layout.block(span) for span in prepared.layout.spans]
         self.messages = Messages(pa.concat_tables(shards))
-        self.windows = range(layout.first_window, layout.last_window + 1)
+        self.windows = prepared.layout.windows
 
     def replay(self, policy, start_from=(), **changes):
         """Each seed's cumulative reward by window, and how many accounts it came to know."""

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
-from pipeline.replay.featurising import read_messages
-from pipeline.replay.launch import featurised
+from pipeline.experiments.compare.prepared import prepare
 from pipeline.results.recall import LEVEL, RandomSlots
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
@@ -66,9 +65,9 @@ def main():
     paths, seeds = options.pop("files"), options.pop("seeds")
     settings = Settings(**options | {"keywords": options["keywords"].split(",")})
 
-    with featurised(paths, settings, ReplayOptions(workers=1), terms=False) as (job, layout):
-        messages = Messages(pa.concat_tables(read_messages(job, shard).table for shard in layout.shards))
-    windows = range(layout.first_window, layout.last_window + 1)
+    with prepare(paths, settings, ReplayOptions(workers=1), terms=False) as prepared:
+        messages = Messages(pa.concat_tables(prepared.layout.block(span) for span in prepared.layout.spans))
+    windows = prepared.layout.windows
     written = list(on_topic_authors(messages, windows, load_analyser(settings)))
     checks = sorted({len(windows) // 10, len(windows)})
     runs = [

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,6 +20,7 @@ from transforms.classify.analyser import Analyser
 from transforms.classify.cleaning import items_of
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
+from transforms.windows.orders import OrderBook
 
 Found = list[tuple[str, str]]  # each newly known account, and how it was found
 
@@ -33,7 +35,9 @@ class Loop:
         self.topic = topic  # the analyser's fingerprint, to refuse a restart with another one
         self.choice: Choice | None = None  # for the window now open
         self.captured_items: set[int] = set()  # kept only for the novelty reward
-        self.recent_ids: Hashes = no_hashes()  # live: the last window's posts, to catch a redelivery
+        self.unlisted: Found = []  # known before the first window, and not yet in the run's table of accounts
+        self.orders = OrderBook()  # live
+        self.recent_ids: Hashes = no_hashes()  # live: the latest posts, to catch a redelivery
         self.sealed_at = 0  # live: when the last window was sealed, which is where a restart resumes reading
 
     @property
@@ -50,6 +54,10 @@ class Loop:
             on_topic=messages.on_topic(np.arange(len(messages)), analyser),
         )
         return [(account, "pilot") for account in self.listener.prime(messages.accounts.tolist(), pilot)]
+
+    def take_unlisted(self) -> Found:
+        found, self.unlisted = self.unlisted, []
+        return found
 
     def amend(self, rules: Rules, topic: str) -> None:
         """Take other rules, or another topic, from the next choice on. Call it between `learn` and `open`."""
@@ -144,7 +152,8 @@ class Loop:
             "captured_items": np.array(sorted(self.captured_items), np.uint64),
             "recent_ids": self.recent_ids,
         }
-        return snapshot.pack({"topic": self.topic, "choice": choice, "sealed_at": self.sealed_at}, arrays)
+        header = {"topic": self.topic, "choice": choice, "sealed_at": self.sealed_at, "unlisted": self.unlisted}
+        return snapshot.pack(header | {"orders": msgspec.to_builtins(self.orders)}, arrays)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -155,6 +164,8 @@ class Loop:
         loop.captured_items = set(arrays["captured_items"].tolist())
         loop.recent_ids = arrays["recent_ids"]
         loop.sealed_at = header["sealed_at"]
+        loop.unlisted = [(account, how) for account, how in header.get("unlisted", [])]
+        loop.orders = msgspec.convert(header.get("orders", {}), OrderBook)
         return loop
 
     def _delivered(self, messages: Messages, visible: Ints, window: int) -> int:

@@ -26,23 +26,15 @@ def replay(
     """Play recorded posts as if live, and keep what the policy would have captured. Other options go to Beam."""
     paths, beam_options = _split(arguments)
     from pipeline.replay import launch
+    from pipeline.results.status import closing_lines
     from pipeline.store.run import RunDirectory
 
     run = RunDirectory(out)
-    with progress_bars("reading", "classifying", "playing") as show:
+    with progress_bars("reading", "playing") as show:
         launch.replay(paths, settings, reading, run, overwrite=overwrite, beam_options=beam_options, show=show)
-    summary = run.summary()
-    counts = summary.counts
-    for warning in summary.warnings:
-        stderr.print(f"Warning: {warning}", soft_wrap=True)
-    stdout.print(
-        f"Played {counts.read:,} posts in {counts.windows:,} windows; "
-        f"{counts.duplicates:,} duplicates dropped, {counts.rejected:,} records rejected.\n"
-        f"Following {settings.k:,} of {counts.accounts:,} known accounts, {settings.policy} captured {counts.posts:,} "
-        f"posts, {counts.on_topic:,} of them on topic, for a reward of {summary.total_reward:,.2f}.\n"
-        f"The run is in {printable(out)}",
-        soft_wrap=True,
-    )
+    for warning in run.summary().warnings:
+        stderr.print(f"Warning: {printable(warning)}", soft_wrap=True)
+    stdout.print(closing_lines(run), soft_wrap=True)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:

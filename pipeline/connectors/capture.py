@@ -12,10 +12,10 @@ from pipeline.connectors.control_topic import ControlReader
 from pipeline.connectors.posts_topic import PostsWriter
 from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, Watching
 from pipeline.connectors.watch import Watch
-from pipeline.inputs.sort.shards import MAX_WINDOWS
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts, is_sampled
 from transforms.posts import MICROSECONDS
+from transforms.windows.sorting import MAX_WINDOWS
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, Why
 
 _POLL_SECONDS = 0.05

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,12 +15,8 @@ from pipeline.config.reading import ReplayOptions
 from pipeline.config.study import beside
 from pipeline.connectors.heard import accounts_of
 from pipeline.connectors.source import Event, Finished, Payload, Source, SourceContext, SourceSettings, Tick, Watching
-from pipeline.inputs.sort import scratch
-from pipeline.inputs.sort.job import SortJob, plan_job
-from pipeline.inputs.sort.seeds import spelled_as_recorded
-from pipeline.inputs.sort.shards import SortedInput, load_shard, put_in_order
+from pipeline.inputs.sort import Recording, SortedRecording, put_in_order
 from pipeline.store import files
-from transforms.featurise import in_time_order
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, POSTS, Deletion, Loss, Post
 
@@ -46,7 +43,7 @@ class _Origin(msgspec.Struct):
     format_version: Literal[1] = 1
 
 
-class Recording(Source):
+class RecordingSource(Source):
     sees_everyone = True
 
     def __init__(self, settings: RecordingSettings, context: SourceContext) -> None:
@@ -79,25 +76,25 @@ class Recording(Source):
             files.write(self._origin_path, msgspec.json.encode(self._origin))
 
     def resolve(self, names: Sequence[str]) -> list[str]:
-        return spelled_as_recorded(self._read()[0], names)[0]
+        return self._read(names).seeds
 
     def check(self) -> list[str]:
-        _, layout = self._read()
-        return [f"Some of the recording cannot be used: {record.reason}" for record in layout.rest.rejected[:1]]
+        rejected = (record for rest in self._read().rests() for record in rest.block.rejected)
+        return [f"Some of the recording cannot be used: {record.reason}" for record in islice(rejected, 1)]
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _read(self) -> tuple[SortJob, SortedInput]:
+    def _read(self, seeds: Sequence[str] = ()) -> SortedRecording:
         named = self._settings.files
         paths = [beside(self._context.folder, path) for path in ([named] if isinstance(named, str) else named)]
-        folder = self._cleanup.enter_context(scratch.scratch_folder())
-        job = plan_job(paths, self._settings.read, self._context.window_seconds, folder)
-        return job, put_in_order(job)
+        folder = self._cleanup.enter_context(files.scratch_folder())
+        recording = Recording.open(paths, self._settings.read, folder)
+        return put_in_order(recording, self._context.window_seconds, folder, seeds=seeds)
 
     def _start(self) -> None:
-        job, layout = self._read()
-        self._now, self._end = layout.first_window * self._length, (layout.last_window + 1) * self._length
+        recording = self._read()
+        self._now, self._end = recording.windows.start * self._length, recording.windows.stop * self._length
         if self._context.resume_at is not None:
             self._now = max(self._now, self._context.resume_at)
             if files.exists(self._origin_path):
@@ -105,7 +102,7 @@ class Recording(Source):
                 if origin.speed == self._settings.speed:
                     self._origin = origin
                     self._now = self._clock()
-        self._payloads = _payloads(job, layout, self._now)
+        self._payloads = _payloads(recording, self._length, self._now)
 
     def _clock(self) -> int:
         if self._origin is None:  # it starts with the first follow set
@@ -129,23 +126,21 @@ class Recording(Source):
 
 
 def open_source(settings: RecordingSettings, context: SourceContext) -> Source:
-    return Recording(settings, context)
+    return RecordingSource(settings, context)
 
 
-def _payloads(job: SortJob, layout: SortedInput, since: int) -> Iterator[Payload]:
+def _payloads(recording: SortedRecording, length: int, since: int) -> Iterator[Payload]:
     """As canonical JSON. Of the records that have no place in time, the unusable come first, notices last."""
-    length = job.window_seconds * MICROSECONDS
-    if since == layout.first_window * length:
-        for name in files.names(job.path("rejected")):
-            records = scratch.read_table(job.path("rejected", name))["record"].to_pylist()
-            yield from (Payload(since, record.encode()) for record in records)
-    for shard in layout.shards:
-        if shard.stop * length <= since:
+    if since == recording.windows.start * length:
+        yield from (Payload(since, bad.record.encode()) for rest in recording.rests() for bad in rest.block.rejected)
+    for span in recording.spans:
+        if span.stop * length <= since:
             continue
-        posts = in_time_order(load_shard(job, shard)).select(POSTS.names)
+        posts = recording.block(span).select(POSTS.names)
         posts = posts.set_column(POSTS.get_field_index("time"), "time", posts["time"].cast(pa.int64()))
         for batch in posts.to_batches(_ROWS_AT_ONCE):
             for post in (Post(**row) for row in batch.to_pylist() if row["time"] >= since):
                 yield Payload(post.time, as_record(post), accounts_of(post))
-    notices: list[Deletion | Loss] = [*layout.rest.deletions, *layout.rest.losses]
-    yield from (Payload((layout.last_window + 1) * length - 1, as_record(notice)) for notice in notices)
+    for rest in recording.rests():
+        notices: list[Deletion | Loss] = [*rest.block.deletions, *rest.block.losses]
+        yield from (Payload(recording.windows.stop * length - 1, as_record(notice)) for notice in notices)

@@ -1,50 +1,111 @@
-"""The Beam batch pipeline of a replay. Posts stay in the scratch folder; only their descriptions pass between steps.
+"""The Beam batch pipeline of a replay."""
 
-pieces -> spill -> lay out -> corrections -> featurise shards, and play them in order meanwhile
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 from apache_beam.pvalue import AsList, AsSingleton
 
-from pipeline.inputs.sort.corrections import find_corrections
-from pipeline.inputs.sort.job import SortJob
-from pipeline.inputs.sort.shards import Shard, SortedInput, lay_out
-from pipeline.inputs.sort.spill import Receipt, spill_piece
-from pipeline.replay.featurising import Featuriser
+from pipeline.inputs.sort import Recording, Rest, Spilled, grouped, spill
+from pipeline.replay.writing import Replay, finish_run, write_rows
+from transforms.beam import ChooseAccounts, ClassifyPosts
+from transforms.beam.sorting import Shuffle, SortByWindow
+from transforms.windows.recorded import RecordedChooser
+from transforms.windows.state import LoopKeeper
 
-Player = Callable[[SortedInput, Iterator[Shard]], None]  # is given the featurised shards, in order
 
-
-def add_replay(pipeline: beam.Pipeline, featuriser: Featuriser, play: Player) -> None:
-    job = featuriser.job
-
-    def featurise_or_play(index: int, whole: SortedInput) -> None:
-        # A step of its own would start only once the last shard was featurised, and leave every other core idle.
-        if index == 0:
-            play(whole, featuriser.in_order(whole))
-        else:
-            featuriser.work_from(whole, index)
-
-    receipts = pipeline | "Pieces" >> beam.Create(range(len(job.pieces))) | "Spill" >> beam.Map(_spill, job)
-    layout = receipts | "Gather" >> beam.combiners.ToList() | "Lay out" >> beam.Map(lambda all_: lay_out(job, all_))
-    corrected = (
-        layout
-        | "Buckets" >> beam.FlatMap(lambda _: range(job.buckets))
-        | "Spread buckets" >> beam.Reshuffle()
-        | "Find corrections" >> beam.Map(lambda bucket: find_corrections(job, bucket))
+def add_replay(pipeline: beam.Pipeline, replay: Replay, seeds: Sequence[str], scratch: str | None) -> None:
+    """With a `scratch` folder, which only the local runner needs, posts are grouped there and not in memory."""
+    recording, settings = replay.recording, replay.settings
+    shuffle = partial(ShuffleOnDisk, scratch) if scratch else Shuffle
+    sort = SortByWindow(
+        settings.window_seconds,
+        seeds,
+        buckets=recording.buckets,
+        span_posts=recording.options.batch_size,
+        shuffle=shuffle,
+        check=replay.check,
     )
-    _ = (
-        layout
-        | "Shards" >> beam.FlatMap(lambda whole, _: range(len(whole.shards)), AsList(corrected))
-        | "Spread shards" >> beam.Reshuffle()
-        | "Featurise and play" >> beam.Map(featurise_or_play, AsSingleton(layout))
+    chooser = RecordedChooser(LoopKeeper(replay.start, replay.save), keep_matches=settings.keep_matches)
+
+    read = pipeline | ReadPosts(replay)
+    # Classifying comes before the sort, because there it is spread over every worker at no cost.
+    played = (
+        read.posts | ClassifyPosts.for_run(replay.topic, terms=replay.terms) | sort | ChooseAccounts.for_run(chooser)
     )
+    _ = (played.rows, read.rest) | WriteRun(replay, shuffle)
 
 
-def _spill(index: int, job: SortJob) -> Receipt:
-    receipt = spill_piece(job, index)
-    Metrics.counter("earshot", "posts_read").inc(receipt.posts)
-    return receipt
+class ReadPosts(beam.PTransform):
+    """A recording's files -> `.posts`, in blocks, and `.rest`, which is all else that each block held."""
+
+    def __init__(self, replay: Replay) -> None:
+        super().__init__()
+        self._replay = replay
+
+    def expand(self, begin: beam.pvalue.PBegin) -> Any:
+        pieces = begin | "Pieces" >> beam.Create(range(len(self._replay.recording.pieces)))
+        return pieces | "Read" >> beam.FlatMap(_read, self._replay).with_outputs("rest", main="posts")
+
+
+class ShuffleOnDisk(beam.PTransform):
+    """Groups as `Shuffle` does, for the local runner, which would hold all that it groups in memory.
+
+    With `in_order`, one worker gives the groups in order of key, so that no later step has to hold one back.
+    """
+
+    def __init__(self, scratch: str, *, in_order: bool) -> None:
+        super().__init__()
+        self._scratch, self._in_order = scratch, in_order
+
+    def expand(self, parts: beam.PCollection) -> beam.PCollection:
+        groups = parts | beam.Map(spill, self._scratch) | beam.combiners.ToList() | beam.FlatMap(grouped)
+        groups = groups if self._in_order else groups | beam.Reshuffle()
+        return groups | "Load" >> beam.MapTuple(lambda key, places: (key, _Loaded(places)))
+
+
+@dataclass
+class _Loaded:
+    """Spilled values, each read only when its turn comes."""
+
+    places: list[Spilled]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(Spilled.load, self.places)
+
+
+class WriteRun(beam.PTransform):
+    """(The rows of played windows, the rest of the recording) -> the run directory."""
+
+    def __init__(self, replay: Replay, shuffle: Any) -> None:
+        super().__init__()
+        self._replay, self._shuffle = replay, shuffle
+
+    def expand(self, inputs: tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
+        (rows, rest), replay = inputs, self._replay
+        # As a side input, this refuses a file of no use before anything is written.
+        checked = rest | beam.Map(Rest.brief) | beam.combiners.ToList() | beam.Map(_check, replay.recording)
+        written = rows | "Write windows" >> beam.Map(lambda some, _: write_rows(replay, some), AsSingleton(checked))
+        return (
+            rest
+            | "Gather the rest" >> beam.Map(lambda one: {0: one})
+            | "Group the rest" >> self._shuffle(in_order=True)
+            | "Finish" >> beam.Map(lambda rests, done: finish_run(replay, done, rests[1]), AsList(written))
+        )
+
+
+def _read(index: int, replay: Replay) -> Iterator[Any]:
+    recording = replay.recording
+    for posts, rest in recording.read(index):
+        Metrics.counter("earshot", "posts_read").inc(rest.posts)
+        yield posts
+        yield beam.TaggedOutput("rest", rest)
+    replay.progress.add("reading", recording.pieces[index].size / max(recording.size, 1))
+
+
+def _check(rests: list[Any], recording: Recording) -> bool:
+    recording.require_posts(rests)
+    return True

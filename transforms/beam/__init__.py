@@ -1,5 +1,6 @@
 """Beam wrappers of the transforms. The names listed here are public."""
 
 from transforms.beam.blocks import ClassifyPosts, ParsePosts, SumRewards
+from transforms.beam.choosing import ChooseAccounts
 
-__all__ = ["ClassifyPosts", "ParsePosts", "SumRewards"]
+__all__ = ["ChooseAccounts", "ClassifyPosts", "ParsePosts", "SumRewards"]

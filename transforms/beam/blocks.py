@@ -1,8 +1,8 @@
-"""Earshot's transforms for a pipeline of your own. Posts move as blocks: Arrow tables of the canonical columns."""
+"""The transforms that work on one block at a time: parsing, classifying and summing."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 import apache_beam as beam
 import msgspec
@@ -12,22 +12,40 @@ from apache_beam.metrics import Metrics
 
 from policy_state.feedback import MESSAGE_KINDS
 from policy_state.policy import Setup
-from transforms.classify.analyser import load_analyser
+from transforms.blocks import Classification, classify_posts
+from transforms.classify.analyser import frozen
 from transforms.classify.spec import TopicSpec
-from transforms.featurise import distinct, with_windows
 from transforms.messages import Messages
 from transforms.parse.records import Unusable, parse_record
-from transforms.posts import Post, post_table
+from transforms.posts import Block, Deletion, Loss, Post, Profile, post_table
 from transforms.rewards import sum_per_account, topic_rewards
-from transforms.windows.arrivals import reject
+from transforms.windows.arrivals import parse_arrivals, reject
+from transforms.windows.sorting import distinct, with_windows
+
+_BATCH_BYTES = 2 << 20  # a live block becomes one piece of the policy's state
+_OTHER_OUTPUTS = ("rejected", "deletions", "losses")
 
 
 class ParsePosts(beam.PTransform):
-    """JSON records, as bytes or str -> `.posts`, blocks, and `.rejected`, (place, reason, record) tuples."""
+    """JSON records, as bytes or str -> `.posts`, in blocks, and all else that the records held.
+
+    `.rejected` has (place, reason, record) tuples, `.deletions` (id, account) and `.losses` (time, cause). With
+    `sealed=True` the records are the (key, value) pairs of a study's posts topic, and the blocks carry its seals.
+    """
+
+    def __init__(self, label: str | None = None, *, sealed: bool = False) -> None:
+        super().__init__(label)
+        self._sealed = sealed
 
     def expand(self, records: beam.PCollection) -> Any:
-        batches = records | "Batch" >> beam.BatchElements(min_batch_size=1000, max_batch_size=10_000)
-        return batches | "Parse" >> beam.FlatMap(_parse).with_outputs("rejected", main="posts")
+        # Batching keeps the order and ends with the bundle, so a seal neither waits nor overtakes a record.
+        batch = (
+            beam.BatchElements(_BATCH_BYTES, _BATCH_BYTES, element_size_fn=_size, record_metrics=False)
+            if self._sealed
+            else beam.BatchElements(min_batch_size=1000, max_batch_size=10_000)
+        )
+        parse = beam.FlatMap(_parse_sealed if self._sealed else _parse).with_outputs(*_OTHER_OUTPUTS, main="posts")
+        return records | "Batch" >> batch | "Parse" >> parse
 
 
 class ClassifyPosts(beam.PTransform):
@@ -35,10 +53,17 @@ class ClassifyPosts(beam.PTransform):
 
     def __init__(self, **topic: Any) -> None:
         super().__init__()
-        self._topic = msgspec.convert(topic, TopicSpec)
+        self._how = Classification(topic=frozen(msgspec.convert(topic, TopicSpec)))
+
+    @classmethod
+    def for_run(cls, topic: TopicSpec, *, terms: bool) -> Self:
+        """For Earshot's own graphs, which ask a costly topic only about the posts that the policy sees."""
+        transform = cls()
+        transform._how = Classification(topic=frozen(topic), terms=terms, lazy=True)
+        return transform
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | "Classify" >> beam.Map(_classify, self._topic)
+        return blocks | "Classify" >> beam.Map(classify_posts, self._how)
 
 
 class SumRewards(beam.PTransform):
@@ -60,26 +85,41 @@ class SumRewards(beam.PTransform):
         )
 
 
+def _size(record: Any) -> int:
+    return len(record[0] or b"") + len(record[1] or b"")
+
+
 def _parse(records: list[Any]) -> Iterator[Any]:
+    block = Block()
     posts = []
     for record in records:
         raw = record.encode() if isinstance(record, str) else record
         try:
-            found = [item for item in parse_record(raw) if isinstance(item, Post)]
+            found = parse_record(raw)
         except Unusable as error:
-            Metrics.counter("earshot", "rejected").inc()
-            yield beam.TaggedOutput("rejected", reject("input", str(error), raw))
+            block.rejected.append(reject("input", str(error), raw))
             continue
-        posts += found
-        if not found:
-            Metrics.counter("earshot", "skipped").inc()
+        posts += [item for item in found if isinstance(item, Post)]
+        block.deletions += [item for item in found if isinstance(item, Deletion)]
+        block.losses += [item for item in found if isinstance(item, Loss)]
+        block.skipped += all(isinstance(item, Profile) for item in found)
+    for name in _OTHER_OUTPUTS:
+        Metrics.counter("earshot", name).inc(len(getattr(block, name)))
+        yield from (beam.TaggedOutput(name, item) for item in getattr(block, name))
+    Metrics.counter("earshot", "skipped").inc(block.skipped)
     Metrics.counter("earshot", "posts").inc(len(posts))
     yield post_table(posts)
 
 
-def _classify(block: pa.Table, topic: TopicSpec) -> pa.Table:
-    on_topic, _ = load_analyser(topic).analyse(block["text"].combine_chunks())
-    return block.append_column("on_topic", pa.array(on_topic, pa.bool_()))
+def _parse_sealed(records: list[Any]) -> Iterator[Any]:
+    arrivals = parse_arrivals(records)
+    Metrics.counter("earshot", "records").inc(len(records))
+    yield arrivals.to_block()
+    notes = arrivals.notices.notes
+    rejected = [*arrivals.notices.strays, *(note.rejected for note in notes if note.rejected)]
+    yield from (beam.TaggedOutput("rejected", record) for record in rejected)
+    yield from (beam.TaggedOutput("deletions", deletion) for note in notes for deletion in note.deletions)
+    yield from (beam.TaggedOutput("losses", loss) for note in notes for loss in note.losses)
 
 
 def _by_window(block: pa.Table, window_seconds: int) -> Iterator[tuple[int, Any]]:

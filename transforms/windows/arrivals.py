@@ -1,8 +1,8 @@
-"""Parse and classify records from the posts topic, a batch at a time."""
+"""Parse records of the posts topic into a block. What is not a post, such as a seal, travels in the block's label."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import msgspec
@@ -11,15 +11,16 @@ import pyarrow as pa
 
 from policy_state.arrays import Bools, Ints
 from policy_state.sampling import hash_texts
-from transforms import ipc
-from transforms.classify.analyser import Analyser
-from transforms.featurise import analysed
+from transforms.blocks import label_of, labelled
 from transforms.parse.records import Unusable, parse_record
-from transforms.posts import Deletion, Loss, Post, Rejected, post_table
+from transforms.posts import Deletion, Loss, Post, Profile, Rejected, post_table
+from transforms.windows.orders import Order
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, RecordKey, Seal
 
+Record = tuple[bytes | None, bytes | None]
+
 _KEPT_OF_A_REJECT = 1 << 16
-_read_mark = msgspec.json.Decoder(RecordKey).decode
+_read_key = msgspec.json.Decoder(RecordKey).decode
 
 
 class Note(msgspec.Struct, omit_defaults=True):
@@ -30,58 +31,62 @@ class Note(msgspec.Struct, omit_defaults=True):
     rejected: Rejected | None = None
     deletions: list[Deletion] = []
     losses: list[Loss] = []
+    profiles: list[Profile] = []
     active: list[str] = []
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rejected or self.deletions or self.losses or self.profiles or self.active)
 
-class _Encoded(msgspec.Struct):
-    posts: bytes
-    notes: list[Note]
-    seals: list[Seal]
-    strays: list[Rejected]
+
+class Notices(msgspec.Struct):
+    """Labels a live block with all that came beside its posts."""
+
+    notes: list[Note] = []
+    seals: list[Seal] = []
+    orders: list[tuple[int, Order]] = []  # each with the number of `seals` that came before it
+    strays: list[Rejected] = []  # records that name no window
 
 
 @dataclass
 class Arrivals:
-    """Records of any windows. `posts` is featurised, plus `serial`, `id_hash`, `why`, `raw` and `clock`."""
+    """A live block, unpacked. Its posts also have `window`, `serial`, `id_hash`, `clock`, `why` and `raw`."""
 
     posts: pa.Table
-    notes: list[Note] = field(default_factory=list)
-    seals: list[Seal] = field(default_factory=list)
-    strays: list[Rejected] = field(default_factory=list)  # records that name no window
+    notices: Notices
 
     def __bool__(self) -> bool:
-        return bool(len(self.posts) or self.notes or self.seals)
-
-    def to_bytes(self) -> bytes:
-        return msgspec.msgpack.encode(_Encoded(ipc.to_bytes(self.posts), self.notes, self.seals, self.strays))
+        return bool(len(self.posts) or self.notices.notes or self.notices.seals)
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        encoded = msgspec.msgpack.decode(data, type=_Encoded)
-        return cls(ipc.from_bytes(encoded.posts), encoded.notes, encoded.seals, encoded.strays)
+    def of(cls, block: pa.Table) -> Self:
+        notices = label_of(block, Notices)
+        assert notices is not None, "the blocks must come from ParsePosts(sealed=True)"
+        return cls(labelled(block, Notices()), notices)
+
+    def to_block(self) -> pa.Table:
+        return labelled(self.posts, self.notices)
 
     @classmethod
     def join(cls, parts: Sequence["Arrivals"]) -> Self:
-        return cls(
-            pa.concat_tables(part.posts for part in parts),
-            [note for part in parts for note in part.notes],
-            [seal for part in parts for seal in part.seals],
-        )
+        notes = [note for part in parts for note in part.notices.notes]
+        seals = [seal for part in parts for seal in part.notices.seals]
+        return cls(pa.concat_tables(part.posts for part in parts), Notices(notes, seals))
 
     def where(self, wanted: Callable[[Ints], Bools]) -> "Arrivals":
-        """Those whose window passes the test."""
-        notes = wanted(np.array([note.window for note in self.notes], np.int64))
-        seals = wanted(np.array([seal.window for seal in self.seals], np.int64))
+        """The posts, notes and seals whose window passes the test."""
+        notes, seals = self.notices.notes, self.notices.seals
+        kept_notes = np.flatnonzero(wanted(np.array([note.window for note in notes], np.int64)))
+        kept_seals = np.flatnonzero(wanted(np.array([seal.window for seal in seals], np.int64)))
         posts = wanted(self.posts["window"].to_numpy())
         return Arrivals(
             self.posts if posts.all() else self.posts.filter(posts),
-            [self.notes[index] for index in np.flatnonzero(notes)],
-            [self.seals[index] for index in np.flatnonzero(seals)],
+            Notices([notes[index] for index in kept_notes], [seals[index] for index in kept_seals]),
         )
 
     def records(self) -> Counter[int]:
         """How many distinct records each window has here."""
-        noted = np.array([(note.window, note.serial) for note in self.notes], np.int64).reshape(-1, 2)
+        noted = np.array([(note.window, note.serial) for note in self.notices.notes], np.int64).reshape(-1, 2)
         windows = np.concatenate([self.posts["window"].to_numpy(), noted[:, 0]])
         serials = np.concatenate([self.posts["serial"].to_numpy(), noted[:, 1]])
         counts = pa.table([windows, serials], ["window", "serial"]).group_by("window", use_threads=False)
@@ -89,61 +94,71 @@ class Arrivals:
         return Counter({row["window"]: row["serial_count_distinct"] for row in rows})
 
 
-def parse_arrivals(
-    records: Iterable[tuple[bytes | None, bytes | None]], analyser: Analyser, *, terms: bool
-) -> Arrivals:
+def parse_arrivals(records: Iterable[Record]) -> Arrivals:
     posts: list[Post] = []
-    marks: list[RecordKey] = []
+    keys: list[RecordKey] = []
     payloads: list[bytes] = []
-    arrivals = Arrivals(pa.table({}))
-    for key, value in records:
+    notices = Notices()
+    for encoded_key, value in records:
         raw = value or b""
         try:
-            mark = _read_mark(key or b"")
-            if mark.type == "seal":
-                arrivals.seals.append(msgspec.json.decode(raw, type=Seal))
+            key = _read_key(encoded_key or b"")
+            if key.type == "seal":
+                notices.seals.append(msgspec.json.decode(raw, type=Seal))
+                continue
+            if key.type == "order":
+                notices.orders.append((len(notices.seals), msgspec.json.decode(raw, type=Order)))
                 continue
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            arrivals.strays.append(reject("posts topic", f"no connector's mark or seal: {error}", raw))
+            notices.strays.append(reject("posts topic", f"not a record key, a seal or an order: {error}", raw))
             continue
-        found, note = _parse(mark, raw)
+        found, note = _parse(key, raw)
         if note:
-            arrivals.notes.append(note)
+            notices.notes.append(note)
         for post in found:
-            posts.append(post._replace(text=mark.text) if mark.text and not post.text else post)
-            marks.append(mark)
+            posts.append(_completed(post, key) if key.text or key.attached else post)
+            keys.append(key)
             payloads.append(raw)
     table = post_table(posts)
     for name, values, kind in [
-        ("window", [mark.window for mark in marks], pa.int64()),
-        ("serial", [mark.serial for mark in marks], pa.int64()),
+        ("window", [key.window for key in keys], pa.int64()),
+        ("serial", [key.serial for key in keys], pa.int64()),
         ("id_hash", hash_texts(post.id for post in posts), pa.uint64()),
-        ("clock", [mark.time for mark in marks], pa.int64()),
-        ("why", [mark.why for mark in marks], pa.string()),
+        ("clock", [key.time for key in keys], pa.int64()),
+        ("why", [key.why for key in keys], pa.string()),
         ("raw", [raw.decode(errors="backslashreplace") for raw in payloads], pa.string()),
     ]:
         table = table.append_column(name, pa.array(values, kind))
-    arrivals.posts = analysed(table, analyser, terms=terms)
-    return arrivals
+    return Arrivals(table, notices)
 
 
 def reject(place: str, reason: str, raw: bytes) -> Rejected:
     return Rejected(place, reason, raw[:_KEPT_OF_A_REJECT].decode(errors="backslashreplace"))
 
 
-def _parse(mark: RecordKey, raw: bytes) -> tuple[list[Post], Note | None]:
+def _completed(post: Post, key: RecordKey) -> Post:
+    """The post with the text that its payload lacked, and that the connector supplied."""
+    attached = "\n".join(filter(None, [post.attached, key.attached]))
+    return post._replace(text=post.text or key.text or "", attached=attached or None)
+
+
+def _parse(key: RecordKey, raw: bytes) -> tuple[list[Post], Note | None]:
     try:
-        if mark.type == "active":
-            return [], Note(mark.window, mark.serial, active=msgspec.json.decode(raw, type=list[str]))
-        if mark.why == "oversize" or len(raw) > MAX_PAYLOAD_BYTES:
-            raise Unusable(f"the payload is larger than {MAX_PAYLOAD_BYTES >> 20} MiB")
+        if key.type == "active":
+            return [], Note(key.window, key.serial, active=msgspec.json.decode(raw, type=list[str]))
+        if key.why == "oversize" or len(raw) > MAX_PAYLOAD_BYTES:
+            raise Unusable(f"the payload is larger than {MAX_PAYLOAD_BYTES >> 20} MiB, or than the broker allows")
         found = parse_record(raw)
-    except (Unusable, msgspec.DecodeError, UnicodeError) as error:
-        place = f"posts topic, window {mark.window}, record {mark.serial}"
-        return [], Note(mark.window, mark.serial, rejected=reject(place, str(error), raw))
+    except (Unusable, msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        place = f"posts topic, window {key.window}, record {key.serial}"
+        return [], Note(key.window, key.serial, rejected=reject(place, str(error), raw))
     posts = [item for item in found if isinstance(item, Post)]
     if posts and len(posts) == len(found):
         return posts, None
-    deletions = [item for item in found if isinstance(item, Deletion)]
-    losses = [Loss(item.time or mark.time, item.cause) for item in found if isinstance(item, Loss)]
-    return posts, Note(mark.window, mark.serial, deletions=deletions, losses=losses)
+    return posts, Note(
+        key.window,
+        key.serial,
+        deletions=[item for item in found if isinstance(item, Deletion)],
+        losses=[Loss(item.time or key.time, item.cause) for item in found if isinstance(item, Loss)],
+        profiles=[item for item in found if isinstance(item, Profile)],
+    )

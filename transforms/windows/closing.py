@@ -2,125 +2,149 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.store.ledger import Ledger, captured_posts
-from pipeline.store.tables import table_of
-from policy_state import snapshot
-from policy_state.arrays import Hashes
-from policy_state.errors import EarshotError
-from policy_state.window import Observation, Steering
+from policy_state.arrays import Ints
+from policy_state.window import Choice
+from transforms.blocks import with_column
 from transforms.classify.analyser import Analyser
-from transforms.featurise import distinct
 from transforms.loop import Found, Loop
 from transforms.messages import Messages
-from transforms.posts import MICROSECONDS
-from transforms.windows.arrivals import Arrivals
-from transforms.windows.wire import Gap, Outcome, Seal
+from transforms.parse.records import profiles_in
+from transforms.posts import MICROSECONDS, Deletion, Rejected, latest_profiles, profile_table
+from transforms.windows.arrivals import Arrivals, Note
+from transforms.windows.ledger import Ledger, rows_of, stored_posts, truth
+from transforms.windows.sorting import distinct
+from transforms.windows.state import Step, is_recent
+from transforms.windows.wire import BUDGET_SPENT, Gap, Outcome, Seal
 
 
-@dataclass(frozen=True)
-class Step:
-    """One window's change to the loop. It is far smaller than the state, and taking it again gives the same state."""
+@dataclass(frozen=True, kw_only=True)
+class ClosedWindow:
+    """A window that the policy can learn from. Its rows take longer to make, so the next set does not wait for them."""
 
-    seen: Observation
-    steering: Steering
-    ids: Hashes
-    sealed_at: int
+    step: Step
+    outcome: Outcome
+    choice: Choice
+    length: int
+    analyser: Analyser
+    messages: Messages
+    matched: Ints  # positions of the messages that only a scan of everyone showed
+    notes: list[Note]
+    seconds: dict[str, float]
+    gaps: list[Gap]
 
-    def take(self, loop: Loop) -> Found:
-        loop.recent_ids, loop.sealed_at = self.ids, self.sealed_at
-        return loop.advance(self.seen, self.steering)
-
-    def to_bytes(self) -> bytes:
-        arrays = {name: value for name, value in vars(self.seen).items() if isinstance(value, np.ndarray)}
-        plain = {name: value for name, value in vars(self.seen).items() if name not in arrays}
-        header = {"seen": plain, "steering": vars(self.steering), "sealed_at": self.sealed_at}
-        return snapshot.pack(header, arrays | {"ids": self.ids})
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        header, arrays = snapshot.unpack(data)
-        ids = arrays.pop("ids")
-        return cls(Observation(**header["seen"] | arrays), Steering(**header["steering"]), ids, header["sealed_at"])
-
-
-class Closing:
-    """Closes one window: first its `step` for the policy, so that the next set need not wait, then its `tables`."""
-
-    def __init__(self, loop: Loop, arrivals: Arrivals, analyser: Analyser, steering: Steering) -> None:
-        assert loop.choice is not None
-        self._choice, self._analyser, self._arrivals = loop.choice, analyser, arrivals
-        self._length = loop.rules.window_seconds
-        window = loop.choice.window
-        self._seal = seal = arrivals.seals[0] if arrivals.seals else None
-        if seal and seal.window_seconds != self._length:
-            raise EarshotError(
-                f"The connector seals windows of {seal.window_seconds}s; the study's are {self._length}s."
-            )
-        self._notes = list({note.serial: note for note in sorted(arrivals.notes, key=lambda n: n.serial)}.values())
-        self._shortfall = _shortfall(seal, arrivals.records()[window])
-        self._seconds = _seconds_watched(seal) if seal else {}
-
-        posts = distinct(arrivals.posts, then_by="serial")
-        ids = posts["id_hash"].to_numpy()
-        again = np.isin(ids, loop.recent_ids)
-        self._messages = Messages(posts.filter(~again) if again.any() else posts)
-        on_time = np.flatnonzero(pc.not_equal(self._messages.table["why"], "late").to_numpy())
-        trusted = seal is not None and self._shortfall is None
-        followed = [account for account, seconds in self._seconds.items() if trusted and 2 * seconds >= self._length]
-        deaf = sum(gap.end - gap.start for gap in seal.gaps if gap.lost) / MICROSECONDS if seal else self._length
-        seen = loop.summarise(
-            self._messages,
-            on_time,
-            analyser,
-            window=window,
-            followed=followed,
-            active=[*self._messages.authors(on_time), *(account for note in self._notes for account in note.active)],
-            sample_rate=seal.sample_rate if seal and trusted and 2 * deaf <= self._length else 0.0,
-        )
-        self.step = Step(seen, steering, ids, seal.sealed_at if seal else loop.sealed_at)
-        self.is_final = bool(seal and seal.final)
-
-    def tables(self, found: Found) -> dict[str, pa.Table]:
-        posts, window = self._messages.table, self._choice.window
-        on_topic = self._messages.on_topic(np.arange(len(posts)), self._analyser)
-        ledger = Ledger(self._length)
-        ledger.note_window(self._choice, self.step.seen, on_topic, self._seconds)
+    def tables(self, found: Found, *, keep_matches: bool) -> dict[str, pa.Table]:
+        messages, window = self.messages, self.choice.window
+        everything = np.arange(len(messages))
+        on_topic = messages.on_topic(everything, self.analyser)
+        delivered = np.setdiff1d(everything, self.matched)
+        stored = np.union1d(delivered, self.matched[on_topic[self.matched]]) if keep_matches else delivered
+        ledger = Ledger(self.length)
+        ledger.note_window(self.choice, self.step.seen, on_topic[stored], self.seconds)
         ledger.note_found(window + 1, found)
-        # A late post is filed under the window that it happened in.
-        true_window = pc.coalesce(pc.divide(posts["clock"], self._length * MICROSECONDS), posts["window"])
-        windows = pc.if_else(pc.equal(posts["why"], "late"), true_window, posts["window"])
-        posts = posts.set_column(posts.schema.get_field_index("window"), "window", windows)
-        return ledger.tables() | {
-            "posts": captured_posts(posts, on_topic, self._length),
-            "gaps": table_of("gaps", [(gap.start, gap.end, gap.cause, gap.lost) for gap in self._gaps()]),
-            "rejected": table_of("rejected", [note.rejected for note in self._notes if note.rejected]),
-            "deletions": table_of("deletions", [deletion for note in self._notes for deletion in note.deletions]),
+        tables = ledger.tables() | {
+            "posts": self._posts(stored),
+            "profiles": self._profiles(),
+            "gaps": rows_of(Gap.__struct_fields__, [(gap.start, gap.end, gap.cause, gap.lost) for gap in self.gaps]),
+            "rejected": rows_of(Rejected._fields, [note.rejected for note in self.notes if note.rejected]),
+            "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
         }
+        if self.step.seen.scanned or len(self.matched):
+            tables["truth"] = truth(messages, everything[on_topic], delivered, self.analyser)
+        return tables
 
-    def outcome(self) -> Outcome:
-        return Outcome(
-            final=self.is_final,
-            sealed_at=self.step.sealed_at,
-            requested=len(self._choice.accounts),
-            applied=len(self.step.seen.followed),
-            duplicates=len(self._arrivals.posts) - len(self._messages),
-            skipped=sum(not (note.rejected or note.deletions or note.losses or note.active) for note in self._notes),
-            last_event=pc.max(self._arrivals.posts["clock"]).as_py(),
+    def _posts(self, stored: Ints) -> pa.Table:
+        why, length = self.messages.column("why", stored), self.length * MICROSECONDS
+        posts = stored_posts(self.messages, stored, why, self.analyser, self.length)
+        # A late post is filed under the window that it happened in.
+        happened = pc.multiply(pc.divide(self.messages.column("clock", stored), length), length)
+        starts = pc.coalesce(pc.if_else(pc.equal(why, "late"), happened, None), posts["window_start"])
+        return with_column(posts, "window_start", starts)
+
+    def _profiles(self) -> pa.Table:
+        """Those that the connector fetched, and those inside each followed account's last post."""
+        last_post = dict(
+            zip(self.messages.accounts[self.messages.author].tolist(), range(len(self.messages)), strict=True)
         )
+        positions = np.array([position for account, position in last_post.items() if account in self.seconds], np.int64)
+        payloads = self.messages.column("raw", positions).to_pylist()
+        inside = [
+            profile for raw in payloads for profile in profiles_in(raw.encode()) if profile.account in self.seconds
+        ]
+        return latest_profiles(profile_table([*inside, *(profile for note in self.notes for profile in note.profiles)]))
 
-    def _gaps(self) -> list[Gap]:
-        start = self._choice.window * self._length * MICROSECONDS
-        losses = [loss for note in self._notes for loss in note.losses]
-        gaps = [Gap(loss.time or start, loss.time or start, loss.cause) for loss in losses]
-        if self._shortfall:
-            gaps.append(Gap(start, start + self._length * MICROSECONDS, self._shortfall))
-        return sorted([*gaps, *(self._seal.gaps if self._seal else [])], key=lambda gap: gap.start)
+
+def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWindow:
+    """Sum up all that arrived for the loop's open window. This changes nothing."""
+    assert loop.choice is not None
+    window, length = loop.choice.window, loop.rules.window_seconds
+    seal = seal_of(arrivals)
+    notes = sorted({note.serial: note for note in arrivals.notices.notes}.values(), key=lambda note: note.serial)
+    shortfall = _shortfall(seal, arrivals.records()[window])
+    seconds = _seconds_watched(seal) if seal else {}
+
+    posts = distinct(arrivals.posts)
+    again = is_recent(loop, posts["id_hash"].to_numpy())
+    messages = Messages(posts.filter(~again) if again.any() else posts)
+    why = messages.table["why"].to_numpy()
+    on_time, matched = np.flatnonzero(why != "late"), np.flatnonzero(why == "matched")
+
+    trusted = seal is not None and shortfall is None
+    lost = [gap for gap in seal.gaps if gap.lost] if seal else []
+    deaf = [gap for gap in lost if not gap.cause.startswith(BUDGET_SPENT)]  # matches come even after that
+    seen = loop.summarise(
+        messages,
+        np.setdiff1d(on_time, matched),
+        analyser,
+        window=window,
+        followed=[account for account, watched in seconds.items() if trusted and 2 * watched >= length],
+        active=[*messages.authors(on_time), *(account for note in notes for account in note.active)],
+        sample_rate=seal.sample_rate if seal and trusted and not _is_most_of(length, lost) else 0.0,
+        matched=matched,
+        complete=trusted and not _is_most_of(length, deaf),
+    )
+    step = Step(seen, messages.table["id_hash"].to_numpy(), seal.sealed_at if seal else loop.sealed_at)
+    outcome = Outcome(
+        final=bool(seal and seal.final),
+        sealed_at=step.sealed_at,
+        requested=len(loop.choice.accounts),
+        applied=len(seen.followed),
+        duplicates=len(arrivals.posts) - len(messages),
+        skipped=sum(note.is_empty for note in notes),
+        last_event=pc.max(arrivals.posts["clock"]).as_py(),
+    )
+    return ClosedWindow(
+        step=step,
+        outcome=outcome,
+        choice=loop.choice,
+        length=length,
+        analyser=analyser,
+        messages=messages,
+        matched=matched,
+        notes=notes,
+        seconds=seconds,
+        gaps=_gaps(window * length * MICROSECONDS, length * MICROSECONDS, seal, notes, shortfall),
+    )
+
+
+def seal_of(arrivals: Arrivals) -> Seal | None:
+    """One window's seal. Its copies should agree; if they do not, the earliest counts, whichever arrived first."""
+    return min(arrivals.notices.seals, key=lambda seal: (seal.sealed_at, seal.partition), default=None)
+
+
+def _is_most_of(length: int, gaps: list[Gap]) -> bool:
+    return 2 * sum(gap.end - gap.start for gap in gaps) > length * MICROSECONDS
+
+
+def _gaps(start: int, length: int, seal: Seal | None, notes: list[Note], shortfall: str | None) -> list[Gap]:
+    gaps = [Gap(loss.time or start, loss.time or start, loss.cause) for note in notes for loss in note.losses]
+    if shortfall:
+        gaps.append(Gap(start, start + length, shortfall))
+    return sorted([*gaps, *(seal.gaps if seal else [])], key=lambda gap: gap.start)
 
 
 def _shortfall(seal: Seal | None, records: int) -> str | None:
@@ -134,7 +158,7 @@ def _shortfall(seal: Seal | None, records: int) -> str | None:
 def _seconds_watched(seal: Seal) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     for group in seal.watched:
-        length = sum(end - start for start, end in group.spans) / MICROSECONDS
+        length = sum(max(0, end - start) for start, end in group.spans) / MICROSECONDS
         for account in group.accounts:
             seconds[account] = min(seconds[account] + length, seal.window_seconds)
     return dict(seconds)

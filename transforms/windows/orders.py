@@ -5,12 +5,14 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from policy_state.sampling import hash_texts
 from policy_state.window import Steering
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import PATH_FIELDS, TopicSpec
 
 Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend"]
+TOPIC_FILES = "state/topics"  # where a run keeps unchanging copies of the files that its topics need
 AMENDABLE = ("k", "weights", "random_share", "daily_posts")
 
 
@@ -55,6 +57,14 @@ class OrderBook(Struct, kw_only=True):
         due = sorted((order for order in self.waiting if _is_due(order, window)), key=lambda order: order.id)
         self.waiting = [order for order in self.waiting if not _is_due(order, window)]
         return due
+
+
+def in_run(topic: TopicSpec, run: str) -> TopicSpec:
+    """The topic with its copied files named where the run is now, since a study's folder may have been moved."""
+    paths = {name: str(getattr(topic, name)).rpartition(f"/{TOPIC_FILES}/") for name in PATH_FIELDS}
+    return replace(
+        topic, **{name: run.rstrip("/") + folder + rest for name, (_, folder, rest) in paths.items() if folder}
+    )
 
 
 def forgotten(orders: Iterable[Order]) -> list[int]:

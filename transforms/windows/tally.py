@@ -4,7 +4,8 @@ import msgspec
 
 from transforms.windows.arrivals import Arrivals
 
-# A short window is given up on once one this much later is sealed everywhere. Runners reorder, but not this far.
+# A short window is given up on once this many later ones are sealed everywhere. Runners reorder, but not this far.
+# They are counted, so that one seal from the far future cannot close every window before it.
 PATIENCE = 3
 
 
@@ -30,7 +31,7 @@ class Tally(msgspec.Struct):
     def note(self, arrivals: Arrivals) -> None:
         for window, records in arrivals.records().items():
             self.windows.setdefault(window, _Count()).received += records
-        for seal in arrivals.seals:
+        for seal in arrivals.notices.seals:
             count = self.windows.setdefault(seal.window, _Count())
             count.expected, count.partitions, count.opening = seal.count, seal.partitions, seal.opening
             count.sealed_on.add(seal.partition)
@@ -46,7 +47,7 @@ class Tally(msgspec.Struct):
         return count is not None and count.is_sealed and count.received >= count.expected
 
     def is_overtaken(self, window: int) -> bool:
-        return any(later >= window + PATIENCE and count.is_sealed for later, count in self.windows.items())
+        return sum(later > window and count.is_sealed for later, count in self.windows.items()) >= PATIENCE
 
     def due(self) -> int | None:
         """The window to try closing now, if any."""

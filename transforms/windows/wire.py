@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 MAX_PAYLOAD_BYTES = 1 << 20
+BUDGET_SPENT = "the daily budget"  # how the cause of a gap begins when delivery was stopped on purpose
 
 Version = Literal[1]
 Window = Annotated[int, Meta(ge=0, lt=2**40, description="Seconds since the Unix epoch, divided by the window's.")]
@@ -67,7 +68,7 @@ class Seal(Struct, frozen=True, kw_only=True):
     gaps: list[Gap] = []
     sample_rate: Annotated[float, Meta(ge=0, le=1)] = 0.0
     delivered: Annotated[
-        int, Meta(ge=0, description="Posts that the follow set has brought in the UTC day in which the window ends.")
+        int, Meta(ge=0, description="Posts delivered, sampled ones too, in the UTC day in which the window ends.")
     ] = 0
     sealed_at: Annotated[
         int,

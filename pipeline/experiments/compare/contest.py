@@ -1,7 +1,7 @@
 """Run a whole comparison."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
@@ -14,14 +14,8 @@ from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop, rules_for
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.contenders import BASELINES, contenders
-from pipeline.experiments.compare.prepared import PreparedReplay
+from pipeline.experiments.compare.prepared import PreparedReplay, prepare
 from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run, verdicts
-from pipeline.inputs.lists import read_seeds
-from pipeline.inputs.sort import scratch
-from pipeline.inputs.sort.seeds import spelled_as_recorded
-from pipeline.replay.launch import ShowProgress, featurised
-from pipeline.replay.writing import describe_inputs
-from pipeline.store import files
 from pipeline.store.run import new_summary
 from policy_state.errors import EarshotError
 from policy_state.listener import MAX_K
@@ -39,10 +33,10 @@ def compare(
     policies: Sequence[str] = (),
     repeats: int = 3,
     other_k: Sequence[int] | None = None,
-    show: ShowProgress = lambda done: None,
+    show: Callable[[dict[str, float]], None] = lambda done: None,
 ) -> Comparison:
     field = contenders(policies, settings)
-    summary, seeds = new_summary(field["random"], "replay", "compare"), read_seeds(settings)
+    summary = new_summary(field["random"], "replay", "compare")
     ks = [settings.k, *_other_ks(settings, other_k)]
     entries = {label: _entry(label, own) for label, own in field.items()}
     able = {label: own for label, own in field.items() if not entries[label].failure}
@@ -50,8 +44,8 @@ def compare(
     variations = [{"seed": settings.seed + repeat} for repeat in range(repeats)] + [{"k": k} for k in ks[1:]]
     plays = [(label, replace(own, **changes)) for label, own in able.items() for changes in variations]
 
-    with featurised(paths, settings, reading, terms=terms, show=show) as (job, layout):
-        prepared = PreparedReplay(job, layout, spelled_as_recorded(job, seeds)[0])
+    with prepare(paths, settings, reading, terms=terms) as prepared:
+        layout = prepared.layout
         hindsight = prepared.hindsight(settings, ks)
         if not hindsight.earnings:
             raise EarshotError(
@@ -64,8 +58,8 @@ def compare(
         for done, ((label, own), outcome) in enumerate(zip(plays, outcomes, strict=True), 1):
             _record(entries[label], outcome, is_main=own.k == settings.k)
             show({"reading": 1, "classifying": 1, "playing": done / len(plays)})
-        inputs = describe_inputs(job)
-        rejected = sum(len(scratch.read_table(job.path("rejected", n))) for n in files.names(job.path("rejected")))
+        inputs = prepared.recording.inputs()
+        rejected = sum(len(rest.block.rejected) for rest in layout.rests())
 
     for label, runs in ((CEILING, hindsight.ceilings), (BEST_FIXED, fixed)):
         entries[label] = Entry(label=label, role="hindsight", runs=runs[:1], other_k=runs[1:])
@@ -73,7 +67,7 @@ def compare(
         if (mean := entry.mean()) is not None:
             entry.share_of_best_fixed = mean / fixed[0].reward
     ranked = sorted(entries.values(), key=lambda entry: (not entry.runs, -(entry.mean() or 0)))
-    ends = (layout.first_window + prepared.marks) * job.window_seconds
+    ends = (layout.windows.start + prepared.marks) * settings.window_seconds
     return Comparison(
         inputs=sorted(inputs, key=lambda entry: entry.name),
         settings=msgspec.to_builtins(settings) | {"discover": summary.settings["discover"]},
@@ -83,7 +77,7 @@ def compare(
         windows=prepared.windows,
         posts=hindsight.posts,
         on_topic=hindsight.on_topic if load_analyser(settings).has_topic else None,
-        duplicates=layout.posts - hindsight.posts,
+        duplicates=sum(span.copies for span in layout.spans) - hindsight.posts,
         rejected=rejected,
         times=[datetime.fromtimestamp(end, UTC) for end in ends.tolist()],
         entries=ranked,

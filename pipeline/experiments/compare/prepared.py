@@ -2,26 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from dataclasses import replace as changed
+from functools import partial
 from itertools import islice
 
 import numpy as np
-import pyarrow as pa
 from msgspec.structs import replace
 
+from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.results import Run
-from pipeline.inputs.sort import scratch
-from pipeline.inputs.sort.job import SortJob
-from pipeline.inputs.sort.shards import Shard, SortedInput
-from pipeline.replay.featurising import featurised_path, read_messages
+from pipeline.inputs.lists import read_seeds
+from pipeline.inputs.sort import Recording, SortedRecording, put_in_order
+from pipeline.store import files
 from policy_state.arrays import Floats, Ints
 from policy_state.window import Steering
-from transforms.classify.analyser import load_analyser
+from transforms.blocks import Classification, classify_posts
+from transforms.classify.analyser import frozen, load_analyser
 from transforms.loop import Loop
 from transforms.messages import Messages
 from transforms.windows.playing import play
+from transforms.windows.sorting import Span
 
 _POINTS_PER_CURVE = 200
 
@@ -36,13 +40,13 @@ class Hindsight:
 
 @dataclass(frozen=True)
 class PreparedReplay:
-    job: SortJob
-    layout: SortedInput
+    recording: Recording
+    layout: SortedRecording
     seeds: Sequence[str]
 
     @property
     def windows(self) -> int:
-        return self.layout.last_window + 1 - self.layout.first_window
+        return len(self.layout.windows)
 
     @property
     def marks(self) -> Ints:
@@ -52,7 +56,7 @@ class PreparedReplay:
     def play(self, settings: Settings, loop: Loop | None = None) -> Run:
         """Exactly what `earshot replay` would earn with these settings."""
         loop, analyser = loop or new_loop(settings), load_analyser(settings)
-        loop.open(self.layout.first_window, Steering(seeds=self.seeds))
+        loop.open(self.layout.windows.start, Steering(seeds=self.seeds))
         rewards, changes, caught, on_topic = [], [], 0, 0
         before: set[str] = set()
         for shard, messages in self._shards():
@@ -74,9 +78,7 @@ class PreparedReplay:
         panel = list(islice(ranking, settings.k))
         fixed = replace(settings, policy="static", set={"accounts": panel}, sample_rate=0, random_share=0)
         if settings.discover == "interactions":
-            return replace(
-                PreparedReplay(self.job, self.layout, panel).play(replace(fixed, max_accounts=None)), seed=None
-            )
+            return replace(changed(self, seeds=panel).play(replace(fixed, max_accounts=None)), seed=None)
         return replace(self.play(fixed), seed=None)
 
     def hindsight(self, settings: Settings, ks: Sequence[int]) -> Hindsight:
@@ -90,10 +92,6 @@ class PreparedReplay:
         for shard, messages in self._shards():
             flags = messages.on_topic(np.arange(len(messages)), analyser)
             posts, on_topic = posts + len(messages), on_topic + int(flags.sum())
-            if analyser.costly:  # so that no later run classifies again
-                column = messages.table.schema.get_field_index("on_topic")
-                settled = messages.table.set_column(column, "on_topic", pa.array(flags))
-                scratch.write_table(featurised_path(self.job, shard), settled)
             for window in range(shard.start, shard.stop):
                 positions = messages.in_window(window)
                 seen = loop.summarise(messages, positions, analyser, window=window, followed=())
@@ -107,9 +105,23 @@ class PreparedReplay:
         earnings = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
         return Hindsight(earnings, ceilings, posts, on_topic)
 
-    def _shards(self) -> Iterator[tuple[Shard, Messages]]:
-        return ((shard, read_messages(self.job, shard)) for shard in self.layout.shards)
+    def _shards(self) -> Iterator[tuple[Span, Messages]]:
+        return ((span, Messages(self.layout.block(span))) for span in self.layout.spans)
 
     def _run(self, k: int, rewards: Floats) -> Run:
         cumulative = np.concatenate([[0.0], rewards.cumsum()])
         return Run(k=k, reward=float(cumulative[-1]), cumulative_reward=cumulative[self.marks].round(4).tolist())
+
+
+@contextmanager
+def prepare(
+    paths: Sequence[str], settings: Settings, reading: ReplayOptions, *, terms: bool
+) -> Iterator[PreparedReplay]:
+    """Read, classify and sort a recording once, for callers that then play it many times."""
+    classify = partial(classify_posts, how=Classification(topic=frozen(settings), terms=terms))
+    with files.scratch_folder() as scratch:
+        recording = Recording.open(paths, reading, scratch)
+        layout = put_in_order(
+            recording, settings.window_seconds, scratch, seeds=read_seeds(settings), classify=classify
+        )
+        yield PreparedReplay(recording, layout, layout.seeds)

@@ -20,7 +20,7 @@ from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Progress, Summary
 from policy_state import Listener
 from tests.support import ROOT, earshot
-from tests.transforms.beam.test_policy_fn import Job
+from tests.transforms.windows.test_sealed import Job
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.windows.wire import Control

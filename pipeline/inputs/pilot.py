@@ -1,0 +1,74 @@
+"""Read a pilot: earlier posts, from files or from a run, that show who writes on the topic."""
+
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import Settings
+from pipeline.config.wording import counted, moment
+from pipeline.inputs.sort import Recording
+from pipeline.store import files
+from pipeline.store.summary import Input
+from policy_state.errors import EarshotError
+from transforms.blocks import Classification, classify_posts
+from transforms.classify.analyser import frozen, load_analyser
+from transforms.loop import Loop
+from transforms.messages import Messages
+from transforms.posts import MICROSECONDS
+from transforms.windows.sorting import distinct, with_windows
+
+_EVIDENCE = ["id", "author", "time", "kind", "target", "on_topic"]  # texts are dropped once they are classified
+
+
+class Pilot(NamedTuple):
+    """What a run should record of its pilot."""
+
+    inputs: list[Input]
+    last_time: int  # of its last post, in microseconds
+    warnings: list[str]
+
+
+def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) -> Pilot | None:
+    """Teach a new loop what the study's pilot shows, if it has one."""
+    if settings.pilot is None:
+        return None
+    how, blocks, rests, rejected = Classification(topic=frozen(settings)), [], [], 0
+    with files.scratch_folder() as scratch:
+        recording = _opened(settings.pilot, reading or ReplayOptions(), scratch)
+        for index in range(len(recording.pieces)):
+            for posts, rest in recording.read(index):
+                blocks.append(classify_posts(posts, how).select(_EVIDENCE))
+                rests.append(rest.brief())
+                rejected += len(rest.block.rejected)
+        recording.require_posts(rests)
+        inputs = recording.inputs()
+    posts, analyser = distinct(pa.concat_tables(blocks)), load_analyser(how.topic)
+    loop.unlisted += loop.prime(Messages(with_windows(posts, settings.window_seconds)), analyser)
+    warnings = [f"{counted(rejected, 'record')} of the pilot could not be used."] if rejected else []
+    if analyser.has_topic and not pc.any(posts["on_topic"]).as_py():
+        warnings.append("No post of the pilot is on topic, so it gives little more than names.")
+    return Pilot(inputs, posts["time"][-1].value, warnings)
+
+
+def refuse_overlap(pilot: Pilot | None, first_time: int) -> None:
+    """A pilot that reaches into the replayed stream would tell the policy the future."""
+    if pilot and pilot.last_time >= first_time:
+        last, first = (datetime.fromtimestamp(time / MICROSECONDS, UTC) for time in (pilot.last_time, first_time))
+        raise EarshotError(
+            f"The pilot overlaps the stream: its last post is of {moment(last)}, and the stream begins at "
+            f"{moment(first)}. Use an earlier pilot, or --since {last + timedelta(seconds=1):%Y-%m-%dT%H:%M:%S}."
+        )
+
+
+def _opened(path: str, reading: ReplayOptions, scratch: str) -> Recording:
+    """The pilot often comes from the same tool as the stream, but it may lack the columns that were named for that."""
+    options = ReplayOptions(date_order=reading.date_order, timezone=reading.timezone, encoding=reading.encoding)
+    if reading.columns:
+        with suppress(EarshotError):
+            return Recording.open([path], replace(options, columns=reading.columns), scratch)
+    return Recording.open([path], options, scratch)

@@ -1,0 +1,204 @@
+"""Read a recording, and put it in window order through a scratch folder, so that memory does not limit its size."""
+
+import hashlib
+import os
+import pickle
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.wording import counted, moment
+from pipeline.inputs.pieces import Piece, plan, read_piece, require_posts
+from pipeline.store import files
+from pipeline.store.summary import Input
+from policy_state.errors import EarshotError
+from transforms.parse.problems import quoted
+from transforms.posts import MICROSECONDS, POSTS, Block
+from transforms.windows.sorting import MAX_BUCKETS, Outline, Span, as_span, by_id, by_span, reconciled
+
+NOTHING_IN_PERIOD = "No post lies between --since and --until."
+
+_BYTES_PER_BUCKET = 32 << 20
+_REJECTS_TO_EXPLAIN = 20
+_STRAY_SHARE = 0.01  # at most this share of the posts, at either end, can be strays
+_STRAY_WINDOWS = 5000  # fewer empty windows than this take too little time to stop for
+
+
+class Rest(NamedTuple):
+    """What one block of a file held apart from the posts to be played."""
+
+    name: str  # sorts in the order of reading
+    file: str
+    posts: int
+    outside: int  # of those, the ones left out by --since and --until
+    block: Block
+
+    def brief(self) -> "Rest":
+        """Only what is needed to say why a file is of no use."""
+        block = self.block
+        rejected = block.rejected[:_REJECTS_TO_EXPLAIN]
+        return self._replace(block=replace(block, rejected=rejected, profiles=block.profiles.schema.empty_table()))
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Files of posts, recognised and cut into pieces that separate processes can read."""
+
+    pieces: list[Piece]
+    options: ReplayOptions
+
+    @classmethod
+    def open(cls, paths: Sequence[str], options: ReplayOptions, scratch: str) -> "Recording":
+        options.period()
+        return cls(plan(paths, options, scratch), options)
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    @property
+    def buckets(self) -> int:
+        """How many groups the ids are split into, so that one group's posts fit in memory."""
+        return min(MAX_BUCKETS, 1 + self.size // _BYTES_PER_BUCKET)
+
+    def read(self, index: int) -> Iterator[tuple[pa.Table, Rest]]:
+        """One piece's posts within the period, a block at a time."""
+        piece, (since, until) = self.pieces[index], self.options.period()
+        for number, block in enumerate(read_piece(piece, self.options.batch_size)):
+            posts = block.posts.filter(pc.field("time") >= since) if since else block.posts
+            posts = posts.filter(pc.field("time") < until) if until else posts
+            read, rest = len(block.posts), replace(block, posts=POSTS.empty_table())
+            yield posts, Rest(f"{index:06d}-{number:06d}", piece.name, read, read - len(posts), rest)
+
+    def require_posts(self, rests: Iterable[Rest]) -> None:
+        """Refuse the recording if one of its files held nothing usable."""
+        by_file: dict[str, list[Rest]] = {piece.name: [] for piece in self.pieces}
+        for rest in sorted(rests, key=lambda rest: rest.name):
+            by_file[rest.file].append(rest)
+        for name, own in by_file.items():
+            require_posts(name, sum(rest.posts for rest in own), Block.join(rest.block for rest in own))
+
+    def refuse_strays(self, outline: Outline, window_seconds: int) -> None:
+        """Refuse a few posts that lie far from all the others, unless the user has chosen that end of the period."""
+        windows, sizes = np.array(sorted(outline.sizes.items()), np.int64).reshape(-1, 2).T
+        if sizes.sum() < 10:
+            return
+        ignored = max(1, int(_STRAY_SHARE * sizes.sum()))
+        first, last = np.searchsorted(np.cumsum(sizes), [ignored, sizes.sum() - ignored - 1], "right")
+        voids = np.flatnonzero(np.diff(windows) > max(_STRAY_WINDOWS, windows[last] - windows[first]))
+        if len(early := voids[voids < first]) and not self.options.since:
+            edge, flag, strays = windows[early[-1] + 1], "--since", sizes[: early[-1] + 1].sum()
+            named = [end for end in outline.ends if end[0] < edge * window_seconds * MICROSECONDS]
+            empty = edge - windows[0]
+        elif len(late := voids[voids >= last]) and not self.options.until:
+            edge, flag, strays = windows[late[0]] + 1, "--until", sizes[late[0] + 1 :].sum()
+            named = [end for end in outline.ends if end[0] >= edge * window_seconds * MICROSECONDS]
+            empty = windows[-1] + 1 - edge
+        else:
+            return
+        examples = ", ".join(
+            f"{quoted(id_)} of {moment(datetime.fromtimestamp(time / MICROSECONDS, UTC))}" for time, id_ in named
+        )
+        raise EarshotError(
+            f"The dates of {counted(int(strays), 'post')} lie far from all the others: {examples}. That would add "
+            f"{empty:,} almost empty windows. Leave them out with "
+            f"{flag} {datetime.fromtimestamp(int(edge) * window_seconds, UTC):%Y-%m-%dT%H:%M:%S}, "
+            f"or give {flag} a date that keeps them."
+        )
+
+    def inputs(self) -> list[Input]:
+        """Each file's name, format and checksum."""
+        inputs = []
+        for piece in {piece.path: piece for piece in self.pieces}.values():
+            with files.open_bytes(piece.path) as file:
+                digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+            inputs.append(Input(name=piece.name, format=piece.format, sha256=digest.hexdigest()))
+        return sorted(inputs, key=lambda entry: entry.name)
+
+
+class Spilled(NamedTuple):
+    """A value that waits in a scratch file."""
+
+    path: str
+    offset: int
+
+    def load(self) -> Any:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset)
+            return pickle.load(file)
+
+
+def spill(values: Mapping[int, Any], folder: str) -> dict[int, Spilled]:
+    """Write the values to one file in a private folder."""
+    path, places = os.path.join(folder, uuid.uuid4().hex), {}
+    with open(path, "wb") as file:
+        for key, value in values.items():
+            places[key] = Spilled(path, file.tell())
+            pickle.dump(value, file, protocol=pickle.HIGHEST_PROTOCOL)
+    return places
+
+
+def grouped(spills: Iterable[Mapping[int, Spilled]]) -> list[tuple[int, list[Spilled]]]:
+    """Where each key's values are, in order of key."""
+    groups = defaultdict(list)
+    for places in spills:
+        for key, place in places.items():
+            groups[key].append(place)
+    return sorted(groups.items())
+
+
+@dataclass(frozen=True)
+class SortedRecording:
+    """A recording in window order, which can be read any number of times while its scratch folder lasts."""
+
+    spans: list[Span]
+    parts: dict[int, list[Spilled]]
+    spilled_rests: list[Spilled]
+
+    @property
+    def windows(self) -> range:
+        return range(self.spans[0].start, self.spans[-1].stop)
+
+    @property
+    def seeds(self) -> list[str]:
+        """As the recording spells them."""
+        return self.spans[0].seeds
+
+    def block(self, span: Span) -> pa.Table:
+        return as_span(span.start, map(Spilled.load, self.parts[span.start]), self.spans)
+
+    def rests(self) -> Iterator[Rest]:
+        return map(Spilled.load, self.spilled_rests)
+
+
+def put_in_order(
+    recording: Recording,
+    window_seconds: int,
+    scratch: str,
+    *,
+    seeds: Sequence[str] = (),
+    classify: Callable[[pa.Table], pa.Table] = lambda block: block,
+) -> SortedRecording:
+    """The steps of `SortByWindow` in this process, without Beam."""
+    outline, buckets, rests = Outline(), [], []
+    for index in range(len(recording.pieces)):
+        for posts, rest in recording.read(index):
+            rests.append(spill({0: rest}, scratch)[0])
+            if len(posts):
+                outline = Outline.join([outline, Outline.of(posts, window_seconds, seeds)])
+                buckets.append(spill(by_id(classify(posts), recording.buckets), scratch))
+    recording.require_posts(place.load().brief() for place in rests)
+    recording.refuse_strays(outline, window_seconds)
+    if not (spans := outline.spans(window_seconds, seeds, recording.options.batch_size)):
+        raise EarshotError(NOTHING_IN_PERIOD)
+    distinct = (reconciled(map(Spilled.load, parts)) for _, parts in grouped(buckets))
+    parts = grouped(spill(by_span(posts, spans, window_seconds), scratch) for posts in distinct)
+    return SortedRecording(spans, dict(parts), rests)

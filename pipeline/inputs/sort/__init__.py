@@ -1,1 +1,0 @@
-"""Put recorded posts in window order on disk, however many there are."""

@@ -1,0 +1,119 @@
+"""The chooser for a recording: spans of windows go in, in any order, and follow sets and rows come out, in order."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from policy_state.window import Steering
+from transforms import ipc
+from transforms.blocks import analyser_of, classification_of, classify_posts, label_of
+from transforms.classify.analyser import Analyser
+from transforms.loop import Found, Loop
+from transforms.messages import Messages
+from transforms.windows.ledger import Ledger, stored_posts, truth
+from transforms.windows.playing import Played, play
+from transforms.windows.sorting import Span
+from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
+
+_EXPOSURE_ROWS_AT_ONCE = 500_000
+_WHY = pa.array(["sampled", "followed", "matched"])
+
+
+class PlayedRows(NamedTuple):
+    """The rows of some consecutive windows of a span."""
+
+    span: Span
+    windows: range
+    posts: int  # distinct posts of the recording in these windows, captured or not
+    tables: dict[str, pa.Table]
+
+
+class _Head(msgspec.Struct):
+    next_window: int
+    version: Version | None = None  # of the loop, once the first span has come
+    waiting: set[int] = set()  # where each pending span starts
+
+
+class RecordedChooser:
+    """Plays a recording's windows by the rules of replay. It runs without Beam: give `receive` a new `State()`."""
+
+    def __init__(self, keeper: LoopKeeper, *, keep_matches: bool = False) -> None:
+        self._keeper, self._keep_matches = keeper, keep_matches
+
+    def receive(self, block: pa.Table, state: State) -> Iterator[Chosen | PlayedRows]:
+        span, stored = _span_of(block), state.head.read()
+        head = msgspec.json.decode(stored, type=_Head) if stored else _Head(span.first_window)
+        if span.start == head.next_window:
+            yield from self._play(block, head, state)
+            yield from self._catch_up(head, state)
+        else:
+            head.waiting.add(span.start)
+            state.pending.add(span.start.to_bytes(8, signed=True) + ipc.to_bytes(block))
+        state.head.write(msgspec.json.encode(head))
+
+    def _catch_up(self, head: _Head, state: State) -> Iterator[Chosen | PlayedRows]:
+        """Play the spans that came before their turn, for as long as one follows on."""
+        if head.next_window not in head.waiting:
+            return
+        pending = {int.from_bytes(entry[:8], signed=True): entry for entry in state.pending.read()}
+        while entry := pending.pop(head.next_window, None):
+            yield from self._play(ipc.from_bytes(entry[8:]), head, state)
+        state.pending.clear()
+        for entry in pending.values():
+            state.pending.add(entry)
+        head.waiting = set(pending)
+
+    def _play(self, block: pa.Table, head: _Head, state: State) -> Iterator[Chosen | PlayedRows]:
+        span, analyser, found = _span_of(block), analyser_of(block), []
+        if head.version is None:
+            loop = self._keeper.start(analyser)
+            found = loop.take_unlisted() + loop.open(span.start, Steering(seeds=span.seeds))
+        else:
+            loop = self._keeper.take(state, head.version)
+        require_topic(loop, analyser)
+        if loop.rules.dimensions and "terms" not in block.column_names:
+            block = classify_posts(block, msgspec.structs.replace(classification_of(block), terms=True))
+        messages = Messages(block)
+        windows = play(loop, messages, span.windows, analyser)
+        while played := list(islice(windows, max(1, _EXPOSURE_ROWS_AT_ONCE // loop.rules.k))):
+            yield from (Chosen(window.choice.window, window.choice.accounts) for window in played)
+            yield self._rows(loop, span, messages, played, found, analyser)
+            found = []
+        head.next_window = span.stop
+        head.version = self._keeper.snapshot(state, loop, lasting=span.stop > span.last_window)
+        self._keeper.put_back(loop, head.version)
+
+    def _rows(
+        self, loop: Loop, span: Span, messages: Messages, played: list[Played], found: Found, analyser: Analyser
+    ) -> PlayedRows:
+        windows, length = range(played[0].seen.window, played[-1].seen.window + 1), loop.rules.window_seconds
+        ledger = Ledger(length)
+        ledger.note_found(windows.start, found)
+        for window in played:
+            stored = np.concatenate([window.visible, window.matched]) if self._keep_matches else window.visible
+            ledger.note_window(window.choice, window.seen, messages.on_topic(stored, analyser), window.seconds)
+            ledger.note_found(window.seen.window + 1, window.found)
+
+        visible = np.concatenate([window.visible for window in played])
+        why = np.full(len(messages), -1)
+        why[visible] = np.concatenate([window.is_followed for window in played])
+        if self._keep_matches:
+            why[np.concatenate([window.matched for window in played])] = 2
+        stored = np.flatnonzero(why >= 0)
+        tables = ledger.tables() | {"posts": stored_posts(messages, stored, _WHY.take(why[stored]), analyser, length)}
+
+        everything = np.arange(*np.searchsorted(messages.window, [windows.start, windows.stop]))
+        # A costly topic is never asked about the posts that the run did not see, so their truth is unknown.
+        if analyser.has_topic and (not analyser.costly or loop.rules.discover == "topic"):
+            tables["truth"] = truth(messages, everything[messages.on_topic(everything, analyser)], visible, analyser)
+        return PlayedRows(span, windows, len(everything), tables)
+
+
+def _span_of(block: pa.Table) -> Span:
+    span = label_of(block, Span)
+    assert span is not None, "the blocks must come from SortByWindow"
+    return span

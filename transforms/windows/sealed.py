@@ -1,0 +1,215 @@
+"""The chooser for a live study: blocks of the posts topic go in, and follow sets and rows come out.
+
+Everything follows from that topic, orders included. So a crash anywhere costs only a repeat, which the connector and
+the archiver recognise by its window and ignore.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from policy_state.errors import EarshotError
+from policy_state.rules import Rules
+from transforms import ipc
+from transforms.blocks import Classification, classification_of, classify_posts
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
+from transforms.loop import Found, Loop
+from transforms.posts import MICROSECONDS, Rejected
+from transforms.windows.arrivals import Arrivals, Notices, reject
+from transforms.windows.closing import close_window, seal_of
+from transforms.windows.ledger import Ledger, rows_of
+from transforms.windows.orders import AMENDABLE, Order, in_run, steering_for
+from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
+from transforms.windows.tally import Tally
+from transforms.windows.wire import Outcome
+
+# A restart takes the steps since the last snapshot again, so one is made after this long or this many.
+_SNAPSHOT_SECONDS = 2 * 3600
+_SNAPSHOT_STEPS = 100
+
+
+class ClosedRows(NamedTuple):
+    """The rows of one closed window or, with no window, of records that belong to none."""
+
+    window: int | None
+    outcome: Outcome
+    tables: dict[str, pa.Table]
+
+
+Output = Chosen | ClosedRows
+
+
+class _Head(msgspec.Struct):
+    window_seconds: int
+    tally: Tally
+    version: Version
+    # An order belongs to the window of the next seal on its partition. That is fixed in the log, so it does not
+    # depend on when the order is read, or on how far the other partitions are.
+    unsealed_orders: list[Order] = []
+    orders: list[tuple[int, Order]] = []
+
+
+class _Opening(NamedTuple):
+    """What came of obeying the orders that were due, and choosing the next set."""
+
+    found: Found
+    amendments: pa.Table
+    refused: list[Rejected]
+    had_orders: bool
+
+
+class SealedChooser:
+    """Closes windows as their seals arrive. It runs without Beam: give `receive` a new `State()`."""
+
+    def __init__(self, keeper: LoopKeeper, *, keep_matches: bool = False, run: str = "") -> None:
+        self._keeper, self._keep_matches, self._run = keeper, keep_matches, run
+
+    def receive(self, block: pa.Table, state: State) -> Iterator[Output]:
+        arrivals, how = Arrivals.of(block), classification_of(block)
+        if stored := state.head.read():
+            head = msgspec.json.decode(stored, type=_Head)
+        else:
+            loop = self._keeper.start(load_analyser(how.topic))
+            window = loop.choice.window if loop.choice else None
+            head = _Head(loop.rules.window_seconds, Tally(window, window or 0), self._keeper.snapshot(state, loop))
+            self._keeper.put_back(loop, head.version)
+            if loop.choice:  # it may not have reached the connector before the last job ended
+                yield Chosen.by(loop)
+        if strays := _admit(arrivals, head, state):
+            yield ClosedRows(None, Outcome(), {"rejected": rows_of(Rejected._fields, strays)})
+        if head.tally.next_window is None and (first := head.tally.first_window()) is not None:
+            yield from self._begin(head, state, first, how)
+        if head.tally.due() is not None:
+            yield from self._close_due(head, state, how)
+        state.head.write(msgspec.json.encode(head))
+
+    def _begin(self, head: _Head, state: State, window: int, how: Classification) -> Iterator[Output]:
+        loop = self._keeper.take(state, head.version)
+        opening = _open(loop, head, window, how.topic, self._run)
+        yield Chosen.by(loop)
+        ledger = Ledger(head.window_seconds)
+        ledger.note_found(window, loop.take_unlisted() + opening.found)
+        yield from _with_orders(ClosedRows(window - 1, Outcome(opening=True), ledger.tables()), opening)
+        head.tally.move_to(window)
+        head.version = self._keeper.snapshot(state, loop, lasting=True)
+        self._keeper.put_back(loop, head.version)
+
+    def _close_due(self, head: _Head, state: State, how: Classification) -> Iterator[Output]:
+        loop, tally = self._keeper.take(state, head.version), head.tally
+        batches = [Arrivals.of(ipc.from_bytes(encoded)) for encoded in state.pending.read()]
+        while (window := tally.due()) is not None:
+            topic = in_run(loop.orders.topic or how.topic, self._run)
+            in_force = msgspec.structs.replace(how, topic=topic, terms=bool(loop.rules.dimensions))
+            require_topic(loop, load_analyser(in_force.topic))
+            arrivals = _of_window(batches, window, loop, in_force)
+            seal = seal_of(arrivals)
+            if seal and not tally.is_overtaken(window) and arrivals.records()[window] < seal.count:
+                break  # resent records made it look complete
+            yield from self._close(head, state, loop, arrivals, in_force)
+            tally.move_to(window + 1)
+        state.pending.clear()
+        for batch in batches:
+            if rest := batch.where(lambda windows: windows >= (tally.next_window or 0)):
+                state.pending.add(ipc.to_bytes(rest.to_block()))
+        self._keeper.put_back(loop, head.version)
+
+    def _close(
+        self, head: _Head, state: State, loop: Loop, arrivals: Arrivals, how: Classification
+    ) -> Iterator[Output]:
+        closed = close_window(loop, arrivals, load_analyser(how.topic))
+        found = closed.step.learn(loop)
+        opening = _open(loop, head, closed.choice.window + 1, how.topic, self._run)
+        yield Chosen.by(loop)
+        tables = closed.tables(found + opening.found, keep_matches=self._keep_matches)
+        yield from _with_orders(ClosedRows(closed.choice.window, closed.outcome, tables), opening)
+        steps = head.version.steps + 1
+        is_old = steps >= _SNAPSHOT_STEPS or steps * head.window_seconds >= _SNAPSHOT_SECONDS
+        if is_old or closed.outcome.final or opening.had_orders:
+            head.version = self._keeper.snapshot(state, loop, lasting=True)
+        else:
+            head.version = self._keeper.add_step(state, head.version, closed.step)
+
+
+def _admit(arrivals: Arrivals, head: _Head, state: State) -> list[Rejected]:
+    """Keep what belongs to an open window until it closes, and return the records that can be of no use."""
+    notices, tally = arrivals.notices, head.tally
+    strays, seals = list(notices.strays), []
+    for number, seal in enumerate([*notices.seals, None]):
+        head.unsealed_orders += [order for seals_before, order in notices.orders if seals_before == number]
+        if seal is None:
+            break
+        if seal.window_seconds != head.window_seconds:
+            reason = f"it seals a window of {seal.window_seconds}s, and the study's are {head.window_seconds}s"
+            strays.append(reject("posts topic", reason, msgspec.json.encode(seal)))
+            continue
+        seals.append(seal)
+        if seal.partition == 0:
+            head.orders += [(seal.window, order) for order in head.unsealed_orders]
+            head.unsealed_orders = []
+    arrivals, open_from = Arrivals(arrivals.posts, Notices(notices.notes, seals)), tally.next_window or 0
+    if current := arrivals.where(lambda windows: windows >= open_from):
+        tally.note(current)
+        state.pending.add(ipc.to_bytes(current.to_block()))
+    return strays + _as_strays(arrivals.where(lambda windows: (windows < open_from) & (windows >= tally.resumed_at)))
+
+
+def _as_strays(late: Arrivals) -> list[Rejected]:
+    reason = "it reached the pipeline after its window had closed"
+    posts = zip(late.posts["window"].to_pylist(), late.posts["raw"].to_pylist(), strict=True)
+    records = [(window, raw.encode()) for window, raw in posts]
+    records += [(note.window, msgspec.json.encode(note)) for note in late.notices.notes]
+    return [reject(f"posts topic, window {window}", reason, raw) for window, raw in records]
+
+
+def _of_window(batches: Sequence[Arrivals], window: int, loop: Loop, in_force: Classification) -> Arrivals:
+    """A window's arrivals, judged by the topic in force. Earlier steps know only the topic that the job began with."""
+    parts = [batch.where(lambda windows: windows == window) for batch in batches]
+    for part in parts:
+        done = classification_of(part.posts)
+        if (loop.topic and done.fingerprint != loop.topic) or (in_force.terms and not done.terms):
+            part.posts = classify_posts(part.posts, in_force)
+    return Arrivals.join(parts)
+
+
+def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _Opening:
+    """Obey the orders that are due, and choose the window's set."""
+    known = len(loop.orders.received)
+    loop.orders.add(order for sealed, order in head.orders if sealed < window)
+    head.orders = [(sealed, order) for sealed, order in head.orders if sealed >= window]
+    due, changes, refused = loop.orders.take_due(window), [], []
+    for order in due:
+        try:
+            changes += _amend(loop, order, topic, run) if order.action == "amend" else []
+        except (EarshotError, OSError, msgspec.ValidationError) as error:
+            reason = f"the amendment cannot be applied: {error}"
+            refused.append(reject(f"posts topic, window {window}", reason, msgspec.json.encode(order)))
+    found = loop.open(window, steering_for(due, window, loop.listener.pinned))
+    start = window * head.window_seconds * MICROSECONDS
+    amendments = rows_of(["window_start", "setting", "before", "after"], [(start, *change) for change in changes])
+    return _Opening(found, amendments, refused, had_orders=bool(due) or len(loop.orders.received) > known)
+
+
+def _amend(loop: Loop, order: Order, first_topic: TopicSpec, run: str) -> list[tuple[str, str, str]]:
+    """Apply an amendment, and return each setting that it changed with its old and new value."""
+    if unknown := order.changes.keys() - set(AMENDABLE):
+        raise EarshotError(f"{min(unknown)} is not a setting that can change.")
+    old_topic = in_run(loop.orders.topic or first_topic, run)
+    topic = in_run(order.topic, run) if order.topic else old_topic
+    if order.topic and load_analyser(topic).fingerprint != order.fingerprint:
+        raise EarshotError("the topic's files have changed since it was given.")
+    before = msgspec.to_builtins(loop.rules) | msgspec.to_builtins(old_topic)
+    rules = msgspec.convert(msgspec.to_builtins(loop.rules) | order.changes, Rules)
+    loop.amend(rules, order.fingerprint if order.topic else loop.topic)
+    loop.orders.amendment, loop.orders.topic = order.id, topic
+    after = msgspec.to_builtins(rules) | msgspec.to_builtins(topic)
+    encoded = [(name, *(msgspec.json.encode(side[name]).decode() for side in (before, after))) for name in after]
+    return [(name, old, new) for name, old, new in encoded if old != new]
+
+
+def _with_orders(rows: ClosedRows, opening: _Opening) -> Iterator[ClosedRows]:
+    yield rows._replace(tables=rows.tables | {"amendments": opening.amendments})
+    if opening.refused:
+        yield ClosedRows(None, Outcome(), {"rejected": rows_of(Rejected._fields, opening.refused)})

@@ -1,0 +1,220 @@
+"""Put a recording in window order, whatever its size, by grouping it twice.
+
+1. `by_id` groups the copies of a post, and the posts that need its text. `reconciled` then settles each group.
+2. `by_span` groups runs of windows that fit in memory. `as_span` then sorts each.
+
+The caller does the grouping itself: on disk, or through a runner's shuffle.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Self, TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from policy_state.arrays import Ints
+from policy_state.errors import EarshotError
+from transforms.blocks import Classification, classify_posts, label_of, labelled, with_column
+from transforms.posts import MICROSECONDS, as_posts, topic_text
+
+T = TypeVar("T")
+
+MAX_WINDOWS = 1_000_000
+MAX_BUCKETS = 256
+SPAN_POSTS = 100_000
+
+# All of these take part, so that neither the order nor the copy kept depends on the order of arrival.
+_ORDER = ("time", "id", "author", "text", "kind", "target", "original", "attached", "language", "parent", "quoted")
+_BLUESKY = "at://"  # only its reposts and quotes come without the other post's text
+_BYTE_CODES = np.random.RandomState(0).permutation(256).astype(np.uint8)
+_ENDS_KEPT = 3
+
+
+def with_windows(posts: pa.Table, window_seconds: int) -> pa.Table:
+    return with_column(posts, "window", pc.divide(posts["time"].cast(pa.int64()), window_seconds * MICROSECONDS))
+
+
+def in_time_order(posts: pa.Table) -> pa.Table:
+    return posts.sort_by([(name, "ascending") for name in (*_ORDER, "serial") if name in posts.column_names])
+
+
+def distinct(posts: pa.Table) -> pa.Table:
+    """The earliest copy of each id, in time order."""
+    ordered = in_time_order(posts)
+    ids = ordered["id"].combine_chunks()
+    is_first = pc.index_in(ids, value_set=ids).to_numpy() == np.arange(len(ids))
+    return ordered if is_first.all() else ordered.filter(is_first)
+
+
+class Span(msgspec.Struct, frozen=True, kw_only=True):
+    """Labels a block that holds every post of the windows from `start` up to `stop`, as a seal does for a live one."""
+
+    start: int
+    stop: int
+    first_window: int  # of the whole recording
+    last_window: int
+    copies: int  # its posts in the input, duplicates included
+    seeds: list[str] = []  # as the recording spells them; the first span alone has them
+    absent_seeds: int = 0  # how many of them the recording never names
+
+    @property
+    def windows(self) -> range:
+        return range(self.start, self.stop)
+
+
+@dataclass
+class Outline:
+    """What must be known of a whole recording before its first window is played."""
+
+    sizes: Counter[int] = field(default_factory=Counter)  # posts in each window that has any
+    ends: list[tuple[int, str]] = field(default_factory=list)  # the time and id of the first few posts and the last
+    spellings: set[str] = field(default_factory=set)  # the accounts that are seeds, in one case or another
+
+    @classmethod
+    def of(cls, block: pa.Table, window_seconds: int, seeds: Sequence[str]) -> Self:
+        times = block["time"].cast(pa.int64()).to_numpy()
+        windows, sizes = np.unique(times // (window_seconds * MICROSECONDS), return_counts=True)
+        ends = _ends(np.argsort(times, kind="stable").tolist())
+        outline = cls(
+            Counter(dict(zip(windows.tolist(), sizes.tolist(), strict=True))),
+            [(int(times[row]), block["id"][row].as_py()) for row in ends],
+        )
+        wanted = pa.array([seed.lower() for seed in seeds], pa.string())
+        for accounts in (block["author"].unique(), block["target"].unique()) if seeds else ():
+            outline.spellings.update(accounts.filter(pc.is_in(pc.utf8_lower(accounts), value_set=wanted)).to_pylist())
+        return outline
+
+    @classmethod
+    def join(cls, parts: Iterable["Outline"]) -> Self:
+        whole = cls()
+        for part in parts:
+            whole.sizes.update(part.sizes)
+            whole.ends = _ends(sorted(whole.ends + part.ends))
+            whole.spellings |= part.spellings
+        return whole
+
+    def spans(self, window_seconds: int, seeds: Sequence[str], span_posts: int = SPAN_POSTS) -> list[Span]:
+        """Cut the recording's windows, the empty ones too, into spans of about equal size."""
+        if not self.sizes:
+            return []
+        windows, sizes = np.array(sorted(self.sizes.items())).T
+        first, last = int(windows[0]), int(windows[-1])
+        _require_few_enough_windows(first, last, window_seconds)
+        cuts = np.unique((np.cumsum(sizes) - sizes) // span_posts, return_index=True)[1]
+        bounds, copies = pairwise([*windows[cuts].tolist(), last + 1]), np.add.reduceat(sizes, cuts).tolist()
+        spans = [
+            Span(start=start, stop=stop, first_window=first, last_window=last, copies=count)
+            for (start, stop), count in zip(bounds, copies, strict=True)
+        ]
+        # People type seeds in any case.
+        recorded = {account.lower() for account in self.spellings}
+        absent = [seed for seed in seeds if seed.lower() not in recorded]
+        spans[0] = msgspec.structs.replace(spans[0], seeds=sorted({*self.spellings, *absent}), absent_seeds=len(absent))
+        return spans
+
+
+def by_id(block: pa.Table, buckets: int) -> dict[int, pa.Table]:
+    """Split a block so that the copies of a post, and the Bluesky reposts and quotes of it, share a bucket."""
+    block = as_posts(block).replace_schema_metadata(block.schema.metadata)
+    block = with_column(block, "lends_only", pa.repeat(False, len(block)))
+    if buckets == 1:
+        return {0: block}
+    lender = _lender(block)
+    keys = pc.coalesce(lender, block["id"])
+    # A quote goes to the post that it quotes, and its own reposts need its text all the same.
+    quotes = block.filter(pc.and_(lender.is_valid(), pc.not_equal(block["kind"], "repost")))
+    if len(quotes):
+        block = pa.concat_tables([block, with_column(quotes, "lends_only", pa.repeat(True, len(quotes)))])
+        keys = pa.chunked_array([*keys.chunks, *quotes["id"].chunks])
+    return {key: part for key, part in enumerate(_split(block, _checksums(keys) % buckets, buckets)) if len(part)}
+
+
+def reconciled(parts: Iterable[pa.Table]) -> pa.Table:
+    """One bucket's posts, each once, with the text that Bluesky leaves out of a repost or a quote."""
+    known = pa.concat_tables(parts)
+    posts = known.filter(~pc.field("lends_only")).drop_columns("lends_only")
+    if pc.count_distinct(posts["id"]).as_py() < len(posts):
+        posts = distinct(posts)
+    lender = _lender(posts)
+    if lender.null_count == len(posts):
+        return posts
+    originals = distinct(known.filter(pc.field("kind") != "repost"))
+    rows = pc.index_in(lender, value_set=originals["id"])
+    filled = _filled(posts.filter(rows.is_valid()), originals.take(rows.drop_null()))
+    if how := label_of(posts, Classification):
+        filled = classify_posts(filled, how)
+    return pa.concat_tables([posts.filter(rows.is_null()), filled])
+
+
+def by_span(posts: pa.Table, spans: Sequence[Span], window_seconds: int) -> dict[int, pa.Table]:
+    """Split posts by the start of their span. Every span gets a part, so that one left with no post is played too."""
+    posts, starts = with_windows(posts, window_seconds), [span.start for span in spans]
+    places = np.searchsorted(starts, posts["window"].to_numpy(), "right") - 1
+    return dict(zip(starts, _split(posts, places, len(spans)), strict=True))
+
+
+def as_span(start: int, parts: Iterable[pa.Table], spans: Sequence[Span]) -> pa.Table:
+    """The block of the span that begins at a window."""
+    span = next(span for span in spans if span.start == start)
+    return labelled(
+        pa.concat_tables(parts).combine_chunks().sort_by([("time", "ascending"), ("id", "ascending")]), span
+    )
+
+
+def _ends(ordered: list[T]) -> list[T]:
+    return ordered if len(ordered) <= 2 * _ENDS_KEPT else ordered[:_ENDS_KEPT] + ordered[-_ENDS_KEPT:]
+
+
+def _require_few_enough_windows(first: int, last: int, window_seconds: int) -> None:
+    if (count := last - first + 1) > MAX_WINDOWS:
+        since, until = (f"{datetime.fromtimestamp(w * window_seconds, UTC):%Y-%m-%d}" for w in (first, last))
+        raise EarshotError(
+            f"The posts run from {since} to {until}, which makes {count:,} windows; the limit is {MAX_WINDOWS:,}. "
+            "Use a longer --window, or leave stray dates out with --since and --until."
+        )
+
+
+def _lender(posts: pa.Table) -> pa.ChunkedArray:
+    """For each post that lacks the text of the one that it reposts or quotes, that one's id."""
+    textless = pc.if_else(pc.equal(posts["text"], ""), posts["original"], None)
+    other = pc.if_else(pc.equal(posts["kind"], "repost"), textless, posts["quoted"])
+    return pc.if_else(pc.starts_with(other, _BLUESKY), other, None)
+
+
+def _filled(posts: pa.Table, originals: pa.Table) -> pa.Table:
+    """A repost takes its original's content. A quote has the quoted text attached, unless it came with it."""
+    is_repost = pc.equal(posts["kind"], "repost")
+    attached = [
+        own if repost or not quoted or quoted in (own or "") else "\n".join(filter(None, [own, quoted]))
+        for repost, own, quoted in zip(
+            is_repost.to_pylist(), posts["attached"].to_pylist(), topic_text(originals).to_pylist(), strict=True
+        )
+    ]
+    posts = with_column(posts, "attached", pa.array(attached, pa.string()))
+    for name in ("text", "attached", "language", "links", "hashtags"):
+        posts = with_column(posts, name, pc.if_else(is_repost, originals[name], posts[name]))
+    return posts
+
+
+def _checksums(texts: pa.ChunkedArray) -> Ints:
+    """A number below 256 for each text, spread evenly, and the same in every process."""
+    padded = pc.binary_join_element_wise(texts, "", " ").combine_chunks()  # reduceat cannot sum an empty stretch
+    _, offsets, data = padded.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(padded) + 1)
+    codes = _BYTE_CODES[np.frombuffer(data, np.uint8, bounds[-1])]
+    sums: Ints = np.add.reduceat(codes, bounds[:-1], dtype=np.uint8).astype(np.int64)
+    return sums
+
+
+def _split(table: pa.Table, places: Ints, count: int) -> list[pa.Table]:
+    """The rows of each of `count` places. They are copies, since a slice is pickled with all that it was cut from."""
+    if count == 1:
+        return [table]
+    table, ends = table.combine_chunks(), np.cumsum(np.bincount(places, minlength=count))
+    return [table.take(rows) for rows in np.split(np.argsort(places, kind="stable"), ends[:-1])]
