@@ -22,7 +22,7 @@ COMMANDS = {
     "policies": ["policies", "simulate"],
     "study": ["init", "check"],
     "live": ["up", "capture", "run", "archive"],
-    "results": ["status", "report", "why", "export"],
+    "results": ["status", "tail", "sources", "report", "why", "export"],
     "steering": ["steer", "forget"],
 }
 _TAKING_BEAM_OPTIONS = {"replay", "run", "up"}
