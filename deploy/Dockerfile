@@ -13,15 +13,19 @@ FROM base AS build
 RUN apt-get update \
     && apt-get install -y --no-install-recommends maven \
     && rm -rf /var/lib/apt/lists/*
+ARG EXTRAS=embeddings,gcs,msk,registry,s3
 COPY . /source
 RUN python -m venv /opt/earshot \
-    && /opt/earshot/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source \
+    && /opt/earshot/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" \
     && /opt/earshot/bin/python -c "from pipeline.runners.services import POM, jvm; jvm.jars(POM)"
 
 FROM base
 COPY --from=build /opt/earshot /opt/earshot
 # The number is that of Flink's user, so that the two can share a volume.
-RUN useradd --uid 9999 --create-home earshot && install -d -o earshot /study
+# Compose runs the image as the study's owner instead, so any user may add to the cache.
+RUN useradd --uid 9999 --create-home earshot \
+    && install -d -o earshot /study \
+    && chmod 1777 /opt/earshot/cache /opt/earshot/cache/earshot /opt/earshot/cache/earshot/jars
 USER 9999
 WORKDIR /study
 ENV MPLCONFIGDIR=/tmp/matplotlib HF_HOME=/tmp/huggingface

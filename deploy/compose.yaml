@@ -69,17 +69,28 @@ services:
     ports:
       - 127.0.0.1:8081:8081
 
+  # The task manager and its Python workers find each other on localhost. This container only holds their network,
+  # so that either of them can restart without cutting the other off.
+  network:
+    image: flink:2.0.1-java17
+    entrypoint: [sleep, infinity]
+    init: true
+    restart: unless-stopped
+
   taskmanager:
     <<: *flink
     command: taskmanager
+    network_mode: service:network
+    depends_on:
+      checkpoints-owner: { condition: service_completed_successfully }
+      network: { condition: service_started, restart: true }
 
-  # The task manager and its Python workers find each other on localhost.
   workers:
     <<: *earshot
     entrypoint: [python, -P, -m, pipeline.runners.pool, "50000"]
-    network_mode: service:taskmanager
+    network_mode: service:network
     depends_on:
-      taskmanager: { condition: service_started, restart: true }
+      network: { condition: service_started, restart: true }
 
   pipeline:
     <<: *earshot
@@ -97,6 +108,7 @@ services:
     depends_on:
       kafka: { condition: service_healthy }
       jobmanager: { condition: service_started }
+      taskmanager: { condition: service_started }
       workers: { condition: service_started }
 
   connector:

@@ -1,4 +1,5 @@
 # The three parts of a study. The volume holds study.toml, its model and the run directory.
+# The probes and the Service need metrics_port = 9464 and metrics_host = "0.0.0.0" in study.toml.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -35,6 +36,20 @@ spec:
           envFrom:
             - secretRef: { name: earshot-kafka, optional: true }
             - secretRef: { name: earshot-platform, optional: true }
+          # Windows that stay overdue for an hour mean that the connector or the pipeline is stuck.
+          livenessProbe: &windows-arrive
+            exec:
+              command:
+                - python
+                - -c
+                - |
+                  import re, sys, urllib.request
+                  metrics = urllib.request.urlopen("http://127.0.0.1:9464/metrics", timeout=20).read().decode()
+                  lag = re.search(r"^earshot_lag_seconds (\S+)", metrics, re.MULTILINE)
+                  sys.exit(lag is None or float(lag[1]) > 600)
+            periodSeconds: 60
+            timeoutSeconds: 30
+            failureThreshold: 50
           resources:
             requests: { cpu: 500m, memory: 512Mi }
           securityContext: &confined
@@ -54,6 +69,7 @@ spec:
           envFrom:
             - secretRef: { name: earshot-kafka, optional: true }
             - secretRef: { name: earshot-platform, optional: true } # to look up the seeds
+          livenessProbe: *windows-arrive
           resources:
             requests: { cpu: 100m, memory: 1Gi }
           securityContext: *confined
@@ -63,7 +79,37 @@ spec:
           args: [archive, study.toml]
           envFrom:
             - secretRef: { name: earshot-kafka, optional: true }
+          ports:
+            - { name: metrics, containerPort: 9464 }
+          # Metrics are served once the pipeline has made the run directory.
+          startupProbe:
+            httpGet: &metrics { path: /metrics, port: metrics }
+            timeoutSeconds: 10
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: *metrics
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: *metrics
+            periodSeconds: 60
+            timeoutSeconds: 30
+            failureThreshold: 5
           resources:
             requests: { cpu: 100m, memory: 512Mi }
           securityContext: *confined
           volumeMounts: *mounts
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: earshot-metrics
+  labels: { app: earshot }
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9464"
+spec:
+  selector: { app: earshot }
+  # Metrics matter most while another part of the pod is down.
+  publishNotReadyAddresses: true
+  ports:
+    - { name: metrics, port: 9464, targetPort: metrics }

@@ -12,6 +12,9 @@ spec:
     taskmanager.numberOfTaskSlots: "4"
     taskmanager.memory.jvm-metaspace.size: 512m
     execution.checkpointing.dir: file:///study/flink/checkpoints
+    # A new job manager finds the running job here, and restores it from its last checkpoint.
+    high-availability.type: kubernetes
+    high-availability.storageDir: file:///study/flink/recovery
     web.submit.enable: "false"
   podTemplate:
     spec:
@@ -38,6 +41,16 @@ spec:
           - name: workers
             image: earshot:0.1.0
             command: [python, -P, -m, pipeline.runners.pool, "50000"]
+            # The pool listens on loopback alone, where a TCP probe cannot reach it.
+            startupProbe:
+              exec: &listens
+                command: [python, -c, "import socket; socket.create_connection(('127.0.0.1', 50000), 5)"]
+              timeoutSeconds: 10
+              failureThreshold: 30
+            livenessProbe:
+              exec: *listens
+              periodSeconds: 30
+              timeoutSeconds: 10
             resources:
               requests: { cpu: "1", memory: 2Gi }
             volumeMounts:

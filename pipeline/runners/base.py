@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions
+from apache_beam.options.pipeline_options import PipelineOptions
 
 from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import failures
@@ -33,12 +33,6 @@ class Runner(ABC):
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         self._job = job
         self._cleanup = cleanup
-
-    @property
-    def scratch(self) -> str | None:
-        """A folder or URL that all workers reach, if the user gave one with --temp_location."""
-        location: str | None = self._job.options.view_as(GoogleCloudOptions).temp_location
-        return location
 
     @abstractmethod
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:

@@ -6,9 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import yaml
+from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
 from pipeline.broker import jvm
 from pipeline.broker.local import POM as KAFKA_POM
@@ -61,6 +63,40 @@ def test_containers_run_commands_and_options_that_exist():
     for command, _, *arguments in commands + [container["args"] for container in pod["containers"]]:
         assert command in COMMANDS["live"]
         assert options.parse(arguments)[1] == []
+
+
+def test_the_images_install_pinned_versions_and_take_every_package_and_only_extras_that_exist():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for file in DEPLOY.rglob("Dockerfile"):
+        text = file.read_text()
+        assert re.search(r"--constraint \S+/constraints.txt", text)
+        extras = set(re.search(r"(?:EXTRAS=|source\[)([a-z0-9,]+)", text)[1].split(","))
+        assert {"embeddings"} < extras <= set(project["project"]["optional-dependencies"])
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    assert {f"!{package}" for package in packages} <= set((ROOT / ".dockerignore").read_text().split())
+
+
+def test_the_workers_and_the_task_manager_borrow_a_network_that_neither_owns():
+    services = documents("compose.yaml")[0]["services"]
+    (network,) = {services[name]["network_mode"] for name in ("taskmanager", "workers")}
+    assert services[network.removeprefix("service:")]["entrypoint"] == ["sleep", "infinity"]
+
+
+def test_the_liveness_probe_fails_when_windows_are_overdue():
+    pod = documents("kubernetes/earshot.yaml")[1]["spec"]["template"]["spec"]
+    *_, program = pod["containers"][0]["livenessProbe"]["exec"]["command"]
+    assert '"earshot_lag_seconds"' in (ROOT / "pipeline/live/metrics.py").read_text()
+    registry = CollectorRegistry()
+    lag = Gauge("earshot_lag_seconds", "", registry=registry)
+    server, _ = start_http_server(0, "127.0.0.1", registry)
+    with server:
+        statuses = []
+        for seconds in (3, 4000):
+            lag.set(seconds)
+            command = [sys.executable, "-c", program.replace("9464", str(server.server_port))]
+            statuses.append(subprocess.run(command, env=os.environ | {"no_proxy": "*"}).returncode)
+        server.shutdown()
+    assert statuses == [0, 1]
 
 
 @pytest.mark.flink

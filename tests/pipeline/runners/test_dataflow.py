@@ -2,9 +2,11 @@
 
 import importlib.util
 import json
+import os
 import runpy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -116,9 +118,19 @@ def test_options_that_beam_would_guess_at_are_required():
 
 def test_the_launcher_turns_the_template_parameters_into_earshot_run(monkeypatch):
     metadata = json.loads((ROOT / "deploy/dataflow/metadata.json").read_text())
-    study, image = (f"--{parameter['name']}=value" for parameter in metadata["parameters"])
+    version = "projects/p/secrets/kafka/versions/1"
+    values = {"study": "gs://b/study.toml", "sdk_container_image": "image", "secrets": f"KAFKA_SECRET={version}"}
+    assert [parameter["name"] for parameter in metadata["parameters"]] == list(values)
+
+    # Google's client would look for credentials, so a stand-in takes its place.
+    secrets = {version: SimpleNamespace(payload=SimpleNamespace(data=b"hunter2\n"))}
+    client = SimpleNamespace(access_secret_version=lambda name: secrets[name])
+    manager = SimpleNamespace(SecretManagerServiceClient=lambda: client)
+    monkeypatch.setitem(sys.modules, "google.cloud", SimpleNamespace(secretmanager=manager))
+    monkeypatch.setenv("KAFKA_SECRET", "")
     commands = []
-    monkeypatch.setattr("pipeline.cli.main", lambda: commands.append(sys.argv[1:]))
-    monkeypatch.setattr(sys, "argv", ["launcher.py", "--runner=DataflowRunner", study, image])
+    monkeypatch.setattr("pipeline.cli.main", lambda: commands.append([os.environ["KAFKA_SECRET"], *sys.argv[1:]]))
+    flags = [f"--{name}={value}" for name, value in values.items()]
+    monkeypatch.setattr(sys, "argv", ["launcher.py", "--runner=DataflowRunner", *flags])
     runpy.run_path(str(ROOT / "deploy/dataflow/launcher.py"), run_name="__main__")
-    assert commands == [["run", "value", "--runner=DataflowRunner", "--sdk_container_image=value"]]
+    assert commands == [["hunter2", "run", values["study"], "--runner=DataflowRunner", "--sdk_container_image=image"]]

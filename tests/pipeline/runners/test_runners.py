@@ -28,9 +28,8 @@ def run_batch(function, elements=(1,), workers=1):
 
 @pytest.mark.parametrize("arguments", [[], ["--runner", "local"], ["--runner=DirectRunner"], ["--runner=FnApiRunner"]])
 def test_the_local_runner_is_never_prism(arguments):
-    with open_runner([*arguments, "--temp_location=/shared"], job="My Study", streaming=False) as runner:
+    with open_runner(arguments, job="My Study", streaming=False) as runner:
         assert (type(runner.pipeline.runner).__name__, runner.is_local) == ("FnApiRunner", True)
-        assert runner.scratch == "/shared"
 
 
 @pytest.mark.parametrize(
