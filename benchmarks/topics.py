@@ -2,12 +2,17 @@
 
     python benchmarks/topics.py precision tweet-topics.json [--model MODEL]
     python benchmarks/topics.py speed POSTS.parquet --model MODEL
+    python benchmarks/topics.py keywords POSTS.parquet --keywords A,B --release FOLDER
 
+FOLDER is a checkout of release 0.1.0 (commit 8ad43b7).
 MODEL is trained on 20 Newsgroups; for `speed`, with a corpus too.
 """
 
 import argparse
 import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -82,8 +87,6 @@ def report(name: str, results: list[tuple[float, ...]]) -> None:
 def speed(path: str, model: str) -> None:
     texts = pq.read_table(path, columns=["text"])["text"].combine_chunks()
     print(f"{len(texts):,} posts of {texts.nbytes / len(texts):.0f} bytes; posts per CPU-second:")
-    keywords = Analyser(TopicSpec(keywords=["covid", "election", "essay", "climate change"]))
-    print(f"  {'keywords':28} {len(texts) / seconds(lambda: keywords.analyse(texts)):9,.0f}")
     trained = Analyser(TopicSpec(model=model, topic="politics"))
     for name in ("SVM and terms, first pass", "SVM and terms, second pass"):
         print(f"  {name:28} {len(texts) / seconds(lambda: trained.analyse(texts, terms=True)):9,.0f}")
@@ -101,6 +104,42 @@ def speed(path: str, model: str) -> None:
     print(f"50 steps would move {np.abs(ours - longer).sum(axis=1).mean() / 2:.1%} of a mixture's weight")
 
 
+# Run in a process of its own, since the release's packages have the same names. It times one pass for each line read.
+RELEASED = """
+import sys, time, pyarrow.parquet as pq
+from transforms.analysis import Analyser, TopicSpec
+texts = pq.read_table(sys.argv[1], columns=["text"])["text"].combine_chunks()
+analyser = Analyser(TopicSpec(keywords=sys.argv[2].split(",")))
+for size in map(int, sys.stdin):
+    start = time.process_time()
+    found = sum(analyser.analyse(texts[at : at + size])[0].sum() for at in range(0, min(len(texts), 500 * size), size))
+    print(time.process_time() - start, found, flush=True)
+"""
+
+
+def keywords(path: str, words: str, release: str) -> None:
+    """The release and this code take turns, so that both meet the same load; each is given its best of five."""
+    texts = pq.read_table(path, columns=["text"])["text"].combine_chunks()
+    exact, loose = (Analyser(TopicSpec(keywords=words.split(","), match=match)) for match in ("exact", "loose"))
+    ways = {"exact": exact.analyse, "exact, naming the keywords": exact.columns, "loose": loose.analyse}
+    command = [sys.executable, "-c", RELEASED, os.path.abspath(path), words]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=release, env=os.environ | {"PYTHONPATH": release}, **pipes) as released:
+        for size in (100_000, 20):
+            batches = [texts[at : at + size] for at in range(0, min(len(texts), 500 * size), size)]
+            best = dict.fromkeys(["release", *ways], np.inf)
+            for _ in range(5):
+                print(size, file=released.stdin, flush=True)
+                spent, found = released.stdout.readline().split()
+                best["release"] = min(best["release"], float(spent))
+                for name, way in ways.items():
+                    best[name] = min(best[name], seconds(lambda w=way, b=batches: list(map(w, b))))
+            ours, posts = sum(exact.analyse(batch)[0].sum() for batch in batches), sum(map(len, batches))
+            print(f"{posts:,} posts in batches of {size:,}; {ours:,} match, and {int(found):,} did in the release")
+            for name, spent in best.items():
+                print(f"  {name:28} {posts / spent:10,.0f} a CPU-second; {spent / best['release']:.2f} of its time")
+
+
 def seconds(work: Callable[[], object]) -> float:
     start = time.process_time()
     work()
@@ -109,11 +148,18 @@ def seconds(work: Callable[[], object]) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["precision", "speed"])
+    parser.add_argument("what", choices=["precision", "speed", "keywords"])
     parser.add_argument("path")
     parser.add_argument("--model")
+    parser.add_argument("--keywords", default="covid,election,essay,climate change")
+    parser.add_argument("--release")
     arguments = parser.parse_args()
     if arguments.what == "speed" and not arguments.model:
         parser.error("speed needs --model")
+    if arguments.what == "keywords" and not arguments.release:
+        parser.error("keywords needs --release")
     with threadpool_limits(1):
-        {"precision": precision, "speed": speed}[arguments.what](arguments.path, arguments.model)
+        if arguments.what == "keywords":
+            keywords(arguments.path, arguments.keywords, os.path.abspath(arguments.release))
+        else:
+            {"precision": precision, "speed": speed}[arguments.what](arguments.path, arguments.model)

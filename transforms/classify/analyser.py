@@ -7,6 +7,7 @@ import os
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
@@ -14,27 +15,34 @@ from transforms.classify.models.storage import Model, load_model
 from transforms.classify.models.vocabulary import Vocabulary
 from transforms.classify.spec import TopicSpec
 from transforms.classify.topics.embeddings import embedded_topic
-from transforms.classify.topics.keywords import Keywords, read_keywords
+from transforms.classify.topics.keywords import KEYWORDS, Keywords
+from transforms.classify.topics.lists import read_keywords
 from transforms.classify.topics.scorer import Scorer
-from transforms.classify.topics.topic import Remembered, Topic, digest
+from transforms.classify.topics.topic import Remembered, Sieved, Topic, digest
 from transforms.classify.topics.trained import TrainedTopic
 
 TERMS = pa.list_(pa.int16())
-KEYWORDS = pa.list_(pa.string())
 _TEXTS_AT_ONCE = 32_768  # bounds the memory that tokens take
 
 
 class Analyser:
+    """Applies a topic and a model to texts. Get one from `load_analyser`, and give it `posts.topic_text`."""
+
     def __init__(self, spec: TopicSpec) -> None:
         _check(spec)
+        spec = frozen(spec)
         model = load_model(spec.model) if spec.model else Model()
         self._contexts = model.contexts
         self._vocabulary = Vocabulary(model)
-        self._topic = _topic(spec, model, self._vocabulary)
+        self.keywords = Keywords(spec.keywords, loose=spec.match == "loose") if spec.keywords else None
+        scored = _scored_topic(spec, model, self._vocabulary)
+        self._topic = Sieved(self.keywords, scored) if self.keywords and scored else self.keywords or scored
         if self._topic is None and model.classifier and not model.contexts:
             raise EarshotError(f"{spec.model} only classifies. Say with --topic which of its classes you want.")
 
         self.has_topic = self._topic is not None
+        self.has_scores = scored is not None  # else keywords alone decide
+        self.sieved = isinstance(self._topic, Sieved)
         self.costly = self._topic is not None and self._topic.costly
         self.dimensions = model.contexts.dimensions if model.contexts else 0
         self.model_checksum = model.checksum if spec.model else None
@@ -59,10 +67,26 @@ class Analyser:
         return np.concatenate([np.empty(0), *map(self._topic.scores, _batches(texts))])
 
     def matched(self, texts: pa.Array) -> pa.ListArray:
-        """The keywords that each text matched, as the user wrote them; null if the topic has no keywords."""
-        if not isinstance(self._topic, Keywords):
+        """The keywords that each text matched, in lower case; null if the topic has no keywords."""
+        if self.keywords is None:
             return pa.nulls(len(texts), KEYWORDS)
-        return pa.concat_arrays([pa.array([], KEYWORDS), *map(self._topic.matched, _batches(texts))])
+        return pa.concat_arrays([pa.array([], KEYWORDS), *map(self.keywords.matched, _batches(texts))])
+
+    def columns(self, texts: pa.Array, *, terms: bool = False) -> dict[str, pa.Array]:
+        """`on_topic`, `keywords` and, if asked, `terms`, at the cost of one pass.
+
+        A costly topic leaves `on_topic` null wherever its keywords, if any, let the text through. `analyse` settles
+        those later, for the few messages that a run gets to see.
+        """
+        keywords = self.matched(texts)
+        passed = pc.list_value_length(keywords).fill_null(1).to_numpy() > 0
+        on_topic, term_ids = self.analyse(texts, classify=not (self.costly or self.keywords), terms=terms)
+        if on_topic is None:
+            on_topic = passed.copy()
+            if self.sieved and not self.costly:
+                on_topic[passed] = self.scores(texts.filter(passed)) >= self.threshold
+        columns = {"on_topic": pa.array(on_topic, mask=passed if self.costly else None), "keywords": keywords}
+        return columns if term_ids is None else columns | {"terms": term_ids}
 
     def analyse(
         self, texts: pa.Array, *, classify: bool = True, terms: bool = False
@@ -111,6 +135,11 @@ def frozen(spec: TopicSpec) -> TopicSpec:
     return TopicSpec(**fields)
 
 
+def forget_analysers() -> None:
+    """Have the next `load_analyser` read its model, examples and scorer afresh."""
+    _load.cache_clear()
+
+
 @functools.lru_cache(maxsize=4)
 def _load(spec: bytes) -> Analyser:
     return Analyser(msgspec.json.decode(spec, type=TopicSpec))
@@ -118,25 +147,24 @@ def _load(spec: bytes) -> Analyser:
 
 def _check(spec: TopicSpec) -> None:
     ways = {
-        "--keywords" if spec.keywords else "--keywords-file": spec.keywords or spec.keywords_file,
         "--topic": spec.topic,
         "--scorer": spec.scorer,
         "--examples" if spec.examples else "--describe": spec.examples or spec.describe,
     }
     given = [flag for flag, value in ways.items() if value]
     if len(given) > 1:
-        raise EarshotError(f"{' and '.join(given)} each define the topic. Keep one.")
+        raise EarshotError(
+            f"{' and '.join(given)} each define the topic. Keep one; only keywords combine with another."
+        )
     if len(spec.keywords) == 1 and spec.keywords[0].endswith((".txt", ".csv")) and os.path.isfile(spec.keywords[0]):
         raise EarshotError(f"{spec.keywords[0]} is a file. Give it to --keywords-file.")
     if spec.topic and not spec.model:
         raise EarshotError("--topic names a class of a trained model. Add --model, or use --keywords or --describe.")
-    if spec.threshold is not None and (not given or spec.keywords or spec.keywords_file):
+    if spec.threshold is not None and not given:
         raise EarshotError("--threshold applies only to --topic, --scorer, --describe and --examples.")
 
 
-def _topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Topic | None:
-    if spec.keywords or spec.keywords_file:
-        return Keywords([*spec.keywords, *(read_keywords(spec.keywords_file) if spec.keywords_file else [])])
+def _scored_topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Topic | None:
     if spec.topic:
         return TrainedTopic(model, vocabulary, spec.topic)
     if spec.scorer:

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 
 from pipeline.store import files
 from policy_state.errors import EarshotError
+from transforms.classify.files import read_file
 from transforms.classify.models.classifier import Classifier
 from transforms.classify.models.contexts import ContextModel
 
@@ -40,10 +40,9 @@ def save_model(model: Model, path: str) -> None:
 
 
 def load_model(path: str) -> Model:
-    if not files.exists(path) or os.path.isdir(path):
-        raise EarshotError(f"There is no model file at {path}. Make one with `earshot train`.")
+    content = read_file(path, f"There is no model file at {path}. Make one with `earshot train`.")
     try:
-        with np.lib.npyio.NpzFile(io.BytesIO(files.read(path)), allow_pickle=False) as stored:
+        with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as stored:
             version = stored["format_version"].item()
             if version != FORMAT_VERSION:
                 raise EarshotError(

@@ -2,127 +2,238 @@
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import regex
 
-from pipeline.store import files
-from policy_state.arrays import Floats
+from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.cleaning import ENTITY, LETTER, clean, fold
+from transforms.classify.cleaning import fold
+from transforms.classify.topics.spelling import BREAK, INVISIBLE, LETTER, Spelling, clue_in
 from transforms.classify.topics.topic import digest
 
 MAX_KEYWORDS = 2000
 MAX_KEYWORD_LENGTH = 200
-MATCHED, EXCLUDED, INSIDE_A_WORD = 1.0, 0.5, 0.25
+KEYWORDS = pa.list_(pa.string())
 
-# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no space between words, and Korean none before particles.
-# U+30FC only lengthens the letter before it, whatever its script.
-_UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3005-\u30fa\u3400-\u9fff\uac00-\ud7af\uff66-\uff9f\U00020000-\U000323af]"
-_SPACED_LETTER = f"(?!{_UNSPACED}){LETTER}"
-_QUOTES = "\"'\u201c\u201d\u2018\u2019"
-_SEPARATOR = re.compile("[,\uff0c\u3001]")
+_WORTH_SIEVING = 150  # texts; Arrow compiles the sieve anew for each batch
+_QUOTES = "\"'\u201c\u201d\u2018\u2019\u201e\u00ab\u00bb"
+_OPERATOR = re.compile(r" (AND NOT|AND|NOT)(?= )| (?:AND )?(-)(?=[^\s\d-])")
+_DOMAIN = regex.compile(r"(?:site:|domain:|https?://)?(?:www\.)?(?|\*\.([\w.-]+)|((?:[\w-]+\.)+[a-z]{2,}))(/[^\s*]*)?")
+_IS_LETTER = regex.compile(LETTER, regex.V1)
+_LOOSE_JOINT = regex.compile(r"(?<=[\w*])[ _-]+(?=[\w*])|(?<=[^\W\d])(?=\d)|(?<=\d)(?=[^\W\d])")
+_LONGEST_WILDCARD = 40  # letters; the bound keeps matching linear in the length of the text
+
+
+@dataclass(frozen=True)
+class Keyword:
+    """A keyword as it was typed: all of `wanted` must occur in a message, and none of `unwanted`."""
+
+    name: str  # in lower case, but for its operators
+    wanted: tuple[str, ...]
+    unwanted: tuple[str, ...]
+    excludes: bool  # a message that matches it is off topic, whatever else it matches
+
+
+def parse_keyword(typed: str) -> Keyword:
+    """Understand one keyword, or say why it would not do what the user means."""
+    if len(typed) > MAX_KEYWORD_LENGTH:
+        raise EarshotError(f"The keyword {typed[:40]!r}... is over {MAX_KEYWORD_LENGTH} characters long.")
+    # Joiners and emoji selectors stay in the name, on which the fingerprints of stored studies depend.
+    bare = INVISIBLE.sub(lambda c: c[0] if c[0].isprintable() or c[0] in "\u200c\u200d" else "", typed)
+    bare = bare.strip().strip(_QUOTES)
+    if re.match(r"[-*\u2022]\s", bare):
+        raise EarshotError(f"{typed!r} looks like an item of a list. Drop the bullet, or write -word to exclude.")
+    if re.search(r"\sOR\s|[;\t|]\s{0,9}\w|\w[\"\u201d]\s{1,9}[\"\u201c]\w", bare):
+        raise EarshotError(f"{typed!r} looks like several keywords. Separate them by commas.")
+    if re.search(r"^[\[{(].*[\]})]$|^NOT\s|\s(?:AND|NOT)$", bare) and re.search(r"[\"']|AND|NOT", bare):
+        raise EarshotError(f"{typed!r} is not a keyword. Write one as in: flood AND warning NOT pub, or -pub.")
+
+    body = " ".join(bare.removeprefix("-").strip(_QUOTES).split())
+    first, *rest = _OPERATOR.split(body)
+    terms = [("AND", first), *zip(map(_either, rest[::3], rest[1::3]), rest[2::3], strict=True)]
+    for _, term in terms:
+        _check(term.strip().strip(_QUOTES), typed)
+    spelled = [(operator, fold(term.strip().strip(_QUOTES))) for operator, term in terms]
+    return Keyword(
+        name="".join(
+            part if part in ("AND", "NOT") else fold(part) for part in re.split(r"(?<= )(AND|NOT)(?= )", body)
+        ),
+        wanted=tuple(term for operator, term in spelled if operator == "AND"),
+        unwanted=tuple(term for operator, term in spelled if operator != "AND"),
+        excludes=bare.startswith("-"),
+    )
+
+
+def _either(word: str | None, sign: str | None) -> str:
+    return word or sign or ""
+
+
+def _check(term: str, typed: str) -> None:
+    if not INVISIBLE.sub("", term).strip("* ") or any(unicodedata.category(c) in ("Cc", "Cs") for c in term):
+        raise EarshotError(f"The keyword {typed!r} is empty or holds an invisible character. Type it again.")
+    if re.search(r"[@\uff20]\w|https?://", term, re.IGNORECASE) and not _DOMAIN.fullmatch(term.lower()):
+        raise EarshotError(
+            f"The keyword {typed!r} can never match: @mentions and links are taken out of the text first. "
+            "List an account among the seeds, and give a link by its domain, as in example.org."
+        )
+    if re.match(r"(?:from|to|is|has|lang|filter|since|until|url|intitle):\S", term):
+        raise EarshotError(f"The keyword {typed!r} is an operator of a platform's search, and would match nothing.")
+
+
+class _Term:
+    """One word, phrase or domain, ready to be looked for."""
+
+    def __init__(self, term: str, spelling: Spelling) -> None:
+        self._loose = spelling.loose
+        self._phrase = " ".join(spelling.plain(term.replace("\u200c", " ") if self._loose else term).split())
+        self.link = None
+        if domain := _DOMAIN.fullmatch(self._phrase):
+            host, path = domain[1], (domain[2] or "").rstrip("/")
+            self._phrase = "." * self._phrase.startswith("*") + host + path
+            self.link = re.compile(rf"(?:[\w-]{{1,63}}\.){{0,8}}{re.escape(host + path)}(?!\.?[\w-])", re.IGNORECASE)
+        self.clue = clue_in(_LOOSE_JOINT.sub(" ", self._phrase) if self._loose else self._phrase)
+        self.example = self._phrase.replace("*", "qq")
+
+    @cached_property
+    def _pattern(self) -> "regex.Pattern[str]":
+        if self._loose and not self.link:
+            words = _LOOSE_JOINT.sub(" ", self._phrase).split()
+            gap = r"[\s_-]*+" if "*" not in self._phrase.strip("*") else r"[\s_-]++"
+        else:
+            words, gap = self._phrase.split(), r"\s++"
+        # A boundary means something only beside a letter: `c++`, `#tag` and `vaccin*` bring their own.
+        before = f"(?<!{LETTER})" if _IS_LETTER.match(self._phrase[0]) else ""
+        words[0], words[-1] = words[0].lstrip("*") or "*", words[-1].rstrip("*") + "*" * (words[-1][-1] == "*")
+        ends = [f"(?={gap})"] * (len(words) - 1) + [f"(?!{LETTER})" if _IS_LETTER.match(self._phrase[-1]) else ""]
+        return regex.compile(before + gap.join(map(_word_pattern, words, ends)), regex.V1)
+
+    def occurs(self, prose: str, links: list[str]) -> bool:
+        if self.clue in prose and self._pattern.search(prose):
+            return True
+        return self.link is not None and any(map(self.link.match, links))
+
+
+def _word_pattern(word: str, end: str) -> str:
+    """Each * takes the fewest letters that will do, and never reconsiders, so several cannot multiply the work."""
+    if word == "*":
+        return f"{LETTER}{{1,{_LONGEST_WILDCARD}}}+"
+    first, *parts = map(regex.escape, re.split(r"\*+", word))
+    if not parts:
+        return first + ("" if end.startswith("(?=") else end)
+    parts[-1] += end
+    return first + "".join(f"(?>[{LETTER}*]{{0,{_LONGEST_WILDCARD}}}?{part})" for part in parts)
+
+
+def _around_links(term: str, spelling: Spelling) -> list[str]:
+    """Links are taken out of a message's prose, so `amazon.com deals` can only mean the domain and the word."""
+    prose, links = spelling.read(term)
+    if not links or _DOMAIN.fullmatch(term):
+        return [term]
+    words = prose.partition(BREAK)[0].strip()
+    return [*(link.rstrip("*") for link in links), *([words] if words.strip("*") else [])]
+
+
+class _Matcher:
+    """One keyword, ready to be looked for."""
+
+    def __init__(self, keyword: Keyword, spelling: Spelling) -> None:
+        self.name = keyword.name
+        self._wanted = [_Term(part, spelling) for term in keyword.wanted for part in _around_links(term, spelling)]
+        self._unwanted = [_Term(term, spelling) for term in keyword.unwanted]
+        self.clue = max((term.clue for term in self._wanted), key=len)
+        self.reads_links = any(term.link for term in self._wanted)
+        self.example = BREAK.join(term.example for term in self._wanted)
+
+    def matches(self, prose: str, links: list[str]) -> bool:
+        for term in self._wanted:
+            if not term.occurs(prose, links):
+                return False
+        return not (self._unwanted and any(term.occurs(prose, links) for term in self._unwanted))
 
 
 class Keywords:
-    """The scores below `MATCHED` mark the near misses that `earshot preview` shows."""
+    """Finds which keywords each text matches. Its score is 1 for any, and minus infinity for none."""
 
-    threshold = MATCHED
+    threshold = 1.0
     costly = False
 
-    def __init__(self, keywords: Iterable[str]) -> None:
-        entries = {_parse(keyword) for keyword in keywords}
-        wanted = sorted(phrase for phrase, excludes in entries if not excludes)
-        unwanted = sorted(phrase for phrase, excludes in entries if excludes)
-        if not wanted:
+    def __init__(self, typed: Iterable[str], *, loose: bool = False) -> None:
+        entries = sorted(set(map(parse_keyword, typed)), key=lambda keyword: keyword.name)
+        names = [[entry.name for entry in entries if entry.excludes == side] for side in (False, True)]
+        self.fingerprint = digest("loose keywords" if loose else "keywords", *names[0], "-", *names[1])
+        self.keywords = list(dict.fromkeys(keyword for entry in entries for keyword in _tags_apart(entry)))
+        if not names[0]:
             raise EarshotError("The keywords name nothing to look for. Add one without a leading '-'.")
-        if len(entries) > MAX_KEYWORDS:
-            raise EarshotError(f"There are {len(entries):,} keywords, and the limit is {MAX_KEYWORDS:,}.")
-        self.fingerprint = digest("keywords", *wanted, "-", *unwanted)
-        self._each = {phrase: _any_of([phrase], whole=True) for phrase in wanted}
-        self._wanted = _any_of(wanted, whole=True)
-        self._anywhere = _any_of(wanted, whole=False)
-        self._unwanted = _any_of(unwanted, whole=True) if unwanted else None
-        # An entity or a dotted capital I may turn into any keyword's letter.
-        self._sieve = "|".join([*sorted({clue for phrase in wanted for clue in _clues(phrase)}), ENTITY.pattern, "İ"])
+        if len(self.keywords) > MAX_KEYWORDS:
+            raise EarshotError(f"There are {len(self.keywords):,} keywords, and the limit is {MAX_KEYWORDS:,}.")
+
+        self._spelling = Spelling(loose=loose)
+        self._wanted = [_Matcher(keyword, self._spelling) for keyword in self.keywords if not keyword.excludes]
+        self._unwanted = [_Matcher(keyword, self._spelling) for keyword in self.keywords if keyword.excludes]
+        self.names = [matcher.name for matcher in self._wanted]
+        self._has_domains = any(matcher.reads_links for matcher in self._wanted)
+        self._refuse_hopeless()
 
     def scores(self, texts: pa.Array) -> Floats:
-        # Arrow's regular expressions are fast, but their word boundaries are ASCII: they only sieve.
-        candidates = pc.indices_nonzero(pc.match_substring_regex(texts, self._sieve, ignore_case=True))
-        scores = np.full(len(texts), -np.inf)
-        scores[candidates.to_numpy()] = [self._score(fold(clean(text))) for text in texts.take(candidates).to_pylist()]
-        return scores
+        found, places = self._search(texts, exclude=True)
+        return np.where(np.fromiter(map(bool, found), bool), self.threshold, -np.inf)[places]
 
-    def matched(self, texts: pa.Array) -> pa.ListArray:
-        hits = zip(texts.to_pylist(), self.scores(texts) >= MATCHED, strict=True)
-        bodies = [fold(clean(text)) if hit else "" for text, hit in hits]
-        found = [[phrase for phrase, pattern in self._each.items() if pattern.search(body)] for body in bodies]
-        return pa.array(found, pa.list_(pa.string()))
+    def matched(self, texts: pa.Array, *, exclude: bool = True) -> pa.ListArray:
+        """The names of the keywords that each text matches. Unless `exclude` is off, an excluded text has none."""
+        found, places = self._search(texts, exclude)
+        return pa.array(found, KEYWORDS).take(places)
 
-    def _score(self, text: str) -> float:
-        first = self._anywhere.search(text)
-        if first is None:
-            return -np.inf
-        if not self._wanted.search(text, first.start()):
-            return INSIDE_A_WORD
-        return EXCLUDED if self._unwanted and self._unwanted.search(text) else MATCHED
+    def _search(self, texts: pa.Array, exclude: bool) -> tuple[list[list[str]], Ints]:
+        """Some lists of names, and for each text the place of its list among them."""
+        rows = np.arange(len(texts))
+        if len(texts) >= _WORTH_SIEVING:
+            # Arrow's regular expressions are fast, but know neither normalisation nor words beyond ASCII.
+            rows = pc.indices_nonzero(pc.match_substring_regex(texts, self._sieve)).to_numpy()
+        candidates = texts.take(rows).dictionary_encode()  # reposts repeat their texts
+        found = [self._names_in(text, exclude) for text in candidates.dictionary.to_pylist()]
+        places = np.full(len(texts), len(found))
+        places[rows] = candidates.indices.to_numpy()
+        return [*found, []], places
 
+    @cached_property
+    def _sieve(self) -> str:
+        return self._spelling.sieve(matcher.clue for matcher in self._wanted)
 
-def read_keywords(path: str) -> list[str]:
-    """One a line, or separated by commas. A line that starts with `#` and a space is a comment; `#tag` is a keyword."""
-    if not files.exists(path):
-        raise EarshotError(f"--keywords-file: there is no file {path}.")
-    try:
-        lines = files.read(path).decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise EarshotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    keywords = []
-    for number, line in enumerate(lines, 1):
-        uncommented = re.sub(r"(?:^|\s)#+(?:\s.*|$)", "", line)
-        for keyword in filter(None, map(str.strip, _SEPARATOR.split(uncommented))):
-            try:
-                _parse(keyword)
-            except EarshotError as error:
-                raise EarshotError(f"{path}, line {number}: {error}") from None
-            keywords.append(keyword)
-    if not keywords:
-        raise EarshotError(f"{path} holds no keywords. Write one a line.")
-    return keywords
+    def _names_in(self, text: str, exclude: bool) -> list[str]:
+        prose, links = self._spelling.read(text)
+        everything = prose + " ".join(links).lower() if self._has_domains else prose
+        names = []
+        for matcher in self._wanted:
+            if matcher.clue in everything and matcher.matches(prose, links):
+                names.append(matcher.name)
+        return [] if names and exclude and self._unwanted and self._excluding(prose, links) else names
 
+    def _excluding(self, prose: str, links: list[str]) -> str | None:
+        for matcher in self._unwanted:
+            if matcher.matches(prose, links):
+                return matcher.name
+        return None
 
-def _parse(keyword: str) -> tuple[str, bool]:
-    """The phrase as it is compared, and whether it excludes."""
-    if len(keyword) > MAX_KEYWORD_LENGTH:
-        raise EarshotError(f"The keyword {keyword[:40]!r}... is over {MAX_KEYWORD_LENGTH} characters long.")
-    bare = keyword.strip().strip(_QUOTES)
-    if re.match(r"[-*\u2022]\s", bare):
-        raise EarshotError(f"{keyword!r} looks like an item of a list. Drop the bullet, or write -word to exclude.")
-    phrase = " ".join(fold(bare.removeprefix("-").strip(_QUOTES)).split())
-    if not phrase.rstrip("* ") or not phrase.replace("\u200c", "").replace("\u200d", "").isprintable():
-        raise EarshotError(f"The keyword {keyword!r} is empty or holds an invisible character. Type it again.")
-    if clean(phrase).count(" ") > phrase.count(" "):
-        raise EarshotError(f"The keyword {keyword!r} can never match: links and @mentions are removed first.")
-    if re.search(r"\s(?:OR|AND|NOT)\s|[;\t|]\s*\w", bare):
-        raise EarshotError(f"{keyword!r} looks like several keywords. Separate them by commas; -word excludes.")
-    return phrase, bare.startswith("-")
+    def _refuse_hopeless(self) -> None:
+        """A keyword is hopeless if even a message that says just that would not match it."""
+        for keyword, matcher in zip((each for each in self.keywords if not each.excludes), self._wanted, strict=True):
+            if not matcher.example.strip(BREAK):
+                raise EarshotError(f"The keyword {matcher.name!r} is only accents, which --match loose ignores.")
+            if keyword.unwanted and not matcher.matches(matcher.example, []):
+                raise EarshotError(f"The keyword {matcher.name!r} can never match: it rules out what it asks for.")
+            if other := self._excluding(matcher.example, []):
+                raise EarshotError(f"The keyword {matcher.name!r} can never match, because -{other} rules it out.")
 
 
-def _any_of(phrases: list[str], *, whole: bool) -> re.Pattern[str]:
-    """Phrases are grouped by the boundaries that they need, which are slow to compile."""
-    groups = defaultdict(list)
-    for phrase in phrases:
-        # A boundary means something only beside a letter: `c++`, `#tag` and `vaccin*` bring their own.
-        before = f"(?<!{_SPACED_LETTER})" if whole and re.match(_SPACED_LETTER, phrase[0]) else ""
-        after = f"(?!{_SPACED_LETTER})" if whole and re.match(_SPACED_LETTER, phrase[-1]) else ""
-        groups[before, after].append(r"\s+".join(map(re.escape, phrase.rstrip("*").split())))
-    return re.compile("|".join(f"{before}(?:{'|'.join(group)}){after}" for (before, after), group in groups.items()))
-
-
-def _clues(phrase: str) -> set[str]:
-    """RE2 patterns, one of which occurs in any spelling of the phrase."""
-    longest = max(re.split("[ ']", phrase.rstrip("*")), key=len)
-    spellings = {longest, unicodedata.normalize("NFD", longest)}
-    return {"".join(rf"\x{{{ord(character):x}}}" for character in spelling) for spelling in spellings}
+def _tags_apart(keyword: Keyword) -> list[Keyword]:
+    """`#storm #gale` is two keywords, as people list tags."""
+    tags = keyword.name.split()
+    if len(tags) > 1 and all(re.match("[#\uff03].", tag) for tag in tags):
+        return [Keyword(tag, (tag,), (), keyword.excludes) for tag in tags]
+    return [keyword]

@@ -1,4 +1,4 @@
-"""The interface that every kind of topic has, and a cache for the costly ones."""
+"""The interface that every kind of topic has, and two ways to make a costly one cheaper."""
 
 import hashlib
 import threading
@@ -53,4 +53,21 @@ class Remembered:
             scores = np.array([self._scores[key] for key in keys], np.float64)
             while len(self._scores) > _MAX_REMEMBERED:
                 self._scores.popitem(last=False)
+        return scores
+
+
+class Sieved:
+    """A topic that scores only the texts that keywords let through. A text must satisfy both to be on topic."""
+
+    def __init__(self, sieve: Topic, topic: Topic) -> None:
+        self._sieve = sieve
+        self._topic = topic
+        self.costly = topic.costly
+        self.threshold = topic.threshold
+        self.fingerprint = digest("sieved", sieve.fingerprint, topic.fingerprint)
+
+    def scores(self, texts: pa.Array) -> Floats:
+        scores = np.full(len(texts), -np.inf)
+        if len(passed := np.flatnonzero(self._sieve.scores(texts) >= self._sieve.threshold)):
+            scores[passed] = self._topic.scores(texts.take(passed))
         return scores
