@@ -2,12 +2,12 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.cli.replay import Recordings
-from pipeline.cli.terminal import stdout
+from pipeline.cli.terminal import stderr, stdout
 from pipeline.config.reading import ReadOptions
 from pipeline.config.wording import printable
 from pipeline.store import files
@@ -15,10 +15,15 @@ from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from pipeline.experiments.preview import Estimate, Preview
     from pipeline.experiments.training import HeldOut
+    from transforms.classify.analyser import Analyser
 
 _SAMPLE, _COSTLY_SAMPLE = 200_000, 2000
 _LONGEST_SHOWN = 280
+_POSTS_FOR_LANGUAGE = 200
 
 
 def train(
@@ -48,19 +53,19 @@ def train(
     if not labelled and not corpus:
         raise EarshotError("Give --labelled to train a classifier, --corpus to train contexts, or both.")
     corpus = [*(corpus or []), *(more or [])]
-    _check_destination(out, [labelled or "", *corpus], overwrite)
+    _check_destination(out, [labelled, *corpus], overwrite, "model.npz")
 
+    from pipeline.experiments.labelled import read_labelled
     from pipeline.experiments.training import train_classifier, train_contexts
     from pipeline.inputs.corpus import distinct_posts
-    from transforms.classify.models.labelled import read_labelled
-    from transforms.classify.models.storage import Model, save_model
+    from transforms.classify.models.storage import Model
 
     # Both inputs are read before anything slow is fitted, so that a mistake in either shows soon.
     examples = read_labelled(labelled, text_column, label_column, seed, options.encoding) if labelled else None
     contexts = train_contexts(distinct_posts(corpus, options), dimensions, terms, seed) if corpus else None
     classifier, held_out = train_classifier(examples, seed) if examples else (None, None)
     model = Model(classifier, contexts)
-    save_model(model, out)
+    files.write(out, model.to_bytes())
 
     if examples and classifier:
         _say(f"Classifier: {len(classifier.classes)} classes, {len(classifier.words):,} words.")
@@ -75,9 +80,12 @@ def train(
 
 
 def preview(
-    paths: Recordings,
     spec: TopicSpec,
     options: ReadOptions,
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE]...", help="Recorded posts: files, folders or globs, or - for standard input."),
+    ] = None,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Texts in each list.")] = 10,
     limit: Annotated[
         int | None,
@@ -87,48 +95,126 @@ def preview(
             help=f"Posts to sample. Default: {_SAMPLE:,}, or {_COSTLY_SAMPLE:,} for embeddings and scorers.",
         ),
     ] = None,
+    out: Annotated[str | None, typer.Option(metavar="CSV", help="Write a sample of posts for you to label.")] = None,
+    size: Annotated[int, typer.Option(min=3, metavar="N", help="Posts in that sample.")] = 300,
+    labels: Annotated[
+        str | None, typer.Option(metavar="CSV", help="That sample, labelled: print the topic's precision and recall.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier file at --out.")] = False,
 ) -> None:
-    """Show what a topic matches in recorded posts, and what it narrowly misses."""
-    from pipeline.inputs.corpus import sample_texts
+    """Show what a topic matches in recorded posts and what it narrowly misses, or measure it against your labels."""
+    if not paths and (out or not (labels or spec.examples)):
+        raise EarshotError("Name a file of posts, or give a labelled sample to --labels.")
+    if out is not None:
+        _check_destination(out, [*(paths or []), labels, spec.examples, spec.keywords_file], overwrite, "sample.csv")
+        if not out.lower().endswith(".csv"):
+            raise EarshotError(f"The sample is written as CSV, so --out {out} must end in .csv.")
+    if labels and spec.examples and os.path.realpath(labels) == os.path.realpath(spec.examples):
+        raise EarshotError("A topic cannot be tested on its own examples. Drop --labels for cross-validated figures.")
+
+    from pipeline.experiments.preview import Preview, check_labels
+    from pipeline.inputs.corpus import sample_posts
     from transforms.classify.analyser import load_analyser
-    from transforms.classify.topics.keywords import EXCLUDED, INSIDE_A_WORD
 
     analyser = load_analyser(spec)
     if not analyser.has_topic:
         raise EarshotError(
             "Say what is on topic: --keywords, --model with --topic, --describe, --examples or --scorer."
         )
-    texts, total = sample_texts(paths, options, limit or (_COSTLY_SAMPLE if analyser.costly else _SAMPLE))
-    scores = analyser.scores(texts)
-    count = int((scores >= analyser.threshold).sum())
-    scope = f"a sample of {len(texts):,} of the {total:,}" if len(texts) < total else f"{total:,}"
-    _say(f"On topic: {count:,} ({count / len(texts):.1%}) of {scope} posts.")
+    _warn(analyser.warnings)
+    accuracy = check_labels(analyser, labels, options.encoding) if labels else None
+    if paths:
+        slow = analyser.costly and not analyser.sieved
+        posts, total = sample_posts(paths, options, limit or (_COSTLY_SAMPLE if slow else _SAMPLE))
+        posts = posts if limit else _affordable(analyser, posts)
+        seen = Preview(analyser, posts)
+        count = int(seen.on_topic.sum())
+        scope = f"a sample of {len(posts):,} of the {total:,}" if len(posts) < total else f"{total:,}"
+        _say(f"On topic: {count:,} ({count / max(1, len(posts)):.1%}) of {scope} posts.")
+        _show_preview(seen, analyser, show)
+        if out:
+            drawn = ", ".join(f"{count:,} from {group}" for group, count in seen.write_sample(out, size).items())
+            _heading("A sample to label")
+            _say(f"  {out} has {drawn}. Write yes or no in its first column, and give it to --labels.")
+    if spec.examples:
+        _show_cross_validation(analyser, spec)
+    if accuracy:
+        _heading(f"By your {accuracy.labelled:,} labels")
+        _show_estimates(accuracy.precision, accuracy.recall, accuracy.notes)
 
-    scored = list(dict(zip(texts.to_pylist(), scores.tolist(), strict=True)).items())
-    matches = [(text, score) for text, score in scored if score >= analyser.threshold]
-    misses = [(text, score) for text, score in scored if -math.inf < score < analyser.threshold]
-    by_keywords = bool(spec.keywords or spec.keywords_file)
-    lists = {"Matches, drawn at random": matches[:show]}
-    if by_keywords:
-        lists["Near misses: ruled out by an exclusion"] = [miss for miss in misses if miss[1] == EXCLUDED]
-        lists["Near misses: a keyword inside a longer word"] = [miss for miss in misses if miss[1] == INSIDE_A_WORD]
-    else:
+
+def _affordable(analyser: "Analyser", posts: "pa.Table") -> "pa.Table":
+    """The first posts, as far as a costly topic's keywords let through no more than it can score in good time."""
+    if not (analyser.costly and analyser.keywords):
+        return posts
+    passed = (analyser.keywords.scores(posts["text"].combine_chunks()) > 0).cumsum()
+    return posts[: int(passed.searchsorted(_COSTLY_SAMPLE, side="right"))]
+
+
+def _show_preview(seen: "Preview", analyser: "Analyser", show: int) -> None:
+    if analyser.has_scores:
         _say(f"The threshold is {analyser.threshold:g}; --threshold moves it.")
-        lists["The weakest other matches"] = sorted(matches[show:], key=lambda match: match[1])
-        lists["Near misses"] = sorted(misses, key=lambda miss: -miss[1])
+    if analyser.examples and not analyser.warnings:
+        scored = seen.texts.filter(seen.scores > -math.inf)[:_POSTS_FOR_LANGUAGE]
+        _warn(analyser.examples.language_warnings("most of the posts", scored.to_pylist()))
+    if counts := seen.keyword_counts():
+        _heading("    posts     alone  keyword")
+        for keyword, posts, alone in counts:
+            _say(f"{posts:9,} {alone:9,}  {keyword}")
+
+    matches = seen.on_topic.nonzero()[0]
+    lists = {"Matches, drawn at random": matches}
+    if analyser.has_scores:
+        lists["The weakest other matches"] = matches[show:][seen.scores[matches[show:]].argsort(kind="stable")]
+    if show:
+        lists |= {f"Near misses: {reason}": rows for reason, rows in seen.near_misses.items()}
     for title, rows in lists.items():
-        if rows[:show]:
-            stdout.print(f"\n{title}", style="bold")
-        for text, score in rows[:show]:
+        distinct = dict(zip(seen.texts.take(rows).to_pylist(), seen.scores[rows].tolist(), strict=True))
+        if distinct and show:
+            _heading(title)
+        for text, score in list(distinct.items())[:show]:
             line = " ".join(text.split())
             line = line if len(line) <= _LONGEST_SHOWN else line[:_LONGEST_SHOWN] + "..."
-            _say(f"  {line}" if by_keywords else f"{score:7.3f}  {line}")
+            _say(f"{score:7.3f}  {line}" if analyser.has_scores and math.isfinite(score) else f"  {line}")
+
+    if seen.suggestions:
+        _heading(" on topic     other  suggested keyword")
+        for term, on_topic, other in seen.suggestions:
+            _say(f"{on_topic:9,} {other:9,}  {term}")
 
 
-def _check_destination(out: str, inputs: list[str], overwrite: bool) -> None:
+def _show_cross_validation(analyser: "Analyser", spec: TopicSpec) -> None:
+    from pipeline.experiments.preview import precision_and_recall
+
+    if not (tried := analyser.examples and analyser.examples.cross_validated(spec.threshold)):
+        _warn(["Cross-validation needs five examples of yes and, if there are any, five of no."])
+        return
+    texts, truth, said = tried
+    if analyser.keywords:
+        said &= analyser.keywords.scores(texts) > 0
+    _heading(f"Cross-validated on your {len(texts):,} examples, in five folds")
+    precision, recall = precision_and_recall(truth, said)
+    if truth.all():
+        _show_estimates(None, recall, ["Precision needs examples of no."])
+    else:
+        note = f"{truth.mean():.0%} of the examples are on topic. Where the topic is rarer, precision will be lower."
+        _show_estimates(precision, recall, [note])
+
+
+def _show_estimates(precision: "Estimate | None", recall: "Estimate", notes: Sequence[str]) -> None:
+    for name, estimate, lacking in (("Precision", precision, "matched"), ("Recall", recall, "is labelled yes")):
+        if estimate and math.isnan(estimate.value):
+            _say(f"  {name}: unknown, since no text {lacking}")
+        elif estimate:
+            _say(f"  {name}: {estimate.value:.2f} (95% interval {estimate.low:.2f} to {estimate.high:.2f})")
+    for note in notes:
+        _say(f"  {note}")
+
+
+def _check_destination(out: str, inputs: Sequence[str | None], overwrite: bool, example: str) -> None:
     if not out or out.endswith("/") or os.path.isdir(out):
-        raise EarshotError(f"A model is one file, and --out {out!r} is a folder. Name a file, such as model.npz.")
-    if os.path.realpath(out) in map(os.path.realpath, inputs):
+        raise EarshotError(f"--out {out!r} is a folder. Name a file, such as {example}.")
+    if os.path.realpath(out) in map(os.path.realpath, filter(None, inputs)):
         raise EarshotError(f"--out {out} is also an input. Choose another name.")
     if files.exists(out) and not overwrite:
         raise EarshotError(f"{out} already exists. Choose another --out, or pass --overwrite.")
@@ -147,3 +233,12 @@ def _show_accuracy(held_out: "HeldOut | None") -> None:
 
 def _say(line: str) -> None:
     stdout.print(printable(line), soft_wrap=True)
+
+
+def _heading(title: str) -> None:
+    stdout.print(f"\n{title}", style="bold", soft_wrap=True)
+
+
+def _warn(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        stderr.print(f"Warning: {printable(warning)}", soft_wrap=True)

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
+from pipeline.experiments.labelled import Example, Labelled
 from transforms.classify.models.classifier import Classifier
 from transforms.classify.models.contexts import ContextModel
 from transforms.classify.models.fitting import Corpus, as_classifier, as_context_model, fit_lda, fit_svm
-from transforms.classify.models.labelled import Example, Labelled
 from transforms.classify.models.storage import Model
 from transforms.classify.models.vocabulary import Vocabulary
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from pipeline.config.reading import ReadOptions
 from pipeline.inputs.pieces import read_blocks
 from policy_state.arrays import Hashes, no_hashes
+from transforms.posts import topic_text
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +31,20 @@ def distinct_posts(paths: Sequence[str], options: ReadOptions) -> Iterator[pa.Ta
         log.warning("Left out %d duplicates and %d unusable records; see `earshot inspect`", duplicates, rejected)
 
 
-def sample_texts(paths: Sequence[str], options: ReadOptions, limit: int) -> tuple[pa.Array, int]:
-    """The texts of at most `limit` posts, spread evenly and the same every time, and the number of posts in all."""
-    sample = pa.table({"key": pa.array([], pa.uint64()), "text": pa.array([], pa.string())})
+def sample_posts(paths: Sequence[str], options: ReadOptions, limit: int) -> tuple[pa.Table, int]:
+    """At most `limit` posts in a random order that is the same every time, and the number of posts in all.
+
+    The table has `author`, and as `text` all that a topic is shown of the post.
+    """
+    sample = pa.schema({"key": pa.uint64(), "author": pa.string(), "text": pa.string()}).empty_table()
     total = 0
     for posts in distinct_posts(paths, options):
         total += len(posts)
-        sample = pa.concat_tables([sample, posts.select(["key", "text"])])
+        sample = pa.concat_tables(
+            [sample, pa.table([posts["key"], posts["author"], topic_text(posts)], schema=sample.schema)]
+        )
         sample = sample.take(np.argsort(sample["key"].to_numpy(), kind="stable")[:limit])
-    return sample["text"].combine_chunks(), total
+    return sample.drop_columns("key"), total
 
 
 def _keys(ids: list[str]) -> Hashes:

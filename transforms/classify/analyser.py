@@ -14,7 +14,7 @@ from policy_state.errors import EarshotError
 from transforms.classify.models.storage import Model, load_model
 from transforms.classify.models.vocabulary import Vocabulary
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics.embeddings import embedded_topic
+from transforms.classify.topics.embeddings import Examples
 from transforms.classify.topics.keywords import KEYWORDS, Keywords
 from transforms.classify.topics.lists import read_keywords
 from transforms.classify.topics.scorer import Scorer
@@ -35,7 +35,9 @@ class Analyser:
         self._contexts = model.contexts
         self._vocabulary = Vocabulary(model)
         self.keywords = Keywords(spec.keywords, loose=spec.match == "loose") if spec.keywords else None
-        scored = _scored_topic(spec, model, self._vocabulary)
+        self.examples = Examples(spec) if spec.describe or spec.examples else None
+        self.warnings = self.examples.warnings if self.examples else []
+        scored = Remembered(self.examples.topic()) if self.examples else _scored_topic(spec, model, self._vocabulary)
         self._topic = Sieved(self.keywords, scored) if self.keywords and scored else self.keywords or scored
         if self._topic is None and model.classifier and not model.contexts:
             raise EarshotError(f"{spec.model} only classifies. Say with --topic which of its classes you want.")
@@ -169,8 +171,6 @@ def _scored_topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Topi
         return TrainedTopic(model, vocabulary, spec.topic)
     if spec.scorer:
         return Remembered(Scorer(spec.scorer))
-    if spec.describe or spec.examples:
-        return Remembered(embedded_topic(spec))
     return None
 
 

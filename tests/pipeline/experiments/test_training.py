@@ -8,10 +8,10 @@ import pytest
 
 from pipeline.config.reading import ReadOptions
 from pipeline.experiments.demo.network import generate
-from pipeline.inputs.corpus import sample_texts
+from pipeline.experiments.labelled import read_labelled
+from pipeline.inputs.corpus import sample_posts
 from policy_state.errors import EarshotError
 from tests.support import earshot, real_data
-from transforms.classify.models.labelled import read_labelled
 from transforms.classify.models.storage import load_model
 
 
@@ -56,22 +56,10 @@ def test_a_table_and_a_corpus_train_a_model_that_preview_can_use(data, tmp_path)
     assert scores[6:] == sorted(scores[6:], reverse=True)
 
 
-def test_preview_shows_why_keywords_miss_and_keeps_text_as_text(tmp_path):
-    texts = ["[bold]Apple\x1b[2J", "apple pie", "pineapple", "pear"]
-    rows = [{"id": n, "author": "a", "text": text, "time": "2024-01-01T00:00:00Z"} for n, text in enumerate(texts)]
-    (tmp_path / "posts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert earshot("preview", tmp_path / "posts.jsonl", "--keywords", "apple,-pie").stdout.split("\n\n") == [
-        "On topic: 1 (25.0%) of 4 posts.",
-        "Matches, drawn at random\n  [bold]Apple\\x1b[2J",
-        "Near misses: ruled out by an exclusion\n  apple pie",
-        "Near misses: a keyword inside a longer word\n  pineapple\n",
-    ]
-
-
 def test_a_sample_does_not_depend_on_how_posts_are_filed(data):
-    whole, total = sample_texts([str(data / "all.parquet")], ReadOptions(), 50)
+    whole, total = sample_posts([str(data / "all.parquet")], ReadOptions(), 50)
     assert (len(whole), total) == (50, pq.read_metadata(data / "all.parquet").num_rows)
-    assert sample_texts([str(data / "late.parquet"), str(data / "early.parquet")], ReadOptions(), 50) == (whole, total)
+    assert sample_posts([str(data / "late.parquet"), str(data / "early.parquet")], ReadOptions(), 50) == (whole, total)
 
 
 def test_train_refuses_before_it_works(tmp_path):

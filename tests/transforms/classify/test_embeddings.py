@@ -111,6 +111,38 @@ def test_bad_examples_are_explained(tmp_path, rows, message):
         Analyser(TopicSpec(examples=examples(tmp_path, rows)))
 
 
+@pytest.mark.parametrize(
+    ("describe", "warns"),
+    [
+        ("Выборы и политика", True),
+        ("洪水と台風", True),
+        ("Hochwasser und Überschwemmungen in Deutschland", True),
+        ("Inundaciones y cambio climático", True),
+        ("Floods, storms, evacuation orders", False),
+        ("Cryptocurrency, bitcoin and blockchain", False),
+        ("COVID vaccines", False),
+    ],
+)
+def test_a_language_that_the_model_lacks_is_warned_of(folder, describe, warns):
+    warnings = Analyser(TopicSpec(describe=describe)).warnings
+    assert ["multilingual-MiniLM" in warning for warning in warnings] == [True] * warns
+
+
+def test_cross_validation_is_not_fooled_by_labels_that_mean_nothing(folder, tmp_path):
+    frames = ["I read that {}", "{} today", "Guess what: {}", "Breaking: {}"]
+    texts = [frame.format(text) for text in SPACE + OTHER for frame in frames]
+
+    def right(labels):
+        spec = TopicSpec(examples=examples(tmp_path, [*zip(texts, labels, strict=True), ("unread", "")]))
+        analyser = Analyser(spec)
+        assert "1 rows with no label" in analyser.warnings[0]
+        _, truth, said = analyser.examples.cross_validated(None)
+        return np.mean(truth == said)
+
+    assert right([1] * 12 + [0] * 12) == 1
+    assert right([0, 1, 0, 1, 1, 0, 1, 0] * 3) < 0.6
+
+
 def test_a_folder_without_a_model_is_explained(folder, tmp_path):
     with pytest.raises(EarshotError, match=r"must hold tokenizer\.json"):
         Analyser(TopicSpec(describe="space", embedding_model=str(tmp_path)))

@@ -13,7 +13,7 @@ from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser
 from transforms.classify.cleaning import words_of
 from transforms.classify.models import contexts, fitting, storage
-from transforms.classify.models.storage import Model, load_model, save_model
+from transforms.classify.models.storage import Model, load_model
 from transforms.classify.models.vocabulary import Vocabulary
 from transforms.classify.spec import TopicSpec
 from transforms.posts import Post, post_table
@@ -33,7 +33,7 @@ def trained(tmp_path_factory):
         fitting.as_context_model(lda, terms, spellings, corpus.spans),
     )
     path = tmp_path_factory.mktemp("model") / "model"
-    save_model(model, str(path))
+    path.write_bytes(model.to_bytes())
     unseen = generate(accounts=60, days=1, posts_per_day=700, seed=1)["text"].combine_chunks()
     return SimpleNamespace(svm=svm, lda=lda, model=model, path=path, texts=unseen)
 
@@ -149,7 +149,7 @@ def test_a_corpus_overlaps_only_the_times_of_its_posts(trained):
 
 def test_the_fingerprint_follows_the_model_and_not_its_place(trained, tmp_path):
     (tmp_path / "moved").write_bytes(trained.path.read_bytes())
-    save_model(Model(trained.model.classifier), str(tmp_path / "other"))
+    (tmp_path / "other").write_bytes(Model(trained.model.classifier).to_bytes())
     moved, other = (Analyser(TopicSpec(model=str(tmp_path / name), topic="climate")) for name in ("moved", "other"))
     assert other.fingerprint != moved.fingerprint == analyser(trained).fingerprint
     assert analyser(trained, "food").fingerprint != moved.fingerprint

@@ -30,13 +30,17 @@ class Model:
     def checksum(self) -> str:
         return _checksum(_arrays(self))
 
+    def to_bytes(self) -> bytes:
+        """The content of the model's file."""
+        buffer = io.BytesIO()
+        np.savez_compressed(
+            buffer, allow_pickle=False, format_version=FORMAT_VERSION, checksum=self.checksum, **_arrays(self)
+        )
+        return buffer.getvalue()
+
 
 def save_model(model: Model, path: str) -> None:
-    buffer = io.BytesIO()
-    np.savez_compressed(
-        buffer, allow_pickle=False, format_version=FORMAT_VERSION, checksum=model.checksum, **_arrays(model)
-    )
-    files.write(path, buffer.getbuffer())
+    files.write(path, model.to_bytes())
 
 
 def load_model(path: str) -> Model:

@@ -22,6 +22,8 @@ _TEXTS_PER_COMMIT = 256
 _ADDRESSEES = re.compile(r"\A(?:\s*(?:RT )?@\w+:?)+")
 _TAG = re.compile(r"(?<!&)[#@](\w+)")
 _JOINT = re.compile(r"_|(?<=[a-z])(?=[A-Z0-9])|(?<=[A-Z])(?=[A-Z][a-z])")
+_LONG_WORD = re.compile(r"[^\W\d_]{3,}")
+_ENGLISH = re.compile(r"\b(?:the|and|of|to|for|with|about|on|or|from|this|that|you|is|are|my|at|it)\b", re.IGNORECASE)
 
 
 def readable(text: str) -> str:
@@ -89,6 +91,23 @@ class Embedder:
             with cache:
                 cache.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", new.items())
                 cache.execute("DELETE FROM vectors WHERE rowid <= (SELECT max(rowid) FROM vectors) - ?", (MAX_CACHED,))
+
+    def is_foreign(self, text: str) -> bool:
+        """Whether the model knows only English and this seems to be something else, judging by its tokeniser."""
+        body = readable(text)
+        words = _LONG_WORD.findall(body)[:MAX_TOKENS]
+        # A multilingual tokeniser has a token or two for the Russian for "government"; an English one spells it out.
+        if not words or self._tokens_in("правительство") < 8:
+            return False
+        tokens = list(map(self._tokens_in, words))
+        if sum(map(len, words)) < 1.5 * sum(tokens):
+            return True
+        # English jargon is broken into pieces too, but English's small words give it away.
+        could_tell = len(words) > 2 or not "".join(words).isascii()
+        return could_tell and tokens.count(1) <= 0.6 * len(words) and not _ENGLISH.search(body)
+
+    def _tokens_in(self, word: str) -> int:
+        return len(self._tokenizer.encode(word).ids) - len(self._tokenizer.encode("").ids)
 
     def compute(self, text: str) -> NDArray[np.float32]:
         ids = np.array([self._tokenizer.encode(text).ids], np.int64)

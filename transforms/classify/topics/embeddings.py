@@ -8,16 +8,15 @@ from threadpoolctl import threadpool_limits
 
 from policy_state.arrays import Bools, Floats
 from policy_state.errors import EarshotError
-from transforms.classify.models.labelled import read_examples
 from transforms.classify.spec import TopicSpec
 from transforms.classify.topics.embedder import Embedder
+from transforms.classify.topics.examples import read_answers
 from transforms.classify.topics.topic import Topic, digest
 
 MAX_EXAMPLES = 5000
 _FEWEST_TO_LEAVE_OUT = 3
-_ANSWERS = dict.fromkeys(("yes", "y", "true", "1", "1.0"), True) | dict.fromkeys(
-    ("no", "n", "false", "0", "0.0"), False
-)
+_FOLDS = 5
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class Similar:
@@ -70,30 +69,67 @@ class Learned:
         return float(self._offset + np.sum(self._weights * _kernel(np.einsum("nd,d->n", self._examples, vector))))
 
 
-def embedded_topic(spec: TopicSpec) -> Topic:
-    yes, no = _read_answers(spec.examples) if spec.examples else ([], [])
-    if spec.describe:
-        yes.append(spec.describe.strip())
-    if not yes:
-        raise EarshotError(f"{spec.examples} has no example labelled yes.")
-    embedder = Embedder(spec.embedding_model)
-    return Learned(embedder, yes, no) if no else Similar(embedder, yes)
+class Examples:
+    """The texts that define a topic, by --describe and --examples, with the embedder that will read them."""
+
+    def __init__(self, spec: TopicSpec) -> None:
+        self.yes, self.no, unlabelled = _read_examples(spec.examples) if spec.examples else ([], [], 0)
+        self._description = [spec.describe.strip()] if spec.describe else []
+        if not self.yes + self._description:
+            raise EarshotError(f"{spec.examples} has no example labelled yes.")
+        self._model = spec.embedding_model
+        self._embedder = Embedder(spec.embedding_model)
+        self.warnings = [
+            *self.language_warnings("the description", self._description),
+            *self.language_warnings("most of the examples", self.yes),
+        ]
+        if unlabelled:
+            self.warnings.append(f"{spec.examples} has {unlabelled:,} rows with no label, which were left out.")
+
+    def topic(self) -> Topic:
+        return self._fit(self.yes, self.no)
+
+    def _fit(self, yes: list[str], no: list[str]) -> Topic:
+        yes = yes + self._description
+        return Learned(self._embedder, yes, no) if no else Similar(self._embedder, yes)
+
+    def cross_validated(self, threshold: float | None) -> tuple[pa.Array, Bools, Bools] | None:
+        """The examples, their labels, and the verdict on each of a topic fitted without it; None if too few."""
+        if len(self.yes) < _FOLDS or 0 < len(self.no) < _FOLDS:
+            return None
+        texts = np.array(self.yes + self.no, object)
+        truth = np.arange(len(texts)) < len(self.yes)
+        # Dealt in turn, each fold has its share of both answers. The shuffle parts texts that merely sort together.
+        rng = np.random.default_rng(0)
+        folds = np.concatenate([rng.permutation(len(answers)) % _FOLDS for answers in (self.yes, self.no)])
+        said = np.zeros(len(texts), bool)
+        for held_out in (folds == fold for fold in range(_FOLDS)):
+            topic = self._fit(texts[truth & ~held_out].tolist(), texts[~truth & ~held_out].tolist())
+            scores = topic.scores(pa.array(texts[held_out], pa.string()))
+            said[held_out] = scores >= (topic.threshold if threshold is None else threshold)
+        return pa.array(texts, pa.string()), truth, said
+
+    def language_warnings(self, what: str, texts: list[str]) -> list[str]:
+        """A model finds all texts in a language that it does not know alike, whatever they say."""
+        if 2 * sum(map(self._embedder.is_foreign, texts)) <= len(texts):
+            return []
+        return [
+            f"{self._model} knows only English, and {what} may be in another language. It would then score posts by "
+            f"their language and not their meaning. For 50 languages, use --embedding-model {MULTILINGUAL_MODEL}."
+        ]
 
 
-def _read_answers(path: str) -> tuple[list[str], list[str]]:
-    """The texts that are on topic and those that are not, sorted so that the order of rows does not matter."""
-    rows = read_examples(path)
-    if len(rows) > MAX_EXAMPLES:
-        raise EarshotError(f"{path} has {len(rows):,} examples; the limit is {MAX_EXAMPLES:,}. Use `earshot train`.")
-    texts: dict[bool, set[str]] = {True: set(), False: set()}
-    for number, (text, label) in enumerate(rows, 1):
-        if not text and not label:
-            continue
-        if not text or label.lower() not in _ANSWERS:
-            problem = f"has the label {label[:40]!r}. Write yes or no" if text else "has no text"
-            raise EarshotError(f"{path}: example {number} {problem}.")
-        texts[_ANSWERS[label.lower()]].add(text)
-    return sorted(texts[True]), sorted(texts[False])
+def _read_examples(path: str) -> tuple[list[str], list[str], int]:
+    """The texts labelled yes and no, sorted so that the order of rows does not matter, and how many have no label."""
+    answers, columns = read_answers(path)
+    if len(answers) > MAX_EXAMPLES:
+        raise EarshotError(f"{path} has {len(answers):,} examples; the limit is {MAX_EXAMPLES:,}. Use `earshot train`.")
+    texts: dict[bool | None, set[str]] = {True: set(), False: set(), None: set()}
+    for number, (text, answer) in enumerate(zip(columns["text"], answers, strict=True), 1):
+        if not text:
+            raise EarshotError(f"{path}: example {number} has no text.")
+        texts[answer].add(text)
+    return sorted(texts[True]), sorted(texts[False]), answers.count(None)
 
 
 def _best_cut(scores: Floats, is_yes: Bools) -> float:

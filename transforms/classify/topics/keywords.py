@@ -108,7 +108,7 @@ class _Term:
         else:
             words, gap = self._phrase.split(), r"\s++"
         # A boundary means something only beside a letter: `c++`, `#tag` and `vaccin*` bring their own.
-        before = f"(?<!{LETTER})" if _IS_LETTER.match(self._phrase[0]) else ""
+        before = f"(?<!{LETTER})" if _IS_LETTER.match(self._phrase[:1]) else ""
         words[0], words[-1] = words[0].lstrip("*") or "*", words[-1].rstrip("*") + "*" * (words[-1][-1] == "*")
         ends = [f"(?={gap})"] * (len(words) - 1) + [f"(?!{LETTER})" if _IS_LETTER.match(self._phrase[-1]) else ""]
         return regex.compile(before + gap.join(map(_word_pattern, words, ends)), regex.V1)
@@ -163,8 +163,9 @@ class Keywords:
     threshold = 1.0
     costly = False
 
-    def __init__(self, typed: Iterable[str], *, loose: bool = False) -> None:
-        entries = sorted(set(map(parse_keyword, typed)), key=lambda keyword: keyword.name)
+    def __init__(self, keywords: Iterable[str | Keyword], *, loose: bool = False, check: bool = True) -> None:
+        parsed = {parse_keyword(keyword) if isinstance(keyword, str) else keyword for keyword in keywords}
+        entries = sorted(parsed, key=lambda keyword: keyword.name)
         names = [[entry.name for entry in entries if entry.excludes == side] for side in (False, True)]
         self.fingerprint = digest("loose keywords" if loose else "keywords", *names[0], "-", *names[1])
         self.keywords = list(dict.fromkeys(keyword for entry in entries for keyword in _tags_apart(entry)))
@@ -173,12 +174,14 @@ class Keywords:
         if len(self.keywords) > MAX_KEYWORDS:
             raise EarshotError(f"There are {len(self.keywords):,} keywords, and the limit is {MAX_KEYWORDS:,}.")
 
+        self.loose = loose
         self._spelling = Spelling(loose=loose)
         self._wanted = [_Matcher(keyword, self._spelling) for keyword in self.keywords if not keyword.excludes]
         self._unwanted = [_Matcher(keyword, self._spelling) for keyword in self.keywords if keyword.excludes]
         self.names = [matcher.name for matcher in self._wanted]
         self._has_domains = any(matcher.reads_links for matcher in self._wanted)
-        self._refuse_hopeless()
+        if check:
+            self._refuse_hopeless()
 
     def scores(self, texts: pa.Array) -> Floats:
         found, places = self._search(texts, exclude=True)
@@ -188,6 +191,15 @@ class Keywords:
         """The names of the keywords that each text matches. Unless `exclude` is off, an excluded text has none."""
         found, places = self._search(texts, exclude)
         return pa.array(found, KEYWORDS).take(places)
+
+    def widened(self, *, loose: bool = False, apart: bool = False, inside: bool = False) -> "Keywords":
+        """Keywords that match more, for finding near misses: `loose`ly, by any one term, or `inside` longer words."""
+        wanted = [keyword for keyword in self.keywords if not keyword.excludes]
+        star = "*" * inside
+        if apart:
+            terms = sorted({term for keyword in wanted for term in keyword.wanted})[:MAX_KEYWORDS]
+            wanted = [Keyword(term, (f"{star}{term}{star}",), (), excludes=False) for term in terms]
+        return Keywords(wanted, loose=self.loose or loose, check=False)
 
     def _search(self, texts: pa.Array, exclude: bool) -> tuple[list[list[str]], Ints]:
         """Some lists of names, and for each text the place of its list among them."""

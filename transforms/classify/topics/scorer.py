@@ -5,8 +5,10 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,19 +26,8 @@ class Scorer:
 
     def __init__(self, reference: str) -> None:
         self._reference = reference
+        self._function, module = _find(reference, "--scorer")
         place, _, name = reference.rpartition(":")
-        if not place or not name.isidentifier():
-            raise EarshotError(f"--scorer takes FILE.py:FUNCTION or MODULE:FUNCTION, not {reference!r}.")
-        if place.endswith(".py") and not os.path.isfile(place):
-            raise EarshotError(f"--scorer {reference}: there is no file {place}.")
-        try:
-            module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-        except Exception as error:
-            raise EarshotError(f"--scorer {reference} could not be imported: {_describe(error)}") from error
-        function = getattr(module, name, None)
-        if not callable(function):
-            raise EarshotError(f"--scorer {reference}: {place} has no function named {name}.")
-        self._function = function
         source = getattr(module, "__file__", None)
         self.fingerprint = digest("scorer", name, Path(source).read_bytes() if source else place)
 
@@ -51,6 +42,27 @@ class Scorer:
                 f"--scorer {self._reference} returned {repr(returned)[:80]} for {len(texts)} texts. {_CONTRACT}"
             )
         return scores.astype(np.float64)
+
+
+def load_function(reference: str, setting: str) -> Callable[..., Any]:
+    """The user's function named as FILE.py:FUNCTION or MODULE:FUNCTION. Errors name the `setting` that gave it."""
+    return _find(reference, setting)[0]
+
+
+def _find(reference: str, setting: str) -> tuple[Callable[..., Any], ModuleType]:
+    place, _, name = reference.rpartition(":")
+    if not place or not name.isidentifier():
+        raise EarshotError(f"{setting} takes FILE.py:FUNCTION or MODULE:FUNCTION, not {reference!r}.")
+    if place.endswith(".py") and not os.path.isfile(place):
+        raise EarshotError(f"{setting} {reference}: there is no file {place}.")
+    try:
+        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise EarshotError(f"{setting} {reference} could not be imported: {_describe(error)}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise EarshotError(f"{setting} {reference}: {place} has no function named {name}.")
+    return function, module
 
 
 def _import_file(path: str) -> ModuleType:
