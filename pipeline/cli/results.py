@@ -49,6 +49,10 @@ def status(
 
     opened = open_run(run)
     found = status_of(opened.run, opened.summary, grace)
+    try:
+        opened.run.require_whole()
+    except EarshotError as damage:
+        stderr.print(printable(f"Warning: {damage}"), soft_wrap=True)
     if following:
         found.following = follow_set_of(opened.run, opened.summary)
     if as_json:
@@ -87,7 +91,7 @@ def sources(
     from pipeline.results.profiles import profiles_of
     from pipeline.results.sources import SOURCE_COLUMNS, sources_of
 
-    opened = open_run(run)
+    opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
     ranked = sources_of(opened.run, opened.summary, profiles).select(list(SOURCE_COLUMNS)).to_pylist()
     allowed = [row for row in ranked if include_withheld or row["account"] not in profiles.withheld]
@@ -97,7 +101,7 @@ def sources(
     elif not ranked:
         stdout.print("No account has been watched for half a window yet.")
     else:
-        headings = ["Rank", "Per hour", "95% interval", "On topic", "Posts", "Hours", "Received", "Account"]
+        headings = ["Rank", "Rate (95% interval)", "On topic", "Posts", "Hours", "Received", "Account"]
         _print_columns([headings, *map(_source_cells, shown)])
         stdout.print(
             f"{len(shown):,} of {counted(len(ranked), 'account')}, ranked by the interval's lower end. "
@@ -116,7 +120,7 @@ def report(
     from pipeline.results.lookup import open_run
     from pipeline.results.report.page import report_page, write_report
 
-    directory = open_run(run).run
+    directory = open_run(run, whole=True).run
     if out is None or os.path.abspath(out) == os.path.abspath(directory.file("report.html")):
         out = write_report(directory)
     else:
@@ -134,7 +138,7 @@ def why(
     from pipeline.results.lookup import open_run
     from pipeline.results.why import story_of
 
-    opened = open_run(run)
+    opened = open_run(run, whole=True)
     story = story_of(opened.run, opened.summary, account_named(opened, account))
     if as_json:
         _print_json(story)
@@ -165,7 +169,7 @@ def export(
     from pipeline.results.export.pseudonyms import read_key
     from pipeline.results.lookup import open_run
 
-    opened, extension = open_run(run), out.rpartition(".")[2].lower()
+    opened, extension = open_run(run, whole=True), out.rpartition(".")[2].lower()
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))
     key = read_key(key_file) if pseudonyms or key_file else None
     written, note, left_out = exporting.export(
@@ -214,10 +218,11 @@ def _print_columns(rows: list[list[str]]) -> None:
 
 
 def _source_cells(row: dict[str, Any]) -> list[str]:
+    from pipeline.results.sources import rate_phrase
+
     return [
         f"{row['rank']:,}",
-        rate(row["per_hour"]),
-        f"{rate(row['low'])} to {rate(row['high'])}",
+        rate_phrase(row["on_topic"], row["per_hour"], row["low"], row["high"]),
         f"{row['on_topic']:,}",
         f"{row['messages']:,}",
         rate(row["hours"]),
@@ -263,6 +268,8 @@ def _status_lines(found: "Status") -> list[tuple[str, str]]:
 
 
 def _story_lines(story: "Story") -> list[tuple[str, str]]:
+    from pipeline.results.sources import rate_phrase
+
     followers = None if story.followers is None else counted(story.followers, "follower")
     profile = {
         "Name": ", ".join(filter(None, [story.name, followers])),
@@ -286,9 +293,8 @@ def _story_lines(story: "Story") -> list[tuple[str, str]]:
     if story.interval and story.per_hour_interval:
         written = f"{counted(story.messages, 'message')}, {story.on_topic:,} on topic"
         lines.append(("Heard", f"{written}; {story.received:,} on-topic reposts and replies received"))
-        low, high = story.per_hour_interval
-        hourly = f"{rate(story.per_hour or 0)} an hour (95% interval: {rate(low)} to {rate(high)})"
-        lines.append(("On topic", f"{hourly}, over {duration(3600 * story.hours)}"))
+        hourly = rate_phrase(story.on_topic, story.per_hour or 0, *story.per_hour_interval)
+        lines.append(("On topic", f"{hourly}, over {duration(3600 * story.hours)}; a 95% interval"))
         low, high = story.interval
         mean = f"{story.mean_reward:.4f} a window (95% interval: {low:.4f} to {high:.4f})"
         lines.append(("Earned", f"a reward of {story.reward:,.2f} in all, {mean}"))

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study, source_of
+from pipeline.results.forgetting.forget import finish_forgetting
 from pipeline.results.profiles import profiles_of
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
@@ -51,15 +52,16 @@ class Opened:
             return source.resolve(names)
 
 
-def open_run(path: str) -> Opened:
-    """`path` is a run directory or a study file."""
-    if not path.lower().endswith(".toml") or files.names(path):
-        run = RunDirectory(path)
-        return Opened(run, run.summary())
-    study = load_study(path)
-    run = RunDirectory(study.out)
-    if not run.has_summary():
+def open_run(path: str, *, whole: bool = False) -> Opened:
+    """Open a run directory, or the run of a study file. With `whole`, refuse one that lacks a file."""
+    study = load_study(path) if path.lower().endswith(".toml") and not files.names(path) else None
+    run = RunDirectory(study.out if study else path)
+    if study and not run.has_summary() and not files.names(run.file("windows")):
         raise EarshotError(f"The study has not begun: there is no run in {run.path}. Start it with `earshot up`.")
+    run.summary()  # says what is wrong with a folder that is no run
+    finish_forgetting(run)
+    if whole:
+        run.require_whole()
     return Opened(run, run.summary(), study)
 
 

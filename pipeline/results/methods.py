@@ -21,6 +21,7 @@ from pipeline.results.recall import Missed, Truth
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Input, Summary
+from policy_state.feedback import MESSAGE_KINDS
 from transforms.classify.spec import TopicSpec
 
 SEEDS_FILE = "seeds.txt"
@@ -128,9 +129,16 @@ def amendments_of(run: RunDirectory, summary: Summary) -> list[Amendment]:
     """Oldest first."""
     found = []
     for row in rows_of(run, summary, "amendments").sort_by("window_start").to_pylist():
-        before, after = (_without_folder(row["setting"], json.loads(row[side])) for side in ("before", "after"))
+        before, after = (_as_typed(row["setting"], json.loads(row[side])) for side in ("before", "after"))
         found.append(Amendment(row["window_start"], row["setting"], before, after))
     return found
+
+
+def _as_typed(setting: str, value: Any) -> Any:
+    """The pipeline holds the weights as a list, and a study file gives them by kind."""
+    if setting == "weights" and isinstance(value, list):
+        return dict(zip(MESSAGE_KINDS, value, strict=True))
+    return _without_folder(setting, value)
 
 
 def topic_phrase(settings: dict[str, Any]) -> str | None:

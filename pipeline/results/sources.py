@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.config.wording import rate
 from pipeline.results.profiles import Profiles
-from pipeline.results.recall import gamma_interval
+from pipeline.results.recall import FEWEST_HITS, gamma_interval
 from pipeline.results.rows import window_numbers
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import add_groups, batches
@@ -43,6 +44,12 @@ def sources_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Ta
     for name in ("handle", "name", "followers", "url"):
         ranked = ranked.append_column(name, about[name])
     return ranked.append_column("rank", pa.array(np.arange(1, len(ranked) + 1)))
+
+
+def rate_phrase(on_topic: int, per_hour: float, low: float, high: float) -> str:
+    """A rate with its interval, or the interval alone if it rests on too few posts."""
+    interval = f"{rate(low)} to {rate(high)}"
+    return f"{rate(per_hour)} an hour ({interval})" if on_topic >= FEWEST_HITS else f"{interval} an hour"
 
 
 def add_exposure(totals: pa.Table | None, rows: pa.Table, window_seconds: int) -> pa.Table:

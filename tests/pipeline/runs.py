@@ -111,14 +111,14 @@ class Live:
 
     def stray(self, record):
         rows = {"rejected": pa.table([["posts topic"], ["late"], [record]], schema=TABLES["rejected"])}
-        self.archiver.receive(0, msgspec.json.encode(results_of("test", None, Outcome(), rows)[0]))
+        self.archiver.receive(0, msgspec.json.encode(results_of("test", None, Outcome(), rows, 1 << 20)[0]))
 
     def _send(self, outcome, **tables):
         times = {"window_start": at(max(self.windows, 0)), "time": at(self.windows, 1)}
         rows = {
             name: pa.Table.from_pylist([times | row for row in table], TABLES[name]) for name, table in tables.items()
         }
-        for result in results_of("test", FIRST + self.windows, outcome, rows):
+        for result in results_of("test", FIRST + self.windows, outcome, rows, 1 << 20):
             self.archiver.receive(0, msgspec.json.encode(result))
         assert self.archiver.commit()
         self.windows += 1

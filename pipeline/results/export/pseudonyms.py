@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Set
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.results.forgetting.names import SHORTEST_UNMARKED
 from pipeline.store import files
+from pipeline.store.names import SHORTEST_UNMARKED
 from policy_state.errors import EarshotError
 
 KEY_VARIABLE = "EARSHOT_PSEUDONYM_KEY"

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.results.export.pseudonyms import IDENTIFYING, Pseudonyms
-from pipeline.results.forgetting.names import Names
-from pipeline.results.forgetting.rows import without
 from pipeline.results.methods import amendments_of
 from pipeline.results.profiles import Profiles
 from pipeline.results.sources import SOURCE_COLUMNS, sources_of
+from pipeline.store.erasure import without
+from pipeline.store.names import Names
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary

@@ -4,25 +4,23 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock
 
 from pipeline.config import wording
 from pipeline.results import methods
 from pipeline.results.gaps import gaps_of
 from pipeline.results.pages import render
 from pipeline.results.profiles import Profiles, profiles_of
-from pipeline.results.recall import Truth, missed_of, truth_of
+from pipeline.results.recall import FEWEST_HITS, Truth, missed_of, truth_of
 from pipeline.results.report import charts, quoting
 from pipeline.results.report.following import following_of
 from pipeline.results.rows import rows_of, stored_windows, window_numbers
-from pipeline.results.sources import sources_of
+from pipeline.results.sources import rate_phrase, sources_of
 from pipeline.results.status import status_of
 from pipeline.store import files
 from pipeline.store.orders import read_orders
@@ -39,27 +37,30 @@ _REFRESH_SECONDS, _LONGEST_WAIT = 60, 300
 def write_report(run: RunDirectory) -> str:
     """Write the run's report.html, and return its path."""
     # Writers take turns, so that a page begun before `forget` cannot land after the one that `forget` writes.
-    with nullcontext() if files.is_remote(run.path) else FileLock(run.file(".report.lock")):
+    with run.lock("report"):
         files.write(run.file("report.html"), report_page(run).encode())
     return run.file("report.html")
 
 
 class Refresher:
-    """Keeps a live run's report current, and so free of deleted posts: every minute if it is quick, else every five."""
+    """Keeps a live run's report current: every minute if it is quick to write, and at least every five."""
 
     def __init__(self, run: RunDirectory) -> None:
-        self._run = run
+        self._run, self._path = run, run.file("report.html")
         self._due = time.monotonic() + _REFRESH_SECONDS
+        self._written = False
 
     def refresh(self, *, now: bool = False) -> None:
-        if (began := time.monotonic()) < self._due and not now:
+        began = time.monotonic()
+        # A deletion removes the page if that quotes the post.
+        if not (now or began >= self._due or (self._written and not files.exists(self._path))):
             return
+        self._written = False
         try:
             write_report(self._run)
+            self._written = True
         except Exception:  # a capture matters more than its report
             _log.exception("Could not refresh the report.")
-            with suppress(OSError):
-                files.delete(self._run.file("report.html"))  # the old page may quote a post since deleted
         took = time.monotonic() - began
         self._due = began + took + min(max(_REFRESH_SECONDS, 100 * took), _LONGEST_WAIT)
 
@@ -87,6 +88,8 @@ def report_page(run: RunDirectory) -> str:
         "orders": [order for order in read_orders(run.path).values() if order.action != "amend"],
         "named": lambda accounts: profiles.named(accounts, in_public=True),
         "followed": len(sources),
+        "rate_phrase": rate_phrase,
+        "fewest_hits": FEWEST_HITS,
         "timeline": None,
         "suggestions": [],
     }

@@ -12,6 +12,7 @@ from pipeline.results.profiles import Profiles, source_type
 from pipeline.results.rows import readable, rows_of, window_numbers
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
+from policy_state.sampling import hash_texts
 
 _RECENT_POSTS = 20_000
 _QUOTE_LENGTH = 280
@@ -34,6 +35,7 @@ class Quote(NamedTuple):
     text: str
     time: datetime
     url: str | None
+    mark: str  # the hash of its id, by which a deletion can tell that the page quotes it
 
 
 def recent_posts(run: RunDirectory, summary: Summary, windows: pa.Table) -> pa.Table:
@@ -64,7 +66,7 @@ def latest_quote(
         attached = None if post["quoted"] else post["attached"]
         if text := readable(profiles.unnamed(" — ".join(filter(None, [post["text"], attached])))):
             shown = text if len(text) <= _QUOTE_LENGTH else text[:_QUOTE_LENGTH] + "…"
-            return Quote(shown, post["time"], post["url"])
+            return Quote(shown, post["time"], post["url"], f"{hash_texts([post['id']])[0]:016x}")
     return None
 
 

@@ -123,8 +123,7 @@ def test_the_figures_match_a_run_worked_by_hand(rows_at_once, tmp_path, monkeypa
     }
     text = Page(live.path).text
     assert "top 1 66.7% 42.9%" in text
-    assert "5.3 on topic an hour" in text
-    assert "4 of 5 posts in 45 min an early post" in text
+    assert "a 0.14 to 30 an hour 4 of 5 posts in 45 min an early post" in text
     assert "15 min lost in 1 gap" in text
 
 

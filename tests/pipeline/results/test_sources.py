@@ -111,7 +111,7 @@ def test_why_and_status_know_accounts_by_handle(live):
     for typed in ("@Heron.example.org", "egret.example.org", f"https://bsky.app/profile/{HERON}"):
         said = command("why", live.path, typed)
         assert said.startswith(f"@heron.example.org ({HERON}) is in the last follow set")
-    assert "4.0 an hour (95% interval: 2.5 to 6.1), over 5 h 15 min" in said
+    assert "4.0 an hour (2.5 to 6.1), over 5 h 15 min" in said
     assert "asks not to be shown in public" in command("why", live.path, "vole.example.org")
     assert "policy  @heron.example.org  Heron Watch" in command("status", live.path, "--following")
     following = json.loads(command("status", live.path, "--following", "--json"))["following"]["accounts"]
@@ -129,7 +129,7 @@ def test_profiles_has_one_row_for_each_account_followed(live, tmp_path):
 def test_an_account_that_asks_not_to_be_shown_is_not_named_or_quoted(live):
     page = Page(live.path)
     assert not re.search("vole|ratty|whispered", page.source + command("sources", live.path), re.IGNORECASE)
-    assert "[withheld] It asks not to be shown in public. 8.0 on topic an hour" in page.text
+    assert "[withheld] It asks not to be shown in public. 8.0 an hour" in page.text
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl", "ids", "graphml"])
