@@ -29,6 +29,7 @@ from pipeline.config.allocation import tune_allocation
 from pipeline.config.rules import new_loop
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.control_topic import ControlReader
+from pipeline.connectors.opening import context_of
 from pipeline.connectors.posts_topic import PostsWriter, read_tail
 from pipeline.connectors.registry import load_study
 from pipeline.connectors.source import Event, Finished, Payload, Source, Tick, Watching
@@ -129,7 +130,7 @@ def main() -> None:
         source = Firehose(options, pids["run"])
         posts = stack.enter_context(closing(PostsWriter(kafka, topics.posts, read_tail(kafka, topics.posts))))
         control = stack.enter_context(closing(ControlReader(kafka, topics.control, study.name)))
-        Capture(study, source, posts, control, None).run(threading.Event())
+        Capture(study, context_of(study), source, posts, control).run(threading.Event())
         while not (summary := RunDirectory(study.out).summary()).finished:
             time.sleep(0.1)
         seconds = time.monotonic() - source.began

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import tempfile
 from contextlib import nullcontext
 from typing import Annotated
 
@@ -14,6 +13,8 @@ from pipeline.config.wording import printable
 from pipeline.store import files
 from policy_state.errors import EarshotError
 
+_LIVE_FOLDER = "earshot-live-demo"
+
 
 def demo(
     out: Annotated[
@@ -21,14 +22,39 @@ def demo(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier demo at --out.")] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Which synthetic network.")] = 0,
+    live: Annotated[
+        bool, typer.Option("--live", help=f"Run the live loop on a local Kafka, in {_LIVE_FOLDER}/. Needs Java.")
+    ] = False,
 ) -> None:
-    """Watch Earshot learn whom to follow in a synthetic network. Needs no broker, key or connection."""
+    """Watch Earshot learn whom to follow in a synthetic network. Needs no key, and no broker without --live."""
     if out and os.path.isfile(out):
         raise EarshotError(f"--out {out} is a file. Name a folder.")
+    if live:
+        _live_demo(out or _LIVE_FOLDER, overwrite, seed)
+    else:
+        _replayed_demo(out, overwrite, seed)
+
+
+def _live_demo(folder: str, overwrite: bool, seed: int) -> None:
+    from pipeline.experiments.demo.live import DAYS, STUDY, run_live_demo
+    from pipeline.results.status import closing_lines
+
+    if files.is_remote(folder):
+        raise EarshotError("The live demo keeps a broker in its folder, so --out must be on this machine.")
+    run = run_live_demo(folder, overwrite=overwrite, seed=seed)
+    lines = [
+        f"That was {DAYS} days of a synthetic network, through a real Kafka, the Beam pipeline and the archiver.",
+        closing_lines(run),
+        f"Open {run.file('report.html')} for the report. The study's settings are in {files.join(folder, STUDY)}.",
+    ]
+    stdout.print(printable("\n".join(lines), keep_lines=True), soft_wrap=True)
+
+
+def _replayed_demo(out: str | None, overwrite: bool, seed: int) -> None:
     from pipeline.experiments.demo.run import REPLAYED_DAYS, RUN, TRAINING_DAYS, run_demo
 
     with (
-        nullcontext(out) if out else tempfile.TemporaryDirectory(prefix="earshot-demo-") as folder,
+        nullcontext(out) if out else files.scratch_folder() as folder,
         progress_bars("playing") as show,
     ):
         outcome = run_demo(folder, overwrite=overwrite, seed=seed, show=show)
@@ -56,3 +82,4 @@ def demo(
         stdout.print(f"The run is in {run}. Next: earshot report {run}", soft_wrap=True)
     else:
         stdout.print("To keep the posts, the model and the run's report: earshot demo --out DIR")
+    stdout.print("To see the same loop run live, on a real Kafka: earshot demo --live")

@@ -13,13 +13,13 @@ StudyFile = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The study 
 def up(study: StudyFile, context: typer.Context) -> None:
     """Run a whole live study on this machine until Ctrl-C. Running it again resumes. Other options go to Beam."""
     from pipeline.connectors.registry import load_study
-    from pipeline.live import roles, supervisor
+    from pipeline.live import supervisor
+    from pipeline.results.status import closing_lines
     from pipeline.store.run import RunDirectory
 
     settings = load_study(study)
     supervisor.up(study, settings, context.args)
-    run = RunDirectory(settings.out)
-    stdout.print(f"{roles.progress_line(run.summary())}\nThe run is in {printable(run.path)}", soft_wrap=True)
+    stdout.print(printable(closing_lines(RunDirectory(settings.out)), keep_lines=True), soft_wrap=True)
 
 
 def capture(study: StudyFile) -> None:

@@ -1,7 +1,8 @@
-"""`earshot init` and `earshot check`."""
+"""`earshot init`, `check` and `amend`: the commands that deal with a study file."""
 
 import os
 import shlex
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated
 
@@ -63,7 +64,36 @@ def check(study: StudyFile) -> None:
         stdout.print(
             f"{finding.verdict:<8} {finding.part:<7} {printable(finding.text, keep_lines=True)}", soft_wrap=True
         )
-        problems += [finding.part] * (finding.verdict == "problem")
+        if finding.verdict == "problem":
+            problems.append(finding.part)
     if problems:
         raise EarshotError(f"{study} has {counted(len(problems), 'problem')} to mend: {', '.join(problems)}.")
     stdout.print(printable(f"Ready. Start it with: earshot up {shlex.quote(study)}"), soft_wrap=True)
+
+
+def amend(
+    study: StudyFile,
+    since: Annotated[
+        str | None,
+        typer.Option("--from", metavar="TIME", help="A UTC date or time (ISO 8601). Default: the next follow set."),
+    ] = None,
+) -> None:
+    """Apply a study file's changed topic, k, weights, random_share or daily_posts to its run, running or stopped."""
+    from pipeline.connectors.registry import load_study
+    from pipeline.live import amending
+
+    changes, starts = amending.amend(load_study(study), None if since is None else _moment(since))
+    if not changes:
+        stdout.print(printable(f"{study} already matches the study, so nothing was amended."), soft_wrap=True)
+        return
+    when = f"the window that begins at {starts:%Y-%m-%d %H:%M:%S} UTC" if starts else "the next follow set"
+    lines = [f"Amended, from {when}:", *(f"  {change}" for change in changes), "Stored posts keep their verdicts."]
+    stdout.print(printable("\n".join(lines), keep_lines=True), soft_wrap=True)
+
+
+def _moment(typed: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(typed.strip())
+    except ValueError:
+        raise EarshotError(f"--from takes a date or time such as 2030-03-01T12:00, not {typed!r}.") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

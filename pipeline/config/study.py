@@ -19,11 +19,13 @@ from transforms.classify import spec
 
 S = TypeVar("S", bound=msgspec.Struct)
 
+_AS_TYPED = ("columns", "extensions")  # tables whose keys are someone else's names
+
 
 class Study(Settings, frozen=True, kw_only=True):
     format_version: Literal[1] = 1
     name: Annotated[str, Meta(description="Names the Kafka topics. Default: the study file's name.")]
-    out: Annotated[str, Meta(description="The run directory: a folder or a URL that Beam knows. Default: NAME-run.")]
+    out: Annotated[str, Meta(description="The run directory: a folder or a URL, such as s3://.... Default: NAME-run.")]
     folder: Annotated[str, Meta(description="Where relative paths start. Default: the study file's folder.")]
     warm_start: Annotated[str | None, Meta(description="A replay's run directory, whose policy to start from.")] = None
     metrics_port: Annotated[
@@ -63,6 +65,8 @@ def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]
         _resolve(kafka, broker.PATH_FIELDS, folder)
         _convert(kafka, broker.KafkaSettings, f"{path}, [kafka]")
     _convert(source, settings_type(source.get("type")), f"{path}, [source]")
+    if "daily_posts" in source and values.setdefault("daily_posts", source["daily_posts"]) != source["daily_posts"]:
+        raise EarshotError(f"{path} gives two values of daily_posts. Keep the one above the first [table] line.")
     return _convert(values, Study, path)
 
 
@@ -86,7 +90,8 @@ def _tidy_keys(table: dict[str, Any]) -> dict[str, Any]:
     if len(tidy) < len(table):
         raise EarshotError(f"A setting is given twice, in two spellings, among: {', '.join(table)}.")
     return {
-        key: _tidy_keys(value) if isinstance(value, dict) and key != "columns" else value for key, value in tidy.items()
+        key: _tidy_keys(value) if isinstance(value, dict) and key not in _AS_TYPED else value
+        for key, value in tidy.items()
     }
 
 

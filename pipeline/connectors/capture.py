@@ -1,67 +1,114 @@
-"""The connector: pass on what concerns the follow set and the sample, and seal each window with the truth about it."""
+"""The connector's loop: pass on what concerns the study, and seal each window with the truth about it.
 
+These are replay's rules (transforms/windows/playing.py), applied to a stream, so that both see the same messages.
+"""
+
+import dataclasses
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from threading import Event as Flag
 
 import msgspec
 
 from pipeline.config.settings import Settings
+from pipeline.config.wording import counted
+from pipeline.connectors.budget import DailyBudget
+from pipeline.connectors.captured import CapturedAccounts
 from pipeline.connectors.control_topic import ControlReader
+from pipeline.connectors.matches import Matcher
 from pipeline.connectors.posts_topic import PostsWriter
-from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, Watching
+from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, SourceContext, Watching
+from pipeline.connectors.steering import amended
 from pipeline.connectors.watch import Watch
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts, is_sampled
+from transforms.classify.analyser import load_analyser
 from transforms.posts import MICROSECONDS
 from transforms.windows.sorting import MAX_WINDOWS
-from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, Why
+from transforms.windows.wire import BUDGET_SPENT, Control, Why
 
 _POLL_SECONDS = 0.05
 _STALL_SECONDS = 2.0
-_AUTHORS_PER_RECORD = 10_000
+_AUTHORS_PER_RECORD = 1000
+_ADDED_CHARACTERS = 10_000  # of a text that travels in a record's key
 
 
 class Capture:
-    """`window` is the one to carry on in after a restart, or None for a new study."""
+    """Runs one source for a study. `settings` are those that it began with; amendments come with the follow sets."""
 
     def __init__(
-        self, settings: Settings, source: Source, posts: PostsWriter, control: ControlReader, window: int | None
+        self,
+        settings: Settings,
+        context: SourceContext,
+        source: Source,
+        posts: PostsWriter,
+        control: ControlReader,
+        before_seal: Callable[[], None] = lambda: None,
     ) -> None:
-        self._settings, self._source, self._posts, self._control = settings, source, posts, control
+        self._settings, self._context, self._source = settings, context, source
+        self._posts, self._control, self._before_seal = posts, control, before_seal
         self._length = settings.window_seconds * MICROSECONDS
+        self._window = self._now = 0
+        self._watch = Watch(Interrupted(0, ""))
         self._applied: Control | None = None
         self._requested: frozenset[str] = frozenset()
         self._authors: set[str] = set()
         self._ended = False
-        first = source.poll(_POLL_SECONDS)
-        while not first:
-            first = source.poll(_POLL_SECONDS)
-        self._window = first[0].time // self._length if window is None else window
-        self._now = self._window * self._length
-        cause = "the capture had not begun" if window is None else "the connector was not running"
-        self._watch = Watch(Interrupted(self._now, cause))
-        if window is None:
-            posts.seal(window=self._window - 1, window_seconds=settings.window_seconds, opening=True)
-        self._take(first)
+        self._captured = CapturedAccounts(context.run) if source.sees_everyone else None
+        self._matcher = Matcher(load_analyser(settings)) if settings.discover == "topic" else None
+        last_seal = posts.tail.seal
+        self._budget = DailyBudget(
+            settings.daily_posts, (context.resume_at or 1) - 1, last_seal.delivered if last_seal else 0
+        )
+        self._unsealed = posts.tail.delivered
 
     def run(self, stop: Flag) -> None:
+        """Capture until the source ends or `stop` is set, and then seal the open window."""
+        self._begin()
         while not (self._ended or stop.is_set()):
             self._control.poll(_POLL_SECONDS if self._must_wait() else 0)
             if self._must_wait():
                 continue
             if (newest := self._control.newest) is not self._applied and newest is not None:
-                self._applied, self._requested = newest, frozenset(newest.accounts)
-                self._source.follow(self._requested)
+                self._follow(newest)
             self._take(self._source.poll(_POLL_SECONDS))
         if self._now > self._window * self._length or self._posts.count:
             self._watch.change(Interrupted(self._now, "the capture was stopped"))
             self._seal(final=True)
 
+    def _begin(self) -> None:
+        """Carry on after the last seal or, in a new study, open the window that the source's clock is in."""
+        while not (first := self._source.poll(_POLL_SECONDS)):
+            pass
+        is_new = self._context.resume_at is None
+        self._window = (self._context.resume_at or first[0].time) // self._length
+        self._now = self._window * self._length
+        cause = "the capture had not begun" if is_new else "the connector was not running"
+        self._watch = Watch(Interrupted(self._now, cause))
+        self._pause_if_spent(self._now)
+        if is_new:
+            self._posts.seal(window=self._window - 1, window_seconds=self._settings.window_seconds, opening=True)
+        self._take(first)
+
     def _must_wait(self) -> bool:
         newest = self._control.newest
         return self._source.lock_step and (newest is None or newest.window < self._window)
+
+    def _follow(self, control: Control) -> None:
+        if control.amendment and control.amendment != (self._applied and self._applied.amendment):
+            self._amend(amended(self._settings, self._context.run, control.amendment))
+        self._applied, self._requested = control, frozenset(control.accounts)
+        if self._captured:
+            self._captured.remember(self._requested)
+        self._source.follow(self._requested)
+
+    def _amend(self, settings: Settings) -> None:
+        self._settings, self._budget.limit = settings, settings.daily_posts
+        self._pause_if_spent(self._now)
+        if self._matcher:
+            self._matcher.analyser = load_analyser(settings)
+        self._source.amend(dataclasses.replace(self._context, k=settings.k, daily_posts=settings.daily_posts))
 
     def _take(self, events: Sequence[Event]) -> None:
         for (kind, _), run in groupby(events, lambda event: (type(event), event.time // self._length)):
@@ -79,6 +126,8 @@ class Capture:
             self._now, self._ended = max(self._now, event.time), True
             return
         self._move_to(event.time)
+        if isinstance(event, Watching):
+            self._charge_unsealed(before=event.time)
         if isinstance(event, Watching | Interrupted):
             self._watch.change(event)
 
@@ -90,48 +139,94 @@ class Capture:
         self._now = max(self._now, moment)
 
     def _pass_on(self, payloads: list[Payload]) -> None:
-        start, watched = self._window * self._length, self._watch.accounts
-        sampled = self._sampled(account for payload in payloads for account in payload.accounts)
-        for payload in payloads:
-            accounts = payload.accounts
-            why: Why
-            if self._settings.discover == "active":
-                self._authors.update(accounts[:1])
-            if not accounts:
-                why = "notice"
-            elif not (self._requested.isdisjoint(accounts) and watched.isdisjoint(accounts)):
-                why = "followed"
-            elif not sampled.isdisjoint(accounts):
-                why = "sampled"
+        """Write the posts that the study may have, and then the notices that concern it."""
+        posts = [payload for payload in payloads if payload.accounts]
+        if self._settings.discover == "active":
+            self._authors.update(post.accounts[0] for post in posts)
+        heard = 1 if self._settings.hears == "own" else None  # how many of a post's accounts can bring it
+        followed = self._followed()
+        sampled = self._sampled({account for post in posts for account in post.accounts[:heard]})
+        matches = self._matcher.matches(payloads) if self._matcher else {}
+        concerned: set[str] = set()
+        for position, payload in enumerate(payloads):
+            if not (accounts := payload.accounts[:heard]):
+                continue
+            is_followed = not followed.isdisjoint(accounts)
+            if (is_followed or not sampled.isdisjoint(accounts)) and self._pay_for(payload.time):
+                self._write(matches.get(position, payload), "followed" if is_followed else "sampled")
+            elif position in matches:
+                self._write(matches[position], "matched")
             else:
                 continue
-            if len(payload.raw) > MAX_PAYLOAD_BYTES:
-                why = "oversize"
-            elif payload.time < start:
-                why = "late"
-            raw = payload.raw[:MAX_PAYLOAD_BYTES]
-            self._posts.write(raw, type="payload", window=self._window, why=why, time=payload.time, text=payload.text)
+            concerned.update(payload.accounts)
+        if self._captured:
+            self._captured.remember(concerned)
+        for notice in (payload for payload in payloads if not payload.accounts):
+            if not (self._captured and notice.subject) or self._captured.remembers(notice.subject):
+                self._write(notice, "notice")
 
-    def _sampled(self, accounts: Iterable[str]) -> set[str]:
+    def _followed(self) -> frozenset[str]:
+        """A platform that filters may deliver for a new set before its source can vouch for that."""
+        watched = self._watch.accounts
+        if watched is None:
+            return self._requested
+        return watched if self._source.sees_everyone else watched | self._requested
+
+    def _sampled(self, accounts: set[str]) -> set[str]:
         if not self._settings.sample_rate:
             return set()
-        distinct = list(set(accounts))
-        shown = is_sampled(hash_texts(distinct), self._settings.sample_rate, self._settings.seed, self._window)
-        return {account for account, is_shown in zip(distinct, shown.tolist(), strict=True) if is_shown}
+        shown = is_sampled(hash_texts(accounts), self._settings.sample_rate, self._settings.seed, self._window)
+        return {account for account, is_shown in zip(accounts, shown.tolist(), strict=True) if is_shown}
+
+    def _pay_for(self, moment: int) -> bool:
+        """Count one post against the day's budget, unless that is spent."""
+        if self._budget.is_spent(moment):
+            return False
+        self._budget.spend(moment)
+        if self._budget.is_spent(moment):
+            self._pause_if_spent(moment, after=1)
+        return True
+
+    def _pause_if_spent(self, moment: int, after: int = 0) -> None:
+        cause = f"{BUDGET_SPENT} of {counted(self._budget.limit or 0, 'post')} is spent"
+        self._watch.pause(moment + after, self._budget.reopens(moment), cause)
+
+    def _charge_unsealed(self, before: int) -> None:
+        """Count what a killed connector wrote after its last seal. The source will repeat the rest, from `before`."""
+        unsealed, self._unsealed = self._unsealed, []
+        for moment in unsealed:
+            if moment < before:
+                self._pay_for(moment)
+
+    def _write(self, payload: Payload, why: Why) -> None:
+        largest = self._posts.max_payload_bytes
+        if len(payload.raw) > largest:
+            why = "oversize"
+        elif payload.time < self._window * self._length and (why != "matched" or self._settings.keep_matches):
+            why = "late"
+        text, attached = (added and added[:_ADDED_CHARACTERS] for added in (payload.text, payload.attached))
+        key = {"window": self._window, "why": why, "time": payload.time, "text": text, "attached": attached}
+        self._posts.write(payload.raw[:largest], type="payload", **key)
 
     def _seal(self, *, final: bool = False) -> None:
         authors, self._authors = sorted(self._authors), set()
         for start in range(0, len(authors), _AUTHORS_PER_RECORD):
             listed = msgspec.json.encode(authors[start : start + _AUTHORS_PER_RECORD])
             self._posts.write(listed, type="active", window=self._window, why="notice")
-        end, began = (self._window + 1) * self._length, time.monotonic()
+        end = (self._window + 1) * self._length
+        self._charge_unsealed(before=end)
+        if self._captured:
+            self._captured.save()  # or a crash would forget accounts whose posts are sealed, and miss their deletions
         watched, gaps = self._watch.cut(end)
+        began = time.monotonic()
+        self._before_seal()
         self._posts.seal(
             window=self._window,
             window_seconds=self._settings.window_seconds,
             watched=watched,
             gaps=gaps,
             sample_rate=self._settings.sample_rate,
+            delivered=self._budget.delivered(end - 1),
             final=final,
         )
         if (waited := time.monotonic() - began) > _STALL_SECONDS:

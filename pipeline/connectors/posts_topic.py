@@ -1,8 +1,10 @@
 """The connector's side of the posts topic: write records and seals, and find where an earlier connector stopped."""
 
+import statistics
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -15,6 +17,7 @@ from transforms.windows.wire import RecordKey, Seal
 
 _UNACKNOWLEDGED_RECORDS = 20_000
 _RECORDS_PER_PARTITION_TURN = 200  # runs of records on one partition batch and compress better
+_DELIVERED = ("followed", "sampled", "late", "oversize")
 
 
 @dataclass(frozen=True)
@@ -25,28 +28,34 @@ class Tail:
     unsealed: list[int]  # the partitions that it did not reach
     orphans: int  # records of the window after it
     timestamp: int  # the latest Kafka timestamp
+    delivered: list[int] = field(default_factory=list)  # the times of the orphans that count against the budget
 
 
-def read_tail(kafka: KafkaSettings, topic: str) -> Tail:
+def read_tail(kafka: KafkaSettings, topic: str, window_seconds: int | None = None) -> Tail:
+    """Find where the last connector stopped. Like the pipeline, this ignores a seal of another length of window."""
     with closing(clients.consumer(kafka, topic)) as reader, clients.explained(kafka):
-        ends = {part.partition: _since_last_seal(reader, part) for part in sorted(reader.assignment())}
-    seal = max((end.seal for end in ends.values() if end.seal), key=lambda seal: seal.window, default=None)
+        ends = {part.partition: _since_last_seal(reader, part, window_seconds) for part in sorted(reader.assignment())}
     timestamp = max(end.timestamp for end in ends.values())
-    if seal is None:
+    if not (seals := [end.seal for end in ends.values() if end.seal]):
         return Tail(None, [], 0, timestamp)
-    unsealed = [partition for partition, end in ends.items() if not end.seal or end.seal.window < seal.window]
-    orphans = {serial for end in ends.values() for window, serial in end.records if window == seal.window + 1}
-    return Tail(seal, unsealed, len(orphans), timestamp)
+    # A connector's seals are never more than a window apart, so one that is further ahead is someone else's.
+    usual = statistics.median_high(seal.window for seal in seals)
+    seal = max((seal for seal in seals if seal.window <= usual + 1), key=lambda seal: seal.window)
+    unsealed = [partition for partition, end in ends.items() if not end.seal or end.seal.window != seal.window]
+    orphans = {key: digest for end in ends.values() for key, digest in end.records if key.window == seal.window + 1}
+    # A post that two connectors in turn wrote before dying is still one post.
+    delivered = {(key.time or 0, digest) for key, digest in orphans.items() if key.why in _DELIVERED}
+    return Tail(seal, unsealed, len({key.serial for key in orphans}), timestamp, sorted(at for at, _ in delivered))
 
 
 @dataclass
 class _PartitionEnd:
     seal: Seal | None
-    records: list[tuple[int, int]]  # the window and serial of each after the seal
+    records: list[tuple[RecordKey, int]]  # those after the seal, each with a hash of its value
     timestamp: int
 
 
-def _since_last_seal(reader: KafkaConsumer, partition: TopicPartition) -> _PartitionEnd:
+def _since_last_seal(reader: KafkaConsumer, partition: TopicPartition, window_seconds: int | None) -> _PartitionEnd:
     """Read backwards, in steps that grow."""
     reader.assign([partition])
     first, stop = reader.beginning_offsets([partition])[partition], reader.end_offsets([partition])[partition]
@@ -56,11 +65,14 @@ def _since_last_seal(reader: KafkaConsumer, partition: TopicPartition) -> _Parti
         for record in reversed(_between(reader, partition, start, stop)):
             end.timestamp = max(end.timestamp, record.timestamp)
             with suppress(msgspec.DecodeError, UnicodeError):  # the pipeline rejects and counts these
-                mark = msgspec.json.decode(record.key or b"", type=RecordKey)
-                if mark.type == "seal":
-                    end.seal = msgspec.json.decode(record.value or b"", type=Seal)
-                    return end
-                end.records.append((mark.window, mark.serial))
+                key = msgspec.json.decode(record.key or b"", type=RecordKey)
+                if key.type == "seal":
+                    seal = msgspec.json.decode(record.value or b"", type=Seal)
+                    if window_seconds in (None, seal.window_seconds):
+                        end.seal = seal
+                        return end
+                elif key.type != "order":
+                    end.records.append((key, hash(record.value)))
         stop, step = start, min(8 * step, _UNACKNOWLEDGED_RECORDS)
     return end
 
@@ -71,10 +83,16 @@ def _between(reader: KafkaConsumer, partition: TopicPartition, start: int, stop:
 
 
 class PostsWriter:
-    """Nothing is sealed before all that came earlier is acknowledged."""
+    """Writes a window's records and then, once all of them are acknowledged, its seal.
 
-    def __init__(self, kafka: KafkaSettings, topic: str, tail: Tail) -> None:
-        self._kafka, self._topic = kafka, topic
+    `before_write` raises if this connector may no longer write, because another has taken its place.
+    """
+
+    def __init__(
+        self, kafka: KafkaSettings, topic: str, tail: Tail, before_write: Callable[[], None] = lambda: None
+    ) -> None:
+        self._kafka, self._topic, self._before_write = kafka, topic, before_write
+        self.tail, self.max_payload_bytes = tail, kafka.max_payload_bytes
         self._producer = clients.producer(kafka)
         self._sent: list[Any] = []
         self._timestamp = tail.timestamp
@@ -84,11 +102,11 @@ class PostsWriter:
         if tail.seal:
             self._write_seal(tail.seal, tail.unsealed)
 
-    def write(self, value: bytes, **mark: Any) -> None:
+    def write(self, value: bytes, **key: Any) -> None:
         self._serial += 1
         self.count += 1
         partition = self._serial // _RECORDS_PER_PARTITION_TURN % self._kafka.partitions
-        self._send(partition, RecordKey(serial=self._serial, **mark), value, self._stamp())
+        self._send(partition, RecordKey(serial=self._serial, **key), value, self._stamp())
         if len(self._sent) >= _UNACKNOWLEDGED_RECORDS:
             self.flush()
 
@@ -112,10 +130,12 @@ class PostsWriter:
             self._send(partition, RecordKey(type="seal", window=seal.window), value, seal.sealed_at)
         self.flush()
 
-    def _send(self, partition: int, mark: RecordKey, value: bytes, timestamp: int) -> None:
-        key = msgspec.json.encode(mark)
+    def _send(self, partition: int, key: RecordKey, value: bytes, timestamp: int) -> None:
+        self._before_write()
+        encoded = msgspec.json.encode(key)
         with clients.explained(self._kafka):
-            self._sent.append(self._producer.send(self._topic, value, key, partition=partition, timestamp_ms=timestamp))
+            sent = self._producer.send(self._topic, value, encoded, partition=partition, timestamp_ms=timestamp)
+        self._sent.append(sent)
 
     def _stamp(self) -> int:
         """Never decreases, because a restarted pipeline finds its place by timestamp."""

@@ -1,5 +1,6 @@
 """Play recorded posts as a platform would, at a chosen pace or in lock step with the policy."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,23 @@ from msgspec import Meta
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.study import beside
-from pipeline.connectors.heard import accounts_of
-from pipeline.connectors.source import Event, Finished, Payload, Source, SourceContext, SourceSettings, Tick, Watching
+from pipeline.connectors.source import (
+    Event,
+    Finished,
+    Payload,
+    Source,
+    SourceContext,
+    SourceSettings,
+    Tick,
+    Watching,
+    accounts_of,
+)
 from pipeline.inputs.sort import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, POSTS, Deletion, Loss, Post
+
+_log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 5000
 
@@ -102,6 +114,8 @@ class RecordingSource(Source):
                 if origin.speed == self._settings.speed:
                     self._origin = origin
                     self._now = self._clock()
+        if self._now >= self._end:
+            _log.warning("The study has reached the end of its recording, so there is nothing more to capture.")
         self._payloads = _payloads(recording, self._length, self._now)
 
     def _clock(self) -> int:

@@ -8,14 +8,14 @@ day's budget, the sample, the topic's matches, and the notices that concern any 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from policy_state.sampling import hash_texts, is_sampled
-from transforms.posts import MICROSECONDS, Post
+from transforms.posts import MICROSECONDS, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
 
@@ -28,6 +28,7 @@ class Payload(NamedTuple):
     accounts: tuple[str, ...] = ()  # its author, then any target; empty for notices and what would not parse
     text: str | None = None  # the original's text, for a repost that carries none
     subject: str | None = None  # whose notice this is; it is dropped unless that account was ever followed or captured
+    attached: str | None = None  # more text for the topic that the record lacks, such as a quoted post's
 
 
 def accounts_of(post: Post) -> tuple[str, ...]:
@@ -83,6 +84,8 @@ class SourceContext:
     resume_at: int | None  # the end of the last sealed window, after a restart
     hears: Hears | None = None  # what the study asks for; None leaves it to the source
     daily_posts: int | None = None  # the capture loop enforces it; a source that pays by the post also hangs up
+    in_force: frozenset[str] = frozenset()  # after a restart, the accounts that were last being watched
+    holds_lease: Callable[[], bool] = lambda: True  # ask, from any thread, before changing anything on the platform
 
     def shows(self, accounts: Sequence[str], moment: int, followed: frozenset[str]) -> bool:
         """Whether the follow set or the sample brings a post, for a source that must pay to complete one."""
@@ -99,6 +102,7 @@ class Source(ABC):
     sees_everyone = False  # reports unfollowed accounts too; sampling and discovery by activity or topic need that
     hears: Hears = "all"  # the most that it can deliver, as it is set up
     lock_step = False  # wait for each window's follow set before going on; only a recording can
+    resolved: Sequence[Profile] = ()  # the profiles that `resolve` came upon
 
     @abstractmethod
     def poll(self, timeout: float) -> Sequence[Event]:
@@ -112,7 +116,7 @@ class Source(ABC):
         """Take note that the study's `k` or `daily_posts` has changed. The `follow` for that window comes next."""
 
     def resolve(self, names: Sequence[str]) -> list[str]:
-        """The stable ids of accounts as a person would type them. Works before the first `poll`."""
+        """The stable ids of accounts as a person would type them; a list may give several. Works before `poll`."""
         return list(names)
 
     def check(self) -> list[str]:

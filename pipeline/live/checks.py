@@ -7,13 +7,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pipeline.broker import clients, jvm, local
-from pipeline.broker.topics import Topics
+from pipeline.broker import jvm, local
+from pipeline.broker.topics import Topics, check_size, check_topics
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
 from pipeline.config.wording import counted
-from pipeline.connectors.registry import source_of
-from pipeline.live.preparation import seeds_of, starting_state
+from pipeline.connectors.opening import source_of
+from pipeline.inputs.pilot import prime
+from pipeline.live.preparation import broker_of, check_history, seeds_of, starting_state
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
@@ -36,6 +37,7 @@ def check_study(study: Study) -> Iterator[Finding]:
         "policy": _policy,
         "source": _source,
         "seeds": _seeds,
+        "pilot": _pilot,
         "run": _run,
         "broker": _broker,
     }
@@ -57,10 +59,10 @@ def _topic(study: Study) -> _Results:
     contexts = (
         f", and the model gives contexts of {counted(analyser.dimensions, 'topic')}" if analyser.dimensions else ""
     )
-    yield (
-        "ok",
-        f"It loads{contexts}. `earshot preview` shows what it matches." if analyser.has_topic else "None is needed.",
-    )
+    loads = f"It loads{contexts}. `earshot preview` shows what it matches."
+    yield "ok", loads if analyser.has_topic else "None is needed."
+    if study.discover == "topic" and analyser.costly and not analyser.sieved:
+        yield "warning", "It must score every post of the stream, and may fall behind. Add keywords as a first sieve."
 
 
 def _policy(study: Study) -> _Results:
@@ -88,8 +90,14 @@ def _seeds(study: Study) -> _Results:
     with closing(source_of(study)) as source:
         accounts = set(source.resolve(seeds))
     yield "ok", f"{counted(len(accounts), 'account')} to start from."
-    if len(accounts) < study.k and study.discover == "interactions":
+    if len(accounts) < study.k and study.discover == "interactions" and not (study.pilot or study.warm_start):
         yield "warning", f"That is fewer than k, {study.k:,}, so slots stay empty until more accounts are met."
+
+
+def _pilot(study: Study) -> _Results:
+    if study.pilot and not RunDirectory(study.out).has_summary() and (pilot := prime(loop := new_loop(study), study)):
+        yield "ok", f"It names {counted(len(loop.listener.accounts), 'account')} to start from."
+        yield from (("warning", warning) for warning in pilot.warnings)
 
 
 def _run(study: Study) -> _Results:
@@ -111,13 +119,16 @@ def _run(study: Study) -> _Results:
 
 
 def _broker(study: Study) -> _Results:
-    Topics(study.name)  # refuses a name that Kafka would
+    topics, kafka = Topics(study.name), broker_of(study)
+    check_size(kafka, study.k)
+    warnings = check_topics(kafka, topics, k=study.k) if kafka.servers else []
+    if kafka.servers:
+        check_history(study, kafka)
     if study.kafka.servers is None:
         jvm.java_command(local.POM, heap_mb=64)
         yield "ok", f"Java and Kafka's jars are here. `earshot up` will keep a broker in {study.broker_folder}."
     else:
-        with clients.admin(study.kafka) as client:
-            client.list_topics()
         yield "ok", f"Kafka at {study.kafka.servers} answers."
+    yield from (("warning", warning) for warning in warnings)
     if study.kafka.retention_days is None:
         yield "warning", "Kafka will keep every post for ever, even deleted ones. Set retention_days under [kafka]."

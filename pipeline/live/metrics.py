@@ -23,7 +23,7 @@ class _RunMetrics(Collector):
         yield CounterMetricFamily("earshot_posts", "Posts captured.", counts.posts)
         yield CounterMetricFamily("earshot_on_topic", "On-topic posts captured.", counts.on_topic)
         yield CounterMetricFamily("earshot_rejected", "Records that could not be used.", counts.rejected)
-        yield CounterMetricFamily("earshot_gaps", "Interruptions listed.", counts.gaps)
+        yield CounterMetricFamily("earshot_gaps", "Rows of gaps/: one for each window that a gap touches.", counts.gaps)
         yield CounterMetricFamily("earshot_reward", "Reward earned.", summary.total_reward)
         if progress and progress.sealed_at:
             sealed = progress.sealed_at.timestamp()

@@ -1,5 +1,6 @@
-"""Get a live study ready: reach its broker, make its run directory, and check a restart against what is stored."""
+"""Get a live study ready: reach its broker, and make its run directory or check a restart against it."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from hashlib import sha256
 
@@ -11,114 +12,143 @@ from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
-from pipeline.connectors.registry import source_of
+from pipeline.connectors.opening import as_heard, source_of
+from pipeline.connectors.steering import OrderRelay, in_pieces
 from pipeline.inputs.lists import read_seeds
-from pipeline.live.resuming import as_stored
+from pipeline.inputs.pilot import Pilot, prime
+from pipeline.live.amending import differences, keep_starting_topic, kept_topic, require_unchanged, stored_state
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
-from pipeline.store.orders import give_order
+from pipeline.store.orders import give_order, read_orders
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.summary import Progress
+from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
-from policy_state.listener import Listener
-from policy_state.registry import read_parameters
 from transforms.loop import Loop
+from transforms.posts import Profile
 
 # What a policy has learned stays valid when these change, so a warm start may change them.
-_FREE_AT_WARM_START = {"seed", "discover", "newcomers", "max_accounts", "known_limit", "sample_rate", "random_share"}
+_FREE_AT_WARM_START = (
+    *("seed", "discover", "newcomers", "max_accounts", "known_limit", "sample_rate", "random_share"),
+    *("hears", "daily_posts", "stay_seconds"),
+)
 
 
 def connect(study: Study) -> KafkaSettings:
     """The study's broker, with its topics in place."""
-    kafka = study.kafka
-    if kafka.servers is None and (local := running_broker(study.broker_folder)):
-        kafka = msgspec.structs.replace(kafka, servers=local.servers)
-    ensure_topics(kafka, Topics(study.name))
-    return kafka
+    return ensure_topics(broker_of(study), Topics(study.name), k=study.k)
+
+
+def broker_of(study: Study) -> KafkaSettings:
+    """The study's Kafka settings, with the address of its local broker if that is running."""
+    if study.kafka.servers is None and (local := running_broker(study.broker_folder)):
+        return msgspec.structs.replace(study.kafka, servers=local.servers)
+    return study.kafka
 
 
 def starting_state(study: Study) -> Loop:
     """The stored state if there is a run to resume, else a new or warm-started one. Changes nothing."""
-    run, wanted = RunDirectory(study.out), new_loop(as_stored(study))
-    if not run.has_summary():
-        run.refuse_foreign_files()
-        return _warm_started(wanted, study.warm_start) if study.warm_start else wanted
-    summary = run.summary()
-    if summary.mode != "live" or summary.name != study.name:
-        raise EarshotError(f"{run.path} holds another run ({summary.mode}, {summary.name}). Choose another `out`.")
-    stored = _stored_state(run.path)
-    _require_fit(stored, wanted, f"the state in {run.path}", "Set it back, or start a study with a new name and `out`.")
-    return stored
+    run = RunDirectory(study.out)
+    if run.has_summary():
+        stored = stored_state(study)
+        require_unchanged(study, stored)
+        return stored
+    wanted = new_loop(as_heard(study))
+    run.refuse_foreign_files()
+    return _warm_started(wanted, study.warm_start) if study.warm_start else wanted
 
 
 def prepare_run(study: Study, kafka: KafkaSettings) -> Loop:
     """Create the run directory if need be, and return the state that the pipeline will start from."""
     run, loop = RunDirectory(study.out), starting_state(study)
-    if not run.has_summary():
-        _require_unused_topics(study, kafka)
-    _order_seeds(study, run)
-    if not run.has_summary():
-        summary = new_summary(study, "live", study.name)
-        summary.progress = Progress()
-        save_checkpoint(run.path, loop)
-        run.create(summary)
+    check_history(study, kafka)
+    if run.has_summary():
+        keep_starting_topic(study, loop)
+        _rewind_archive(study, kafka)
+        profiles = _order_seeds(study, run)
+    else:
+        pilot = prime(loop, study)
+        profiles = _order_seeds(study, run)
+        _create(run, as_heard(study), loop, pilot)
+    if study.source["type"] == "external":  # it may resume at any moment, and relays no orders itself
+        with closing(OrderRelay(kafka, Topics(study.name).posts, run.path)) as orders:
+            orders.send_new()
+    if profiles:
+        run.append_once(f"seeds-{_checksum(seeds_of(study))[:16]}", {"profiles": table_of("profiles", profiles)})
     return loop
 
 
 def seeds_of(study: Study) -> list[str]:
-    """A warm start brings its own accounts, so it needs none."""
-    return read_seeds(study) if study.seeds or not study.warm_start else []
+    """The accounts in the study's file of seeds. A warm start or a pilot brings its own, so it needs none."""
+    return read_seeds(study) if study.seeds or not (study.warm_start or study.pilot) else []
 
 
-def _order_seeds(study: Study, run: RunDirectory) -> None:
-    """Resolving handles can cost money, so it is done again only when the list has changed."""
+def check_history(study: Study, kafka: KafkaSettings) -> None:
+    """Refuse to begin a run on topics that an earlier study has used."""
+    if not RunDirectory(study.out).has_summary() and _results_written(study, kafka):
+        local = "" if study.kafka.servers else f", or delete {study.broker_folder}"
+        raise EarshotError(
+            f"Kafka holds an earlier study named {study.name}, but {study.out} does not hold its run. "
+            f"Point `out` at that run, or give this study a new name{local}."
+        )
+
+
+def _create(run: RunDirectory, study: Study, loop: Loop, pilot: Pilot | None) -> None:
+    # The seeds go into the state, or the first follow set would depend on whether they reached the log before its seal.
+    loop.orders.add(piece for order in read_orders(run.path).values() for piece in in_pieces(order))
+    loop.orders.topic = kept_topic(study, run)
+    summary = new_summary(study, "live", study.name)
+    summary.progress, summary.topic = Progress(), msgspec.to_builtins(loop.orders.topic)
+    if pilot:
+        summary.pilot, summary.warnings = pilot.inputs, pilot.warnings
+    save_checkpoint(run.path, loop)
+    run.create(summary)
+
+
+def _order_seeds(study: Study, run: RunDirectory) -> Sequence[Profile]:
+    """File the seeds as an order, and return any profiles found. Look-ups can cost money, so a list is done once."""
     seeds, receipt = seeds_of(study), run.file("connector", "seeds.sha256")
-    checksum = sha256("\n".join(seeds).encode()).hexdigest().encode()
-    if seeds and not (files.exists(receipt) and files.read(receipt) == checksum):
-        with closing(source_of(study)) as source:
-            accounts = source.resolve(seeds)
-        give_order(run.path, "seed", accounts, (run.has_summary() and run.summary().last_window) or 0)
-        files.write(receipt, checksum)
+    if not seeds or (files.exists(receipt) and files.read(receipt).decode() == _checksum(seeds)):
+        return ()
+    with closing(source_of(study)) as source:
+        accounts = source.resolve(seeds)
+    give_order(run.path, "seed", accounts, (run.has_summary() and run.summary().last_window) or 0)
+    files.write(receipt, _checksum(seeds).encode())
+    return source.resolved
 
 
-def _require_unused_topics(study: Study, kafka: KafkaSettings) -> None:
-    with closing(clients.consumer(kafka, Topics(study.name).results)) as reader, clients.explained(kafka):
-        if any(reader.end_offsets(list(reader.assignment())).values()):
-            local = "" if study.kafka.servers else f", or delete {study.broker_folder}"
-            raise EarshotError(
-                f"Kafka holds an earlier study named {study.name}, but {study.out} does not hold its run. "
-                f"Point `out` at that run, or give this study a new name{local}."
-            )
+def _checksum(seeds: list[str]) -> str:
+    return sha256("\n".join(seeds).encode()).hexdigest()
 
 
-def _stored_state(run: str) -> Loop:
-    if (loop := load_checkpoint(run)) is None:
-        raise EarshotError(f"{run} holds no policy state.")
-    return loop
+def _results_written(study: Study, kafka: KafkaSettings) -> int:
+    topic = Topics(study.name).results
+    with clients.admin(kafka) as client:
+        if topic not in client.list_topics():
+            return 0
+    with closing(clients.consumer(kafka, topic)) as reader, clients.explained(kafka):
+        return int(sum(reader.end_offsets(list(reader.assignment())).values()))
 
 
-def _warm_started(wanted: Loop, replay: str) -> Loop:
-    learned = _stored_state(replay)
-    _require_fit(learned, wanted, f"the warm start {replay}", "Replay with this study's settings.", _FREE_AT_WARM_START)
-    listener = Listener(wanted.rules)
-    listener.accounts, listener.policy = learned.listener.accounts, learned.listener.policy
-    listener.excluded = learned.listener.excluded
+def _rewind_archive(study: Study, kafka: KafkaSettings) -> None:
+    """If Kafka's data was deleted, the archiver's place in the old results topic means nothing in the new one."""
+    run = RunDirectory(study.out)
+    with run.lock():
+        summary = run.summary()
+        if summary.progress and summary.progress.results_offset > _results_written(study, kafka):
+            summary.progress.results_offset = 0
+            run.write_summary(summary)
+
+
+def _warm_started(wanted: Loop, earlier: str) -> Loop:
+    if (learned := load_checkpoint(earlier)) is None:
+        raise EarshotError(f"The warm start {earlier} holds no policy state.")
+    if changes := differences(learned.rules, learned.topic, wanted, ignoring=_FREE_AT_WARM_START):
+        raise EarshotError(
+            f"The study's settings do not fit the warm start {earlier}: {'; '.join(changes.values())}. "
+            "Replay with this study's settings, or give that run as `pilot` instead."
+        )
+    listener = learned.listener
+    listener.amend(wanted.rules)
+    listener.pinned, listener.chosen_at, listener.spending = [], {}, (0, 0)
     return Loop(listener, wanted.topic)
-
-
-def _require_fit(
-    stored: Loop, wanted: Loop, what: str, mend: str, free: frozenset[str] | set[str] = frozenset()
-) -> None:
-    before, now = _comparable(stored), _comparable(wanted)
-    changed = [name for name in now if name not in free and before.get(name) != now[name]]
-    differences = [f"{name} was {before.get(name)} and is now {now[name]}" for name in changed]
-    if stored.topic != wanted.topic:
-        differences.append("the topic or its model has changed")
-    if differences:
-        raise EarshotError(f"The study's settings do not fit {what}: {'; '.join(differences)}. {mend}")
-
-
-def _comparable(loop: Loop) -> dict[str, object]:
-    rules = msgspec.structs.asdict(loop.rules)
-    params = read_parameters(rules["policy"], rules.pop("params"))
-    return rules | {f"set.{name}": value for name, value in msgspec.structs.asdict(params).items()}

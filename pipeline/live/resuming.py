@@ -1,24 +1,72 @@
-"""A study file and the control topic may still name a forgotten account. A resumed study must get past both."""
+"""Pick a study up where it stopped: find the end of its log, and note the outages that the log does not show."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 
 import numpy as np
 from msgspec.structs import replace
 
+from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
 from pipeline.connectors.control_topic import ControlReader
-from pipeline.results.forgetting.state import erased, forgotten_in
+from pipeline.connectors.posts_topic import PostsWriter, Tail, read_tail
+from pipeline.live.amending import stored_state
+from pipeline.store import files
+from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
+from pipeline.store.tables import table_of
+from policy_state.errors import EarshotError
+from policy_state.listener import DAY
 from policy_state.sampling import hash_texts
-from transforms.windows.wire import Control
+from transforms.posts import MICROSECONDS
+from transforms.windows.wire import Control, Gap, Seal
+
+_log = logging.getLogger(__name__)
 
 
-def as_stored(study: Study) -> Study:
-    """With the policy's parameters as `forget` left them in the stored state, so that the two still fit."""
-    return replace(study, set=erased(study.set, forgotten_in(RunDirectory(study.out))))
+def resumed_tail(study: Study, kafka: KafkaSettings) -> Tail:
+    """The end of the posts topic. If Kafka has lost windows that the run holds, they are first sealed again."""
+    run, topic, seconds = RunDirectory(study.out), Topics(study.name).posts, study.window_seconds
+    archived = run.summary().last_window if run.has_summary() else None
+    tail = read_tail(kafka, topic, seconds)
+    if archived is None:
+        if tail.seal is None and not run.has_summary() and (other := read_tail(kafka, topic).seal):
+            raise EarshotError(f"The study {study.name} began with windows of {other.window_seconds}s. Keep them.")
+        return tail
+    if tail.seal and tail.seal.window >= archived:
+        return tail
+    _log.warning("Kafka no longer holds the study's log. The capture goes on after the last window in %s.", run.path)
+    loop = stored_state(study)
+    chosen = loop.choice.window if loop.choice else archived + 1
+    # The pipeline must be led from its stored state to the end of the archive. It learns nothing on the way.
+    with closing(PostsWriter(kafka, topic, tail)) as posts:
+        for window in range(max(chosen - 1, tail.seal.window + 1 if tail.seal else 0), archived + 1):
+            start, end = window * seconds, (window + 1) * seconds
+            lost = Gap(start * MICROSECONDS, end * MICROSECONDS, "Kafka no longer held the window")
+            delivered = loop.listener.spent((end - 1) // DAY)
+            posts.seal(window=window, window_seconds=seconds, gaps=[lost], delivered=delivered, opening=not loop.choice)
+    return read_tail(kafka, topic, seconds)
+
+
+def last_watched(seal: Seal | None) -> list[str]:
+    """The accounts that were being watched at the last moment of a window at which any were."""
+    ends = [(max(end for _, end in group.spans), group) for group in seal.watched if group.spans] if seal else []
+    last = max((end for end, _ in ends), default=0)
+    return [account for end, group in ends if end == last for account in group.accounts]
+
+
+def unforgotten(accounts: Iterable[str], run: RunDirectory) -> list[str]:
+    """Kafka's messages may still name an account that has been forgotten since."""
+    accounts = list(accounts)
+    gone = np.isin(hash_texts(accounts), np.fromiter(forgotten_in(run.path), np.uint64))
+    return [account for account, is_gone in zip(accounts, gone, strict=True) if not is_gone]
 
 
 class ForgetfulReader(ControlReader):
-    """Leaves the forgotten out of a follow set that was sent before the order."""
+    """Reads the newest follow set, and leaves out of it those who were forgotten after it was sent."""
 
     def __init__(self, kafka: KafkaSettings, topic: str, study: Study) -> None:
         super().__init__(kafka, topic, study.name)
@@ -28,8 +76,22 @@ class ForgetfulReader(ControlReader):
     def poll(self, timeout: float) -> None:
         super().poll(timeout)
         if self.newest is not None and self.newest is not self._checked:
-            if digests := forgotten_in(self._run):
-                gone = np.isin(hash_texts(self.newest.accounts), np.fromiter(digests, np.uint64))
-                kept = [account for account, is_gone in zip(self.newest.accounts, gone, strict=True) if not is_gone]
-                self.newest = replace(self.newest, accounts=kept)
-            self._checked = self.newest
+            self.newest = self._checked = replace(self.newest, accounts=unforgotten(self.newest.accounts, self._run))
+
+
+@contextmanager
+def noting_outages(study: Study, kafka: KafkaSettings, part: str) -> Iterator[None]:
+    """List an outage of the pipeline or the archiver. Posts wait in Kafka meanwhile, so it loses nothing.
+
+    A marker stands while the part runs, so finding one means that the last did not stop on purpose.
+    """
+    run = RunDirectory(study.out)
+    marker = run.file("state", f"{part}.running")
+    if files.exists(marker) and (seal := read_tail(kafka, Topics(study.name).posts, study.window_seconds).seal):
+        length = study.window_seconds * MICROSECONDS
+        start = min(run.summary().last_window or seal.window, seal.window) + 1
+        gap = (start * length, (seal.window + 1) * length, f"the {part} was down, and caught up afterwards", False)
+        run.append_once(f"outage-{files.read(marker).decode()}", {"gaps": table_of("gaps", [gap])})
+    files.write(marker, str(time.time_ns()).encode())
+    yield
+    files.delete(marker)

@@ -1,38 +1,122 @@
 """The three processes of a live study. Each holds a lease, so a second of its kind is refused."""
 
 import logging
+import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 
 from pipeline.broker import clients
-from pipeline.broker.lease import hold
+from pipeline.broker.lease import Lease, hold
 from pipeline.broker.topics import Topics
+from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.posts_topic import PostsWriter, read_tail
-from pipeline.connectors.registry import source_of
+from pipeline.connectors.opening import context_of, source_of
+from pipeline.connectors.posts_topic import PostsWriter
+from pipeline.connectors.steering import OrderRelay
+from pipeline.live.amending import as_started, stored_state
 from pipeline.live.archiver import Archiver
+from pipeline.live.events import open_sink
 from pipeline.live.metrics import serve_metrics
-from pipeline.live.outages import noting_outages
 from pipeline.live.preparation import connect, prepare_run
-from pipeline.live.resuming import ForgetfulReader
+from pipeline.live.resuming import ForgetfulReader, last_watched, noting_outages, resumed_tail, unforgotten
 from pipeline.results.report.page import Refresher
+from pipeline.results.status import progress_line
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
-from policy_state.errors import EarshotError
 from transforms.posts import MICROSECONDS
 
 _log = logging.getLogger(__name__)
+
+SUPERVISED = "EARSHOT_SUPERVISED"  # set for a part that `up` starts
+STOP_SECONDS = 60  # that a part may take to stop, before it is killed
 
 _COMMIT_SECONDS = 1.0  # windows that arrive faster than this share their files
 _LOG_SECONDS = 10.0
 
 
+def capture(study: Study) -> None:
+    """Run the connector."""
+    stop, topics, run = stop_flag(), Topics(study.name), RunDirectory(study.out)
+    with _holding(study, "capture") as (kafka, lease), ExitStack() as stack:
+        study, tail = as_started(study), resumed_tail(study, kafka)
+        context = context_of(
+            study,
+            resume_at=(tail.seal.window + 1) * study.window_seconds * MICROSECONDS if tail.seal else None,
+            in_force=frozenset(unforgotten(last_watched(tail.seal), run)),
+            holds_lease=lease.is_held,
+        )
+        source = source_of(study, context)
+        # Closing saves the source's place and tidies the platform, and both are now the successor's.
+        stack.callback(lambda: lease.lost or source.close())
+        posts = stack.enter_context(closing(PostsWriter(kafka, topics.posts, tail, lease.confirm)))
+        control = stack.enter_context(closing(ForgetfulReader(kafka, topics.control, study)))
+        orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
+        orders.send_new()
+        Capture(study, context, source, posts, control, before_seal=orders.send_new).run(stop)
+
+
+def run(study: Study, beam_options: Sequence[str]) -> None:
+    """Run the streaming pipeline."""
+    # Only this role needs Beam, which is slow to import.
+    from pipeline.live.graph import add_live_loop
+    from pipeline.runners import open_runner
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with (
+        _holding(study, "run") as (kafka, _),
+        open_runner(beam_options, job=f"earshot-{study.name}", streaming=True) as runner,
+    ):
+        # `up` has prepared the run, and an edit of the study file since then must not keep a part from restarting.
+        start = stored_state(study) if SUPERVISED in os.environ else prepare_run(study, kafka)
+        add_live_loop(runner, as_started(study), kafka, start)
+        with noting_outages(study, kafka, "pipeline"):
+            runner.run()
+
+
+def archive(study: Study) -> None:
+    """Run the archiver."""
+    stop, topics, run = stop_flag(), Topics(study.name), RunDirectory(study.out)
+    with _holding(study, "archive") as (kafka, lease), ExitStack() as stack:
+        if not run.has_summary():
+            _log.info("Waiting for `earshot run` to create %s.", run.path)
+        while not run.has_summary():
+            if stop.wait(0.2):
+                return
+        archiver, report = Archiver(run, stack.enter_context(open_sink(kafka, topics, run))), Refresher(run)
+        stack.enter_context(noting_outages(study, kafka, "archiver"))
+        if study.metrics_port:
+            stack.enter_context(serve_metrics(run, study.metrics_host, study.metrics_port))
+        orders = None
+        if study.source["type"] == "external":  # such a connector knows nothing of orders
+            orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
+        reader = stack.enter_context(closing(clients.consumer(kafka, topics.results)))
+        reader.seek(next(iter(reader.assignment())), archiver.offset)
+        logged_at = 0.0
+        while not stop.is_set():
+            if orders:
+                orders.send_new()
+            due = time.monotonic() + _COMMIT_SECONDS
+            while time.monotonic() < due:
+                with clients.explained(kafka):
+                    batches = reader.poll(timeout_ms=200)
+                lease.confirm()
+                for record in (record for batch in batches.values() for record in batch):
+                    archiver.receive(record.offset, record.value or b"")
+            if (summary := archiver.commit()) and time.monotonic() - logged_at > _LOG_SECONDS:
+                logged_at = time.monotonic()
+                _log.info("%s", progress_line(summary))
+            archiver.apply_deletions()
+            report.refresh()
+        archiver.apply_deletions(now=True)
+        report.refresh(now=True)
+
+
 def stop_flag() -> threading.Event:
-    """Set by Ctrl-C, SIGTERM or the closing of the terminal. A second Ctrl-C interrupts as usual."""
+    """A flag that Ctrl-C, SIGTERM or the closing of the terminal sets. A second Ctrl-C interrupts as usual."""
     stop = threading.Event()
 
     def handle(number: int, _: object) -> None:
@@ -47,67 +131,20 @@ def stop_flag() -> threading.Event:
     return stop
 
 
-def capture(study: Study) -> None:
-    stop, kafka, topics = stop_flag(), connect(study), Topics(study.name)
-    with hold(kafka, topics, "capture"), ExitStack() as stack:
-        tail = read_tail(kafka, topics.posts)
-        if tail.seal and tail.seal.window_seconds != study.window_seconds:
-            raise EarshotError(f"The study {study.name} began with windows of {tail.seal.window_seconds}s. Keep them.")
-        window = tail.seal.window + 1 if tail.seal else None
-        resume_at = window and window * study.window_seconds * MICROSECONDS
-        source = stack.enter_context(closing(source_of(study, resume_at)))
-        posts = stack.enter_context(closing(PostsWriter(kafka, topics.posts, tail)))
-        control = stack.enter_context(closing(ForgetfulReader(kafka, topics.control, study)))
-        Capture(study, source, posts, control, window).run(stop)
+@contextmanager
+def _holding(study: Study, role: str) -> Iterator[tuple[KafkaSettings, Lease]]:
+    """Connect and take a role. A part of `up` stops if that is killed, and so the next one's parts wait for it."""
+    patience = 0
+    if SUPERVISED in os.environ:
+        threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+        patience = STOP_SECONDS + 10
+    kafka = connect(study)
+    with hold(kafka, Topics(study.name), role, patience=patience) as lease:
+        yield kafka, lease
 
 
-def run(study: Study, beam_options: Sequence[str]) -> None:
-    # Only this role needs Beam, which is slow to import.
-    from pipeline.live.graph import add_live_loop
-    from pipeline.runners import open_runner
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    kafka, topics = connect(study), Topics(study.name)
-    with hold(kafka, topics, "run"), open_runner(beam_options, job=f"earshot-{study.name}", streaming=True) as runner:
-        add_live_loop(runner, study, kafka, prepare_run(study, kafka))
-        with noting_outages(RunDirectory(study.out), kafka, topics, "pipeline"):
-            runner.run()
-
-
-def archive(study: Study) -> None:
-    stop, kafka, topics, run = stop_flag(), connect(study), Topics(study.name), RunDirectory(study.out)
-    with hold(kafka, topics, "archive"), ExitStack() as stack:
-        if not run.has_summary():
-            _log.info("Waiting for `earshot run` to create %s.", run.path)
-        while not run.has_summary():
-            if stop.wait(0.2):
-                return
-        archiver, report = Archiver(run), Refresher(run)
-        stack.enter_context(noting_outages(run, kafka, topics, "archiver"))
-        if study.metrics_port:
-            stack.enter_context(serve_metrics(run, study.metrics_host, study.metrics_port))
-        reader = stack.enter_context(closing(clients.consumer(kafka, topics.results)))
-        reader.seek(next(iter(reader.assignment())), archiver.offset)
-        logged_at = 0.0
-        while not stop.is_set():
-            due = time.monotonic() + _COMMIT_SECONDS
-            while time.monotonic() < due:
-                with clients.explained(kafka):
-                    batches = reader.poll(timeout_ms=200)
-                for record in (record for batch in batches.values() for record in batch):
-                    archiver.receive(record.offset, record.value or b"")
-            if (summary := archiver.commit()) and time.monotonic() - logged_at > _LOG_SECONDS:
-                logged_at = time.monotonic()
-                _log.info("%s", progress_line(summary))
-            archiver.apply_deletions()
-            report.refresh()
-        archiver.apply_deletions(now=True)
-
-
-def progress_line(summary: Summary) -> str:
-    counts = summary.counts
-    return (
-        f"{counts.windows:,} windows archived: {counts.posts:,} posts, {counts.on_topic:,} on topic, "
-        f"reward {summary.total_reward:,.2f}, {counts.gaps:,} gaps, {counts.rejected:,} rejected."
-    )
+def _stop_when_orphaned() -> None:
+    os.read(0, 1)  # returns once `up`, which holds the other end, has gone
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(STOP_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,6 +1,7 @@
 """`earshot up`: keep a study's broker, connector, pipeline and archiver running on this machine."""
 
 import logging
+import os
 import signal
 import subprocess
 import sys
@@ -9,14 +10,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from threading import Event
 
+from pipeline.broker.lease import hold
 from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
+from pipeline.connectors.backoff import BackOff
+from pipeline.connectors.opening import source_of
 from pipeline.connectors.posts_topic import read_tail
-from pipeline.connectors.registry import source_of
 from pipeline.live.preparation import connect, prepare_run, seeds_of, starting_state
-from pipeline.live.roles import stop_flag
+from pipeline.live.roles import STOP_SECONDS, SUPERVISED, stop_flag
 from pipeline.results.report.page import write_report
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
@@ -26,7 +29,6 @@ _log = logging.getLogger(__name__)
 _SETTLING_SECONDS = 120  # a part that fails sooner at its first start needs mending, not restarting
 _LONGEST_PAUSE = 60
 _PATIENCE_SECONDS = 180  # for the last windows to be archived, counted from the last sign of progress
-_STOP_SECONDS = 60
 
 
 class _Part:
@@ -36,13 +38,16 @@ class _Part:
         self.role = role
         # -P keeps a user's own `pipeline` or `transforms` folder from shadowing ours.
         self._command = [sys.executable, "-P", "-m", "pipeline", role, *arguments]
-        self._pause, self._restarted = 1, False
+        self._back_off = BackOff(1, _LONGEST_PAUSE)
         self._restart_at: float | None = None
         self._start()
 
     def _start(self) -> None:
         # In a session of its own, so that Ctrl-C reaches only us, and we stop the parts in order.
-        self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, start_new_session=True)
+        # Nothing is written to its input. That closes if we are killed, which tells the part to stop too.
+        self.process = subprocess.Popen(
+            self._command, stdin=subprocess.PIPE, env=os.environ | {SUPERVISED: "1"}, start_new_session=True
+        )
         self._started, self._restart_at = time.monotonic(), None
 
     def keep_running(self) -> None:
@@ -50,12 +55,14 @@ class _Part:
         if status is None:
             return
         if self._restart_at is None:
+            self.stop()
             settled = now - self._started > _SETTLING_SECONDS
-            if status > 0 and not (settled or self._restarted):
+            if status > 0 and not (settled or self._back_off.failures):
                 raise EarshotError(f"`earshot {self.role}` could not start; its message is above.")
             # Killed from outside, it is likely to work at once; failing by itself, it waits ever longer.
-            self._pause = pause = 1 if settled or status < 0 else min(2 * self._pause, _LONGEST_PAUSE)
-            self._restarted = True
+            if settled or status < 0:
+                self._back_off.reset()
+            pause = self._back_off.pause()
             _log.warning("`earshot %s` ended with status %d. Starting it again in %ds.", self.role, status, pause)
             self._restart_at = now + pause
         if now >= self._restart_at:
@@ -64,12 +71,15 @@ class _Part:
     def stop(self) -> None:
         self.process.send_signal(signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-            self.process.wait(_STOP_SECONDS)
+            self.process.wait(STOP_SECONDS)
         self.process.kill()
         self.process.wait()
+        assert self.process.stdin is not None
+        self.process.stdin.close()
 
 
 def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
+    """Run the study until Ctrl-C or the end of its source, and then archive what is left."""
     # These find most mistakes, and take less time than starting a broker.
     starting_state(study)
     seeds_of(study)
@@ -81,6 +91,7 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
             _log.info("Starting Kafka in %s. The first start fetches its jars.", study.broker_folder)
             broker = stack.enter_context(LocalBroker(study.broker_folder))
         kafka = connect(study)
+        stack.enter_context(hold(kafka, Topics(study.name), "up"))
         prepare_run(study, kafka)
         downstream = []
         for role, arguments in (("archive", [path]), ("run", [path, *beam_options])):
@@ -95,7 +106,7 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
                 _supervise(downstream, connector, broker, stop)
             finally:
                 connector.stop()
-        _drain(run, kafka, Topics(study.name), downstream)
+        _drain(study, kafka, downstream)
     with run.lock():
         summary = run.summary()
         summary.finished = True
@@ -104,7 +115,7 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
 
 
 def _supervise(downstream: list[_Part], connector: _Part | None, broker: LocalBroker | None, stop: Event) -> None:
-    """Until asked to stop, or the source has no more to give."""
+    """Restart whatever ends, until asked to stop or the source has no more to give."""
     while not stop.wait(0.2) and not (connector and connector.process.poll() == 0):
         if broker and broker.pid is None:
             _log.warning("Kafka has ended. Starting it again.")
@@ -117,10 +128,10 @@ def _supervise(downstream: list[_Part], connector: _Part | None, broker: LocalBr
             part.keep_running()
 
 
-def _drain(run: RunDirectory, kafka: KafkaSettings, topics: Topics, downstream: list[_Part]) -> None:
+def _drain(study: Study, kafka: KafkaSettings, downstream: list[_Part]) -> None:
     """Wait until everything sealed is in the run directory."""
     _log.info("Archiving the last windows.")
-    seal = read_tail(kafka, topics.posts).seal
+    run, seal = RunDirectory(study.out), read_tail(kafka, Topics(study.name).posts, study.window_seconds).seal
     archived, deadline = None, time.monotonic() + _PATIENCE_SECONDS
     while seal and (latest := run.summary().last_window or 0) < seal.window:
         if latest != archived:

@@ -3,14 +3,21 @@
 from collections.abc import Mapping, Sequence
 
 from pipeline.results.lookup import Opened
-from pipeline.store.orders import Action, give_order, read_orders, steering_for
+from pipeline.store.orders import give_order, read_orders
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts
+from transforms.windows.orders import Action, steering_for
 
 
 def pinned_accounts(opened: Opened) -> list[str]:
-    """Once every order given has taken effect."""
+    """The accounts that are pinned once every order given has taken effect."""
     return _standing(opened)[0]
+
+
+def slots(opened: Opened) -> int:
+    """The study's k, as last amended."""
+    amended = [order.changes["k"] for order in read_orders(opened.run.path).values() if "k" in order.changes]
+    return int(amended[-1] if amended else opened.summary.settings["k"])
 
 
 def steer(opened: Opened, typed: Mapping[Action, Sequence[str]]) -> dict[Action, list[str]]:
@@ -44,7 +51,7 @@ def _check(opened: Opened, orders: Mapping[Action, Sequence[str]]) -> None:
         raise EarshotError(f"{gone[0]} has been excluded or forgotten, and that is for good. Leave it out.")
     if loose := unpins - set(pinned):
         raise EarshotError(f"{min(loose)} is not pinned. `earshot steer RUN` lists the accounts that are.")
-    count, k = len({*pinned, *pins} - unpins - exclusions), opened.summary.settings["k"]
+    count, k = len({*pinned, *pins} - unpins - exclusions), slots(opened)
     if count > k:
         raise EarshotError(f"That would pin {count:,} accounts, and k is {k:,}. Unpin {count - k:,} first.")
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import time
 import uuid
+import zipfile
 from collections import defaultdict
 from contextlib import closing, contextmanager
 
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from pipeline.broker import clients
 from pipeline.broker.clients import read_until
 from pipeline.broker.topics import Topics
-from tests.support import EARSHOT, earshot, real_data
+from tests.support import EARSHOT, ROOT, earshot, real_data
 
 WINDOW_SECONDS = 900
 
@@ -42,6 +43,18 @@ def write_study(folder, broker, source, **settings):
     return path
 
 
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def stopped_study(folder):
+    """A study of a synthetic recording as the first release left it on Ctrl-C. topics.json has Kafka's records."""
+    with zipfile.ZipFile(ROOT / "tests" / "stored" / "stopped-live-1.zip") as archive:
+        archive.extractall(folder)
+    return folder / "study.toml"
+
+
 def topics_of(study):
     return Topics(re.search(r'^name = "(.*)"', study.read_text(), re.MULTILINE)[1])
 
@@ -50,7 +63,9 @@ def replay(recording, out, *extra, **settings):
     """`earshot replay` with a study's settings as flags."""
     flags = []
     for key, value in ({"window": f"{WINDOW_SECONDS}s"} | settings).items():
-        flags += [f"--{key.replace('_', '-')}", ",".join(value) if isinstance(value, list) else value]
+        flags.append(f"--{key.replace('_', '-')}")
+        if value is not True:
+            flags.append(",".join(value) if isinstance(value, list) else value)
     earshot("replay", recording, "--out", out, *flags, *extra)
     return out
 
@@ -83,12 +98,12 @@ def read_topic(broker, topic):
     return records
 
 
-def control_sets(broker, study):
+def control_sets(broker, study, without=None):
     """The set sent for each window. Any that was sent again must have been the same."""
     sent = defaultdict(set)
     for record in read_topic(broker, topics_of(study).control):
         message = json.loads(record.value)
-        sent[message["window"]].add(frozenset(message["accounts"]))
+        sent[message["window"]].add(frozenset(message["accounts"]) - {without})
     assert all(len(versions) == 1 for versions in sent.values())
     return {window: set(*versions) for window, versions in sent.items()}
 

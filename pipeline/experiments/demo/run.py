@@ -38,7 +38,9 @@ class Outcome:
 
 def run_demo(folder: str, *, overwrite: bool, seed: int, show: ShowProgress) -> Outcome:
     runs = [RunDirectory(files.join(folder, name)) for name in (RUN, BASELINE)]
-    _make_room(folder, runs, overwrite)
+    require_room(folder, {STREAM, MODEL, RUN, BASELINE}, overwrite=overwrite)
+    for run in runs:
+        run.make_room(overwrite=overwrite)
 
     log.info("Generating a synthetic network")
     posts = generate(days=TRAINING_DAYS + REPLAYED_DAYS, seed=seed)
@@ -56,15 +58,16 @@ def run_demo(folder: str, *, overwrite: bool, seed: int, show: ShowProgress) -> 
     return Outcome(settings, held_out, runs[0].summary(), runs[1].summary())
 
 
-def _make_room(folder: str, runs: list[RunDirectory], overwrite: bool) -> None:
+def require_room(folder: str, ours: set[str], *, overwrite: bool) -> None:
+    """Refuse a folder that holds anything but an earlier demo of the same kind, whose entries are `ours`."""
     present = set(files.names(folder))
     # The stream is written first, so without it even a folder called `run` is somebody else's.
-    if foreign := present - {STREAM, MODEL, RUN, BASELINE} if STREAM in present else present:
-        raise EarshotError(f"{folder} holds {min(foreign)!r}, which is no part of a demo. Choose another --out.")
+    if foreign := present - ours if STREAM in present else present:
+        raise EarshotError(
+            f"{folder} holds {min(foreign)!r}, which is no part of a demo of this kind. Choose another --out."
+        )
     if present and not overwrite:
         raise EarshotError(f"{folder} already holds a demo. Choose another --out, or pass --overwrite.")
-    for run in runs:
-        run.make_room(overwrite=overwrite)
 
 
 def _train(posts: pa.Table, path: str, seed: int) -> HeldOut | None:

@@ -9,24 +9,28 @@ import pytest
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
+from pipeline.connectors.posts_topic import Tail
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.source import SourceContext
+from pipeline.live.resuming import last_watched
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
 from transforms.parse.records import parse_record
 from transforms.posts import MICROSECONDS, Post
-from transforms.windows.wire import Control, RecordKey, Seal
+from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, RecordKey, Seal
 
 # These cases wait on the clock, and every run already meets them through `earshot up`.
 also_through_up = pytest.mark.soak
 
 
-def source_in(folder, table, k=3, resume_at=None, sample_rate=0.0):
+def source_in(folder, table, k=3, resume_at=None, **more):
+    return closing(open_source(table, context_in(folder, table, k, resume_at, **more)))
+
+
+def context_in(folder, table, k=3, resume_at=None, **more):
+    more["daily_posts"] = more.get("daily_posts") or table.get("daily_posts")  # as a study file is read
     run = str(folder / "run")
-    context = SourceContext(
-        study="flood", k=k, window_seconds=1, run=run, folder=str(folder), resume_at=resume_at, sample_rate=sample_rate
-    )
-    return closing(open_source(table, context))
+    return SourceContext(study="flood", k=k, window_seconds=1, run=run, folder=str(folder), resume_at=resume_at, **more)
 
 
 class Sealed:
@@ -82,6 +86,8 @@ class Sealed:
 class Rig(Sealed):
     """Stands where both topics would."""
 
+    max_payload_bytes = MAX_PAYLOAD_BYTES
+
     def __init__(self, folder, **settings):
         super().__init__([])
         self.folder, self.run = folder, folder / "run"
@@ -90,19 +96,18 @@ class Rig(Sealed):
         self.newest, self.count, self.error = None, 0, None
 
     @contextmanager
-    def capturing(self, table, *, crash=False):
-        """With `crash`, the last window's records and its seal never reach Kafka."""
-        window, stop = self.seals[-1].window + 1 if self.seals else None, threading.Event()
+    def capturing(self, table, *, crash=False, **more):
+        """With `crash`, the last window's records and its seal never reach Kafka. `more` goes into the context."""
+        last, stop = self.seals[-1] if self.seals else None, threading.Event()
+        self.tail = Tail(last, [], 0, 0)
+        asked = {name: getattr(self.settings, name) for name in ("sample_rate", "hears", "daily_posts")}
+        resume_at = last and (last.window + 1) * MICROSECONDS
+        context = context_in(self.folder, table, 3, resume_at, in_force=frozenset(last_watched(last)), **asked | more)
 
         def capture():
             try:
-                with source_in(
-                    self.folder,
-                    table,
-                    resume_at=window and window * MICROSECONDS,
-                    sample_rate=self.settings.sample_rate,
-                ) as source:
-                    Capture(self.settings, source, self, self, window).run(stop)
+                with closing(open_source(table, context)) as source:
+                    Capture(self.settings, context, source, self, self).run(stop)
             except Exception as error:
                 self.error = error
 
@@ -141,7 +146,7 @@ class Rig(Sealed):
         self.assert_complete(published, ids, margin)
         assert all(spans[0][0] >= self.chosen[account] for account, spans in self.spans().items() if spans)
         for post, mark in self.posts():
-            if mark.why != "sampled":
+            if mark.why not in ("sampled", "matched"):
                 assert any(mark.time >= self.chosen.get(account, now()) for account in (post.author, post.target))
         assert [seal.window for seal in self.seals] == list(range(self.seals[0].window, self.seals[-1].window + 1))
 

@@ -73,6 +73,40 @@ def test_follow_sets_equal_those_of_replay(policy, broker, recording, model, tmp
     assert_messages_fit_their_schemas(broker, topics_of(study))
 
 
+def test_a_pilot_and_a_budget_give_the_choices_of_replay(broker, recording, tmp_path):
+    lines = recording.read_text().splitlines()[:2500]
+    (pilot := tmp_path / "pilot.jsonl").write_text("\n".join(line for line in lines[:1000] if "court" in line.lower()))
+    (later := tmp_path / "later.jsonl").write_text("\n".join(lines[1100:]))
+    settings = TOPIC | {"reward": "count", "hears": "own", "discover": "interactions", "pilot": pilot}
+    settings |= {"daily_posts": 25, "stay": "2h", "window": "50m"}  # midnight falls inside such a window
+    earshot("up", write_study(tmp_path, broker, {"type": "recording", "files": [later]}, **settings))
+
+    run = tmp_path / "run"
+    assert_same_run(run, replay(later, tmp_path / "replayed", **settings))
+    assert max(Counter(row["time"].date() for row in rows_of(run, "posts")).values()) == 25
+    assert any(row["seconds"] < 3000 for row in rows_of(run, "exposure"))
+    assert "pilot" in {row["how"] for row in rows_of(run, "accounts")}
+
+
+@pytest.mark.parametrize(
+    "more", [{"keep_matches": True, "daily_posts": 40, "sample_rate": 0.02}, {}], ids=["kept", "seen"]
+)
+def test_a_study_from_a_topic_alone_gives_the_choices_of_replay(more, broker, recording, tmp_path):
+    settings = TOPIC | {"discover": "topic", "window": "2h"} | more
+    study = write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings)
+    earshot("up", study)
+
+    run = tmp_path / "run"
+    assert_same_run(run, replay(recording, tmp_path / "replayed", **settings))
+    stored = {row["id"]: row["why"] for row in rows_of(run, "posts")}
+    assert ("matched" in stored.values()) == bool(more)
+    sent = [(json.loads(record.key), record.value) for record in read_topic(broker, topics_of(study).posts)]
+    posts = [json.loads(value) for key, value in sent if key["type"] == "payload" and key["why"] != "notice"]
+    unstored = [post["text"].lower() for post in posts if post["id"] not in stored]
+    assert bool(unstored) != bool(more)
+    assert all(any(word in text for word in TOPIC["keywords"]) for text in unstored)
+
+
 def test_the_notices_in_a_recording_are_applied(broker, tmp_path):
     def tweet(number):
         time = f"Fri Mar 01 0{number}:00:00 +0000 2024"
@@ -129,6 +163,7 @@ def test_ctrl_c_stops_cleanly_and_the_study_resumes(broker, recording, tmp_path)
     refusal = earshot("up", study, expect=2).stderr
     assert "k was 30 and is now 31" in refusal
     assert "the topic or its model has changed" in refusal
+    assert "earshot amend" in refusal
 
     study.write_text(original)
     earshot("up", study)

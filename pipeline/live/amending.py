@@ -1,0 +1,263 @@
+"""Change a live study's settings through its log, and tell how a study file differs from the study as it stands."""
+
+import hashlib
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from pipeline.broker.topics import check_size
+from pipeline.config.rules import new_loop
+from pipeline.config.settings import Settings
+from pipeline.config.study import Study
+from pipeline.connectors.opening import as_heard
+from pipeline.results.lookup import Opened
+from pipeline.results.steering import pinned_accounts
+from pipeline.store import files
+from pipeline.store.checkpoints import load_checkpoint
+from pipeline.store.names import erased
+from pipeline.store.orders import file_order, forgotten_in, read_orders
+from pipeline.store.run import RunDirectory
+from pipeline.store.summary import Summary
+from policy_state.errors import EarshotError
+from policy_state.registry import read_parameters
+from policy_state.rules import Rules
+from transforms.classify.analyser import frozen, load_analyser
+from transforms.classify.spec import TopicSpec
+from transforms.loop import Loop
+from transforms.windows.orders import AMENDABLE, TOPIC_FILES, Order, in_run
+
+_LAST_YEAR = 2200
+_TOPIC_CHANGED = "the topic or its model has changed"
+
+
+class Amendment(NamedTuple):
+    """What `amend` filed."""
+
+    changes: list[str]  # in words; none if the file had not changed
+    starts: datetime | None  # None for the next follow set
+
+
+def amend(study: Study, since: datetime | None = None) -> Amendment:
+    """File the study file's changes as an order, from the first window that begins at or after `since`."""
+    run = RunDirectory(study.out)
+    if not run.has_summary():
+        raise EarshotError(
+            "The study has not begun, so there is nothing to amend. `earshot up` uses the file as it is."
+        )
+    stored = stored_state(study)
+    keep_starting_topic(study, stored)
+    wanted, changes = _wanted(study, stored), changes_since(study, stored)
+    _refuse_fixed(changes, run)
+    if not changes:
+        return Amendment([], None)
+    _require_room(study, run, wanted)
+    topic = kept_topic(study, run)
+    with run.lock():
+        order = Order(
+            time=datetime.now(UTC),
+            window=_first_window(run, since),
+            action="amend",
+            changes={name: getattr(wanted.rules, name) for name in AMENDABLE},
+            topic=topic,
+            fingerprint=wanted.topic,
+        )
+        if len(msgspec.json.encode(order)) > study.kafka.max_payload_bytes:
+            raise EarshotError("These keywords do not fit in one message to Kafka. Use fewer.")
+        file_order(run.path, order)
+    starts = None if since is None else datetime.fromtimestamp(order.window * study.window_seconds, UTC)
+    return Amendment(list(changes.values()), starts)
+
+
+def stored_state(study: Study) -> Loop:
+    """The state from which the study's run would resume."""
+    summary = RunDirectory(study.out).summary()
+    if summary.mode != "live" or summary.name != study.name:
+        raise EarshotError(f"{study.out} holds another run ({summary.mode}, {summary.name}). Choose another `out`.")
+    if (loop := load_checkpoint(study.out)) is None:
+        raise EarshotError(f"{study.out} holds no policy state. Run `earshot verify {study.out} --repair`.")
+    return loop
+
+
+def require_unchanged(study: Study, stored: Loop) -> None:
+    """Refuse to resume with a study file that differs from the study as amended."""
+    changes = changes_since(study, stored)
+    if _predates_conditions(RunDirectory(study.out)) and "daily_posts" in study.source:
+        changes.pop("daily_posts", None)  # it was the source's own affair, and stays so until it is amended
+    _refuse_fixed(changes, RunDirectory(study.out))
+    if changes:
+        raise EarshotError(
+            f"The study's settings do not fit the state in {study.out}: {'; '.join(changes.values())}. "
+            "Set that back, or apply the change by running `earshot amend` on the study file."
+        )
+
+
+def changes_since(study: Study, stored: Loop) -> dict[str, str]:
+    """How the file differs from the stored state, once every amendment filed so far has taken effect."""
+    run, rules, topic = RunDirectory(study.out), stored.rules, stored.topic
+    for order in _amendments(run):
+        rules, topic = msgspec.convert(asdict(rules) | order.changes, Rules), order.fingerprint or topic
+    changes, began = differences(rules, topic, _wanted(study, stored)), run.summary().settings
+    if study.keep_matches != began.get("keep_matches", False):
+        changes["keep_matches"] = f"keep_matches is now {str(study.keep_matches).lower()}"
+    if study.pilot and not began.get("pilot"):
+        changes["pilot"] = "a pilot is read only when a study begins"
+    return changes
+
+
+def differences(rules: Rules, topic: str, wanted: Loop, ignoring: Collection[str] = ()) -> dict[str, str]:
+    """Each setting in which `wanted` departs from these rules and this topic's fingerprint, with that in words."""
+    before, now = _comparable(rules), _comparable(wanted.rules)
+    changed = [name for name in now if name not in ignoring and before.get(name) != now[name]]
+    found = {name: f"{name} was {_shown(before.get(name))} and is now {_shown(now[name])}" for name in changed}
+    return found if topic == wanted.topic else found | {"topic": _TOPIC_CHANGED}
+
+
+def as_started(study: Study) -> Study:
+    """The study with the settings that it began with, for the parts that learn of amendments from the log."""
+    run = RunDirectory(study.out)
+    if not run.has_summary():
+        return as_heard(study)
+    summary = run.summary()
+    if summary.window_seconds != study.window_seconds:
+        raise EarshotError(f"The study {study.name} began with windows of {summary.window_seconds}s. Keep them.")
+    began = {name: value for name, value in summary.settings.items() if name in Settings.__struct_fields__}
+    topic = in_run(msgspec.convert(summary.topic, TopicSpec), run.path) if summary.topic else frozen(study)
+    return replace(study, **began | asdict(topic))
+
+
+def kept_topic(spec: TopicSpec, run: RunDirectory) -> TopicSpec:
+    """The topic in a form that later edits cannot change: its keywords written in, and its files copied to the run."""
+    topic = frozen(spec)
+    copies = {name: _copy(path, run) for name in ("model", "examples") if (path := getattr(topic, name))}
+    kept = replace(topic, **copies)
+    script, _, function = (topic.scorer or "").rpartition(":")
+    if script.endswith(".py") and not files.is_remote(run.path):
+        alone = replace(kept, scorer=f"{_copy(script, run)}:{function}")
+        # One that needs the files beside it stays with them. The pipeline then refuses to run an edited version.
+        return alone if _works_in_a_new_process(alone) else kept
+    return kept
+
+
+def keep_starting_topic(study: Study, stored: Loop) -> None:
+    """Give a run from before amendments a copy of its topic, while that can still be found."""
+    run = RunDirectory(study.out)
+    if (summary := run.summary()).topic:
+        return
+    began = {name: value for name, value in summary.settings.items() if name in TopicSpec.__struct_fields__}
+    for spec in (study, msgspec.convert(began, TopicSpec, strict=False)):
+        if _fingerprint(spec) == stored.topic:
+            topic = kept_topic(spec, run)
+            with run.lock():
+                summary = run.summary()
+                summary.topic = msgspec.to_builtins(topic)
+                run.write_summary(summary)
+            return
+    raise EarshotError(
+        f"{run.path} keeps no copy of its topic, and the topic's file has changed. Set the file back and run "
+        "`earshot amend`, which takes a copy. Then change it, and amend again."
+    )
+
+
+def _wanted(study: Study, stored: Loop) -> Loop:
+    """A new loop from the study file, less what the stored one could not have taken from it."""
+    run = RunDirectory(study.out)
+    if study.hears is None and "hears" not in run.summary().settings:
+        study = replace(study, hears=stored.rules.hears)  # the run began before sources said what they hear
+    else:
+        study = as_heard(study)
+    return new_loop(replace(study, set=erased(study.set, forgotten_in(run.path))))
+
+
+def _predates_conditions(run: RunDirectory) -> bool:
+    return "daily_posts" not in run.summary().settings and not _amendments(run)
+
+
+def _amendments(run: RunDirectory) -> list[Order]:
+    return [order for order in read_orders(run.path).values() if order.action == "amend"]
+
+
+def _refuse_fixed(changes: dict[str, str], run: RunDirectory) -> None:
+    if fixed := [words for name, words in changes.items() if name not in (*AMENDABLE, "topic")]:
+        raise EarshotError(
+            f"The study's settings do not fit the state in {run.path}: {'; '.join(fixed)}. Set that back, or start "
+            "a study with a new name and `out`, which can take this run as its pilot. `earshot amend` changes only "
+            f"the topic, {', '.join(AMENDABLE[:-1])} and {AMENDABLE[-1]}."
+        )
+
+
+def _require_room(study: Study, run: RunDirectory, wanted: Loop) -> None:
+    summary = run.summary()
+    if wanted.rules.dimensions and load_analyser(study).model_checksum != summary.model_checksum:
+        raise EarshotError("What the policy has learned rests on its model's contexts, so the model cannot change.")
+    if (pinned := len(pinned_accounts(Opened(run, summary)))) > study.k:
+        raise EarshotError(f"{pinned:,} accounts are pinned, which is more than k = {study.k:,}. Unpin some first.")
+    check_size(study.kafka, study.k)
+
+
+def _first_window(run: RunDirectory, since: datetime | None) -> int:
+    summary = run.summary()
+    window = earliest = _next_choice(summary)
+    if since is not None:
+        window = math.ceil(since.timestamp() / summary.window_seconds)
+    if since is not None and since.year > _LAST_YEAR:
+        raise EarshotError(f"The year {since.year} is too far ahead. Check --from.")
+    if window < earliest:
+        raise EarshotError(f"That time has passed. The earliest is {_start_of(earliest, summary)}.")
+    # Each amendment holds all the settings, so an older one that came later would undo this one.
+    if window < (pending := max((order.window for order in _amendments(run)), default=0)):
+        raise EarshotError(
+            f"An amendment is already due at {_start_of(pending, summary)}. Give --from with that time or a later one."
+        )
+    return window
+
+
+def _next_choice(summary: Summary) -> int:
+    """The first window whose set may not be chosen yet: the one after the last archived has its set."""
+    return 0 if summary.last_window is None else summary.last_window + 2
+
+
+def _start_of(window: int, summary: Summary) -> str:
+    return f"{datetime.fromtimestamp(window * summary.window_seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _comparable(rules: Rules) -> dict[str, Any]:
+    values = asdict(rules)
+    params = read_parameters(rules.policy, values.pop("params"))
+    return values | {f"set.{name}": value for name, value in asdict(params).items()}
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else str(value)
+
+
+def _fingerprint(spec: TopicSpec) -> str | None:
+    with suppress(EarshotError):
+        return load_analyser(spec).fingerprint
+    return None
+
+
+def _copy(path: str, run: RunDirectory) -> str:
+    """Copy a file to a place that is named by its content."""
+    content = files.read(path)
+    copy = run.file(TOPIC_FILES, hashlib.sha256(content).hexdigest()[:16], os.path.basename(path))
+    if not files.exists(copy):
+        files.write(copy, content)
+    return copy
+
+
+def _works_in_a_new_process(topic: TopicSpec) -> bool:
+    """This process has already imported whatever lay beside the original, so it cannot tell."""
+    trial = (
+        "import sys, pyarrow; from transforms.classify.topics.scorer import Scorer;"
+        "Scorer(sys.argv[1]).scores(pyarrow.array(['a trial']))"
+    )
+    command = [sys.executable, "-P", "-B", "-c", trial, str(topic.scorer)]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0

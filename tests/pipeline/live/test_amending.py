@@ -1,0 +1,121 @@
+"""`earshot amend`, and what a restart makes of a changed study file."""
+
+import shutil
+
+import pyarrow as pa
+import pytest
+
+from pipeline.connectors.registry import load_study
+from pipeline.connectors.steering import amended, in_pieces
+from pipeline.live.amending import as_started
+from pipeline.live.preparation import starting_state
+from pipeline.store.orders import give_order, read_orders
+from policy_state.errors import EarshotError
+from tests.pipeline.runs import FIRST, Live, at, command
+from tests.pipeline.studies import edit, stopped_study
+from transforms.classify.analyser import load_analyser
+
+
+def restart(study):
+    return starting_state(load_study(str(study)))
+
+
+def last_order(run):
+    return list(read_orders(str(run)).values())[-1]
+
+
+def test_a_refused_restart_names_amend_and_then_goes_ahead(tmp_path):
+    live = Live(tmp_path).window()
+    assert "nothing was amended" in command("amend", live.study)
+    edit(live.study, "k = 3", "k = 5\ndaily_posts = 90\nweights = { post = 2 }")
+    edit(live.study, '["climate"]', '["climate", "#cop"]')
+    with pytest.raises(EarshotError, match=r"k was 3 and is now 5.*topic.*earshot amend"):
+        restart(live.study)
+
+    assert "daily_posts was not set and is now 90" in command("amend", live.study)
+    order = last_order(live.path)
+    assert (order.window, order.changes["k"], order.changes["weights"][0]) == (FIRST + 2, 5, 2)
+    assert restart(live.study).rules.k == 3  # until the order comes through the log
+    began = as_started(load_study(str(live.study)))
+    assert (began.k, began.daily_posts, began.keywords) == (3, None, ["climate"])
+    now = amended(began, str(live.path), order.id)
+    assert (now.k, now.daily_posts, now.keywords) == (5, 90, ["climate", "#cop"])
+    assert "4 of the 5" in command("steer", live.path, "--pin", "a,b,c,d")
+
+    edit(live.study, "k = 5", "k = 3")
+    with pytest.raises(EarshotError, match="k was 5 and is now 3"):
+        restart(live.study)
+    with pytest.raises(EarshotError, match="4 accounts are pinned"):
+        command("amend", live.study)
+
+
+@pytest.mark.parametrize("line", ["seed = 4", 'policy = "cucb"', 'hears = "own"', 'pilot = "posts.jsonl"'])
+def test_other_settings_cannot_be_amended(line, tmp_path):
+    live = Live(tmp_path).window()
+    edit(live.study, "k = 3", f"k = 4\n{line}")
+    with pytest.raises(EarshotError, match=f"{line.split()[0]} .*changes only the topic"):
+        command("amend", live.study)
+    assert not read_orders(live.run.path)
+
+
+def test_an_amendment_begins_at_the_first_window_from_its_time(tmp_path):
+    live = Live(tmp_path).window()
+    edit(live.study, "k = 3", "k = 4")
+    for typed, cause in [(at(1).isoformat(), "has passed"), ("next week", "takes a date"), ("9999-12-31", "too far")]:
+        with pytest.raises(EarshotError, match=cause):
+            command("amend", live.study, "--from", typed)
+    assert f"{at(10):%Y-%m-%d %H:%M}" in command("amend", live.study, "--from", f"{at(9, 60):%Y-%m-%d %H:%M}")
+    assert last_order(live.path).window == FIRST + 10
+
+    edit(live.study, "k = 4", "k = 5")
+    with pytest.raises(EarshotError, match="already due"):
+        command("amend", live.study)
+
+
+def test_an_amendments_files_outlast_edits_and_a_move(tmp_path):
+    (folder := tmp_path / "study").mkdir()
+    live = Live(folder).window()
+    (folder / "mine.py").write_text("def score(texts):\n    return ['sea' in text for text in texts]\n")
+    edit(live.study, 'keywords = ["climate"]', 'scorer = "mine.py:score"')
+    command("amend", live.study)
+    edit(folder / "mine.py", "sea", "sky")
+
+    moved = shutil.move(folder, tmp_path / "moved")
+    order = last_order(moved / "run")
+    analyser = load_analyser(amended(load_study(str(moved / "study.toml")), str(moved / "run"), order.id))
+    assert analyser.fingerprint == order.fingerprint
+    assert analyser.scores(pa.array(["sea", "sky"])).tolist() == [1, 0]
+
+
+def test_a_scorer_that_needs_the_files_beside_it_stays_with_them(tmp_path):
+    live = Live(tmp_path).window()
+    (tmp_path / "amended_words.py").write_text("WORD = 'sea'\n")
+    (tmp_path / "mine.py").write_text(
+        "from amended_words import WORD\nscore = lambda texts: [WORD in t for t in texts]"
+    )
+    edit(live.study, 'keywords = ["climate"]', 'scorer = "mine.py:score"')
+    command("amend", live.study)
+    assert last_order(live.path).topic.scorer == f"{tmp_path}/mine.py:score"
+
+
+def test_a_released_study_keeps_what_it_heard_and_its_sources_budget(tmp_path):
+    study = stopped_study(tmp_path)
+    edit(study, 'type = "recording"\nfiles = "posts.jsonl"', 'type = "x"\ndaily_posts = 500')
+    assert (restart(study).rules.hears, as_started(load_study(str(study))).daily_posts) == ("all", 500)
+
+    (tmp_path / "words.txt").write_text("flood\nlevee\n")
+    with pytest.raises(EarshotError, match="keeps no copy of its topic"):
+        command("amend", study)
+    (tmp_path / "words.txt").write_text("flood\n")
+    assert "daily_posts was not set and is now 500" in command("amend", study)
+    (tmp_path / "words.txt").write_text("flood\nlevee\n")
+    command("amend", study)
+    assert as_started(load_study(str(study))).keywords == ["flood"]
+    assert last_order(tmp_path / "run").topic.keywords == ["flood", "levee"]
+
+
+def test_a_long_order_travels_in_pieces_that_the_pipeline_can_tell_apart(tmp_path):
+    accounts = [f"did:plc:{number}" for number in range(2500)]
+    pieces = list(in_pieces(give_order(str(tmp_path), "seed", accounts, 0)))
+    assert len({piece.id for piece in pieces}) == 3
+    assert [account for piece in pieces for account in piece.accounts] == accounts

@@ -1,0 +1,136 @@
+"""What the capture loop lets into the log, whatever the source."""
+
+import json
+import threading
+
+import pytest
+
+from pipeline.config.settings import Settings
+from pipeline.connectors.capture import Capture
+from pipeline.connectors.posts_topic import Tail
+from pipeline.connectors.source import Finished, Payload, Source, SourceContext, Tick, Watching, accounts_of
+from tests.pipeline.connectors.rig import Sealed, stored_bytes
+from transforms.parse.platforms.canonical import as_record
+from transforms.posts import MICROSECONDS, Deletion, Post
+from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, Seal
+
+HOUR = 3600 * MICROSECONDS
+START = 20_000 * 24 * HOUR  # a midnight
+
+
+def post(id, author, hour, text="lunch", **more):
+    item = Post(id, author, text, START + round(hour * HOUR), **more)
+    return Payload(item.time, as_record(item), accounts_of(item))
+
+
+def deletion(id, author, hour):
+    return Payload(START + round(hour * HOUR), as_record(Deletion(id, author)), subject=author)
+
+
+class Script(Source):
+    sees_everyone = True
+
+    def __init__(self, payloads, start, end):
+        self.batches = [[Tick(start)], [Watching(start, frozenset(["ann"])), *payloads, Finished(end)]]
+
+    def poll(self, timeout):
+        return self.batches.pop(0)
+
+    def follow(self, accounts):
+        pass
+
+
+class Log(Sealed):
+    """Stands where both topics would. The follow set is always ann."""
+
+    max_payload_bytes, count = MAX_PAYLOAD_BYTES, 0
+    newest = Control(run="study", window=0, accounts=["ann"])
+
+    def __init__(self, folder, window="1h", **settings):
+        super().__init__([])
+        self.folder, self.records = folder, []
+        self.settings = Settings(window=window, keywords=["flood"], **settings)
+
+    def capture(self, payloads, since, until, unsealed=()):
+        last, seconds = self.seals[-1] if self.seals else None, self.settings.window_seconds
+        self.tail = Tail(last, [], len(unsealed), 0, [payload.time for payload in unsealed])
+        resume_at = last and (last.window + 1) * seconds * MICROSECONDS
+        place = str(self.folder)
+        context = SourceContext(
+            study="study", k=1, window_seconds=seconds, run=place, folder=place, resume_at=resume_at
+        )
+        source = Script(payloads, START + round(since * HOUR), START + until * HOUR)
+        Capture(self.settings, context, source, self, self).run(threading.Event())
+        return self
+
+    def sent(self):
+        return {json.loads(raw)["id"]: key["why"] for key, raw in self.records if key["why"] != "notice"}
+
+    def hours_watched(self):
+        return [tuple(round((moment - START) / HOUR, 3) for moment in span) for span in self.spans()["ann"]]
+
+    def poll(self, timeout):
+        pass
+
+    def write(self, value, **key):
+        self.records.append((key, value))
+
+    def seal(self, **fields):
+        self.seals.append(Seal(partitions=1, sealed_at=0, **fields))
+
+
+@pytest.mark.parametrize(("hears", "expected"), [("all", ["own", "received"]), ("own", ["own"])])
+def test_a_study_that_hears_only_its_own_accounts_gets_no_replies(hears, expected, tmp_path):
+    posts = [post("own", "ann", 0.1), post("received", "bob", 0.2, kind="reply", target="ann"), post("x", "bob", 0.3)]
+    assert list(Log(tmp_path, hears=hears).capture(posts, 0, 1).sent()) == expected
+
+
+def test_only_matches_and_the_panels_posts_leave_the_connector(tmp_path):
+    log = Log(tmp_path, discover="topic").capture(
+        [
+            post("panel", "ann", 0.1),
+            post("match", "bob", 0.2, "a flood"),
+            post("card", "cat", 0.3, attached="Flood destroys 200 homes"),
+            post("private", "stranger", 0.4),
+            post("repost", "dan", 1.1, "", kind="repost", target="bob", original="match"),
+            post("quote", "eve", 1.2, "look", quoted="match"),
+            post("idle", "stranger", 1.3, "", kind="repost", target="ann2", original="private"),
+        ],
+        since=0,
+        until=2,
+    )
+    assert log.sent() == {"panel": "followed"} | dict.fromkeys(["match", "card", "repost", "quote"], "matched")
+    assert [key["text"] or key["attached"] for key, _ in log.records[-2:]] == ["a flood", "a flood"]
+
+    log.records.clear()
+    log.capture([deletion("match", "bob", 2.1), deletion("private", "stranger", 2.2)], since=2, until=3)
+    assert [raw for _, raw in log.records] == [deletion("match", "bob", 0).raw]
+    assert b"bob" not in stored_bytes(tmp_path)
+
+
+def test_delivery_stops_with_the_budget_until_midnight_and_matches_go_on(tmp_path):
+    hours = {"1": 1, "2": 20, "over": 21, "3": 24, "4": 26}
+    posts = [post(id, "ann", hour) for id, hour in hours.items()]
+    posts.insert(3, post("match", "ann", 22, "flood"))
+    log = Log(tmp_path, window="2d", daily_posts=2, discover="topic").capture(posts, 0, 48)
+    assert log.sent() == dict.fromkeys("1234", "followed") | {"match": "matched"}
+    assert log.hours_watched() == [(0, 20), (24, 26)]
+    assert log.failures() == {"the daily budget of 2 posts is spent"}
+
+
+def test_the_budget_holds_across_restarts(tmp_path):
+    log = Log(tmp_path, daily_posts=3).capture([post("1", "ann", 0.5)], 0, 1)
+    log.capture([post(id, "ann", 1.5) for id in "234"], 1, 2)
+    log.capture([post("5", "ann", 2.5), post("6", "ann", 24.5)], 2, 25)
+    assert list(log.sent()) == list("1236")
+    assert log.hours_watched() == [(0, 1.5), (24, 25)]
+
+
+@pytest.mark.parametrize(("since", "expected"), [(1, ["1", "2", "3"]), (1.4, ["3"])])
+def test_what_a_killed_connector_wrote_is_paid_for_once(since, expected, tmp_path):
+    """The source either repeats those posts, or takes up after them."""
+    posts = [post(str(number), "ann", 1 + number / 6) for number in (1, 2, 3, 4)]
+    offered = [payload for payload in posts if payload.time >= START + since * HOUR]
+    log = Log(tmp_path, daily_posts=3).capture([], 0, 1).capture(offered, since, 2, unsealed=posts[:2])
+    assert list(log.sent()) == expected
+    assert log.seals[-1].delivered == 3
