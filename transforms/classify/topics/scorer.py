@@ -69,10 +69,10 @@ def _import_file(path: str) -> ModuleType:
     # A name of its own, so that a file called `transforms.py` shadows nothing.
     spec = importlib.util.spec_from_file_location(f"earshot_scorer_{digest(os.path.abspath(path))}", path)
     assert spec is not None
-    assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(os.path.dirname(os.path.abspath(path)))  # as a script may, it can import the files beside it
-    spec.loader.exec_module(module)
+    # From its source, since cached bytecode misses an edit that keeps the file's size within the same second.
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
     return module
 
 

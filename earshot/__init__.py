@@ -1,0 +1,86 @@
+"""Earshot from Python: replay and compare policies, open a run, read posts, and apply a topic.
+
+    run = earshot.replay(posts, keywords=["flood"], window="1h", k=20, out="run")
+    run.posts.groupby("author").size()
+
+The names in `__all__` are public. Anything slow to import, such as Beam, is loaded by the function that needs it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from earshot import _shadowing  # noqa: F401 (must come first: it explains why the imports below would fail)
+from earshot._commands import compare, open, read, replay, topic
+from earshot._results import Run, Topic
+from policy_state import (
+    Choice,
+    EarshotError,
+    Feedback,
+    Listener,
+    Parameters,
+    PerAccount,
+    Policy,
+    Rules,
+    Setup,
+    policy_names,
+)
+
+if TYPE_CHECKING:
+    from pipeline.connectors.source import (
+        Event,
+        Finished,
+        Interrupted,
+        Payload,
+        Source,
+        SourceContext,
+        SourceSettings,
+        Tick,
+        Watching,
+        accounts_of,
+    )
+    from transforms.posts import Post
+
+__all__ = [  # noqa: RUF022 (in groups)
+    "replay",
+    "compare",
+    "open",
+    "read",
+    "topic",
+    "Run",
+    "Topic",
+    "EarshotError",
+    # The policy library
+    "Choice",
+    "Feedback",
+    "Listener",
+    "Parameters",
+    "PerAccount",
+    "Policy",
+    "Rules",
+    "Setup",
+    "policy_names",
+    # For a package that adds a source
+    "Event",
+    "Finished",
+    "Interrupted",
+    "Payload",
+    "Post",
+    "Source",
+    "SourceContext",
+    "SourceSettings",
+    "Tick",
+    "Watching",
+    "accounts_of",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'earshot' has no attribute {name!r}")
+    return getattr(
+        importlib.import_module("transforms.posts" if name == "Post" else "pipeline.connectors.source"), name
+    )
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

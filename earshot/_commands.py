@@ -1,0 +1,128 @@
+"""The commands as functions. Each takes the command's settings as keywords, with `_` for `-`."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from earshot._arguments import as_paths, as_settings
+from earshot._results import Run, Topic
+from policy_state import EarshotError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Path = str | os.PathLike[str]
+
+
+def replay(posts: Any, *, out: Path, overwrite: bool = False, beam_options: Sequence[str] = (), **settings: Any) -> Run:
+    """Play recorded posts as if live, write what the policy would have captured to `out`, and return that run.
+
+    `posts` is a path, a DataFrame, an Arrow table or a list of those.
+    """
+    from pipeline.config.reading import ReplayOptions
+    from pipeline.config.settings import Settings
+    from pipeline.replay import launch
+    from pipeline.store.run import RunDirectory
+
+    directory = RunDirectory(os.path.expanduser(out))
+    with _afresh() as scratch:
+        study, reading = as_settings(settings, scratch, Settings, ReplayOptions)
+        paths = as_paths(posts, scratch)
+        launch.replay(paths, study, reading, directory, overwrite=overwrite, beam_options=beam_options)
+    run = Run(out)
+    _warn(run.summary["warnings"])
+    return run
+
+
+def compare(posts: Any, *, out: Path | None = None, overwrite: bool = False, **settings: Any) -> "pd.DataFrame":
+    """Replay recorded posts with several `policies`, and return a row for each, with the highest reward first.
+
+    The frame's `attrs["verdicts"]` says which differences are clear. With `out`, the command's page is written too.
+    """
+    import msgspec
+    import pandas as pd
+
+    from pipeline.cli.compare import Contest
+    from pipeline.config.reading import ReplayOptions
+    from pipeline.config.settings import Settings
+    from pipeline.experiments.compare import contest, page
+    from pipeline.store import files
+
+    folder = None if out is None else os.path.expanduser(out)
+    if folder is not None and not overwrite and files.exists(files.join(folder, "compare.json")):
+        raise EarshotError(f"{folder} already holds a comparison. Choose another `out`, or pass overwrite=True.")
+    with _afresh() as scratch:
+        # More processes would run a script again from its top, unless it has a `__main__` guard. So they are opt-in.
+        field, study, reading = as_settings({"workers": 1} | settings, scratch, Contest, Settings, ReplayOptions)
+        comparison = contest.compare(as_paths(posts, scratch), study, reading, **msgspec.structs.asdict(field))
+    if folder is not None:
+        page.write_files(comparison, folder)
+    _warn(comparison.warnings)
+    frame = pd.DataFrame(
+        {"policy": entry.label, "role": entry.role, "share_of_best_fixed": entry.share_of_best_fixed}
+        | {"reward": entry.mean(), "reward_sd": pd.Series(entry.rewards, dtype=float).std()}
+        | {name: entry.mean(name) for name in ("messages", "on_topic", "turnover")}
+        | {"failure": entry.failure}
+        for entry in comparison.entries
+    ).set_index("policy")
+    frame.attrs["verdicts"] = comparison.verdicts
+    return frame
+
+
+def open(path: Path) -> Run:
+    """The run in a folder or under a URL, from a replay or a live study, which may still be going."""
+    return Run(path)
+
+
+def read(posts: Any, *, drop_deleted: bool = False, **options: Any) -> "pd.DataFrame":
+    """The distinct posts of any files that Earshot reads, as one table with the same columns whatever their source.
+
+    Records that cannot be used raise a warning, and the frame's `attrs["report"]` is what `earshot inspect` finds.
+    """
+    import msgspec
+    import pyarrow.parquet as pq
+
+    from pipeline.config.reading import ReadOptions
+    from pipeline.inputs import inspection
+
+    with _afresh() as scratch:
+        [reading] = as_settings(options, scratch, ReadOptions)
+        converted = os.path.join(scratch, "posts.parquet")
+        report = inspection.convert(as_paths(posts, scratch), reading, converted, drop_deleted=drop_deleted)
+        frame: pd.DataFrame = pq.read_table(converted).to_pandas()
+    frame.attrs["report"] = msgspec.to_builtins(report)
+    if report.rejected:
+        first = report.first_rejected[0]
+        _warn([f"{report.rejected:,} records could not be used. The first is {first.place}: {first.reason}."])
+    return frame
+
+
+def topic(keywords: Iterable[str] | None = None, **settings: Any) -> Topic:
+    """A topic as a function of texts, which decides exactly as a run would."""
+    from transforms.classify.analyser import load_analyser
+    from transforms.classify.spec import TopicSpec
+
+    with _afresh() as scratch:
+        analyser = load_analyser(*as_settings({"keywords": keywords} | settings, scratch, TopicSpec))
+    if not analyser.has_topic:
+        raise EarshotError("Say what is on topic: keywords, describe, examples, scorer, or model with topic.")
+    _warn(analyser.warnings)
+    return Topic(analyser)
+
+
+@contextmanager
+def _afresh() -> Iterator[str]:
+    """Begin a call as a new command would: with a scratch folder, and no memory of files that may have been edited."""
+    from pipeline.store.files import scratch_folder
+    from transforms.classify.analyser import forget_analysers
+
+    forget_analysers()
+    with scratch_folder() as scratch:
+        yield scratch
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
