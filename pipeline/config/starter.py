@@ -10,21 +10,31 @@ _COMMON = """\
 # Paths start from this file's folder. Any option of `earshot replay` can be set here too.
 
 keywords = {keywords}   # what is on topic; a leading - excludes
+match = "loose"   # also inside #CamelCase hashtags, and whatever the accents; or "exact"
 k = {k}   # how many accounts to listen to at once
 window = {window}   # how often to choose them again
 random_share = 0.1   # of the k, kept for random accounts to estimate what is missed
 {discovery}
 """
 
-_SEEDS = 'seeds = "seeds.txt"   # accounts to start from, one a line; others are met in reposts and replies'
 _ACTIVE = 'discover = "active"   # anyone who writes becomes a candidate'
+_DISCOVERY = {
+    "bluesky": """\
+discover = "topic"   # whoever writes on the topic becomes a candidate, so no seeds are needed
+keep_matches = true   # store every on-topic post, as well as all that the k accounts write and receive""",
+    "x": """\
+seeds = "seeds.txt"   # accounts to start from, one a line; others are met in reposts and replies
+daily_posts = 1000   # X charges for each post, so the stream stops for the day at this many""",
+}
 
 _SOURCES = {
     "bluesky": """\
-mode = "unfiltered"   # read everything, keep the k; "filtered" asks for the k alone, and hears no replies to them
+# This reads the whole public stream, and stores only the topic's matches and what concerns the k accounts.
+# To read the k alone, set mode = "filtered", and replace discover and keep_matches with seeds = "seeds.txt".
+mode = "unfiltered"
+follow_hidden = true   # false never follows accounts that ask to be hidden from logged-out viewers
 """,
     "x": """\
-daily_posts = 1000   # X charges for each post, so the stream stops for the day at this many
 token_env = "X_BEARER_TOKEN"   # the environment variable that holds your token
 """,
     "kafka": """\
@@ -44,13 +54,14 @@ retention_days = 7   # Kafka's copies of posts, which `earshot forget` cannot re
 
 
 def starter(path: str, source: str, *, keywords: list[str], recordings: list[str], k: int, window: str) -> str:
+    """The text of a new study file for one kind of source."""
     text = f'{_COMMON}\n[source]\ntype = "{source}"\n{_SOURCES[source]}\n[kafka]\n{_BROKER}'
     return text.format(
         path=printable(shlex.quote(path)),
         keywords=_array(keywords),
         k=k,
         window=json.dumps(window),
-        discovery=_SEEDS if source in ("bluesky", "x") else _ACTIVE,
+        discovery=_DISCOVERY.get(source, _ACTIVE),
         files=_array(recordings),
     )
 

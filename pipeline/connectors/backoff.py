@@ -1,6 +1,6 @@
 """How long to wait before trying again. Every part that reconnects or restarts uses this."""
 
-_LONGEST_REQUEST = 3600.0  # a server's wish is honoured up to this, so that one wrong header cannot stop a study
+LONGEST_REQUEST = 3600.0  # a server's wish is honoured up to this, so that one wrong header cannot stop a study
 
 
 class BackOff:
@@ -15,7 +15,7 @@ class BackOff:
         pause = min(self._next, self._longest)
         self._next = pause + (self._step or pause)
         self.failures += 1
-        return max(pause, min(at_least, _LONGEST_REQUEST))
+        return max(pause, min(at_least, LONGEST_REQUEST))
 
     def reset(self) -> None:
         """Start again from the first pause, after a success."""

@@ -2,7 +2,8 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
 from typing import Any
 
 import msgspec
@@ -11,7 +12,8 @@ from pipeline.config.study import Study, read_study
 from pipeline.connectors.source import Source, SourceContext, SourceSettings
 from policy_state.errors import EarshotError
 
-# Each source's settings. Their module also has `open_source(settings, context)`.
+_GROUP = "earshot.sources"
+# Each source's settings, named as an entry point would. Their module also has `open_source(settings, context)`.
 _SOURCES = {
     "bluesky": "pipeline.connectors.bluesky:BlueskySettings",
     "x": "pipeline.connectors.x:XSettings",
@@ -27,16 +29,32 @@ def load_study(path: str) -> Study:
 
 
 def settings_type(name: object) -> type[SourceSettings]:
-    if not isinstance(name, str) or name not in _SOURCES:
-        raise EarshotError(f"The source's type is {name!r}; it must be one of: {', '.join(_SOURCES)}.")
-    settings: type[SourceSettings] = pkgutil.resolve_name(_SOURCES[name])
-    return settings
+    """The class of a source's [source] table."""
+    return _find(name)[0]
 
 
 def open_source(table: Mapping[str, Any], context: SourceContext) -> Source:
-    settings = msgspec.convert(table, settings_type(table.get("type")), strict=False)
-    source: Source = importlib.import_module(_SOURCES[table["type"]].partition(":")[0]).open_source(settings, context)
-    return source
+    """Make the source that a [source] table describes. Nothing is contacted yet."""
+    settings, opener = _find(table.get("type"))
+    return opener(msgspec.convert(table, settings, strict=False), context)
+
+
+def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceContext], Source]]:
+    """A source's settings and opener. Other packages add theirs as entry points, but cannot replace Earshot's."""
+    known = {point.name: point.value for point in entry_points(group=_GROUP)} | _SOURCES
+    if not isinstance(name, str) or name not in known:
+        raise EarshotError(f"The source's type is {name!r}; it must be one of: {', '.join(sorted(known))}.")
+    try:
+        settings = pkgutil.resolve_name(known[name])
+        opener = importlib.import_module(known[name].partition(":")[0]).open_source
+    except Exception as error:  # another package's import can fail in any way
+        raise EarshotError(f"The source {name} ({known[name]}) cannot be loaded: {error!r}.") from error
+    if (
+        not (isinstance(settings, type) and issubclass(settings, SourceSettings))
+        or settings.__struct_config__.tag != name
+    ):
+        raise EarshotError(f'The source {name} ({known[name]}) must be a subclass of SourceSettings with tag="{name}".')
+    return settings, opener
 
 
 def source_of(study: Study, resume_at: int | None = None) -> Source:

@@ -10,25 +10,26 @@ _log = logging.getLogger(__name__)
 
 
 def present() -> int:
+    """This machine's time, in microseconds since the epoch."""
     return time.time_ns() // 1000
 
 
 def span(seconds: float) -> int:
+    """A length of time in microseconds."""
     return round(seconds * MICROSECONDS)
 
 
 class Timeline:
-    """`now` is the last moment that is accounted for. It never goes back, and changes of state take effect at it."""
+    """Keeps a source's events in order of time until `poll` hands them over.
+
+    `now` is the last moment that is accounted for. It never goes back, and changes of state take effect at it.
+    """
 
     def __init__(self, resume_at: int | None) -> None:
         # After a clean stop, the last sealed window may not be over yet.
         self.now = min(resume_at or present(), present())
         self._state: Watching | Interrupted | None = None
         self._events: list[Event] = []
-
-    @property
-    def interrupted(self) -> bool:
-        return isinstance(self._state, Interrupted)
 
     def watch(self, accounts: frozenset[str], *troubles: str | None) -> None:
         self._change(Watching(self.now, accounts, "; ".join(filter(None, troubles)) or None))
@@ -48,12 +49,18 @@ class Timeline:
         return [*events, Tick(self.now)]
 
     def _change(self, state: Watching | Interrupted) -> None:
-        if self._state and state[1:] == self._state[1:]:
+        if self._state and self._state._replace(time=state.time) == state:
             return
-        before, after = self._state and self._state[-1], state[-1]  # the cause or the trouble
+        before, after = _fault(self._state), _fault(state)
         if after and after != before:
             _log.warning("A gap begins: %s.", after)
         elif before and not after:
             _log.info("The gap has ended.")
         self._state = state
         self._events.append(state)
+
+
+def _fault(state: Watching | Interrupted | None) -> str | None:
+    if isinstance(state, Interrupted):
+        return state.cause
+    return state.trouble if state else None

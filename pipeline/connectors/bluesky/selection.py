@@ -1,29 +1,86 @@
-"""From Jetstream's frames to the payloads that concern a study."""
+"""Turn Jetstream's frames into payloads, and give reposts and quotes the text that their records only point to."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
-from pipeline.connectors.bluesky.appview import AppView
+from pipeline.connectors.backoff import BackOff
+from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
 from pipeline.connectors.bluesky.protocol import Frame
-from pipeline.connectors.heard import HeardAccounts, accounts_of
-from pipeline.connectors.source import Payload
+from pipeline.connectors.bluesky.settings import BlueskySettings
+from pipeline.connectors.remote import TransientError, batches
+from pipeline.connectors.source import Payload, SourceContext, accounts_of
 from pipeline.connectors.timeline import span
 from transforms.parse.records import Unusable, parse_record
 from transforms.parse.times import parse_time
 from transforms.posts import Deletion, Post
 
+_POSTS_KEPT = 100_000
+_LONGEST_TEXT = 3000  # the platform's limit, which Jetstream does not enforce
 _SYNCS_KEPT = 10_000
 _FRESH = span(60)  # a record written this shortly before a sync is taken for new
 
 
-class Selection:
-    """Without a heard the server filters, and each frame's author is checked again here."""
+class _Content(NamedTuple):
+    text: str
+    attached: str
 
-    def __init__(self, appview: AppView, heard: HeardAccounts | None) -> None:
-        self._appview, self._heard_accounts = appview, heard
+
+class Originals:
+    """What the posts that others repost or quote say: the latest ones seen, and older ones from the API."""
+
+    def __init__(self, settings: BlueskySettings, appview: AppView) -> None:
+        self._settings, self._appview = settings, appview
+        self._contents: OrderedDict[str, _Content] = OrderedDict()
+        self._back_off = BackOff(settings.patience, 2 * settings.patience)
+        self._retry_at = 0.0
+        self.trouble: str | None = None  # why reposts and quotes are going without that text
+
+    def note(self, post: Post) -> None:
+        self._contents[post.id] = _Content(post.text[:_LONGEST_TEXT], (post.attached or "")[:_LONGEST_TEXT])
+        if len(self._contents) > _POSTS_KEPT:
+            self._contents.popitem(last=False)
+
+    def forget(self, uri: str) -> None:
+        self._contents.pop(uri, None)
+
+    def fetch(self, uris: Sequence[str]) -> None:
+        """Ask for those not yet known. Capture waits meanwhile, so it gives up after `patience` and then rests."""
+        if time.monotonic() < self._retry_at:
+            return
+        self.trouble, deadline = None, time.monotonic() + self._settings.patience
+        try:
+            for batch in batches([uri for uri in dict.fromkeys(uris) if uri not in self._contents], BATCH):
+                if time.monotonic() > deadline:
+                    raise TransientError(f"{self._settings.api} is too slow", "network")
+                for _, view in self._appview.posts(batch):
+                    if isinstance(post := _first_item(view), Post):
+                        self.note(post)
+                self._back_off.reset()
+        except (TransientError, Refusal) as error:
+            self.trouble = f"reposts and quotes of older posts lack their text, as {error}"
+            wait = error.wait if isinstance(error, TransientError) else 0
+            self._retry_at = time.monotonic() + self._back_off.pause(wait)
+
+    def complete(self, payload: Payload, post: Post) -> Payload:
+        """Add what is known of the post that this one reposts or quotes."""
+        if (content := self._contents.get(post.original or post.quoted or "")) is None:
+            return payload
+        self._contents.move_to_end(post.original or post.quoted or "")  # what is still being shared stays
+        if post.original:
+            return payload._replace(text=content.text, attached=content.attached or None)
+        return payload._replace(attached="\n".join(filter(None, content)) or None)
+
+
+class Selection:
+    """Picks the frames to report. When the server filters, each frame's author is checked again here."""
+
+    def __init__(self, originals: Originals, context: SourceContext, *, sees_everyone: bool) -> None:
+        self._originals, self._context, self._sees_everyone = originals, context, sees_everyone
         self._followed: frozenset[str] = frozenset()
         self._since: dict[str, int] = {}
         self._began: int | None = None
@@ -32,49 +89,53 @@ class Selection:
     def follow(self, accounts: frozenset[str], moment: int) -> None:
         self._followed, self._began = accounts, self._began or moment
         self._since = {account: self._since.get(account, moment) for account in accounts}
-        if self._heard_accounts:
-            self._heard_accounts.remember(accounts)
 
-    def payloads(self, frames: Sequence[Frame], requested: frozenset[str]) -> list[Payload]:
-        """`requested` is the newest follow set, which may not be in force yet."""
-        selected = [pair for frame in frames if self._is_wanted(frame) and (pair := self._select(frame, requested))]
-        texts = self._appview.texts(original for _, original in selected if original)
-        return [payload._replace(text=texts.get(original)) if original else payload for payload, original in selected]
+    def payloads(self, frames: Sequence[Frame]) -> list[Payload]:
+        read = [pair for frame in frames if self._is_due(frame) and (pair := self._read(frame))]
+        # The API is asked only for the sake of posts that will be kept.
+        self._originals.fetch(
+            [
+                uri
+                for payload, post in read
+                if post and (uri := post.original or post.quoted)
+                if self._context.shows(payload.accounts, payload.time, self._followed)
+            ]
+        )
+        return [self._originals.complete(payload, post) if post else payload for payload, post in read]
 
-    def _is_wanted(self, frame: Frame) -> bool:
-        """A cursor is set early, so it also brings what came before an account was chosen."""
-        since = self._began if self._heard_accounts or not frame.account else self._since.get(frame.account)
+    def _is_due(self, frame: Frame) -> bool:
+        """Leave out what came before an account was chosen, which a cursor that is set early also brings."""
+        since = self._began if self._sees_everyone or not frame.account else self._since.get(frame.account)
         return since is not None and frame.time >= since
 
-    def _select(self, frame: Frame, requested: frozenset[str]) -> tuple[Payload, str | None] | None:
-        """The payload, and the post whose text it needs."""
+    def _read(self, frame: Frame) -> tuple[Payload, Post | None] | None:
         if frame.kind == "sync":
             self._synced[frame.account] = frame.time
             if len(self._synced) > _SYNCS_KEPT:
                 self._synced.popitem(last=False)
-        item = None
-        with suppress(Unusable):  # the pipeline rejects it again, and records why
-            item = next(iter(parse_record(frame.raw)), None)
+        item = _first_item(frame.raw)  # if it is unusable, the pipeline rejects it again and records why
         if isinstance(item, Deletion) and item.id:
-            self._appview.forget(item.id)
+            self._originals.forget(item.id)
         if frame.kind != "create":
-            matters = not (self._heard_accounts and frame.account) or self._heard_accounts.remembers(frame.account)
-            return (Payload(frame.time, frame.raw), None) if matters else None
+            subject = frame.account if self._sees_everyone and frame.account else None
+            return Payload(frame.time, frame.raw, subject=subject), None
         if frame.account in self._synced and _written_before(frame, self._synced[frame.account] - _FRESH):
             return None
+        if not isinstance(item, Post):
+            return Payload(frame.time, frame.raw, (frame.account,)), None
+        if item.kind != "repost":
+            self._originals.note(item)
+        return Payload(frame.time, frame.raw, accounts_of(item)), item
 
-        post = item if isinstance(item, Post) else None
-        if post and post.text:
-            self._appview.note(post.id, post.text)
-        accounts = accounts_of(post) if post else (frame.account,)
-        if self._heard_accounts is None or self._heard_accounts.keeps(accounts, frame.time, self._followed):
-            return Payload(frame.time, frame.raw, accounts), post.original if post else None
-        # Not to be kept, but discovery learns that its author exists.
-        return None if frame.account in requested else (Payload(frame.time, frame.raw, (frame.account,)), None)
+
+def _first_item(raw: bytes) -> object:
+    with suppress(Unusable):
+        return next(iter(parse_record(raw)), None)
+    return None
 
 
 def _written_before(frame: Frame, moment: int) -> bool:
-    """After a sync an account's whole history is sent again, as if it were new."""
+    """Tell an old post from a new one, since after a sync an account's whole history is sent again."""
     try:
         return parse_time(msgspec.json.decode(frame.raw)["payload"]["record"]["createdAt"]) < moment
     except (msgspec.DecodeError, LookupError, TypeError, ValueError, RecursionError, Unusable):

@@ -8,11 +8,13 @@ import queue
 import threading
 import time
 from contextlib import suppress
+from http import HTTPStatus
 
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from pipeline.connectors.bluesky import protocol
+from pipeline.connectors.bluesky.cursors import Cursors
 from pipeline.connectors.bluesky.protocol import Frame, Request, Signal
 from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.timeline import present, span
@@ -20,40 +22,62 @@ from transforms.parse.problems import MAX_RECORD_BYTES, Unusable, quoted
 
 _QUEUED_FRAMES = 20_000
 _SLOWEST_REPLAY = 10  # times real time; nothing tells when a quiet connection has caught up
-_LONGEST_RETRY_AFTER = 3600
 
 
 class _Dead(Exception):
-    """The message completes a sentence that begins with the host."""
+    """Ends a connection. The message completes a sentence that begins with the host."""
 
 
 class Session:
-    """With `accounts` None it hears the whole network, and is its own pulse."""
+    """The connections that hear `accounts` from `start` on. With None it hears everyone, and is its own pulse.
 
-    def __init__(self, settings: BlueskySettings, host: str, accounts: frozenset[str] | None, start: int) -> None:
-        self.settings, self.host, self.start = settings, host, start
+    With `replays` false it asks for no history, and hears from whenever the pulse's first event comes.
+    """
+
+    def __init__(
+        self, settings: BlueskySettings, cursors: Cursors, accounts: frozenset[str] | None, start: int, *, replays: bool
+    ) -> None:
+        self.settings, self.cursors, self.start, self.replays = settings, cursors, start, replays
+        self.floor = start - span(settings.rewind)  # earlier events are surplus
         self.opened_at = present()
         self.closing = threading.Event()
         self.frames: queue.Queue[Frame] = queue.Queue(_QUEUED_FRAMES)
-        cursor = start - span(settings.rewind)
-        collections = protocol.COLLECTIONS if accounts is None else protocol.PULSE_COLLECTIONS
-        self.pulse = Line(self, protocol.unfiltered(settings, host, cursor, collections), delivers=accounts is None)
-        requests = protocol.filtered(settings, host, cursor, accounts or frozenset())
-        self.lines = [Line(self, request, delivers=True) for request in requests]
+        self.host, cursor = cursors.host, cursors.at(self.floor)
+        self._by_number = replays and cursor != self.floor
+        self._collections = protocol.COLLECTIONS if accounts is None else protocol.PULSE_COLLECTIONS
+        self.pulse = Line(self, frozenset(), delivers=accounts is None)
+        self.lines = [
+            Line(self, group, delivers=True) for group in protocol.groups(settings, self.host, accounts or ())
+        ]
         for line in (self.pulse, *self.lines):
             line.start()
 
+    def request(self, accounts: frozenset[str]) -> Request:
+        """How to open a connection. The pulse goes first, and so finds the sequence number for the others."""
+        if not accounts:
+            cursor = self.cursors.at(self.floor) if self.replays else None
+            return protocol.unfiltered(self.settings, self.host, cursor, self._collections)
+        moment = self.floor if self.replays else self.pulse.first or self.floor
+        return protocol.filtered(self.settings, self.host, self.cursors.at(moment), accounts)
+
+    @property
+    def is_misplaced(self) -> bool:
+        """Whether the sequence number led elsewhere: it has expired, or another server now has this host's name."""
+        starts_late = self.pulse.first is not None and self.pulse.first > self.start
+        return self._by_number and (starts_late or self.pulse.status == HTTPStatus.BAD_REQUEST)
+
     @property
     def history_begins(self) -> int:
-        """Later than `start` if the host no longer holds that moment. v1 does not say so; it only starts late."""
-        first = self.pulse.first or self.start
-        return first if self.pulse.outdated or first > self.start + span(self.settings.rewind) else self.start
+        """From when the host delivers: after `start` if it no longer holds that moment, which v1 does not say."""
+        first = max(self.pulse.first or 0, self.start)
+        is_late = not self.replays or self.pulse.outdated or first > self.start + span(self.settings.rewind)
+        return first if is_late else self.start
 
     def take(self) -> list[Frame]:
         return [self.frames.get() for _ in range(self.frames.qsize())]
 
     def close(self) -> None:
-        """Waits a moment, so that the next session's connections do not count against a limit beside these."""
+        """End the connections, waiting a moment so that they do not count against a limit beside the next ones."""
         self.closing.set()
         deadline = time.monotonic() + 3 * self.settings.beat
         for line in (self.pulse, *self.lines):
@@ -63,13 +87,15 @@ class Session:
 class Line(threading.Thread):
     """One connection. Everything before `reached` is in the session's queue."""
 
-    def __init__(self, session: Session, request: Request, *, delivers: bool) -> None:
+    def __init__(self, session: Session, accounts: frozenset[str], *, delivers: bool) -> None:
         super().__init__(daemon=True)
-        self._session, self._request, self._delivers = session, request, delivers
+        self._session, self._delivers = session, delivers
         self._patience, self._beat = session.settings.patience, session.settings.beat
-        self.accounts = request.accounts
+        self.accounts = accounts  # none for the pulse
         self.reached = session.start
-        self.first: int | None = None
+        self.first: int | None = None  # the time of its first event, surplus or not
+        self.has_arrived = False  # whether it is past the surplus
+        self.status: int | None = None  # of a refusal
         self.outdated = False
         self.retry_after = 0
         self.failure: str | None = None
@@ -79,25 +105,29 @@ class Line(threading.Thread):
         cause = "could not be read"
         try:
             # The pulse goes first, so that it is not the one refused by a limit on connections.
-            while self.accounts and self._session.pulse.first is None:
+            while self.accounts and not self._session.pulse.has_arrived:
                 if self._session.closing.wait(self._beat / 10):
                     return
+            if self._session.is_misplaced:
+                return
+            request = self._session.request(self.accounts)
             with connect(
-                self._request.url,
+                request.url,
                 open_timeout=self._patience,
                 close_timeout=self._beat,
                 ping_interval=None,
                 max_size=MAX_RECORD_BYTES,
             ) as socket:
-                if self._request.hello:
-                    socket.send(self._request.hello)
+                if request.hello:
+                    socket.send(request.hello)
                 self._listen(socket)
         except _Dead as error:
             cause = str(error)
         except InvalidStatus as error:
-            cause = f"refused the connection with HTTP {error.response.status_code}"
+            self.status = error.response.status_code
+            cause = f"refused the connection with HTTP {self.status}"
             with suppress(LookupError, ValueError):
-                self.retry_after = min(int(error.response.headers["Retry-After"]), _LONGEST_RETRY_AFTER)
+                self.retry_after = int(error.response.headers["Retry-After"])
         except ConnectionClosed as error:
             cause = f"closed the connection with code {error.rcvd.code}" if error.rcvd else "dropped the connection"
         except (OSError, WebSocketException) as error:
@@ -129,7 +159,8 @@ class Line(threading.Thread):
         try:
             frame = protocol.read_frame(raw)
         except Unusable:
-            self._deliver(Frame(self.reached, raw))
+            if self.has_arrived or self.first is None:
+                self._deliver(Frame(self.reached, raw))
             return
         if isinstance(frame, Signal):
             if frame.is_error:
@@ -137,7 +168,12 @@ class Line(threading.Thread):
             self.outdated |= frame.name == "OutdatedCursor"
             return
         moment = min(frame.time, present())  # one absurd time must not close the windows to come
+        if frame.seq and not self.accounts:
+            self._session.cursors.note(moment, frame.seq)
         self.first = self.first or moment
+        if moment < self._session.floor:  # a time cursor can bring an hour too much
+            return
+        self.has_arrived = True
         if frame.kind != "other":
             self._deliver(frame if frame.time < moment + span(self._patience) else frame._replace(time=moment))
         self.reached = max(self.reached, moment)

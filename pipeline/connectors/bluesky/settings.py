@@ -7,6 +7,7 @@ from msgspec import Meta
 from pipeline.connectors.remote import USUAL_PATIENCE, Patience, require_url
 from pipeline.connectors.source import SourceSettings
 
+PUBLIC_API = "https://public.api.bsky.app"
 _PUBLIC_HOSTS = {
     "v1": [f"wss://jetstream{number}.us-{coast}.bsky.network" for number in (1, 2) for coast in ("east", "west")],
     "v2": [f"wss://jetstream.us-{coast}.bsky.network" for coast in ("east", "west")],
@@ -23,15 +24,18 @@ class BlueskySettings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
         Annotated[list[str], Meta(min_length=1)] | str | None,
         Meta(description="Jetstream servers, tried in turn. Left out, Bluesky's own."),
     ] = None
-    api: Annotated[str, Meta(description="Resolves handles and gives the text of reposted posts.")] = (
-        "https://public.api.bsky.app"
+    api: Annotated[str, Meta(description="Gives profiles, lists, and the text of reposted and quoted posts.")] = (
+        PUBLIC_API
     )
+    follow_hidden: Annotated[
+        bool, Meta(description="Whether to follow accounts that ask to be hidden from logged-out viewers.")
+    ] = True
     max_url_bytes: Annotated[
         int, Meta(ge=400, le=1_000_000, description="With v2, a longer list of accounts takes another connection.")
     ] = 8000
     catch_up: Annotated[
-        float, Meta(gt=0, le=86400, description="Seconds that windows wait for an outage to be replayed.")
-    ] = 1800.0
+        float, Meta(gt=0, le=86400, description="Seconds that windows wait for a host to answer again.")
+    ] = 86400.0
     patience: Patience = USUAL_PATIENCE
 
     def __post_init__(self) -> None:
@@ -45,7 +49,8 @@ class BlueskySettings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
     def servers(self) -> list[str]:
         hosts = self.hosts.split(",") if isinstance(self.hosts, str) else self.hosts or _PUBLIC_HOSTS[self.protocol]
         # A host is often copied with its path.
-        return [host.strip().partition("/xrpc/")[0].rstrip("/").removesuffix("/subscribe") for host in hosts]
+        bare = (host.strip().partition("/xrpc/")[0].rstrip("/").removesuffix("/subscribe") for host in hosts)
+        return list(dict.fromkeys(bare))
 
     @property
     def beat(self) -> float:

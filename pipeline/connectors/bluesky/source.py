@@ -9,53 +9,75 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from pipeline.config.wording import counted
-from pipeline.connectors.bluesky import protocol
-from pipeline.connectors.bluesky.appview import AppView
-from pipeline.connectors.bluesky.selection import Selection
+from pipeline.connectors.bluesky import groups, protocol
+from pipeline.connectors.bluesky.appview import AppView, is_hidden
+from pipeline.connectors.bluesky.cursors import Cursors, Mark
+from pipeline.connectors.bluesky.profiles import ProfileFetcher
+from pipeline.connectors.bluesky.selection import Originals, Selection
 from pipeline.connectors.bluesky.session import Session
 from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.bluesky.stream import Progress, Stream
-from pipeline.connectors.heard import HeardAccounts
-from pipeline.connectors.source import Event, Source, SourceContext
+from pipeline.connectors.remote import RETRIES
+from pipeline.connectors.source import Event, Payload, Source, SourceContext
 from pipeline.connectors.timeline import Timeline, present, span
 from pipeline.store import files
+from pipeline.store.orders import give_order
+from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
+from transforms.parse.platforms.canonical import as_record
 
 _MANY_CONNECTIONS = 10
 
 
 class _Choice(NamedTuple):
+    """A follow set, and from when it holds."""
+
     time: int
     accounts: frozenset[str]
 
 
-class _LastChoice(msgspec.Struct):
-    """After a restart, the same set may be replayed from when it was chosen."""
+class _Bookmark(msgspec.Struct):
+    """What a restart needs in order to replay the time in between. It names no account."""
 
-    checksum: str
-    time: int
+    checksum: str = ""  # of the newest follow set
+    time: int = 0  # when that was chosen
+    host: str | None = None
+    mark: Mark | None = None  # an event of that host from just before the open window
     format_version: Literal[1] = 1
 
 
 class Bluesky(Source):
+    """Reads Jetstream: the follow set's records, or in unfiltered mode everyone's."""
+
     def __init__(self, settings: BlueskySettings, context: SourceContext) -> None:
         self._settings, self._context = settings, context
         self.sees_everyone = settings.mode == "unfiltered"
-        self._timeline = Timeline(context.resume_at)
-        self._stream, self._appview = Stream(settings), AppView(settings)
-        self._heard_accounts: HeardAccounts | None = None
-        self._selection: Selection | None = None  # both are made when the first set arrives
-        self._pending: list[_Choice] = []
-        self._requested: frozenset[str] = frozenset()
-        self._accounts: frozenset[str] | None = None  # the valid ids of the set in force
-        self._invalid: str | None = None
-        self._began = present()
+        self.hears = "all" if self.sees_everyone else "own"
+        self._timeline, self._stream = Timeline(context.resume_at), Stream(settings)
+        self._appview = AppView(settings)
+        self._originals = Originals(settings, self._appview)
+        self._selection = Selection(self._originals, context, sees_everyone=self.sees_everyone)
+        self._profiles = ProfileFetcher(settings, RunDirectory(context.run))
+        self._path = files.join(context.run, "connector", "bluesky.json")
+        self._bookmark, self._bookmarked_window = _Bookmark(), 0
+
+        self._requested: frozenset[str] | None = None  # the newest follow set
+        self._pending: list[_Choice] = []  # sets whose moment the timeline has not reached
+        self._chosen: frozenset[str] = frozenset()  # the set in force
+        self._accounts: frozenset[str] | None = None  # those of it that may be asked for
+        self._unheard: list[str] = []  # why the rest may not
+
+        self._opened_at = self._stepped_at = present()
         self._next_step: float | None = None
+        self._needs_history = False  # whether anyone was to be heard in the time that lies behind
+        self._excused = 0  # how far behind the timeline is through no fault of a host
+        self._has_given_up = False
 
     def poll(self, timeout: float) -> Sequence[Event]:
         if self._next_step is None:  # stand still once, in case a stored follow set is about to arrive
             self._next_step = time.monotonic()
             return self._timeline.take()
+        self._bookmark_window()
         time.sleep(max(0, min(timeout, self._next_step - time.monotonic())))
         if time.monotonic() >= self._next_step:
             self._next_step = time.monotonic() + self._settings.beat
@@ -63,24 +85,25 @@ class Bluesky(Source):
         return self._timeline.take()
 
     def follow(self, accounts: frozenset[str]) -> None:
-        if self._selection and accounts == self._requested:
+        self._profiles.want(accounts)
+        if accounts == self._requested:
             return
-        path = files.join(self._context.run, "connector", "bluesky.json")
-        choice = _LastChoice(sha256("\n".join(sorted(accounts)).encode()).hexdigest(), present())
-        if self._selection is None:
-            self._began = present()
-            self._heard_accounts = HeardAccounts(self._context) if self.sees_everyone else None
-            self._selection = Selection(self._appview, self._heard_accounts)
-            with suppress(msgspec.DecodeError):  # without it, the outage is a gap
-                last = msgspec.json.decode(files.read(path), type=_LastChoice) if files.exists(path) else choice
-                if last.checksum == choice.checksum:
-                    choice.time = min(choice.time, max(last.time, choice.time - span(self._settings.catch_up)))
-        files.write(path, msgspec.json.encode(choice))
+        checksum, chosen_at = sha256("\n".join(sorted(accounts)).encode()).hexdigest(), present()
+        if self._requested is None:
+            self._begin(accounts)
+            if self._bookmark.checksum == checksum:
+                chosen_at = min(chosen_at, self._bookmark.time)
+        self._bookmark.checksum, self._bookmark.time = checksum, chosen_at
+        self._save_bookmark()
         self._requested = accounts
-        self._pending.append(_Choice(choice.time, accounts))
+        self._pending.append(_Choice(chosen_at, accounts))
 
     def resolve(self, names: Sequence[str]) -> list[str]:
-        return self._appview.resolve(names)
+        with closing(AppView(self._settings, RETRIES)) as appview:
+            accounts = appview.ids([name for name in names if not groups.is_address(name)])
+            for address in filter(groups.is_address, names):
+                accounts += [member.account for member in groups.group_at(appview, address).members]
+        return accounts
 
     def check(self) -> list[str]:
         hosts = self._settings.servers
@@ -88,20 +111,46 @@ class Bluesky(Source):
         if len(warnings) == len(hosts):
             raise EarshotError(f"No Jetstream host works: {'; '.join(warnings)}. Check `hosts` and `protocol`.")
         try:
-            self._appview.look_up(["bsky.app"])
+            self._appview.profiles(["bsky.app"])
         except EarshotError as error:
-            warnings.append(f"{error} Until then, reposts will lack their text")
+            warnings.append(f"Cannot look up handles: {error}. Until then, names and reposts' text will be missing")
         if not self.sees_everyone:
-            typical = frozenset(f"did:plc:{number:024}" for number in range(self._context.k))
-            if (needed := len(protocol.filtered(self._settings, hosts[0], present(), typical))) > _MANY_CONNECTIONS:
+            typical = (f"did:plc:{number:024}" for number in range(self._context.k))
+            if (needed := len(protocol.groups(self._settings, hosts[0], typical))) > _MANY_CONNECTIONS:
                 warnings.append(f'This k takes {needed} connections, which a host may refuse. Try mode = "unfiltered"')
         return [f"{warning}." for warning in warnings]
 
     def close(self) -> None:
+        self._profiles.stopping.set()
         self._stream.close()
         self._appview.close()
-        if self._heard_accounts:
-            self._heard_accounts.save()
+
+    def _begin(self, accounts: frozenset[str]) -> None:
+        """On the first follow set, take up where an earlier connector stopped, with the set that it had in force."""
+        context, timeline = self._context, self._timeline
+        self._excused = present() - timeline.now
+        if files.exists(self._path):
+            with suppress(msgspec.DecodeError, UnicodeError):  # without it, the cursor is a time
+                self._bookmark = msgspec.json.decode(files.read(self._path), type=_Bookmark)
+        if self._bookmark.mark and (host := self._bookmark.host) and host in self._settings.servers:
+            self._stream.turn_to(host).note(*self._bookmark.mark)
+        if context.resume_at and (context.in_force or self.sees_everyone):
+            self._pending.append(_Choice(timeline.now, context.in_force))
+            self._profiles.want(context.in_force | accounts)
+        self._profiles.start()
+
+    def _bookmark_window(self) -> None:
+        """Store the cursor for the open window. Called before a step, when all earlier windows have been sealed."""
+        length = span(self._context.window_seconds)
+        if self._requested is not None and (window := self._timeline.now // length) != self._bookmarked_window:
+            self._bookmarked_window, cursors = window, self._stream.cursors
+            if mark := cursors.keep_from(window * length - span(self._settings.rewind)):
+                self._bookmark.host, self._bookmark.mark = cursors.host, mark
+                self._save_bookmark()
+
+    def _save_bookmark(self) -> None:
+        if self._context.holds_lease():
+            files.write(self._path, msgspec.json.encode(self._bookmark))
 
     @property
     def _is_listening(self) -> bool:
@@ -109,64 +158,109 @@ class Bluesky(Source):
 
     def _step(self) -> None:
         timeline, stream = self._timeline, self._stream
+        self._pass_on_profiles()
         if self._is_listening:
             progress = stream.progress(timeline.now)
             self._report(progress)
             stream.mend(progress)
-            self._give_up_if_overdue()
         else:
             if self._accounts is not None:
-                timeline.watch(frozenset(), self._invalid)
-            timeline.advance(self._stopping_at_a_choice(present()))
-        if due := [choice for choice in self._pending if choice.time <= timeline.now]:
-            self._pending = [choice for choice in self._pending if choice.time > timeline.now]
-            self._switch(due[-1].accounts)
+                timeline.watch(frozenset(), *self._unheard)
+            timeline.advance(min((choice.time for choice in self._pending), default=present()))
+        self._give_up_if_overdue()
+        self._switch_if_due()
         if self._is_listening:
-            stream.open_if_due(None if self.sees_everyone else self._accounts, timeline.now)
-        if self._heard_accounts:
-            self._heard_accounts.save_if_due(timeline.now)
+            # Asking for no history spares the surplus of a time cursor, when there is nothing to make up.
+            self._needs_history |= present() - timeline.now > span(self._settings.patience)
+            accounts = None if self.sees_everyone else self._accounts
+            stream.open_if_due(accounts, timeline.now, replays=self._needs_history)
 
     def _report(self, progress: Progress) -> None:
-        assert self._selection is not None
+        """Move the timeline on as far as the stream can be vouched for, but not past a change of set."""
         assert self._accounts is not None
         timeline = self._timeline
         if progress.begins > timeline.now:
-            timeline.interrupt("the cursor had expired: Jetstream no longer held this time")
+            if self._needs_history:
+                timeline.interrupt("the cursor had expired: Jetstream no longer held this time")
             timeline.advance(progress.begins)
-        if (until := self._stopping_at_a_choice(progress.until)) <= timeline.now:
+        reached = (choice.time for choice in self._pending if choice.time <= progress.until)
+        if (until := max(reached, default=progress.until)) <= timeline.now:
             return
-        payloads = self._selection.payloads(self._stream.take_before(until), self._requested)
-        unheard = frozenset[str]().union(*(line.accounts for line in progress.down))
-        lacking = f"{counted(len(unheard), 'account')} unheard, as {progress.down[0].failure}" if unheard else None
-        timeline.watch(self._accounts - unheard, lacking, self._invalid, self._appview.trouble)
+        payloads = self._selection.payloads(self._stream.take_before(until))
+        down = frozenset[str]().union(*(line.accounts for line in progress.down))
+        lacking = f"{counted(len(down), 'account')} unheard, as {progress.down[0].failure}" if down else None
+        timeline.watch(self._accounts - down, lacking, *self._unheard, self._originals.trouble)
         for payload in payloads:
             timeline.add(payload)
         timeline.advance(until)
+        self._needs_history, self._has_given_up = True, False
 
     def _give_up_if_overdue(self) -> None:
-        timeline, stream = self._timeline, self._stream
-        overdue = present() - max(timeline.now, self._began) > span(self._settings.catch_up)
+        """Stop holding windows open once the hosts have put the timeline `catch_up` behind.
+
+        Time in which this process was asleep or not running does not count: a host may still replay all of it.
+        """
+        timeline, stream, now = self._timeline, self._stream, present()
+        if now - self._stepped_at > span(self._settings.patience):
+            self._excused += now - self._stepped_at
+        self._stepped_at, self._excused = now, min(self._excused, now - timeline.now)
+        overdue = self._is_listening and now - timeline.now - self._excused > span(self._settings.catch_up)
         if overdue and stream.is_open:
             stream.fail(stream.failure or f"Jetstream was read more than {self._settings.catch_up:g}s behind")
-        if (overdue or timeline.interrupted) and stream.failure and not stream.is_open:
+        if (overdue or self._has_given_up) and stream.failure and not stream.is_open:
             timeline.interrupt(stream.failure)
-            timeline.advance(present())
+            timeline.advance(now)
+            self._has_given_up = True
 
-    def _stopping_at_a_choice(self, until: int) -> int:
-        return max((choice.time for choice in self._pending if choice.time <= until), default=until)
-
-    def _switch(self, accounts: frozenset[str]) -> None:
-        assert self._selection is not None
-        self._accounts = frozenset(filter(protocol.is_did, accounts))
-        invalid = len(accounts) - len(self._accounts)
-        self._invalid = f"{counted(invalid, 'account')} unheard, for want of a valid DID" if invalid else None
-        self._selection.follow(self._accounts, self._timeline.now)
-        if not self.sees_everyone:
+    def _switch_if_due(self) -> None:
+        """Put the newest set that the timeline has reached in force."""
+        now = self._timeline.now
+        due = [choice for choice in self._pending if choice.time <= now]
+        if not due:
+            if self._is_outdated():
+                self._pending.append(_Choice(present(), self._chosen))
+            return
+        if not self._settings.follow_hidden and self._profiles.is_fetching(due[-1].accounts):
+            return  # nothing is lost by waiting, as the cursor will bring it
+        if not self._is_listening:
+            self._needs_history = due[-1].time <= self._opened_at
+        self._pending = [choice for choice in self._pending if choice.time > now]
+        self._chosen = due[-1].accounts
+        before, (self._accounts, self._unheard) = self._accounts, self._admitted(self._chosen)
+        self._selection.follow(self._accounts, now)
+        if not self.sees_everyone and self._accounts != before:
             self._stream.close()
+
+    def _is_outdated(self) -> bool:
+        """Whether profiles that came since the set took effect change who may be followed."""
+        if self._settings.follow_hidden or self._accounts is None or self._pending:
+            return False
+        return not self._profiles.is_fetching(self._chosen) and self._admitted(self._chosen)[0] != self._accounts
+
+    def _admitted(self, chosen: frozenset[str]) -> tuple[frozenset[str], list[str]]:
+        """The accounts of a set that may be asked for, and what to say of those that should have been."""
+        accounts, causes = frozenset(filter(protocol.is_did, chosen)), []
+        if invalid := len(chosen) - len(accounts):
+            causes.append(f"{counted(invalid, 'account')} unheard, for want of a valid DID")
+        if not self._settings.follow_hidden:
+            if unknown := self._profiles.unknown(accounts):
+                causes.append(f"{counted(len(unknown), 'account')} unheard until a profile shows they are not hidden")
+            accounts -= unknown | self._profiles.hidden(accounts)
+        return accounts, causes
+
+    def _pass_on_profiles(self) -> None:
+        """Report the profiles that have come, and tell the policy to stop choosing accounts that are not followed."""
+        fetched = [self._profiles.fetched.popleft() for _ in range(len(self._profiles.fetched))]
+        for profile in fetched:
+            self._timeline.add(Payload(self._timeline.now, as_record(profile)))
+        hidden = [profile.account for profile in fetched if is_hidden(profile)]
+        if hidden and not self._settings.follow_hidden and self._context.holds_lease():
+            give_order(self._context.run, "exclude", hidden, self._timeline.now // span(self._context.window_seconds))
 
     def _try(self, host: str) -> str | None:
         """What is wrong with a host, judged by its pulse alone."""
-        with closing(Session(self._settings, host, frozenset(), present())) as session:
+        cursors = Cursors(host, span(self._settings.rewind))
+        with closing(Session(self._settings, cursors, frozenset(), present(), replays=False)) as session:
             deadline = time.monotonic() + 3 * self._settings.patience
             while session.pulse.reached == session.start and not session.pulse.failure:
                 if time.monotonic() > deadline:

@@ -8,14 +8,14 @@ import logging
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from pipeline.connectors.backoff import LONGEST_REQUEST, BackOff
+from pipeline.connectors.bluesky.cursors import Cursors
 from pipeline.connectors.bluesky.protocol import Frame
 from pipeline.connectors.bluesky.session import Line, Session
 from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.timeline import present, span
 
 _log = logging.getLogger(__name__)
-
-_MOST_DOUBLINGS = 6
 
 
 class Progress(NamedTuple):
@@ -27,13 +27,16 @@ class Progress(NamedTuple):
 
 
 class Stream:
+    """Keeps one session open at a time. `cursors` says on which host."""
+
     def __init__(self, settings: BlueskySettings) -> None:
         self._settings = settings
+        self.cursors = Cursors(settings.servers[0], span(settings.rewind))
         self._session: Session | None = None
         self._waiting: list[Frame] = []
         self._seen: dict[Hashable, int] = {}
-        self._host = 0
-        self._failures = 0  # since a session last made progress with all its connections
+        # It is reset when a session makes progress with all its connections.
+        self._back_off = BackOff(settings.beat, 64 * settings.beat)
         self._retry_at = 0
         self._broken: Line | None = None
         self.failure: str | None = None
@@ -42,29 +45,41 @@ class Stream:
     def is_open(self) -> bool:
         return self._session is not None
 
-    def open_if_due(self, accounts: frozenset[str] | None, start: int) -> None:
+    def turn_to(self, host: str) -> Cursors:
+        """Use this host for the next session, with none of its sequence numbers known."""
+        self.cursors = Cursors(host, span(self._settings.rewind))
+        return self.cursors
+
+    def open_if_due(self, accounts: frozenset[str] | None, start: int, *, replays: bool) -> None:
+        """Start a session, unless one is open or a pause after a failure is still running."""
         if self._session is None and present() >= self._retry_at:
-            self._session = Session(self._settings, self._settings.servers[self._host], accounts, start)
+            self._session = Session(self._settings, self.cursors, accounts, start, replays=replays)
 
     def progress(self, now: int) -> Progress:
+        """Collect what the session has heard, and tell how far that goes."""
         if (session := self._session) is None:
             return Progress(now, now, [])
         down = [line for line in session.lines if line.failure]
         # Do without some connections only once every host has been asked for all of them.
-        bearable = self._failures >= len(self._settings.servers) and len(down) < len(session.lines)
+        bearable = self._back_off.failures >= len(self._settings.servers) and len(down) < len(session.lines)
         self._broken = session.pulse if session.pulse.failure else down[0] if down and not bearable else None
         if not bearable:
             down = []
         until = min(line.reached for line in (session.pulse, *session.lines) if line not in down)
+        begins = session.history_begins
+        if session.is_misplaced:  # asked last, so that it covers all that was read above
+            self.close()
+            self.turn_to(session.host)
+            return Progress(now, now, [])
         self._waiting += session.take()
         if until > now and not self._broken:
             self.failure = None
             if not down:
-                self._failures = 0
-        return Progress(session.history_begins, until, down)
+                self._back_off.reset()
+        return Progress(begins, until, down)
 
     def take_before(self, until: int) -> list[Frame]:
-        """In order of time, and none that was taken before."""
+        """Hand over the frames up to a moment, in order of time and without any that was taken before."""
         due = sorted((frame for frame in self._waiting if frame.time < until), key=lambda frame: frame.time)
         self._waiting = [frame for frame in self._waiting if frame.time >= until]
         fresh = []
@@ -83,18 +98,19 @@ class Stream:
         if self._broken:
             self.fail(str(self._broken.failure), self._broken.retry_after)
         elif progress.down:
-            pause = max(2 * self._settings.patience, *(line.retry_after for line in progress.down))
+            asked = min(max(line.retry_after for line in progress.down), LONGEST_REQUEST)
+            pause = max(2 * self._settings.patience, asked)
             if present() - self._session.opened_at > span(pause):
                 self.close()
 
     def fail(self, cause: str, retry_after: float = 0) -> None:
+        """End the session, and turn to the next host after a pause."""
         self.close()
-        hosts = self._settings.servers
-        pause = max(retry_after, self._settings.beat * 2 ** min(self._failures, _MOST_DOUBLINGS))
-        self._failures += 1
-        self._host = (self._host + 1) % len(hosts)
+        hosts, pause = self._settings.servers, self._back_off.pause(retry_after)
+        if (host := hosts[(hosts.index(self.cursors.host) + 1) % len(hosts)]) != self.cursors.host:
+            self.turn_to(host)
         self.failure, self._retry_at = cause, present() + span(pause)
-        _log.warning("%s. Trying %s in %.1fs.", cause, hosts[self._host], pause)
+        _log.warning("%s. Trying %s in %.1fs.", cause, host, pause)
 
     def close(self) -> None:
         if self._session:

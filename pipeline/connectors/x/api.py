@@ -3,63 +3,62 @@
 import os
 import re
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
 from pipeline.config.study import beside
-from pipeline.connectors.remote import batches, require_found
+from pipeline.connectors.backoff import LONGEST_REQUEST, BackOff
+from pipeline.connectors.remote import TransientError, batches, require_found
+from pipeline.connectors.timeline import present
 from pipeline.connectors.x.settings import XSettings
 from policy_state.errors import EarshotError
+from transforms.posts import Profile
 
 T = TypeVar("T")
 
 _ID = re.compile(r"[0-9]{1,19}")
 _HANDLE = re.compile(r"\w{1,15}", re.ASCII)
 _HANDLES_AT_ONCE = 100
-_LONGEST_WAIT = 3600.0
+USER_FIELDS = "username,name,description,public_metrics"  # X charges by the user, whatever the fields
 
 
 def is_id(name: str) -> bool:
-    """Nothing else may go into a rule, where it could be an operator."""
+    """Whether a name is a numeric id. Nothing else may go into a rule, where it could be an operator."""
     return bool(_ID.fullmatch(name))
 
 
-class TransientError(EarshotError):
-    """A failure that waiting may mend."""
+class Waits:
+    """The pauses that X documents for each kind of failure, times `scale`."""
 
-    def __init__(self, cause: str, kind: Literal["network", "http", "limit"], reset: float = 0) -> None:
-        super().__init__(cause)
-        self.kind, self.reset = kind, reset
-
-
-class BackOff:
     def __init__(self, scale: float) -> None:
-        self._scale = scale
-        self._failures: Counter[str] = Counter()
+        self._back_offs = {
+            "network": BackOff(0.25 * scale, 16 * scale, step=0.25 * scale),
+            "http": BackOff(5 * scale, 320 * scale),
+            "limit": BackOff(60 * scale, LONGEST_REQUEST * scale),
+        }
 
     def after(self, failure: TransientError) -> float:
-        """Seconds to wait."""
-        earlier = min(self._failures[failure.kind], 64)
-        self._failures[failure.kind] += 1
-        waits = {"network": min(0.25 * (earlier + 1), 16), "http": min(5 << earlier, 320), "limit": 60 << earlier}
-        return min(max(waits[failure.kind] * self._scale, failure.reset - time.time()), _LONGEST_WAIT)
+        return self._back_offs[failure.kind].pause(failure.wait)
 
     def reset(self) -> None:
-        self._failures.clear()
+        for back_off in self._back_offs.values():
+            back_off.reset()
 
 
 class Problem(msgspec.Struct):
+    """An error as X reports it."""
+
     title: str = ""
     type: str = ""
     value: str = ""  # of a refused rule
     disconnect_type: str | None = None
+    connection_issue: str | None = None
 
     @property
     def name(self) -> str:
@@ -68,9 +67,20 @@ class Problem(msgspec.Struct):
         return next((code for code in codes if re.fullmatch(r"[A-Za-z -]{1,40}", code)), "no reason given")
 
 
+class _Metrics(msgspec.Struct):
+    followers_count: int | None = None
+
+
 class _User(msgspec.Struct):
     id: str
     username: str
+    name: str | None = None
+    description: str | None = None
+    public_metrics: _Metrics = msgspec.field(default_factory=_Metrics)
+
+    def profile(self) -> Profile:
+        followers = self.public_metrics.followers_count
+        return Profile(self.id, self.username.lower(), self.name, self.description or None, followers, None, present())
 
 
 class _Users(msgspec.Struct):
@@ -78,7 +88,7 @@ class _Users(msgspec.Struct):
 
 
 class Api:
-    """Reads the token, and connects, only when first used."""
+    """Makes requests to X. It reads the token, and connects, only when first used."""
 
     def __init__(self, settings: XSettings, folder: str) -> None:
         self._settings = settings
@@ -92,9 +102,12 @@ class Api:
 
     @contextmanager
     def open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
-        """A successful response, not yet read."""
+        """A successful response, not yet read. `path` may be a whole address; the token goes only to X's own."""
+        request, home = self.client.build_request(method, path, **options), self.client.base_url
+        if (request.url.scheme, request.url.netloc) != (home.scheme, home.netloc):
+            del request.headers["Authorization"]
         try:
-            with self.client.stream(method, path, **options) as response:
+            with closing(self.client.send(request, stream=True)) as response:
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
@@ -114,16 +127,22 @@ class Api:
             except (msgspec.DecodeError, UnicodeError):
                 raise TransientError(f"{self._settings.api} gave an answer that is not X's", "http") from None
 
-    def resolve(self, names: Sequence[str]) -> list[str]:
+    def resolve(self, names: Sequence[str]) -> tuple[list[str], list[Profile]]:
+        """The ids of accounts as a person would type them, and the profiles that came with those of handles."""
+        if address := next((name for name in names if "/lists/" in name), None):
+            raise EarshotError(f"{address} is a list, and X charges for each member. List the accounts themselves.")
         typed = [name.removeprefix("@").lower() for name in names]
         found = {name: name for name in typed if is_id(name)}
         handles = [name for name in dict.fromkeys(typed) if name not in found]
         require_found("X", [name for name in handles if not _HANDLE.fullmatch(name)])  # before paying for the rest
+        profiles = []
         for batch in batches(handles, _HANDLES_AT_ONCE):
-            users = self.ask("GET", "/2/users/by", _Users, params={"usernames": ",".join(batch)}).data
+            query = {"usernames": ",".join(batch), "user.fields": USER_FIELDS}
+            users = self.ask("GET", "/2/users/by", _Users, params=query).data
+            profiles += [user.profile() for user in users]
             found |= {user.username.lower(): user.id for user in users}
         require_found("X", [name for name in handles if name not in found])
-        return [found[name] for name in typed]
+        return [found[name] for name in typed], profiles
 
     def close(self) -> None:
         if "client" in vars(self):
@@ -142,18 +161,30 @@ class Api:
         return token
 
     def _refusal(self, response: httpx.Response) -> EarshotError:
-        problem, reset, status = Problem(), 0, response.status_code
+        problem, wait, status = Problem(), 0.0, response.status_code
         with suppress(msgspec.DecodeError, UnicodeError):
             problem = msgspec.json.decode(response.read(), type=Problem)
         cause = f"X answered HTTP {status} ({problem.name})"
+        if response.url.netloc != self.client.base_url.netloc:  # the token never went there
+            return TransientError(f"{response.url.host} answered HTTP {status}", "http")
         if status == httpx.codes.UNAUTHORIZED:
             return EarshotError(f"{cause}. Check the bearer token in {self._place}.")
         if status == httpx.codes.FORBIDDEN:
-            return EarshotError(f"{cause}. Check that the token's app has access to the filtered stream.")
+            return EarshotError(f"{cause}. Check that the token's app has access to this part of X's API.")
+        if status == httpx.codes.PAYMENT_REQUIRED:  # capture carries on by itself once there is credit again
+            return TransientError(f"{cause}: the account's credit is spent; buy more in X's developer console", "limit")
+        if problem.connection_issue == "TooManyConnections":
+            return TransientError(
+                f"X answered HTTP {status} (TooManyConnections): the app's one stream is in use by another program "
+                "or study, or X has not yet noticed that the last one ended",
+                "limit",
+            )
+        if problem.name == "usage-capped":
+            cause += ": the project has had all the posts that X allows it this billing month"
         if status == httpx.codes.TOO_MANY_REQUESTS:
             # The reset time comes with every answer, but matters only if it is the calls that ran out.
             if response.headers.get("x-rate-limit-remaining", "0") == "0":
                 with suppress(ValueError):
-                    reset = int(response.headers.get("x-rate-limit-reset", ""))
-            return TransientError(cause, "limit", reset)
+                    wait = int(response.headers.get("x-rate-limit-reset", "")) - time.time()
+            return TransientError(cause, "limit", wait)
         return TransientError(cause, "http")

@@ -1,5 +1,6 @@
 """The day's count of posts, which survives restarts and crashes."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -18,11 +19,14 @@ class _Spent(msgspec.Struct):
 
 
 class Budget:
-    """The stored count runs a little ahead, so that a crash can only overstate what was spent."""
+    """Counts what X may bill against the day's `limit`.
 
-    def __init__(self, run: str, limit: int) -> None:
-        self._path, self._limit = files.join(run, "connector", "x-budget.json"), limit
-        self._reserve = min(100, limit // 100)
+    The stored count runs a little ahead, so that a crash can only overstate what was spent.
+    """
+
+    def __init__(self, run: str, limit: int, holds_lease: Callable[[], bool] = lambda: True) -> None:
+        self._holds_lease = holds_lease
+        self._path, self.limit = files.join(run, "connector", "x-budget.json"), limit
         try:
             stored = files.exists(self._path)
             self._spent = msgspec.json.decode(files.read(self._path), type=_Spent) if stored else _Spent(0, 0)
@@ -32,15 +36,16 @@ class Budget:
 
     @property
     def left(self) -> int:
-        return max(0, self._limit - self._today().posts)
+        return max(0, self.limit - self._today().posts)
 
     def spend(self, posts: int) -> None:
         spent = self._today()
         spent.posts += posts
         if spent.posts > self._stored:
-            self._store(spent.posts + self._reserve)
+            self._store(spent.posts + min(100, self.limit // 100))
 
     def settle(self) -> None:
+        """Store the exact count, on a clean stop."""
         if self._stored != self._spent.posts:
             self._store(self._spent.posts)
 
@@ -50,5 +55,6 @@ class Budget:
         return self._spent
 
     def _store(self, posts: int) -> None:
-        files.write(self._path, msgspec.json.encode(_Spent(self._spent.day, posts)))
-        self._stored = posts
+        if self._holds_lease():  # or the file may be a successor's
+            files.write(self._path, msgspec.json.encode(_Spent(self._spent.day, posts)))
+            self._stored = posts

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from pipeline.connectors.remote import batches
+from pipeline.connectors.remote import TransientError, batches
+from pipeline.connectors.source import SourceContext
 from pipeline.connectors.x.api import Api, Problem
 from pipeline.connectors.x.settings import XSettings
 
@@ -39,6 +40,7 @@ def rule_for(accounts: Iterable[str], settings: XSettings) -> str:
 
 
 def pack(accounts: Iterable[str], settings: XSettings) -> list[Group]:
+    """Divide accounts into groups that each fill one rule."""
     groups: list[list[str]] = []
     room = 0
     for account in sorted(accounts):
@@ -52,11 +54,13 @@ def pack(accounts: Iterable[str], settings: XSettings) -> list[Group]:
 
 
 class StreamRules:
-    """The rules that carry a study's tag; no others are touched. `report` is told whom they cover, as that changes."""
+    """Keeps the rules that carry a study's tag, and touches no others. `report` is told whom they cover."""
 
-    def __init__(self, api: Api, settings: XSettings, study: str, report: Callable[[frozenset[str]], None]) -> None:
+    def __init__(
+        self, api: Api, settings: XSettings, context: SourceContext, report: Callable[[frozenset[str]], None]
+    ) -> None:
         self._api, self._settings, self._report = api, settings, report
-        self._tag = f"earshot/{study}"
+        self._tag, self._holds_lease = f"earshot/{context.study}", context.holds_lease
         self._ours: dict[str, Group] = {}  # by the rule's id
         self._refused: dict[str, str] = {}  # accounts that X takes in no rule, and why
         self.foreign = 0
@@ -75,7 +79,7 @@ class StreamRules:
         self._announce()
 
     def apply(self, wanted: frozenset[str]) -> str | None:
-        """Returns what stood in the way, if anything did."""
+        """Make the rules cover these accounts. Returns what stood in the way, if anything did."""
         self.read()
         self._refused = {account: why for account, why in self._refused.items() if account in wanted}
         obstacle = next(iter(self._refused.values()), None)
@@ -115,7 +119,7 @@ class StreamRules:
         return stale, [group for group in missing if group not in unchanged]
 
     def _add(self, groups: Sequence[Group]) -> tuple[list[Group], str | None]:
-        """Returns the groups that are worth another try, and any refusal. X refuses rules in an answer of 200."""
+        """Add rules. Returns the groups worth another try, and any refusal, which X gives in an answer of 200."""
         left = {rule_for(group, self._settings): group for group in groups}
         answer = self._change({"add": [{"value": value, "tag": self._tag} for value in left]})
         self._ours |= {rule.id: left.pop(rule.value) for rule in answer.data if rule.value in left}
@@ -143,10 +147,12 @@ class StreamRules:
         return obstacle
 
     def _change(self, body: dict[str, Any]) -> _Answer:
+        if not self._holds_lease():  # the rules with this tag may now be a successor's
+            raise TransientError("this connector cannot confirm its lease", "network")
         return self._api.ask("POST", _PATH, _Answer, json=body)
 
     def _accounts_in(self, rule: Rule) -> Group:
-        """None, if the rule was written with other settings or by hand."""
+        """The accounts that a rule covers; none if it was written with other settings or by hand."""
         accounts = tuple(re.findall(r"from:([0-9]+)", rule.value))
         return accounts if rule.value == rule_for(accounts, self._settings) else ()
 

@@ -11,9 +11,14 @@ _LONGEST_NAME = 64  # of a variable; a token is longer
 
 
 class XSettings(SourceSettings, tag="x", frozen=True, kw_only=True):
-    daily_posts: Annotated[int, Meta(ge=1, description="The budget: posts a UTC day, after which the stream stops.")]
+    daily_posts: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="The study's daily_posts, which may also be given here.")
+    ] = None
     received: Annotated[
         bool, Meta(description="Also buy other people's replies to, and reposts of, the followed accounts.")
+    ] = False
+    buy_profiles: Annotated[
+        bool, Meta(description="Also ask for each post's author, whom X may charge for, to fill the profiles table.")
     ] = False
     token_env: Annotated[str, Meta(description="Environment variable that holds the bearer token.")] = "X_BEARER_TOKEN"
     token_file: Annotated[str | None, Meta(description="File that holds the token instead.")] = None

@@ -8,11 +8,13 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+import msgspec
+
 from pipeline.config.wording import counted
-from pipeline.connectors.heard import accounts_of
-from pipeline.connectors.source import Event, Payload, Source, SourceContext
+from pipeline.connectors.remote import TransientError
+from pipeline.connectors.source import Event, Payload, Source, SourceContext, accounts_of
 from pipeline.connectors.timeline import Timeline, present, span
-from pipeline.connectors.x.api import Api, TransientError
+from pipeline.connectors.x.api import Api
 from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import StreamRules, pack
 from pipeline.connectors.x.settings import XSettings
@@ -28,8 +30,14 @@ _SHORTEST_WINDOW = 60  # keep-alives come 20 s apart, and 100 changes of rules a
 
 
 class X(Source):
+    """Follows accounts through rules on X's filtered stream, within a daily budget of posts."""
+
     def __init__(self, settings: XSettings, context: SourceContext) -> None:
+        if context.hears == "own":  # what the study would drop is not bought
+            settings = msgspec.structs.replace(settings, received=False)
         self._settings, self._context = settings, context
+        self.hears = "all" if settings.received else "own"
+        self._daily_posts = self._limit_in(context)
         self._api = Api(settings, context.folder)
         self._timeline = Timeline(context.resume_at)
         self._workers: tuple[RuleKeeper, StreamReader, Budget] | None = None
@@ -54,25 +62,31 @@ class X(Source):
         if self._workers:
             self._workers[0].wanted = accounts
             return
-        budget = Budget(self._context.run, self._settings.daily_posts)
-        keeper = RuleKeeper(self._api, self._settings, self._context.study, accounts)
+        budget = Budget(self._context.run, self._daily_posts, self._context.holds_lease)
+        keeper = RuleKeeper(self._api, self._settings, self._context, accounts)
         reader = StreamReader(self._api, self._settings, keeper, budget)
         self._workers = keeper, reader, budget
         keeper.start()
         reader.start()
 
+    def amend(self, context: SourceContext) -> None:
+        self._daily_posts = self._limit_in(context)
+        if self._workers:
+            self._workers[2].limit = self._daily_posts
+
     def resolve(self, names: Sequence[str]) -> list[str]:
         try:
-            return self._api.resolve(names)
+            accounts, self.resolved = self._api.resolve(names)
         except TransientError as failure:
             raise EarshotError(f"Cannot look up handles: {failure}. Try again later, or give numeric ids.") from None
+        return accounts
 
     def check(self) -> list[str]:
-        """Only lists the rules, which is free."""
+        """Try the token by listing the rules, which is free."""
         settings, context = self._settings, self._context
-        rules = StreamRules(self._api, settings, context.study, lambda covered: None)
+        rules = StreamRules(self._api, settings, context, lambda covered: None)
         rules.read()
-        cost = settings.daily_posts * _DOLLARS_A_POST
+        cost = self._daily_posts * _DOLLARS_A_POST
         warnings = [
             f"The budget allows about ${cost:,.2f} a day, at ${_DOLLARS_A_POST} a post.",
             "X's terms bar tracking users without its written approval. Check that your agreement allows this study.",
@@ -85,7 +99,7 @@ class X(Source):
             warnings.append(f"This k may take {needed:,} rules, and there is room for {max(room, 0):,}. Lower k.")
         if context.window_seconds < _SHORTEST_WINDOW:
             warnings.append(f"X cannot change rules fast enough for windows under {_SHORTEST_WINDOW}s.")
-        if not Budget(context.run, settings.daily_posts).left:
+        if not Budget(context.run, self._daily_posts).left:
             warnings.append("Today's budget is spent. The stream will open at midnight UTC.")
         return warnings
 
@@ -101,11 +115,16 @@ class X(Source):
             budget.settle()
         self._api.close()
 
+    def _limit_in(self, context: SourceContext) -> int:
+        if (limit := context.daily_posts or self._settings.daily_posts) is None:
+            raise EarshotError("X charges for each post, so a study on X needs a budget, as in daily_posts = 1000.")
+        return limit
+
     def _remove_rules(self) -> None:
-        """Rules outlive the process, and whoever next opened the app's stream would pay for them."""
+        """Delete the study's rules, which would outlive the process and cost whoever next opened the stream."""
         study = self._context.study
         try:
-            obstacle = StreamRules(self._api, self._settings, study, lambda covered: None).apply(frozenset())
+            obstacle = StreamRules(self._api, self._settings, self._context, lambda covered: None).apply(frozenset())
         except EarshotError as error:
             obstacle = str(error)
         if obstacle:
@@ -148,7 +167,7 @@ def open_source(settings: XSettings, context: SourceContext) -> Source:
 
 
 def _accounts_in(line: bytes) -> tuple[str, ...]:
-    """Rules also match what a post quotes, and the stream carries other people's rules too."""
+    """Whom a line concerns. Rules also match what a post quotes, and the stream carries the app's other rules."""
     with suppress(Unusable):
         return next((accounts_of(item) for item in parse_record(line) if isinstance(item, Post)), ())
     return ()

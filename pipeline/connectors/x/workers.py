@@ -13,8 +13,10 @@ import httpx
 import msgspec
 
 from pipeline.config.wording import counted
+from pipeline.connectors.remote import TransientError
+from pipeline.connectors.source import SourceContext
 from pipeline.connectors.timeline import present
-from pipeline.connectors.x.api import Api, BackOff, Problem, TransientError, is_id
+from pipeline.connectors.x.api import USER_FIELDS, Api, Problem, Waits, is_id
 from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import StreamRules
 from pipeline.connectors.x.settings import XSettings
@@ -23,16 +25,19 @@ from transforms.parse.problems import MAX_RECORD_BYTES, Unusable
 
 _log = logging.getLogger(__name__)
 
-# No user objects are asked for: the ids suffice, and X prices users too.
+# No user objects are asked for unless the study buys them, as X prices users too.
 _FIELDS = {
     "tweet.fields": "created_at,author_id,lang,entities,conversation_id,in_reply_to_user_id,referenced_tweets,"
     "note_tweet,edit_history_tweet_ids",
     "expansions": "referenced_tweets.id",
 }
+_WITH_AUTHORS = _FIELDS | {"expansions": "referenced_tweets.id,author_id", "user.fields": USER_FIELDS}
 _RECHECK_SECONDS = 300  # someone else may delete our rules, and a refusal may not last
 
 
 class Coverage(NamedTuple):
+    """From `time` on, X has confirmed rules for these accounts."""
+
     time: int
     accounts: frozenset[str]
     trouble: str | None = None
@@ -53,12 +58,12 @@ class Down(NamedTuple):
 
 
 class _Worker(threading.Thread):
-    """An error that waiting cannot mend ends the thread, and is kept for the source to raise."""
+    """Takes turns until it is stopped. An error that waiting cannot mend ends it, and is kept for the source."""
 
     def __init__(self, api: Api, settings: XSettings) -> None:
         super().__init__(daemon=True)
         self._api, self._settings = api, settings
-        self._back_off = BackOff(settings.scale)
+        self._waits = Waits(settings.scale)
         self.stopping = threading.Event()
         self.error: Exception | None = None
 
@@ -73,15 +78,17 @@ class _Worker(threading.Thread):
         raise NotImplementedError
 
     def _wait_after(self, failure: TransientError) -> None:
-        pause = self._back_off.after(failure)
+        pause = self._waits.after(failure)
         _log.warning("%s. Trying again in %.1fs.", failure, pause)
         self.stopping.wait(pause)
 
 
 class RuleKeeper(_Worker):
-    def __init__(self, api: Api, settings: XSettings, study: str, wanted: frozenset[str]) -> None:
+    """Keeps X's rules in step with `wanted`, and lists in `changes` whom they cover."""
+
+    def __init__(self, api: Api, settings: XSettings, context: SourceContext, wanted: frozenset[str]) -> None:
         super().__init__(api, settings)
-        self.rules = StreamRules(api, settings, study, self._note)
+        self.rules = StreamRules(api, settings, context, self._note)
         self.wanted = wanted
         self.changes: deque[Coverage] = deque()
         self.covered: frozenset[str] = frozenset()
@@ -105,7 +112,7 @@ class RuleKeeper(_Worker):
             self._wait_after(failure)
         else:
             self._applied = wanted
-            self._back_off.reset()
+            self._waits.reset()
             self._conclude(wanted, obstacle or "X knows accounts by their numeric ids")
 
     def _conclude(self, wanted: frozenset[str], cause: str) -> None:
@@ -133,7 +140,7 @@ _decode_line = msgspec.json.Decoder(_Line).decode
 
 
 class StreamReader(_Worker):
-    """Connects only while there are rules of ours and budget left."""
+    """Reads the stream into `news`. It connects only while there are rules of ours and budget left."""
 
     def __init__(self, api: Api, settings: XSettings, keeper: RuleKeeper, budget: Budget) -> None:
         super().__init__(api, settings)
@@ -150,7 +157,7 @@ class StreamReader(_Worker):
 
     def _reason_to_rest(self) -> str | None:
         if not self._budget.left:
-            return f"the daily budget of {counted(self._settings.daily_posts, 'post')} is spent"
+            return f"the daily budget of {counted(self._budget.limit, 'post')} is spent"
         return None if self._keeper.covered else "the stream was not yet open"
 
     def _turn(self) -> None:
@@ -162,7 +169,8 @@ class StreamReader(_Worker):
             return
         self._resting = None
         try:
-            with self._api.open("GET", "/2/tweets/search/stream", params=_FIELDS) as response:
+            fields = _WITH_AUTHORS if self._settings.buy_profiles else _FIELDS
+            with self._api.open("GET", "/2/tweets/search/stream", params=fields) as response:
                 self._socket = response.extensions["network_stream"].get_extra_info("socket")
                 self._read(response)
         except TransientError as failure:
@@ -181,7 +189,7 @@ class StreamReader(_Worker):
                 self._budget.spend(1 + len(included.tweets) + len(included.posts))
             elif closing := next((problem for problem in content.errors if problem.disconnect_type), None):
                 raise TransientError(f"X closed the stream ({closing.name})", "network")
-            self._back_off.reset()
+            self._waits.reset()
             self.news.append(Heard(present(), line))
             if self._reason_to_rest():
                 return
@@ -189,7 +197,7 @@ class StreamReader(_Worker):
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
-    """httpx's own would also break a line at the Unicode separators that a post may hold."""
+    """Split the stream into lines. httpx would also split at the Unicode separators that a post may hold."""
     rest = b""
     for chunk in response.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

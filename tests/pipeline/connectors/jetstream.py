@@ -1,10 +1,11 @@
-"""Bluesky on loopback: two Jetstream hosts with both protocols, and the public API, with their documented limits."""
+"""Bluesky on loopback: two Jetstream hosts with both protocols, which place cursors as the servers' source does."""
 
 import asyncio
 import itertools
 import json
 import re
 import threading
+from bisect import bisect_left
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qs, urlsplit
@@ -12,10 +13,12 @@ from urllib.parse import parse_qs, urlsplit
 from websockets.asyncio.server import broadcast, serve
 from websockets.exceptions import ConnectionClosed
 
-from tests.pipeline.connectors.serving import HttpServer, Published, now
+from tests.pipeline.connectors.appview import Api
+from tests.pipeline.connectors.serving import Published, now
 
 POST, REPOST, LIKE, GATE = (f"app.bsky.feed.{name}" for name in ("post", "repost", "like", "threadgate"))
 V2 = "network.bsky.jetstream.subscribeEvents"
+SEQUENCE_LIMIT = 10**15  # a smaller cursor is a sequence number, and any other a time
 
 
 def did(name):
@@ -26,8 +29,21 @@ def iso(moment):
     return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=moment)).isoformat().replace("+00:00", "Z")
 
 
+def link_card(title):
+    card = {"uri": "https://news.example.org/story", "title": title, "description": ""}
+    return {"$type": "app.bsky.embed.external", "external": card}
+
+
+def quoting(uri):
+    return {"$type": "app.bsky.embed.record", "record": {"uri": uri, "cid": "bafy"}}
+
+
 def valid(dids):
     return len(set(dids)) <= 10_000 and all(re.fullmatch(r"did:[a-z]+:[\w.:%-]*[\w.-]", name) for name in dids)
+
+
+def cursor_in(query):
+    return int(query["cursor"][0]) if "cursor" in query else None
 
 
 class Subscriber:
@@ -36,8 +52,10 @@ class Subscriber:
         self.socket, self.query, self.is_v2 = socket, parse_qs(url.query), url.path != "/subscribe"
         self.dids = set(self.query.get("dids" if self.is_v2 else "wantedDids", []))
         self.collections = self.query.get("collections" if self.is_v2 else "wantedCollections", [])
+        self.cursor = cursor_in(self.query)
+        self.sent = 0
 
-    def offer(self, event, skew):
+    def offer(self, event, seq):
         collection = event.get("commit", {}).get("collection")
         if self.dids and event["did"] not in self.dids:  # an empty list lets everyone through
             return
@@ -45,11 +63,13 @@ class Subscriber:
             event["kind"] == "sync" and not self.is_v2
         ):
             return
-        event = event | {"time_us": event["time_us"] + skew}
+        self.sent += 1
         if self.is_v2:
-            head = {"$type": f"{V2}#{event.pop('kind')}", "seq": 1, "time": iso(event.pop("time_us"))}
+            head = {"$type": f"{V2}#{event.pop('kind')}", "seq": seq, "time": iso(event.pop("time_us"))}
             commit = event.pop("commit", {})
             event = {"$type": "message", "payload": head | event | commit}
+        elif seq:
+            event["cursor"] = seq
         self.send(json.dumps(event))
 
     def send(self, text):
@@ -57,8 +77,10 @@ class Subscriber:
 
 
 class Host:
-    def __init__(self, network, skew):
-        self.network, self.skew = network, skew
+    def __init__(self, network, skew, first_seq):
+        self.network, self.skew, self.first_seq = network, skew, first_seq
+        self.is_legacy = False  # the old server: v1 only, with exact times and no sequence numbers
+        self.sealed_until = 0  # all that came later is in the open segment; None if no segment is sealed yet
         self.subscribers, self.history = [], []
         self.open = 0
         self.refusal = None  # an HTTP status
@@ -73,11 +95,14 @@ class Host:
             return socket.respond(414, "too long")
         if self.refusal or self.open >= self.most_connections:
             return socket.respond(self.refusal or 429, "not now")
-        if url.path not in ("/subscribe", f"/xrpc/{V2}"):
+        is_v2, cursor = url.path == f"/xrpc/{V2}" and not self.is_legacy, cursor_in(query)
+        if not (is_v2 or url.path == "/subscribe"):
             return socket.respond(404, "no such path")
-        mixed = url.path != "/subscribe" and not query.keys() <= {"dids", "collections", "kinds", "cursor"}
+        mixed = is_v2 and not query.keys() <= {"dids", "collections", "kinds", "cursor"}
         if mixed or not valid(query.get("dids", []) + query.get("wantedDids", [])):
             return socket.respond(400, '{"error": "InvalidRequest"}')
+        if is_v2 and cursor is not None and cursor < SEQUENCE_LIMIT and self.place(cursor)[1]:
+            return socket.respond(400, '{"error": "CursorTooOld"}')
         self.open += 1
         socket.connection_lost_waiter.add_done_callback(lambda _: setattr(self, "open", self.open - 1))
         return None
@@ -103,16 +128,38 @@ class Host:
                 self.subscribers.remove(subscriber)
         return None
 
+    def place(self, cursor):
+        """The index in the log at which a cursor starts, and whether it was moved up to the oldest event held."""
+        log = self.network.log
+
+        def index_at(moment):
+            return bisect_left(log, moment, key=lambda event: event["time_us"] + self.skew)
+
+        if cursor is None or cursor > now() or (self.is_legacy and cursor < SEQUENCE_LIMIT):
+            return len(log), False
+        if cursor < SEQUENCE_LIMIT:
+            index = min(cursor - self.first_seq, len(log))
+        elif self.is_legacy:
+            index = index_at(cursor)
+        elif self.sealed_until is None:
+            return 0, True
+        else:  # times are looked up in sealed segments only
+            index = index_at(min(cursor, self.sealed_until))
+        oldest = index_at(self.network.oldest)
+        return max(index, oldest), index < oldest
+
     def _replay(self, subscriber):
-        cursor, oldest = int(subscriber.query.get("cursor", [0])[0]), self.network.oldest
-        if cursor < 10**15:  # a sequence number from the future
-            return
-        if cursor < oldest and subscriber.is_v2:
+        start, is_clamped = self.place(subscriber.cursor)
+        if is_clamped and subscriber.is_v2:
             info = {"$type": f"{V2}#info", "name": "OutdatedCursor", "message": "too old"}
             subscriber.send(json.dumps({"$type": "message", "payload": info}))
-        for event in self.network.log:
-            if event["time_us"] + self.skew >= max(cursor, oldest):
-                subscriber.offer(event, self.skew)
+        for index in range(start, len(self.network.log)):
+            self.offer(subscriber, index)
+
+    def offer(self, subscriber, index):
+        event = self.network.log[index]
+        seq = None if self.is_legacy else self.first_seq + index
+        subscriber.offer(event | {"time_us": event["time_us"] + self.skew}, seq)
 
     def drop(self, error=None):
         def cut():
@@ -124,33 +171,14 @@ class Host:
         self.network.call(cut)
 
 
-class Api(HttpServer):
-    def __init__(self):
-        super().__init__()
-        self.handles, self.texts, self.asked = {}, {}, []
-        self.refusal = None
-
-    def answer(self, request):
-        names = request.query.get("actors") or request.query.get("uris") or []
-        self.asked.append(names)
-        if self.refusal or not 0 < len(names) <= 25 or any(" " in name or "." not in name for name in names):
-            request.reply(self.refusal or 400, {"error": "InvalidRequest"})
-        elif request.route == "/xrpc/app.bsky.actor.getProfiles":
-            found = [{"did": self.handles[name], "handle": name} for name in names if name in self.handles]
-            request.reply(200, {"profiles": found})
-        else:
-            assert request.route == "/xrpc/app.bsky.feed.getPosts"
-            found = [{"uri": uri, "record": {"text": self.texts[uri]}} for uri in names if uri in self.texts]
-            request.reply(200, {"posts": found})
-
-
 class Network:
-    """Each of `talkers` posts ten times a second. The second host stamps every event 3 ms later than the first."""
+    """Each of `talkers` posts ten times a second. The second host numbers events its own way, and is 3 ms late."""
 
     def __init__(self, talkers):
         self.talkers, self.log, self.published = talkers, [], []
+        self.saying = "flood"
         self.oldest = 0  # the hosts have forgotten what came before
-        self.api, self.hosts = Api(), [Host(self, 0), Host(self, 3000)]
+        self.api, self.hosts = Api(), [Host(self, 0, 5_000_000), Host(self, 3000, 70_000)]
         self._keys = itertools.count()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -172,11 +200,15 @@ class Network:
     def create(self, author, collection=POST, **record):
         return self.call(lambda: self._create(author, collection, **record))
 
+    def fill(self, authors, count, text):
+        self.call(lambda: [self._create(authors[number % len(authors)], text=text) for number in range(count)])
+
     def repost(self, author, uri):
         return self.create(author, REPOST, subject={"uri": uri, "cid": "bafy"})
 
     def delete(self, uri):
         author, collection, rkey = uri.split("/")[2:]
+        self.api.records.pop(uri, None)
         self.send(author, "commit", {"operation": "delete", "collection": collection, "rkey": rkey, "rev": "2"})
 
     def send(self, author, kind, body):
@@ -208,18 +240,21 @@ class Network:
         for turn in itertools.count():
             self._create(did("gatekeeper"), GATE)
             for author in self.talkers[turn % 4 :: 4]:
-                self.published.append(Published(self._create(author, text="flood"), author, self.log[-1]["time_us"]))
+                self.published.append(
+                    Published(self._create(author, text=self.saying), author, self.log[-1]["time_us"])
+                )
             await asyncio.sleep(0.025)
 
     def _create(self, author, collection=POST, **record):
         rkey = f"3m{next(self._keys)}"
         record = {"$type": collection, "createdAt": iso(now())} | record
         commit = {"operation": "create", "collection": collection, "rkey": rkey, "rev": "1", "record": record}
+        self.api.add_record(uri := f"at://{author}/{collection}/{rkey}", record)
         self._publish({"did": author, "kind": "commit", "commit": commit})
-        return f"at://{author}/{collection}/{rkey}"
+        return uri
 
     def _publish(self, event):
         self.log.append(event | {"time_us": now()})
         for host in self.hosts:
             for subscriber in [] if host.stalled else host.subscribers:
-                subscriber.offer(self.log[-1], host.skew)
+                host.offer(subscriber, len(self.log) - 1)

@@ -26,14 +26,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         self.route, self.query = url.path, parse_qs(url.query)
-        self.body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        self.content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = json.loads(self.content) if self.headers.get("Content-Type") == "application/json" else None
         with suppress(ConnectionError):
             self.server.answer(self)
 
-    do_POST = do_DELETE = do_GET
+    do_POST = do_PUT = do_DELETE = do_GET
 
     def reply(self, status, body, headers=None):
-        content = json.dumps(body).encode()
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in ({"Content-Length": len(content)} | (headers or {})).items():
             self.send_header(name, str(value))

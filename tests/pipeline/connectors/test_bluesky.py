@@ -3,22 +3,32 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
+from itertools import pairwise
 
 import msgspec
 import pytest
 
-from pipeline.connectors import bluesky, heard
-from pipeline.connectors.bluesky import protocol
-from pipeline.connectors.source import SourceContext
+from pipeline.connectors import bluesky
+from pipeline.connectors.bluesky import protocol, selection
+from pipeline.connectors.bluesky.cursors import Cursors
+from pipeline.connectors.bluesky.profiles import ProfileFetcher
+from pipeline.connectors.bluesky.session import Session
+from pipeline.connectors.bluesky.source import Bluesky
+from pipeline.store.orders import read_orders
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts, is_sampled
-from tests.pipeline.connectors.jetstream import GATE, LIKE, POST, Network, did
+from tests.pipeline.connectors.appview import HIDDEN
+from tests.pipeline.connectors.jetstream import GATE, LIKE, POST, SEQUENCE_LIMIT, Network, did, link_card, quoting
 from tests.pipeline.connectors.loopback.sitecustomize import refused
 from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
+from tests.pipeline.runs import Live, watch
 from tests.pipeline.studies import wait_for
+from transforms.parse.records import parse_record
+from transforms.posts import Profile
 
 TALKERS = A, B, C, D, E, F = [did(name) for name in ("heron", "otter", "coot", "vole", "pike", "newt")]
 QUIET, STRANGER = did("quiet"), did("stranger")
@@ -134,38 +144,196 @@ def test_a_refused_connection_costs_only_its_own_accounts(network, rig):
     assert "1 account unheard, for want of a valid DID" in rig.failures()
 
 
-def test_a_restart_replays_the_same_set_but_not_a_new_one(network, rig):
-    with rig.capturing(table(network), crash=True):
-        rig.hear(A)
-    time.sleep(0.5)
-    with rig.capturing(table(network), crash=True):
-        rig.wait_until([A])
+@pytest.mark.parametrize(("version", "mode"), [("v2", "filtered"), ("v1", "unfiltered")])
+def test_the_open_segment_is_neither_stored_nor_fetched_again(version, mode, network, rig):
+    """The hosts answer a recent time with everything since they started."""
+    network.fill([A, B, STRANGER], 500, "flood, long ago")
+    time.sleep(0.3)
+    first, second = network.hosts
+    with rig.capturing(table(network, protocol=version, mode=mode), crash=True):
+        rig.hear(A, QUIET)
+        rig.hear(A, B)
+    with rig.capturing(table(network, protocol=version, mode=mode)):
+        rig.wait_until([A, B])
+        assert not any(subscriber.cursor and subscriber.cursor > SEQUENCE_LIMIT for subscriber in first.history)
+        first.drop()
+        rig.wait_until([A, B])
+    rig.assert_true(network.published)
     assert not rig.failures()
+    assert not any("long ago" in post.text for post, _ in rig.posts())
+    # On the other host only the first connection has to go by time.
+    assert [subscriber.cursor > SEQUENCE_LIMIT for subscriber in second.history] == [True] + [False] * (
+        mode == "filtered"
+    )
+
+
+def test_the_surplus_is_dropped_as_it_arrives(network):
+    network.fill([STRANGER], 3000, "long ago")
+    time.sleep(0.3)
+    settings = msgspec.convert(table(network), bluesky.BlueskySettings)
+    network.hosts[0].sealed_until = None  # it then calls every time outdated, though it has lost nothing
+    with closing(Session(settings, Cursors(network.hosts[0].url, 1), None, now(), replays=True)) as session:
+        wait_for(lambda: session.pulse.reached > session.start, "the present", 20)
+        assert network.subscriptions()[0].sent > 3000
+        assert session.pulse.outdated
+        assert session.history_begins == session.start
+        assert not any(b"long ago" in frame.raw for frame in session.take())
+
+
+@pytest.mark.parametrize("change", ["renumbered", pytest.param("legacy", marks=also_through_up)])
+def test_a_host_whose_numbers_no_longer_hold_is_asked_by_time(change, network, rig):
+    host = network.hosts[0]
+    with rig.capturing(table(network, protocol="v1", hosts=[host.url])):
+        rig.hear(A)
+        rig.wait_until([A])
+        host.refusal = 503
+        host.drop()
+        time.sleep(0.7)
+        host.first_seq, host.is_legacy, host.refusal = 10, change == "legacy", None
+        rig.hear(A, B)
+    rig.assert_true(network.published)
+    assert not rig.failures()
+    assert len(rig.spans()[A]) == 1
+
+
+@pytest.mark.parametrize("mode", ["filtered", pytest.param("unfiltered", marks=also_through_up)])
+def test_a_restart_recovers_the_whole_outage_for_the_set_in_force(mode, network, rig):
+    settings = table(network, mode=mode, patience=1, catch_up=2)
+    with rig.capturing(settings, crash=True):
+        rig.hear(A)
+        rig.wait_until([A])
+    time.sleep(2.5)
     rig.follow(B)
-    with rig.capturing(table(network)):
+    with rig.capturing(settings):
         rig.wait_until([B])
     rig.assert_true(network.published)
-    assert rig.gaps("was not running")[-1].end == rig.spans()[B][0][0]
+    assert not rig.failures()
+    ((_, handover),), ((start, _),) = rig.spans()[A], rig.spans()[B]
+    assert handover == start > rig.chosen[B]
 
 
-def test_reposts_take_the_text_of_their_originals(network, rig):
+def test_a_restart_loses_only_what_the_host_has_forgotten(network, rig):
+    with rig.capturing(table(network), crash=True):
+        rig.hear(A)
+        rig.wait_until([A])
+    time.sleep(1)
+    network.oldest = now()
+    time.sleep(0.5)
+    restarted_at = now()
+    with rig.capturing(table(network)):
+        rig.wait_until([A])
+    rig.assert_true(network.published)
+    assert network.oldest <= rig.gaps("cursor had expired")[-1].end == rig.spans()[A][-1][0] < restarted_at
+
+
+def test_a_sleep_longer_than_catch_up_loses_nothing(network, rig, monkeypatch):
+    awake, poll = threading.Event(), Bluesky.poll
+    awake.set()
+    monkeypatch.setattr(Bluesky, "poll", lambda source, timeout: awake.wait() and poll(source, timeout))
+    with rig.capturing(table(network, patience=1, catch_up=2)):
+        rig.hear(A, QUIET)
+        awake.clear()
+        for host in network.hosts:
+            host.drop()
+        time.sleep(3)
+        awake.set()
+        rig.wait_until([A, QUIET])
+    rig.assert_true(network.published)
+    assert not rig.failures()
+    assert len(rig.spans()[A]) == 1
+
+
+def test_reposts_and_quotes_take_the_text_of_their_originals(network, rig):
     old = {f"at://{STRANGER}/{POST}/old{number}": f"old flood {number}" for number in range(30)}
-    network.api.texts = old
+    for uri, text in old.items():
+        network.api.add_record(uri, {"text": text})
+    card = network.create(STRANGER, text="", embed=link_card("Flood destroys 200 homes"))
     with rig.capturing(table(network)):
         rig.hear(QUIET)
         recent = network.create(QUIET, text="the weir \ud83d")
-        for uri in [recent, *old, f"at://{STRANGER}/{POST}/gone", f"at://{STRANGER}/{POST}/a b"]:
+        for uri in [recent, card, *old, f"at://{STRANGER}/{POST}/gone", f"at://{STRANGER}/{POST}/a b"]:
             network.repost(QUIET, uri)
+        quotes = [network.create(QUIET, text="look", embed=quoting(uri)) for uri in (min(old), card)]
         rig.wait_until([QUIET])
         assert not rig.failures()
-        network.api.refusal = 429
+        network.api.refusals["getPosts"] = 429
         network.repost(QUIET, f"at://{STRANGER}/{POST}/another")
         rig.wait_for_gap("lack their text")
     texts = {post.original: mark.text for post, mark in rig.posts() if mark.text}
     assert texts.pop(recent).startswith("the weir")
     assert texts == old
-    assert len(rig.posts()) == 35
-    assert recent not in {uri for uris in network.api.asked for uri in uris}
+    attached = {post.original or post.id: mark.attached for post, mark in rig.posts() if mark.attached}
+    assert attached.keys() == {card, *quotes}
+    assert attached[quotes[0]] == "old flood 0"
+    assert all("Flood destroys 200 homes" in attached[uri] for uri in (card, quotes[1]))
+    assert len(rig.posts()) == 38
+    assert recent not in {uri for uris in network.api.asked("getPosts") for uri in uris}
+
+
+def profiles_in(rig):
+    items = (item for notice in rig.notices() if '"profile"' in notice for item in parse_record(notice.encode()))
+    return [item._replace(fetched=None) for item in items]
+
+
+def test_profiles_are_fetched_once_and_in_batches(network, rig):
+    crowd = [network.api.add_account(did(f"crowd{number}")) for number in range(60)]
+    network.api.add_account(QUIET, "quiet.example.org", displayName="Quiet", description="Rivers", followersCount=7)
+    network.api.add_account(STRANGER, "handle.invalid")
+    network.api.labels[QUIET] = [HIDDEN]
+    network.api.statuses[crowd[0]] = "deactivated"
+    with rig.capturing(table(network)):
+        rig.hear(QUIET, *crowd)
+        rig.hear(QUIET, STRANGER)
+        wait_for(lambda: len(profiles_in(rig)) == 61, "the profiles", 20)
+    assert [len(batch) for batch in network.api.asked("getProfiles")] == [25, 25, 11, 1]
+    assert Profile(QUIET, "quiet.example.org", "Quiet", "Rivers", 7, [HIDDEN]) in profiles_in(rig)
+    assert Profile(STRANGER, None, None, None, 0, []) in profiles_in(rig)
+
+
+@pytest.mark.parametrize("failure", [429, pytest.param(502, marks=also_through_up), "hang"])
+def test_capture_goes_on_without_the_profile_service_and_names_arrive_later(failure, network, rig):
+    network.api.refusals["*"], network.api.reset_seconds = failure, 2
+    with rig.capturing(table(network)):
+        rig.hear(A)
+        rig.hear(B)
+        assert not profiles_in(rig)
+        network.api.refusals.clear()
+        wait_for(lambda: len(profiles_in(rig)) == 2, "the names", 30)
+    rig.assert_true(network.published)
+    assert not rig.failures()
+    assert {profile.handle for profile in profiles_in(rig)} == {"heron.example.org", "otter.example.org"}
+    if failure == 429:
+        assert all(later.time - earlier.time >= 2 for earlier, later in pairwise(network.api.calls))
+
+
+def test_a_restart_fetches_the_names_that_were_still_missing(network, tmp_path):
+    live = Live(tmp_path, [A, B]).window(exposure=[watch(A), watch(B)], profiles=[{"account": A, "handle": "heron"}])
+    fetcher = ProfileFetcher(msgspec.convert(table(network), bluesky.BlueskySettings), live.run)
+    network.api.add_account(B)
+    fetcher.start()
+    wait_for(lambda: fetcher.fetched, "the name", 20)
+    fetcher.stopping.set()
+    assert network.api.asked("getProfiles") == [[B]]
+
+
+@pytest.mark.parametrize("mode", ["filtered", pytest.param("unfiltered", marks=also_through_up)])
+def test_a_study_can_leave_hidden_accounts_alone(mode, network, rig):
+    network.api.labels = {B: [HIDDEN], D: [HIDDEN]}
+    with rig.capturing(table(network, mode=mode, follow_hidden=False)):
+        rig.follow(A, B)
+        rig.wait_until([A])
+        assert not rig.failures()
+        network.api.refusals["*"] = 503
+        rig.follow(A, C, D)
+        rig.wait_for_gap("2 accounts unheard until a profile shows")
+        network.api.refusals.clear()
+        rig.wait_until([A, C])
+    rig.assert_true(network.published)
+    assert len(rig.spans()[A]) == 1
+    assert {post.author for post, _ in rig.posts()} == {A, C}
+    assert not any({B, D} & subscriber.dids for subscriber in network.subscriptions())
+    orders = read_orders(str(rig.run)).values()
+    assert [(order.action, order.accounts) for order in orders] == [("exclude", [B]), ("exclude", [D])]
 
 
 def test_deletions_are_passed_on_and_a_resent_history_is_not(network, rig):
@@ -186,7 +354,8 @@ def test_deletions_are_passed_on_and_a_resent_history_is_not(network, rig):
 def test_unfiltered_keeps_only_what_concerns_the_study(network, rig):
     fan, settings = did("fan"), table(network, mode="unfiltered", protocol="v1")
     ours, theirs = f"at://{QUIET}/{POST}/old", f"at://{STRANGER}/{POST}/old"
-    network.api.texts = {ours: "flood warning", theirs: "lunch"}
+    network.api.add_record(ours, {"text": "flood warning"})
+    network.api.add_record(theirs, {"text": "lunch"})
     with rig.capturing(settings):
         rig.hear(QUIET, A)
         kept = [network.repost(fan, ours), network.create(fan, text="yes", reply={"parent": {"uri": ours}})]
@@ -202,15 +371,16 @@ def test_unfiltered_keeps_only_what_concerns_the_study(network, rig):
         rig.wait_until([B])
     rig.assert_true(network.published)
     assert [post.id for post, _ in rig.posts() if post.author not in (A, B)] == kept
-    assert network.api.asked == [[ours]]
-    assert [json.loads(notice)["did"] for notice in rig.notices()] == [fan, QUIET, fan]
+    assert network.api.asked("getPosts") == [[ours]]
+    assert [json.loads(notice)["did"] for notice in rig.notices() if '"profile"' not in notice] == [fan, QUIET, fan]
     assert b"did:" not in stored_bytes(rig.run)
 
 
 def test_unfiltered_gives_the_sample_and_who_is_active(network, tmp_path):
     rig = Rig(tmp_path, sample_rate=0.5, discover="active")
     crowd, original = [did(f"crowd{number}") for number in range(12)], f"at://{QUIET}/{POST}/old"
-    network.api.texts = {original + account[-2:]: "flood" for account in crowd}
+    for account in crowd:
+        network.api.add_record(original + account[-2:], {"text": "flood"})
     with rig.capturing(table(network, mode="unfiltered")):
         rig.hear()
         for account in crowd:
@@ -225,38 +395,47 @@ def test_unfiltered_gives_the_sample_and_who_is_active(network, tmp_path):
     }
     assert {post.id for post, _ in rig.posts() if post.kind == "post"} == sampled
     reposts = {post.original: mark.text for post, mark in rig.posts() if post.kind == "repost"}
-    assert reposts == {uri: "flood" for uris in network.api.asked for uri in uris}
+    assert reposts == {uri: "flood" for uris in network.api.asked("getPosts") for uri in uris}
     active = {account for mark, raw in rig.records if mark.type == "active" for account in json.loads(raw)}
     assert active == {*crowd, *TALKERS}
 
 
-def test_more_accounts_are_remembered_than_the_small_file_holds(rig):
-    context = SourceContext(study="flood", k=3, window_seconds=1, run=str(rig.run), folder=".", resume_at=None)
-    for accounts in (range(25_000), range(25_000, 25_010)):
-        memory = heard.HeardAccounts(context)
-        memory.remember(map(did, map(str, accounts)))
-        memory.save()
-    memory = heard.HeardAccounts(context)
-    assert all(memory.remembers(did(str(number))) for number in range(3, 25_010, 7))
-    assert not any(memory.remembers(did(f"other{number}")) for number in range(100))
+def test_unfiltered_finds_a_topic_in_cards_quotes_and_reposts(network, tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "_POSTS_KEPT", 5)
+    network.saying = "lunch"
+    rig = Rig(tmp_path, discover="topic", keep_matches=True, keywords=["flood"])
+    with rig.capturing(table(network, mode="unfiltered")):
+        rig.hear()
+        card = network.create(A, text="", embed=link_card("Flood destroys 200 homes"))
+        matches = [card, network.repost(B, card), network.create(C, text="look", embed=quoting(card))]
+        rig.wait_until([])
+        for _ in range(10):
+            network.repost(D, network.create(STRANGER, text="lunch"))
+        rig.wait_until([])
+        matches += [network.repost(E, card), network.create(F, text="still", embed=quoting(card))]
+        rig.wait_until([])
+    assert [(post.id, mark.why) for post, mark in rig.posts()] == [(uri, "matched") for uri in matches]
+    assert not network.api.calls
 
 
 @pytest.mark.parametrize(("version", "connections"), [("v1", 3), ("v2", 135)])
 def test_a_large_set_is_spread_within_the_limits(version, connections):
     accounts = frozenset(f"did:plc:{number:024}" for number in range(25_000))
-    requests = protocol.filtered(bluesky.BlueskySettings(protocol=version), "ws://127.0.0.1:1", now(), accounts)
-    assert len(requests) == connections
-    assert sorted(account for request in requests for account in request.accounts) == sorted(accounts)
-    assert all(len(request.url) <= 8000 and 0 < len(request.accounts) <= 10_000 for request in requests)
+    settings, host = bluesky.BlueskySettings(protocol=version), "ws://127.0.0.1:1"
+    groups = protocol.groups(settings, host, accounts)
+    assert len(groups) == connections
+    assert sorted(account for group in groups for account in group) == sorted(accounts)
+    assert all(len(protocol.filtered(settings, host, now(), group).url) <= 8000 for group in groups)
+    assert all(0 < len(group) <= 10_000 for group in groups)
 
 
 def test_resolving_asks_only_for_handles_and_names_those_it_cannot_find(network, tmp_path):
-    network.api.handles = {f"user{number}.example.org": did(f"user{number}") for number in range(30)}
+    handles = {f"user{number}.example.org": network.api.add_account(did(f"user{number}")) for number in range(30)}
     with source_in(tmp_path, table(network)) as source:
         assert source.resolve([A, "did:web:Example.org"]) == [A, "did:web:Example.org"]
-        assert not network.api.asked
-        assert source.resolve([*network.api.handles, A, "@User1.Example.org"]) == [
-            *network.api.handles.values(),
+        assert not network.api.calls
+        assert source.resolve([*handles, A, "@User1.Example.org"]) == [
+            *handles.values(),
             A,
             did("user1"),
         ]
@@ -269,7 +448,7 @@ def test_check_tries_each_host_and_the_api(network, tmp_path):
     first, second = network.hosts
     with source_in(tmp_path, table(network)) as source:
         assert source.check() == []
-    first.refusal = network.api.refusal = 503
+    first.refusal = network.api.refusals["*"] = 503
     with source_in(tmp_path, table(network), k=5000) as source:
         host, api, size = source.check()
         assert host == f"{first.url} refused the connection with HTTP 503."

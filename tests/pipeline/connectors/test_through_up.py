@@ -3,22 +3,37 @@
 import json
 import signal
 import time
+import uuid
 from collections import Counter
 from contextlib import closing, contextmanager
 
 import msgspec
+import pandas as pd
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline.broker import clients
 from pipeline.store.orders import give_order
+from pipeline.store.run import RunDirectory
+from tests.pipeline.connectors.appview import HIDDEN
 from tests.pipeline.connectors.feed import Feed
-from tests.pipeline.connectors.jetstream import GATE, Network, did
+from tests.pipeline.connectors.jetstream import GATE, Network, did, link_card
 from tests.pipeline.connectors.rig import Sealed
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.connectors.xapi import STREAM, TOKEN, XApi, user
-from tests.pipeline.studies import control_sets, read_topic, rows_of, running, topics_of, wait_for, write_study
+from tests.pipeline.studies import (
+    control_sets,
+    follow_sets,
+    read_topic,
+    rows_of,
+    running,
+    topics_of,
+    wait_for,
+    windows_archived,
+    write_study,
+)
+from tests.support import earshot
 from transforms.windows.wire import Seal
 
 pytestmark = pytest.mark.kafka
@@ -97,19 +112,20 @@ class Study(Sealed):
         for account in (account for account in spans if spans[account]):
             assert spans[account][0][0] >= min(window for window in sets if account in sets[window]) * WINDOW * 10**6
 
-    def everything_stored(self):
-        """Parquet and Kafka compress, so their contents are read out."""
-        for path in (path for path in self.folder.rglob("*") if path.is_file()):
-            yield str(pq.read_table(path).to_pylist() if path.suffix == ".parquet" else path.read_bytes())
-        topics = topics_of(self.path)
-        for topic in (topics.posts, topics.control, topics.results, topics.leases):
-            yield from (f"{record.key} {record.value}" for record in read_topic(self._broker, topic))
+
+def everything_stored(folder, broker, study):
+    """Parquet and Kafka compress, so their contents are read out."""
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        yield str(pq.read_table(path).to_pylist() if path.suffix == ".parquet" else path.read_bytes())
+    topics = topics_of(study)
+    for topic in (topics.posts, topics.control, topics.results, topics.leases):
+        yield from (f"{record.key} {record.value}" for record in read_topic(broker, topic))
 
 
 def test_bluesky(broker, tmp_path):
     accounts = [did(f"user{number}") for number in range(8)]
     with closing(Network(accounts)) as network:
-        network.api.handles = {"heron.example.org": accounts[0]}
+        network.api.add_account(accounts[0], "heron.example.org")
         study = Study(tmp_path, broker, network.settings(patience=2, catch_up=6), ["@Heron.example.org", *accounts[1:]])
 
         def refuse(status):
@@ -155,6 +171,86 @@ def test_bluesky(broker, tmp_path):
     assert all(0 < len(each.dids) <= K or each.collections == [GATE] for each in network.subscriptions())
 
 
+def test_a_bluesky_study_from_a_topic_to_named_sources(broker, tmp_path):
+    news, storms, shy, fan, cook = (did(name) for name in ("news", "storms", "shy", "fan", "cook"))
+    with closing(Network([cook])) as network:
+        network.saying = "A secret recipe"
+        network.api.add_account(news, "rivernews.example.org", displayName="River News", followersCount=900)
+        network.api.labels[shy] = [HIDDEN]
+        network.api.refusals["getProfiles"] = 429
+        path, run = tmp_path / "flood.toml", tmp_path / "flood-run"
+        earshot("init", path, "--source", "bluesky", "--keywords", "flood", "--k", 3, "--window", f"{WINDOW}s")
+        local = f"hosts = {[host.url for host in network.hosts]}\napi = {network.api.url!r}\npatience = 3\n"
+        text = path.read_text().replace("[source]\n", f"[source]\n{local}")
+        text = text.replace("[kafka]\n", f'[kafka]\nservers = "{broker.servers}"\n')
+        path.write_text(f'name = "test-{uuid.uuid4().hex[:8]}"\nout = "flood-run"\n{text}')
+        cards = []
+
+        def chatter():
+            cards.append(network.create(news, text="", embed=link_card("Flood destroys 200 homes")))
+            network.create(news, text="Our office is shut today")
+            network.create(shy, text="The flood is at my door")
+            network.create(storms, text="#StormSurge at the harbour")
+            network.repost(fan, cards[-1])
+
+        def until(condition, what):
+            def attempt():
+                assert process.poll() is None, log.read_text()
+                chatter()
+                time.sleep(0.3)
+                return windows_archived(run) and condition()
+
+            wait_for(attempt, what)
+
+        def rows(table, **wanted):
+            stored = RunDirectory(str(run)).read(table).to_pylist()
+            return [row for row in stored if wanted.items() <= row.items()]
+
+        log = tmp_path / "up.log"
+        with log.open("w") as output, running("up", path, stdout=output, stderr=output) as process:
+            until(lambda: rows("posts", text="Our office is shut today"), "the link-card account's whole timeline")
+            assert not rows("profiles")
+            network.api.refusals.clear()
+            until(lambda: rows("profiles", handle="rivernews.example.org"), "its name")
+            until(lambda: rows("profiles", account=shy), "the label")
+            assert not rows("posts", author=storms)
+
+            path.write_text(path.read_text().replace('["flood"]', '["flood", "surge"]').replace("k = 3", "k = 4"))
+            earshot("amend", path)
+            until(lambda: any(len(chosen) == 4 for chosen in control_sets(broker, path).values()), "the amended set")
+            for each in [process, *psutil.Process(process.pid).children(recursive=True)]:
+                each.kill()
+        before = control_sets(broker, path)
+
+        with log.open("a") as output, running("up", path, stdout=output, stderr=output) as process:
+            until(lambda: rows("posts", author=storms, why="followed"), "the new topic's account")
+            until(lambda: max(follow_sets(run)) > max(before), "windows after the kill")
+            process.send_signal(signal.SIGINT)
+            assert process.wait(240) == 0, log.read_text()
+        assert "Traceback" not in log.read_text()
+        assert before.items() <= control_sets(broker, path).items()
+        assert before.items() <= follow_sets(run).items()
+        assert {row["setting"] for row in rows("amendments")} >= {"k", "keywords"}
+        ids = [row["id"] for row in rows("posts")]
+        assert len(ids) == len(set(ids))
+        assert all(row["on_topic"] and row["text"] == "" for row in rows("posts") if row["id"] in cards)
+        assert not any("secret recipe" in content for content in everything_stored(tmp_path, broker, path))
+
+        withdrawn = rows("posts", kind="repost", on_topic=True)[0]["original"]
+        del network.api.records[withdrawn]
+        assert ": 2 removed" in earshot("recheck", path, "--older-than", "1s").stdout
+        assert not rows("posts", id=withdrawn) + rows("posts", original=withdrawn)
+
+    earshot("export", path, "--format", "csv", "--out", tmp_path / "tables")
+    sources = pd.read_csv(tmp_path / "tables" / "sources.csv").set_index("account")
+    assert list(sources.loc[news, ["handle", "name"]]) == ["rivernews.example.org", "River News"]
+    assert sources.loc[storms, "handle"] == "storms.example.org"
+    report = (run / "report.html").read_text()
+    assert "@rivernews.example.org" in report
+    for text in (report, *(file.read_text() for file in (tmp_path / "tables").iterdir())):
+        assert not any(trace in text for trace in (shy, "shy.example.org", "at my door"))
+
+
 def test_x(broker, tmp_path, monkeypatch):
     if -time.time() % 86400 < 600:
         pytest.skip("the budget would be renewed during the test, at midnight UTC")
@@ -191,7 +287,7 @@ def test_x(broker, tmp_path, monkeypatch):
     study.assert_true(api.published, 500_000)
     assert study.gaps("sent nothing")[0].start < stalled_at + 500_000
     assert max(end for spans in study.spans().values() for _, end in spans) == study.gaps("budget")[0].start
-    assert not any(TOKEN in content for content in study.everything_stored())
+    assert not any(TOKEN in content for content in everything_stored(tmp_path, broker, study.path))
 
 
 def test_a_topic(broker, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from contextlib import closing
 from itertools import pairwise
 
@@ -12,14 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.connectors import x
+from pipeline.connectors.registry import open_source
+from pipeline.connectors.remote import TransientError
+from pipeline.connectors.source import Interrupted, Payload, SourceContext
 from pipeline.connectors.x import budget
-from pipeline.connectors.x.api import Api, BackOff, TransientError
+from pipeline.connectors.x.api import Api, Waits
 from pipeline.connectors.x.rules import StreamRules, pack, rule_for
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.connectors.xapi import RULES, STREAM, TOKEN, XApi, problem, user
 from tests.pipeline.studies import wait_for
+from transforms.parse.records import profiles_in
 
 TALKERS = A, B, C, D = [user(number) for number in range(4)]
 QUIET, STRANGER = user(50), user(51)
@@ -49,9 +52,14 @@ def rules(api):
     options = msgspec.convert(api.settings(rule_length=100, max_rules=5), x.XSettings)
     covered = []
     with closing(Api(options, ".")) as client:
-        rules = StreamRules(client, options, "flood", covered.append)
+        rules = StreamRules(client, options, context_in("."), covered.append)
         rules.covered = covered
         yield rules
+
+
+def context_in(folder, **changes):
+    run = f"{folder}/run"
+    return SourceContext(study="flood", k=3, window_seconds=1, run=run, folder=str(folder), resume_at=None, **changes)
 
 
 def table(api, **changes):
@@ -155,6 +163,82 @@ def test_the_budget_holds_across_a_restart_and_until_the_next_day(api, rig, monk
     rig.assert_true(api.published, MARGIN)
 
 
+def poll_until(source, condition, what):
+    """The events up to the moment when a condition on them holds."""
+    events = []
+    wait_for(lambda: events.extend(source.poll(0)) or condition(events), what, 20)
+    return events
+
+
+def causes(events):
+    return " ".join(event.cause for event in events if isinstance(event, Interrupted))
+
+
+def test_the_studys_budget_drives_the_stream_and_follows_an_amendment(api, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "present", lambda: 20_000 * DAY)
+    settings = {key: value for key, value in table(api).items() if key != "daily_posts"}
+    with pytest.raises(EarshotError, match="needs a budget"):
+        open_source(settings, context_in(tmp_path))
+    with closing(open_source(settings, context_in(tmp_path, daily_posts=3))) as source:
+        source.follow(frozenset([A]))
+        events = poll_until(source, lambda events: "budget of 3 posts" in causes(events), "the first budget")
+        source.amend(context_in(tmp_path, daily_posts=7))
+        events += poll_until(source, lambda events: "budget of 7 posts" in causes(events), "the second")
+    assert sum(isinstance(event, Payload) for event in events) == 7
+
+
+def test_a_connector_that_lost_its_lease_leaves_the_rules_and_the_count_to_its_successor(api, tmp_path):
+    leases = [True]
+    with closing(open_source(table(api), context_in(tmp_path, holds_lease=lambda: leases[-1]))) as source:
+        source.follow(frozenset([A]))
+        poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
+        leases.append(False)
+        api.rules.clear()
+        successors, stored, asked = (
+            api.add_rule(f"from:{B}", "earshot/flood"),
+            stored_bytes(tmp_path),
+            len(api.requests),
+        )
+        source.follow(frozenset([C]))
+        for _ in range(200):
+            api.post(B)
+        wait_for(lambda: len(api.requests) > asked + 1, "two looks at the rules", 20)
+    assert list(api.rules.values()) == [successors]
+    assert stored_bytes(tmp_path) == stored
+
+
+def test_spent_credit_and_a_second_stream_are_explained_and_waited_out(api, tmp_path):
+    api.refusals[STREAM] = 402
+    settings = table(api, patience=0.3)
+    with closing(open_source(settings, context_in(tmp_path))) as source:
+        source.follow(frozenset([A]))
+        poll_until(source, lambda events: "credit is spent" in causes(events), "the 402")
+        api.refusals.clear()
+        poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
+        with (
+            closing(Api(msgspec.convert(settings, x.XSettings), ".")) as second,
+            pytest.raises(TransientError, match=r"TooManyConnections.*in use by another program"),
+        ):
+            second.ask("GET", STREAM, dict, params={"tweet.fields": "author_id,created_at"})
+
+
+@pytest.mark.parametrize("buy_profiles", [False, True])
+def test_no_user_is_paid_for_unless_the_study_asks(buy_profiles, api, tmp_path):
+    with closing(open_source(table(api, buy_profiles=buy_profiles), context_in(tmp_path))) as source:
+        source.follow(frozenset([A]))
+        events = poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
+    named = {profile.account for event in events if isinstance(event, Payload) for profile in profiles_in(event.raw)}
+    assert named == api.users_billed == ({A} if buy_profiles else set())
+
+
+@pytest.mark.parametrize(
+    ("received", "asked", "hears"), [(False, None, "own"), (True, None, "all"), (True, "own", "own")]
+)
+def test_it_says_what_it_hears(received, asked, hears, api, tmp_path):
+    with closing(open_source(table(api, received=received), context_in(tmp_path, hears=asked))) as source:
+        assert source.hears == hears
+
+
 def test_a_crash_never_understates_what_was_spent(tmp_path):
     spending = budget.Budget(str(tmp_path), 1000)
     for spent in range(1, 40):
@@ -227,15 +311,16 @@ def test_rules_are_packed_full(received, accounts):
 
 
 def test_the_waits_are_those_that_x_documents():
-    def waits(kind, count, reset=0):
-        back_off = BackOff(1)
-        return [back_off.after(TransientError("", kind, reset)) for _ in range(count)]
+    def waits(kind, count, asked=0):
+        back_off = Waits(1)
+        return [back_off.after(TransientError("", kind, asked)) for _ in range(count)]
 
     assert waits("network", 70)[:3] == [0.25, 0.5, 0.75]
     assert waits("network", 70)[-1] == 16
     assert waits("http", 8) == [5, 10, 20, 40, 80, 160, 320, 320]
     assert waits("limit", 3) == [60, 120, 240]
-    assert 800 < waits("limit", 1, time.time() + 900)[0] <= 900
+    assert waits("limit", 2, 900) == [900, 900]
+    assert waits("limit", 1, 10**9) == [3600]
 
 
 def test_resolving_needs_a_token_only_for_handles(api, tmp_path, monkeypatch):
@@ -248,6 +333,9 @@ def test_resolving_needs_a_token_only_for_handles(api, tmp_path, monkeypatch):
         assert not api.requests
         monkeypatch.setenv("X_BEARER_TOKEN", TOKEN)
         assert source.resolve([*api.handles, "@User1"]) == [*api.handles.values(), B]
+        assert source.resolved[1][:5] == (B, "user1", "The user1", "All about user1", 12)
+        with pytest.raises(EarshotError, match="is a list"):
+            source.resolve(["https://x.com/i/lists/17"])
         for name in ("nobody", "not.a.handle"):
             with pytest.raises(EarshotError, match=f"no account named '{name}'"):
                 source.resolve(["user1", name])
@@ -277,7 +365,7 @@ def test_a_bad_token_stops_the_capture_without_being_shown(token, api, rig, monk
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({}, "daily_posts"),
+        ({"daily_posts": 0}, "daily_posts"),
         ({"daily_posts": 5, "token_env": TOKEN}, "not the token"),
         ({"daily_posts": 5, "token_file": TOKEN}, "not the token"),
         ({"daily_posts": 5, "api": "http://api.invalid"}, "https://HOST"),

@@ -1,4 +1,4 @@
-"""X on loopback: rules, the filtered stream and user look-up, with their documented limits and failures."""
+"""X on loopback: rules, the filtered stream, user look-up and compliance jobs, with their limits and failures."""
 
 import itertools
 import json
@@ -13,6 +13,7 @@ from tests.pipeline.connectors.serving import HttpServer, Published, now
 TOKEN = "AAAAAAAAAAAAAAAAAAAAAmade%2Fup%3Dtoken4tests"
 STREAM = "/2/tweets/search/stream"
 RULES = f"{STREAM}/rules"
+JOBS = "/2/compliance/jobs"
 
 
 def user(number):
@@ -21,6 +22,26 @@ def user(number):
 
 def problem(name, **fields):
     return {"title": name.title(), "type": f"https://api.x.com/2/problems/{name}"} | fields
+
+
+def user_object(account, username, fields):
+    extra = {"description": f"All about {username}", "public_metrics": {"followers_count": 12, "tweet_count": 3}}
+    basic = {"id": account, "username": username.title(), "name": f"The {username}"}
+    return basic | {name: value for name, value in extra.items() if name in fields}
+
+
+class Storage(HttpServer):
+    """Another host, which takes a compliance job's ids and serves its results. Its addresses are signed."""
+
+    def __init__(self, api):
+        super().__init__()
+        self.api = api
+
+    def answer(self, request):
+        if "Authorization" in request.headers:
+            request.reply(400, b"<Error><Code>InvalidArgument</Code></Error>")
+        else:
+            self.api.transfer(request)
 
 
 class XApi(HttpServer):
@@ -36,6 +57,12 @@ class XApi(HttpServer):
         self.refusals = {}  # route: HTTP status
         self.stalled = False
         self.billed = 0
+        self.users_billed = set()
+        self.compliance = {}  # a post's id: its action and reason
+        self.jobs, self.job_outcome = {}, "complete"
+        self.storage = Storage(self)
+        self.transfers_at = self.storage.url  # X has used another host without the token, and its own with it
+        self._stream_query = {}
         self._lines = None  # of the open stream
         self._ids = itertools.count(2_100_000_000_000_000_001)
         self._lock = threading.RLock()
@@ -43,6 +70,10 @@ class XApi(HttpServer):
 
     def settings(self, **changes):
         return {"type": "x", "api": self.url, "daily_posts": 1_000_000} | changes
+
+    def close(self):
+        self.storage.close()
+        super().close()
 
     @property
     def is_streaming(self):
@@ -63,6 +94,10 @@ class XApi(HttpServer):
                 line["includes"] = {"tweets": [original]}
                 terms.add(f"retweets_of:{original['author_id']}")
             if matching := [rule for rule in self.rules.values() if terms & set(rule["value"].split(" OR "))]:
+                if self.is_streaming and "author_id" in self._stream_query["expansions"][0].split(","):
+                    fields = self._stream_query.get("user.fields", [""])[0]
+                    line.setdefault("includes", {})["users"] = [user_object(author, f"u{author[-3:]}", fields)]
+                    self.users_billed.add(author)
                 matches = [{"id": rule["id"], "tag": rule["tag"]} for rule in matching]
                 self.billed += self.send(json.dumps(line | {"matching_rules": matches}, ensure_ascii=False))
             return data
@@ -77,6 +112,8 @@ class XApi(HttpServer):
         self.requests.append((request.command, request.route, time.monotonic()))
         if (offered := request.headers["Authorization"]) != f"Bearer {TOKEN}":
             request.reply(401, {"title": "Unauthorized", "type": "about:blank", "detail": f"{offered} is wrong"})
+        elif self.refusals.get(request.route) == 402:
+            request.reply(402, problem("credits", title="CreditsDepleted", detail=f"for {offered}"))
         elif status := self.refusals.get(request.route):
             headers = {"x-rate-limit-remaining": 0, "x-rate-limit-reset": int(time.time())}
             request.reply(status, problem("refusal", detail=f"for {offered}"), headers)
@@ -85,15 +122,52 @@ class XApi(HttpServer):
         elif request.route == RULES:
             with self._lock:
                 request.reply(*(self._list(request) if request.command == "GET" else self._change(request)))
+        elif request.route.endswith(("/upload", "/download")):
+            self.transfer(request)
+        elif request.route.startswith(JOBS):
+            request.reply(*self._job(request))
         else:
             assert request.route == "/2/users/by"
             names = request.query["usernames"][0].split(",")
             if len(names) > 100 or not all(re.fullmatch(r"\w{1,15}", name) for name in names):
                 request.reply(400, problem("invalid-request"))
                 return
-            found = [{"id": self.handles[name], "username": name.title()} for name in names if name in self.handles]
+            fields = request.query.get("user.fields", [""])[0]
+            found = [user_object(self.handles[name], name, fields) for name in names if name in self.handles]
+            self.users_billed.update(each["id"] for each in found)
             errors = [problem("resource-not-found", value=name) for name in names if name not in self.handles]
             request.reply(200, {key: value for key, value in (("data", found), ("errors", errors)) if value})
+
+    def transfer(self, request):
+        job = self.jobs[request.route.split("/")[-2]]
+        if request.query.get("token") != ["signed"]:
+            request.reply(403, b"")
+        elif request.command == "PUT":
+            assert request.headers["Content-Type"] == "text/plain"
+            job.update(ids=request.content.decode().split(), status="in_progress")
+            request.reply(200, b"")
+        else:
+            found = [{"id": post} | self.compliance[post] for post in job["ids"] if post in self.compliance]
+            request.reply(200, "".join(f"{json.dumps(line)}\n" for line in found).encode())
+
+    def _job(self, request):
+        """A job is in progress when it is first asked about, and over the next time."""
+        if request.command == "POST":
+            if any(job["status"] in ("created", "in_progress") for job in self.jobs.values()):
+                return 409, problem("conflict")
+            name = str(next(self._ids))
+            urls = {
+                f"{way}_url": f"{self.transfers_at}{JOBS}/{name}/{way}?token=signed" for way in ("upload", "download")
+            }
+            self.jobs[name] = {"id": name, "type": request.body["type"], "status": "created"} | urls
+            return 200, {"data": self.jobs[name]}
+        job = self.jobs[request.route.rpartition("/")[2]]
+        shown = {key: value for key, value in job.items() if key != "ids"}
+        if request.command == "DELETE":
+            job["status"] = "failed"
+        elif job["status"] == "in_progress":
+            job["status"] = self.job_outcome
+        return 200, {"data": shown}
 
     def _list(self, request):
         start, rules = int(request.query.get("pagination_token", [0])[0]), list(self.rules.values())
@@ -130,6 +204,7 @@ class XApi(HttpServer):
         if self._lines is not None:
             request.reply(429, problem("streaming-connection", connection_issue="TooManyConnections"))
             return
+        self._stream_query = request.query
         self._lines = lines = queue.SimpleQueue()
         request.close_connection = True
         try:

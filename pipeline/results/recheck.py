@@ -1,0 +1,121 @@
+"""`earshot recheck`: ask the platform which stored posts are gone, and remove them."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.connectors.bluesky import BlueskySettings
+from pipeline.connectors.bluesky import recheck as bluesky
+from pipeline.connectors.bluesky.appview import is_hidden
+from pipeline.connectors.bluesky.profiles import accounts_in
+from pipeline.connectors.remote import Findings
+from pipeline.connectors.timeline import present, span
+from pipeline.connectors.x import XSettings
+from pipeline.connectors.x import recheck as x
+from pipeline.results.lookup import Opened
+from pipeline.results.report.page import write_report
+from pipeline.store import scanning
+from pipeline.store.deletions import record_deletions
+from pipeline.store.tables import conform, table_of
+from policy_state.errors import EarshotError
+from transforms.posts import Deletion, profile_table
+
+_log = logging.getLogger(__name__)
+
+_IDS = ["id", "original", "quoted"]  # a repost or a quote also holds the text of the post that it names
+_TOO_MANY = 100  # if this many are asked about and all seem gone, the answer is more likely wrong
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecheckOptions:
+    older_than: int  # seconds; a post that the platform has not yet indexed would seem gone
+    unavailable: bool = False  # also remove the posts of deactivated and suspended accounts
+    dry_run: bool = False
+    force: bool = False
+    source: str | None = None  # these two replace what the study says
+    api: str | None = None
+
+
+@dataclass
+class RecheckCounts:
+    """How many stored posts fared in each way."""
+
+    stored: int = 0
+    too_recent: int = 0
+    asked: int = 0  # with the posts that they repost or quote
+    removed: int = 0
+    unavailable: int = 0
+
+
+def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
+    """Check every stored post that is old enough. Only what the platform has confirmed is ever removed."""
+    ask, counts, run = _platform(opened, options), RecheckCounts(), opened.run
+    followed, until = accounts_in(run, "exposure"), present() - span(options.older_than)
+    try:
+        for posts in scanning.batches(run, opened.summary, "posts", [*_IDS, "time"]):
+            due = posts.filter(pc.less(posts["time"].cast(pa.int64()), until))
+            counts.stored += len(posts)
+            counts.too_recent += len(posts) - len(due)
+            for findings in ask(list({each for column in _IDS for each in due[column].drop_null().to_pylist()})):
+                _act_on(findings, due, opened, options, counts)
+                # Whoever was not followed has no row, unless a label on them has to be respected.
+                kept = [each for each in findings.profiles if each.account in followed or is_hidden(each)]
+                if kept and not options.dry_run:
+                    run.append_once(
+                        f"recheck-{uuid.uuid4().hex}", {"profiles": conform("profiles", profile_table(kept))}
+                    )
+    except EarshotError as error:
+        earlier = counts.removed and not options.dry_run
+        done = f"{counts.removed:,} posts confirmed gone before that were removed" if earlier else "Nothing was removed"
+        raise EarshotError(f"The check stopped: {str(error).rstrip('.')}. {done}.") from None
+    finally:
+        if counts.asked and not options.dry_run:
+            write_report(run)
+    if counts.stored > counts.too_recent and not counts.asked:
+        raise EarshotError("None of the run's posts has an id of that platform. Check --source.")
+    return counts
+
+
+def _act_on(findings: Findings, due: pa.Table, opened: Opened, options: RecheckOptions, counts: RecheckCounts) -> None:
+    if sum(bool(each.id) for each in findings.gone) == findings.asked >= _TOO_MANY and not options.force:
+        raise EarshotError(f"all of {findings.asked:,} posts seem gone. If that can be right, pass --force")
+    deletions = [*findings.gone, *(findings.unavailable if options.unavailable else ())]
+    counts.asked += findings.asked
+    counts.unavailable += _rows_of(findings.unavailable, due)
+    if options.dry_run:
+        counts.removed += _rows_of(deletions, due)
+    elif deletions:
+        counts.removed += record_deletions(opened.run, table_of("deletions", deletions))
+    _log.info("Asked about %d posts so far.", counts.asked)
+
+
+def _rows_of(deletions: Sequence[Deletion], posts: pa.Table) -> int:
+    """How many of the posts are among the deleted, or repost one of them."""
+    ids = pa.array([each.id for each in deletions if each.id], pa.string())
+    return len(posts.filter(pc.field("id").isin(ids) | pc.field("original").isin(ids)))
+
+
+def _platform(opened: Opened, options: RecheckOptions) -> Callable[[Sequence[str]], Iterator[Findings]]:
+    """The function that asks the run's platform about ids."""
+    stored = opened.summary.settings
+    table, folder = (opened.study.source, opened.study.folder) if opened.study else (stored.get("source"), None)
+    if options.source and options.source != (table or {}).get("type"):
+        table = {"type": options.source}
+    table = (table or {}) | ({"api": options.api} if options.api else {})
+    try:
+        if table.get("type") == "bluesky":
+            return partial(bluesky.recheck, msgspec.convert(table, BlueskySettings, strict=False))
+        if table.get("type") == "x":
+            settings = msgspec.convert(table, XSettings, strict=False)
+            return partial(x.recheck, settings, folder or stored.get("folder", "."))
+    except msgspec.ValidationError as error:
+        raise EarshotError(f"{error}.") from None
+    raise EarshotError(
+        "This run was not captured from Bluesky or X. Say with --source which of them its posts are from."
+    )

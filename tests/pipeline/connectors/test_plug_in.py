@@ -1,0 +1,87 @@
+"""A source and a parser from another package: the one in docs/platforms.md, built and installed."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import pytest
+
+from pipeline.connectors.registry import settings_type
+from policy_state.errors import EarshotError
+from tests.pipeline.connectors.serving import now
+from tests.pipeline.studies import rows_of, running, summary_of, wait_for, windows_archived, write_study
+from tests.support import ROOT, earshot
+
+
+def wheel_of(project, modules, folder):
+    """A build backend would have to be downloaded, and these tests reach only loopback."""
+    name, groups = f"{project['name'].replace('-', '_')}-{project['version']}", project["entry-points"]
+    about = {
+        "METADATA": f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n",
+        "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "entry_points.txt": "".join(
+            f"[{group}]\n{key} = {groups[group][key]}\n" for group in groups for key in groups[group]
+        ),
+        "RECORD": "",
+    }
+    with zipfile.ZipFile(path := folder / f"{name}-py3-none-any.whl", "w") as wheel:
+        for file, text in (modules | {f"{name}.dist-info/{file}": text for file, text in about.items()}).items():
+            wheel.writestr(file, text)
+    return path
+
+
+@pytest.mark.kafka
+def test_the_manuals_package_is_captured_from(broker, tmp_path, monkeypatch):
+    section = (ROOT / "docs" / "platforms.md").read_text().partition("## Adding a source")[2]
+    project, code = (re.search(f"```{kind}\n(.*?)```", section, re.DOTALL)[1] for kind in ("toml", "python"))
+    site, log = tmp_path / "site", tmp_path / "chirps.jsonl"
+    wheel = wheel_of(tomllib.loads(project)["project"], {"chirps.py": code}, tmp_path)
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
+    subprocess.run([*pip, "install", "--no-index", "--target", site, wheel], check=True)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+
+    def chirp():
+        with log.open("a") as file:
+            for bird, song in (("wren", "a flood"), ("rook", "lunch")):
+                print(json.dumps({"chirp": f"{bird}{now()}", "bird": bird, "song": song, "micros": now()}), file=file)
+
+    chirp()
+    source = {"type": "chirps", "log": log.name}
+    study = write_study(tmp_path, broker, source, keywords=["flood"], discover="topic", k=1, window="1s")
+    with running("up", study) as process:
+        run = tmp_path / "run"
+        wait_for(
+            lambda: chirp() or process.poll() or (windows_archived(run) and summary_of(run)["counts"]["posts"]),
+            "a post",
+        )
+        process.send_signal(signal.SIGINT)
+        assert process.wait(240) == 0
+    assert {(row["author"], row["text"], row["on_topic"]) for row in rows_of(run, "posts")} == {
+        ("wren", "a flood", True)
+    }
+    assert "chirps" in earshot("inspect", log).stdout
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("no_such_module:Settings", "cannot be loaded: ModuleNotFoundError"),
+        ("json:loads", "cannot be loaded: AttributeError.*open_source"),
+        ("pipeline.connectors.x:XSettings", 'tag="odd"'),
+    ],
+)
+def test_a_broken_package_is_named_and_harms_no_other_source(target, message, tmp_path, monkeypatch):
+    (tmp_path / "odd-1.dist-info").mkdir()
+    (tmp_path / "odd-1.dist-info" / "METADATA").write_text("Name: odd\nVersion: 1\n")
+    (tmp_path / "odd-1.dist-info" / "entry_points.txt").write_text(f"[earshot.sources]\nodd = {target}\nx = {target}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(EarshotError, match=f"The source odd .*{message}"):
+        settings_type("odd")
+    assert settings_type("x").__name__ == "XSettings"
+    with pytest.raises(EarshotError, match=r"must be one of: .*odd"):
+        settings_type("even")
