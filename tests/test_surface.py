@@ -25,7 +25,7 @@ from policy_state import policy_names
 from policy_state.registry import policy_type
 from tests.support import ROOT
 
-MODULES = ["policy_state", "transforms.beam"]
+MODULES = ["earshot", "policy_state", "transforms.beam"]
 SOURCES = ["bluesky", "x", "kafka", "recording", "external"]
 RELEASES = sorted((ROOT / "tests" / "stored").glob("surface-*.json"))
 
@@ -45,10 +45,12 @@ def exported():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield path, {} if isinstance(value, type) and issubclass(value, Exception) else parameters(value)
+            has_signature = callable(value) and not (isinstance(value, type) and issubclass(value, Exception))
+            yield path, parameters(value) if has_signature else {}
             for attribute, member in vars(value).items() if isinstance(value, type) else ():
-                if not attribute.startswith("_") and inspect.isroutine(member):
-                    yield f"{path}.{attribute}", parameters(getattr(value, attribute))
+                if not attribute.startswith(("_", "for_run")) and inspect.isroutine(member):
+                    method = getattr(value, attribute)
+                    yield f"{path}.{attribute}", parameters(method) if callable(method) else {}
             if dataclasses.is_dataclass(value):
                 yield f"{path} fields", {field.name: [] for field in dataclasses.fields(value)}
 

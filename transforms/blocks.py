@@ -43,12 +43,13 @@ class Classification(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def classify_posts(block: pa.Table, how: Classification) -> pa.Table:
-    """Add `on_topic`, and the label that says how it was decided."""
-    analyser = load_analyser(how.topic)
-    on_topic, terms = analyser.analyse(topic_text(block), classify=not (how.lazy and analyser.costly), terms=how.terms)
-    verdicts = pa.nulls(len(block), pa.bool_()) if on_topic is None else pa.array(on_topic, pa.bool_())
-    block = with_column(block, "on_topic", verdicts)
-    block = block if terms is None else with_column(block, "terms", terms)
+    """Add `on_topic`, the `keywords` that each post matched, and the label that says how they were found."""
+    analyser, texts = load_analyser(how.topic), topic_text(block)
+    columns = analyser.columns(texts, terms=how.terms)
+    if analyser.costly and not how.lazy:
+        columns["on_topic"] = pa.array(analyser.analyse(texts)[0], pa.bool_())
+    for name, values in columns.items():
+        block = with_column(block, name, values)
     return labelled(block, msgspec.structs.replace(how, fingerprint=analyser.fingerprint))
 
 

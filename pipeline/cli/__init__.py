@@ -20,7 +20,7 @@ COMMANDS = {
     "replay": ["replay"],
     "compare": ["compare"],
     "policies": ["policies", "simulate"],
-    "study": ["init", "check"],
+    "study": ["init", "check", "amend"],
     "live": ["up", "capture", "run", "archive"],
     "results": ["status", "tail", "sources", "report", "why", "export"],
     "steering": ["steer", "forget"],

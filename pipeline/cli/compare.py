@@ -28,6 +28,10 @@ class Contest(msgspec.Struct, frozen=True, kw_only=True):
     other_k: Annotated[
         list[int] | None, Meta(description="Other values of k, each played with one seed. Default: k/4 and 4k.")
     ] = None
+    other_window: Annotated[
+        list[str] | None,
+        Meta(description="Other windows for the policies, each with one seed. Default: a quarter and four times."),
+    ] = None
 
 
 def compare(
@@ -38,21 +42,21 @@ def compare(
     reading: ReplayOptions,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier comparison at --out.")] = False,
 ) -> None:
-    """Replay recorded posts with several policies, beside random, greedy and what hindsight would earn."""
+    """Replay recorded posts with several policies, beside what you could do without one, and recommend a method."""
     if not overwrite and set(files.names(out)) & set(_FILES):
         raise EarshotError(f"{out} already holds a comparison. Choose another --out, or pass --overwrite.")
     if not files.is_remote(out) and Path(out).is_file():
         raise EarshotError(f"--out {out} is a file. Name a folder.")
-    from pipeline.experiments.compare import page, table
+    from pipeline.experiments.compare import page
     from pipeline.experiments.compare.contest import compare as run_contest
 
-    with progress_bars("reading", "classifying", "playing") as show:
+    with progress_bars("reading", "playing") as show:
         comparison = run_contest(paths, settings, reading, show=show, **msgspec.structs.asdict(contest))
 
-    first, *figures = table.headings(comparison)
+    (first, *figures), rows = page.table(comparison)
     grid = Table(Column(first, overflow="fold"), *(Column(heading, justify="right") for heading in figures), box=None)
-    for entry, cells in table.rows(comparison):
-        grid.add_row(printable(entry.label), *cells, style=None if entry.role == "policy" else "dim")
+    for entry, cells in rows:
+        grid.add_row(printable(entry.label), *cells, style=None if entry.role in ("policy", "rival") else "dim")
     stdout.print(grid)
     failures = [f"{entry.label} could not run. {entry.failure}" for entry in comparison.entries if entry.failure]
     stdout.print("", *map(printable, comparison.verdicts + failures), sep="\n", soft_wrap=True)
@@ -60,3 +64,4 @@ def compare(
         stderr.print(f"Warning: {warning}", soft_wrap=True)
     page.write_files(comparison, out)
     stderr.print(f"Wrote {', '.join(_FILES)} in {printable(out)}", soft_wrap=True)
+    stdout.print("", *map(printable, comparison.recommendation), sep="\n", soft_wrap=True)

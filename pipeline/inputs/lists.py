@@ -128,6 +128,8 @@ def _account(path: str, line: int, cell: str) -> str | None:
 def read_seeds(settings: Settings) -> list[str]:
     if settings.seeds is not None:
         return read_accounts(settings.seeds)
-    if settings.discover == "interactions" and not settings.sample_rate:
-        raise EarshotError("Discovery by interactions needs somewhere to start: give seeds, a file of accounts.")
+    if settings.discover == "interactions" and not (settings.sample_rate or settings.pilot):
+        raise EarshotError(
+            "Discovery by interactions needs somewhere to start: give seeds, a file of accounts, or a pilot."
+        )
     return []

@@ -26,20 +26,23 @@ _EVIDENCE = ["id", "author", "time", "kind", "target", "on_topic"]  # texts are 
 
 
 class Pilot(NamedTuple):
-    """What a run should record of its pilot."""
+    """A pilot's distinct posts in time order, with what a run should record of it."""
 
+    posts: pa.Table
     inputs: list[Input]
-    last_time: int  # of its last post, in microseconds
     warnings: list[str]
 
+    def messages(self, window_seconds: int) -> Messages:
+        return Messages(with_windows(self.posts, window_seconds))
 
-def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) -> Pilot | None:
-    """Teach a new loop what the study's pilot shows, if it has one."""
+
+def read_pilot(settings: Settings, reading: ReplayOptions) -> Pilot | None:
+    """The study's pilot, judged by the study's topic; None if it has none."""
     if settings.pilot is None:
         return None
     how, blocks, rests, rejected = Classification(topic=frozen(settings)), [], [], 0
     with files.scratch_folder() as scratch:
-        recording = _opened(settings.pilot, reading or ReplayOptions(), scratch)
+        recording = _opened(settings.pilot, reading, scratch)
         for index in range(len(recording.pieces)):
             for posts, rest in recording.read(index):
                 blocks.append(classify_posts(posts, how).select(_EVIDENCE))
@@ -47,18 +50,25 @@ def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) 
                 rejected += len(rest.block.rejected)
         recording.require_posts(rests)
         inputs = recording.inputs()
-    posts, analyser = distinct(pa.concat_tables(blocks)), load_analyser(how.topic)
-    loop.unlisted += loop.prime(Messages(with_windows(posts, settings.window_seconds)), analyser)
+    posts = distinct(pa.concat_tables(blocks))
     warnings = [f"{counted(rejected, 'record')} of the pilot could not be used."] if rejected else []
-    if analyser.has_topic and not pc.any(posts["on_topic"]).as_py():
+    if load_analyser(how.topic).has_topic and not pc.any(posts["on_topic"]).as_py():
         warnings.append("No post of the pilot is on topic, so it gives little more than names.")
-    return Pilot(inputs, posts["time"][-1].value, warnings)
+    return Pilot(posts, inputs, warnings)
+
+
+def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) -> Pilot | None:
+    """Teach a new loop what the study's pilot shows. The pilot that is returned keeps only its last post."""
+    if (pilot := read_pilot(settings, reading or ReplayOptions())) is None:
+        return None
+    loop.unlisted += loop.prime(pilot.messages(settings.window_seconds), load_analyser(settings))
+    return pilot._replace(posts=pilot.posts.take([len(pilot.posts) - 1]))
 
 
 def refuse_overlap(pilot: Pilot | None, first_time: int) -> None:
     """A pilot that reaches into the replayed stream would tell the policy the future."""
-    if pilot and pilot.last_time >= first_time:
-        last, first = (datetime.fromtimestamp(time / MICROSECONDS, UTC) for time in (pilot.last_time, first_time))
+    if pilot and (last_time := pilot.posts["time"][-1].value) >= first_time:
+        last, first = (datetime.fromtimestamp(time / MICROSECONDS, UTC) for time in (last_time, first_time))
         raise EarshotError(
             f"The pilot overlaps the stream: its last post is of {moment(last)}, and the stream begins at "
             f"{moment(first)}. Use an earlier pilot, or --since {last + timedelta(seconds=1):%Y-%m-%dT%H:%M:%S}."

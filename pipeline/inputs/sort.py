@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,9 +71,10 @@ class Recording:
         return min(MAX_BUCKETS, 1 + self.size // _BYTES_PER_BUCKET)
 
     def read(self, index: int) -> Iterator[tuple[pa.Table, Rest]]:
-        """One piece's posts within the period, a block at a time."""
+        """One piece's posts within the period, a block at a time. Even an empty piece gives a block."""
         piece, (since, until) = self.pieces[index], self.options.period()
-        for number, block in enumerate(read_piece(piece, self.options.batch_size)):
+        blocks = read_piece(piece, self.options.batch_size)
+        for number, block in enumerate(chain([next(blocks, Block())], blocks)):
             posts = block.posts.filter(pc.field("time") >= since) if since else block.posts
             posts = posts.filter(pc.field("time") < until) if until else posts
             read, rest = len(block.posts), replace(block, posts=POSTS.empty_table())
@@ -119,7 +121,7 @@ class Recording:
         inputs = []
         for piece in {piece.path: piece for piece in self.pieces}.values():
             with files.open_bytes(piece.path) as file:
-                digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
             inputs.append(Input(name=piece.name, format=piece.format, sha256=digest.hexdigest()))
         return sorted(inputs, key=lambda entry: entry.name)
 
@@ -162,6 +164,8 @@ class SortedRecording:
     spans: list[Span]
     parts: dict[int, list[Spilled]]
     spilled_rests: list[Spilled]
+    first_time: int
+    scratch: str
 
     @property
     def windows(self) -> range:
@@ -177,6 +181,13 @@ class SortedRecording:
 
     def rests(self) -> Iterator[Rest]:
         return map(Spilled.load, self.spilled_rests)
+
+    def with_window(self, window_seconds: int, span_posts: int) -> "SortedRecording":
+        """The same posts in windows of another length."""
+        outline = Outline.join(Outline.of(self.block(span), window_seconds, self.seeds) for span in self.spans)
+        spans = outline.spans(window_seconds, self.seeds, span_posts)
+        parts = grouped(spill(by_span(self.block(span), spans, window_seconds), self.scratch) for span in self.spans)
+        return replace(self, spans=spans, parts=dict(parts))
 
 
 def put_in_order(
@@ -201,4 +212,4 @@ def put_in_order(
         raise EarshotError(NOTHING_IN_PERIOD)
     distinct = (reconciled(map(Spilled.load, parts)) for _, parts in grouped(buckets))
     parts = grouped(spill(by_span(posts, spans, window_seconds), scratch) for posts in distinct)
-    return SortedRecording(spans, dict(parts), rests)
+    return SortedRecording(spans, dict(parts), rests, outline.ends[0][0], scratch)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from pipeline.broker.lease import Holder
+from pipeline.live.events import Event
 from transforms.windows.orders import Order
 from transforms.windows.wire import Control, RecordKey, Result, Seal
 
@@ -18,6 +19,7 @@ _MESSAGES = {
     "control": Control,
     "results": Result,
     "leases": Holder,
+    "events": Event,
 }
 
 

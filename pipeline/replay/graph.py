@@ -7,12 +7,12 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
-from apache_beam.pvalue import AsList, AsSingleton
+from apache_beam.pvalue import AsList
 
-from pipeline.inputs.sort import Recording, Rest, Spilled, grouped, spill
+from pipeline.inputs.sort import Rest, Spilled, grouped, spill
 from pipeline.replay.writing import Replay, finish_run, write_rows
 from transforms.beam import ChooseAccounts, ClassifyPosts
-from transforms.beam.sorting import Shuffle, SortByWindow
+from transforms.beam.sorting import Gather, Shuffle, SortByWindow
 from transforms.windows.recorded import RecordedChooser
 from transforms.windows.state import LoopKeeper
 
@@ -62,9 +62,13 @@ class ShuffleOnDisk(beam.PTransform):
         self._scratch, self._in_order = scratch, in_order
 
     def expand(self, parts: beam.PCollection) -> beam.PCollection:
-        groups = parts | beam.Map(spill, self._scratch) | beam.combiners.ToList() | beam.FlatMap(grouped)
-        groups = groups if self._in_order else groups | beam.Reshuffle()
-        return groups | "Load" >> beam.MapTuple(lambda key, places: (key, _Loaded(places)))
+        write = partial(spill, folder=self._scratch)
+        if self._in_order:
+            groups = parts | Gather(write, grouped) | beam.FlatMap()
+        else:
+            places = parts | beam.FlatMap(lambda values: write(values).items()).with_output_types(tuple[int, Any])
+            groups = places | beam.GroupByKey()
+        return groups | "Load" >> beam.MapTuple(lambda key, places: (key, _Loaded(list(places))))
 
 
 @dataclass
@@ -87,8 +91,8 @@ class WriteRun(beam.PTransform):
     def expand(self, inputs: tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
         (rows, rest), replay = inputs, self._replay
         # As a side input, this refuses a file of no use before anything is written.
-        checked = rest | beam.Map(Rest.brief) | beam.combiners.ToList() | beam.Map(_check, replay.recording)
-        written = rows | "Write windows" >> beam.Map(lambda some, _: write_rows(replay, some), AsSingleton(checked))
+        checked = rest | "Check files" >> Gather(Rest.brief, replay.recording.require_posts)
+        written = rows | "Write windows" >> beam.Map(lambda some, _: write_rows(replay, some), AsList(checked))
         return (
             rest
             | "Gather the rest" >> beam.Map(lambda one: {0: one})
@@ -104,8 +108,3 @@ def _read(index: int, replay: Replay) -> Iterator[Any]:
         yield posts
         yield beam.TaggedOutput("rest", rest)
     replay.progress.add("reading", recording.pieces[index].size / max(recording.size, 1))
-
-
-def _check(rests: list[Any], recording: Recording) -> bool:
-    recording.require_posts(rests)
-    return True

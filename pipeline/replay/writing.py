@@ -151,5 +151,6 @@ def _warnings(summary: Summary, analyser: Analyser, absent_seeds: int) -> Iterat
         yield "Nothing was captured. Check that the seeds are written as the stream writes its authors."
     elif analyser.has_topic and not summary.counts.on_topic:
         yield "No captured message was on topic. `earshot preview` shows what the topic matches."
+    yield from analyser.warnings
     if absent_seeds:
         yield f"{absent_seeds:,} of the seeds never appear in the stream, as author or as target."

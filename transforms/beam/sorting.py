@@ -1,12 +1,28 @@
 """Put bounded input in window order. The steps are the plain functions of `transforms.windows.sorting`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import AsSingleton
 
 from transforms.windows.sorting import SPAN_POSTS, Outline, Span, as_span, by_id, by_span, reconciled
+
+
+class Gather(beam.PTransform):
+    """Bounded input -> one element, `whole` of the `part` of each; none if there was no input.
+
+    `CombineGlobally` would do the same with ten steps, and each step adds to the start-up of every replay.
+    """
+
+    def __init__(self, part: Callable[[Any], Any], whole: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._part, self._whole = part, whole
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        part, whole = self._part, self._whole
+        parts = elements | "Part" >> beam.Map(lambda element: (0, part(element))).with_output_types(tuple[int, Any])
+        return parts | beam.GroupByKey() | "Whole" >> beam.Map(lambda group: whole(group[1]))
 
 
 class Shuffle(beam.PTransform):
@@ -44,23 +60,19 @@ class SortByWindow(beam.PTransform):
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         length, seeds, span_posts, check = self._window_seconds, self._seeds, self._span_posts, self._check
 
-        def plan(outline: Outline) -> list[Span]:
-            check(outline)
+        def plan(outlines: Iterable[Outline]) -> list[Span]:
+            check(outline := Outline.join(outlines))
             return outline.spans(length, seeds, span_posts)
 
         blocks = blocks | "Skip empty" >> beam.Filter(lambda block: block.num_rows)
-        spans = AsSingleton(
-            blocks
-            | "Outline" >> beam.Map(lambda block: Outline.of(block, length, seeds))
-            | "Join outlines" >> beam.CombineGlobally(lambda outlines: Outline.join(outlines))
-            | "Plan spans" >> beam.Map(plan)
-        )
+        planned = blocks | "Plan spans" >> Gather(lambda block: Outline.of(block, length, seeds), plan)
+        spans = AsSingleton(planned, default_value=[])
         return (
             blocks
             | "Split by id" >> beam.Map(by_id, self._buckets)
             | "Group by id" >> self._shuffle(in_order=False)
             | "Reconcile" >> beam.MapTuple(lambda _, parts: reconciled(parts))
-            | "Split by span" >> beam.Map(lambda posts, planned: by_span(posts, planned, length), spans)
+            | "Split by span" >> beam.Map(lambda posts, known: by_span(posts, known, length), spans)
             | "Group by span" >> self._shuffle(in_order=True)
-            | "Sort spans" >> beam.Map(lambda group, planned: as_span(*group, planned), spans)
+            | "Sort spans" >> beam.Map(lambda group, known: as_span(group[0], group[1], known), spans)
         )

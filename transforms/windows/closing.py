@@ -54,7 +54,7 @@ class ClosedWindow:
             "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
         }
         if self.step.seen.scanned or len(self.matched):
-            tables["truth"] = truth(messages, everything[on_topic], delivered, self.analyser)
+            tables["truth"] = truth(messages, everything[on_topic], delivered)
         return tables
 
     def _posts(self, stored: Ints) -> pa.Table:

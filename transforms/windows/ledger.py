@@ -17,13 +17,13 @@ from transforms.blocks import with_column
 from transforms.classify.analyser import Analyser
 from transforms.loop import Found
 from transforms.messages import Messages
-from transforms.posts import MICROSECONDS, POSTS, topic_text
+from transforms.posts import MICROSECONDS, POSTS
 
 _TRUTH_KEYS = ["day", "kind", "language", "keyword"]
 
 
 def rows_of(names: Sequence[str], rows: Sequence[Sequence[object]]) -> pa.Table:
-    return pa.table(list(zip(*rows, strict=True)) or [[]] * len(names), names)
+    return pa.table(list(zip(*rows, strict=True)) or [()] * len(names), names)
 
 
 class Ledger:
@@ -103,19 +103,19 @@ class Ledger:
 def stored_posts(messages: Messages, positions: Ints, why: pa.Array, analyser: Analyser, length: int) -> pa.Table:
     """The `posts` rows of some messages, in windows of `length` seconds."""
     posts, on_topic = messages.table.take(positions), messages.on_topic(positions, analyser)
-    keywords = analyser.matched(topic_text(posts.filter(on_topic)))
     columns = {
         "window_start": pc.multiply(posts["window"], length * MICROSECONDS),
         "on_topic": on_topic,
         "why": why,
-        "keywords": keywords.take(pa.array(np.cumsum(on_topic) - 1, mask=~on_topic)),
     }
-    return pa.table({name: posts[name] for name in (*POSTS.names, "raw") if name in posts.column_names} | columns)
+    return pa.table(
+        {name: posts[name] for name in (*POSTS.names, "raw", "keywords") if name in posts.column_names} | columns
+    )
 
 
-def truth(messages: Messages, on_topic: Ints, caught: Ints, analyser: Analyser) -> pa.Table:
+def truth(messages: Messages, on_topic: Ints, caught: Ints) -> pa.Table:
     """The `truth` rows: on-topic messages, and those of them `caught`, by day, kind, language and keyword."""
-    posts = messages.table.take(on_topic)
+    posts = messages.table.select(["time", "kind", "language", "keywords"]).take(on_topic)
     day = DAY * MICROSECONDS
     every = pa.table(
         {
@@ -126,7 +126,7 @@ def truth(messages: Messages, on_topic: Ints, caught: Ints, analyser: Analyser) 
             "caught": np.isin(on_topic, caught).astype(np.int64),
         }
     )
-    keywords = analyser.matched(topic_text(posts))
+    keywords = posts["keywords"].combine_chunks()
     by_keyword = with_column(every.take(pc.list_parent_indices(keywords)), "keyword", keywords.flatten())
     groups = pa.concat_tables([every, by_keyword]).group_by(_TRUTH_KEYS, use_threads=False)
     totals = groups.aggregate([("caught", "count"), ("caught", "sum")])

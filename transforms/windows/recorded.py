@@ -109,7 +109,7 @@ class RecordedChooser:
         everything = np.arange(*np.searchsorted(messages.window, [windows.start, windows.stop]))
         # A costly topic is never asked about the posts that the run did not see, so their truth is unknown.
         if analyser.has_topic and (not analyser.costly or loop.rules.discover == "topic"):
-            tables["truth"] = truth(messages, everything[messages.on_topic(everything, analyser)], visible, analyser)
+            tables["truth"] = truth(messages, everything[messages.on_topic(everything, analyser)], visible)
         return PlayedRows(span, windows, len(everything), tables)
 
 

@@ -182,7 +182,7 @@ def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _
     due, changes, refused = loop.orders.take_due(window), [], []
     for order in due:
         try:
-            changes += _amend(loop, order, topic, run) if order.action == "amend" else []
+            changes += apply_amendment(loop, order, topic, run) if order.action == "amend" else []
         except (EarshotError, OSError, msgspec.ValidationError) as error:
             reason = f"the amendment cannot be applied: {error}"
             refused.append(reject(f"posts topic, window {window}", reason, msgspec.json.encode(order)))
@@ -192,7 +192,7 @@ def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _
     return _Opening(found, amendments, refused, had_orders=bool(due) or len(loop.orders.received) > known)
 
 
-def _amend(loop: Loop, order: Order, first_topic: TopicSpec, run: str) -> list[tuple[str, str, str]]:
+def apply_amendment(loop: Loop, order: Order, first_topic: TopicSpec, run: str) -> list[tuple[str, str, str]]:
     """Apply an amendment, and return each setting that it changed with its old and new value."""
     if unknown := order.changes.keys() - set(AMENDABLE):
         raise EarshotError(f"{min(unknown)} is not a setting that can change.")

@@ -1,11 +1,11 @@
-"""Run a whole comparison."""
+"""Run a whole comparison: the listed policies, the rivals that apply, two baselines and hindsight."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
-from functools import partial
 from multiprocessing import get_context
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -13,16 +13,28 @@ from msgspec.structs import replace
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop, rules_for
 from pipeline.config.settings import Settings
-from pipeline.experiments.compare.contenders import BASELINES, contenders
 from pipeline.experiments.compare.prepared import PreparedReplay, prepare
-from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run, verdicts
+from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run, recommendation, verdicts
+from pipeline.experiments.compare.rivals import Rival, rivals_for
 from pipeline.store.run import new_summary
 from policy_state.errors import EarshotError
-from policy_state.listener import MAX_K
+from policy_state.registry import policy_names, policy_type, read_parameters
+from policy_state.rules import MAX_K
 from transforms.classify.analyser import load_analyser
 from transforms.posts import MICROSECONDS
 
+BASELINES = ("greedy", "random")
+
 _WORTH_PROCESSES = 50_000  # windows played in all; below this, starting workers costs more than they save
+_MOST_WINDOWS_UNASKED = 25_000
+
+
+class _Play(NamedTuple):
+    label: str
+    kind: Literal["runs", "other_k", "other_windows"]  # the field of the entry that takes its outcome
+    prepared: PreparedReplay
+    settings: Settings
+    rival: type[Rival] | None = None
 
 
 def compare(
@@ -33,19 +45,17 @@ def compare(
     policies: Sequence[str] = (),
     repeats: int = 3,
     other_k: Sequence[int] | None = None,
+    other_window: Sequence[str] | None = None,
     show: Callable[[dict[str, float]], None] = lambda done: None,
 ) -> Comparison:
     field = contenders(policies, settings)
-    summary = new_summary(field["random"], "replay", "compare")
-    ks = [settings.k, *_other_ks(settings, other_k)]
+    summary, has_topic = new_summary(field["random"], "replay", "compare"), load_analyser(settings).has_topic
+    ks, asked = [settings.k, *_other_ks(settings, other_k)], [replace(settings, window=w) for w in other_window or ()]
     entries = {label: _entry(label, own) for label, own in field.items()}
     able = {label: own for label, own in field.items() if not entries[label].failure}
-    terms = any(rules_for(own).dimensions for own in able.values())
-    variations = [{"seed": settings.seed + repeat} for repeat in range(repeats)] + [{"k": k} for k in ks[1:]]
-    plays = [(label, replace(own, **changes)) for label, own in able.items() for changes in variations]
 
-    with prepare(paths, settings, reading, terms=terms) as prepared:
-        layout = prepared.layout
+    with prepare(paths, settings, reading, terms=any(rules_for(own).dimensions for own in able.values())) as prepared:
+        show({"reading": 1})
         hindsight = prepared.hindsight(settings, ks)
         if not hindsight.earnings:
             raise EarshotError(
@@ -54,36 +64,105 @@ def compare(
                 "Check the topic with `earshot preview`, or use a shorter --window."
             )
         fixed = [prepared.play_fixed(replace(settings, k=k), hindsight.earnings) for k in ks]
-        outcomes = _outcomes(prepared, [own for _, own in plays], reading.workers)
-        for done, ((label, own), outcome) in enumerate(zip(plays, outcomes, strict=True), 1):
-            _record(entries[label], outcome, is_main=own.k == settings.k)
-            show({"reading": 1, "classifying": 1, "playing": done / len(plays)})
-        inputs = prepared.recording.inputs()
+        rivals = rivals_for(settings, prepared.windows) if has_topic else {}
+        entries |= {label: Entry(label=label, role="rival") for label in rivals}
+        plays = _plays(prepared, able | dict.fromkeys(rivals, field["random"]), rivals, ks[1:], repeats)
+        for window in _other_windows(settings, None if other_window is None else asked, prepared.windows):
+            again = prepared.with_window(replace(settings, window=window).window_seconds)
+            listed = {label: own for label, own in able.items() if label not in BASELINES}
+            plays += [
+                _Play(label, "other_windows", again, replace(own, window=window)) for label, own in listed.items()
+            ]
+        for done, (play, outcome) in enumerate(zip(plays, _outcomes(plays, reading.workers), strict=True), 1):
+            _record(entries[play.label], play, outcome)
+            show({"reading": 1, "playing": done / len(plays)})
+        inputs, layout = prepared.recording.inputs(), prepared.layout
         rejected = sum(len(rest.block.rejected) for rest in layout.rests())
 
     for label, runs in ((CEILING, hindsight.ceilings), (BEST_FIXED, fixed)):
         entries[label] = Entry(label=label, role="hindsight", runs=runs[:1], other_k=runs[1:])
     for entry in entries.values():
-        if (mean := entry.mean()) is not None:
-            entry.share_of_best_fixed = mean / fixed[0].reward
-    ranked = sorted(entries.values(), key=lambda entry: (not entry.runs, -(entry.mean() or 0)))
-    ends = (layout.windows.start + prepared.marks) * settings.window_seconds
-    return Comparison(
-        inputs=sorted(inputs, key=lambda entry: entry.name),
+        if (reward := entry.mean()) is not None and fixed[0].reward:
+            entry.share_of_best_fixed = reward / fixed[0].reward
+        if (caught := entry.mean("on_topic")) is not None and hindsight.on_topic:
+            entry.recall = caught / hindsight.on_topic
+    ends = ((layout.windows.start + prepared.marks) * settings.window_seconds).tolist()
+    comparison = Comparison(
+        inputs=inputs,
         settings=msgspec.to_builtins(settings) | {"discover": summary.settings["discover"]},
         versions=summary.versions,
         model_checksum=summary.model_checksum,
         repeats=repeats,
         windows=prepared.windows,
         posts=hindsight.posts,
-        on_topic=hindsight.on_topic if load_analyser(settings).has_topic else None,
+        on_topic=hindsight.on_topic if has_topic else None,
         duplicates=sum(span.copies for span in layout.spans) - hindsight.posts,
         rejected=rejected,
-        times=[datetime.fromtimestamp(end, UTC) for end in ends.tolist()],
-        entries=ranked,
-        verdicts=verdicts(ranked),
-        warnings=list(_warnings(settings, ends.tolist(), repeats, rejected)),
+        times=[datetime.fromtimestamp(end, UTC) for end in ends],
+        entries=sorted(entries.values(), key=lambda entry: (not entry.runs, -(entry.mean() or 0))),
+        warnings=[*(prepared.pilot.warnings if prepared.pilot else []), *_warnings(settings, ends, repeats, rejected)],
     )
+    comparison.verdicts = verdicts(comparison.ranked(), comparison.measure)
+    comparison.recommendation = list(recommendation(comparison))
+    return comparison
+
+
+def contenders(listed: Sequence[str], settings: Settings) -> dict[str, Settings]:
+    """The settings of each contender, by its label: those listed, and then the baselines.
+
+    An entry is NAME or NAME:PARAMETER=VALUE:..., or `all`. `settings.set` reaches every listed policy that has the
+    parameter, and never a baseline.
+    """
+    labels = [label for entry in listed for label in (policy_names() if entry == "all" else [entry])]
+    if not labels or settings.policy != Settings().policy:
+        labels.insert(0, settings.policy)
+    found, unused = {}, set(settings.set)
+    for label in labels:
+        if label not in BASELINES:
+            name, own = _parse(label)
+            fields = policy_type(name).Params.__struct_fields__
+            shared = {key: value for key, value in settings.set.items() if key in fields}
+            unused -= shared.keys()
+            read_parameters(name, shared | own)
+            found[label] = replace(settings, policy=name, set=shared | own)
+    if unused:
+        raise EarshotError(f"--set {min(unused)}: no listed policy has this parameter. See `earshot policies`.")
+    return found | {
+        "greedy": replace(settings, policy="epsilon-greedy", set={"c": 0}),
+        "random": replace(settings, policy="random", set={}),
+    }
+
+
+def _parse(label: str) -> tuple[str, dict[str, Any]]:
+    name, *pairs = label.split(":")
+    if "=" in name or not all("=" in pair for pair in pairs):
+        raise EarshotError(f"--policies {label!r}: write NAME, or NAME:PARAMETER=VALUE as in cucbv:a=1:c=0.01.")
+    return name, {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
+
+
+def _plays(
+    prepared: PreparedReplay, field: dict[str, Settings], rivals: dict[str, type[Rival]], ks: list[int], repeats: int
+) -> list[_Play]:
+    plays = []
+    for label, own in field.items():
+        rival = rivals.get(label)
+        plays += [_Play(label, "runs", prepared, replace(own, seed=own.seed + more), rival) for more in range(repeats)]
+        plays += [_Play(label, "other_k", prepared, replace(own, k=k), rival) for k in ks]
+    return plays
+
+
+def _other_windows(settings: Settings, asked: list[Settings] | None, windows: int) -> list[str]:
+    """Unasked, a quarter and four times the length, where that makes neither too many windows nor too few."""
+    length = settings.window_seconds
+    if asked is not None:
+        return list({own.window_seconds: own.window for own in asked if own.window_seconds != length}.values())
+    shorter = [length // 4] if length % 4 == 0 and 4 * windows <= _MOST_WINDOWS_UNASKED else []
+    longer = [4 * length] if windows >= 40 and 4 * length <= 7 * 86400 else []
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return [
+        next(f"{seconds // size}{unit}" for unit, size in units.items() if seconds % size == 0)
+        for seconds in shorter + longer
+    ]
 
 
 def _other_ks(settings: Settings, asked: Sequence[int] | None) -> list[int]:
@@ -104,30 +183,31 @@ def _entry(label: str, settings: Settings) -> Entry:
     return entry
 
 
-def _outcomes(prepared: PreparedReplay, plays: list[Settings], workers: int | None) -> Iterator[Run | str]:
+def _outcomes(plays: list[_Play], workers: int | None) -> Iterator[Run | str]:
     if workers is None:
-        workers = (os.cpu_count() or 1) if prepared.windows * len(plays) > _WORTH_PROCESSES else 1
+        workers = (os.cpu_count() or 1) if sum(play.prepared.windows for play in plays) > _WORTH_PROCESSES else 1
     if workers == 1:
-        yield from map(partial(_attempt, prepared), plays)
+        yield from map(_attempt, plays)
         return
     with ProcessPoolExecutor(min(workers, len(plays)), get_context("spawn")) as pool:
-        yield from pool.map(partial(_attempt, prepared), plays)
+        yield from pool.map(_attempt, plays)
 
 
-def _attempt(prepared: PreparedReplay, settings: Settings) -> Run | str:
+def _attempt(play: _Play) -> Run | str:
     """A run, or why the policy refused."""
     try:
-        return prepared.play(settings)
+        return play.prepared.play(play.settings, rival=play.rival)
     except EarshotError as error:
         return str(error)
 
 
-def _record(entry: Entry, outcome: Run | str, *, is_main: bool) -> None:
+def _record(entry: Entry, play: _Play, outcome: Run | str) -> None:
     if isinstance(outcome, str):
-        if is_main:  # the mean of the seeds that happened to finish would mislead
+        if play.kind == "runs":  # the mean of the seeds that happened to finish would mislead
             entry.failure, entry.runs = outcome, []
     elif not entry.failure:
-        (entry.runs if is_main else entry.other_k).append(outcome)
+        outcome.window = play.settings.window if play.kind == "other_windows" else None
+        getattr(entry, play.kind).append(outcome)
 
 
 def _warnings(settings: Settings, ends: list[int], repeats: int, rejected: int) -> Iterator[str]:

@@ -1,5 +1,7 @@
-"""The files of a comparison: its JSON, its page, and its main chart alone."""
+"""Show a comparison: its table, and its files, which are the JSON, the page, and the main chart alone."""
 
+import statistics
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -8,9 +10,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
-from pipeline.config.settings import Settings
-from pipeline.experiments.compare import table
-from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry
+from pipeline.config.settings import Settings, seconds_in
+from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run
+from pipeline.experiments.compare.rivals import METHODS
 from pipeline.results.pages import render
 from pipeline.results.pages.figures import COLOURS, INK, MUTED, chart, inline_svg, svg_file
 from pipeline.store import files
@@ -21,76 +23,135 @@ _REFERENCE_STYLES: dict[str, dict[str, Any]] = {
     "greedy": {"color": MUTED},
     "random": {"color": "#a9b1bd"},
 }
+_TITLES = {"on_topic": "On-topic posts caught", "reward": "Reward"}
 Drawn = list[tuple[Entry, dict[str, Any]]]
+
+
+def table(comparison: Comparison) -> tuple[list[str], list[tuple[Entry, list[str]]]]:
+    """The headings, and each entry with its cells after the first. A spread is the standard deviation over seeds."""
+    columns: dict[str, Callable[[Entry], str]] = {
+        "On-topic posts": lambda entry: _figure(entry, "on_topic"),
+        "Recall": lambda entry: _share(entry.recall),
+        "Posts delivered": lambda entry: _figure(entry, "messages"),
+        "Turnover": lambda entry: _share(entry.mean("turnover")),
+        "Reward": lambda entry: _figure(entry, "reward", 1),
+        "Share of best fixed": lambda entry: "" if (share := entry.share_of_best_fixed) is None else f"{share:.2f}",
+    }
+    if comparison.on_topic is None:
+        del columns["On-topic posts"], columns["Recall"]
+    ranked = comparison.ranked()
+    entries = ranked + [entry for entry in comparison.entries if entry.runs and entry not in ranked]
+    return ["Method", *columns], [(entry, [cell(entry) for cell in columns.values()]) for entry in entries]
 
 
 def write_files(comparison: Comparison, folder: str) -> None:
     files.write(files.join(folder, "compare.json"), msgspec.json.format(msgspec.json.encode(comparison)) + b"\n")
     drawn = _styled(comparison)
     with chart(7.2, 3.8) as axes:
-        _draw_reward(axes, comparison, drawn)
+        _draw_over_time(axes, comparison, drawn)
         files.write(files.join(folder, "compare.svg"), svg_file(axes).encode())
-    usual = msgspec.to_builtins(Settings())
+    usual, (headings, rows) = msgspec.to_builtins(Settings()), table(comparison)
     page = render(
         "pipeline.experiments.compare",
         "compare.html",
         comparison=comparison,
-        headings=table.headings(comparison),
-        rows=table.rows(comparison),
-        caught_title=table.caught_title(comparison),
+        headings=headings,
+        rows=rows,
+        measure=_TITLES[comparison.measure],
         charts=_charts(comparison, drawn),
-        left_out=len(table.rows(comparison)) - len(drawn),
+        rivals={entry.label: METHODS[entry.label] for entry in comparison.entries if entry.role == "rival"},
+        left_out=len(comparison.ranked()) - len(drawn),
         changed={name: value for name, value in comparison.settings.items() if value != usual[name]},
     )
     files.write(files.join(folder, "compare.html"), page.encode(errors="replace"))
 
 
+def _figure(entry: Entry, field: str, places: int = 0) -> str:
+    if not (values := entry.values(field)):
+        return ""
+    spread = statistics.stdev(values) if len(values) > 1 and field != "messages" else 0
+    return f"{statistics.fmean(values):,.{places}f}" + (f" ± {spread:,.{places}f}" if spread else "")
+
+
+def _share(value: float | None) -> str:
+    return "" if value is None else f"{value:.1%}"
+
+
 def _styled(comparison: Comparison) -> Drawn:
-    """The references, and as many of the best policies as there are colours."""
-    ran = [entry for entry in comparison.entries if entry.runs]
-    policies = [entry.label for entry in ran if entry.role == "policy"]
-    styles = {label: {"color": colour} for label, colour in zip(policies, COLOURS, strict=False)} | _REFERENCE_STYLES
-    return [(entry, styles[entry.label]) for entry in ran if entry.label in styles]
+    """The references, and as many of the best policies and rivals as there are colours."""
+    ranked = comparison.ranked()
+    coloured = sorted((entry for entry in ranked if entry.role in ("policy", "rival")), key=lambda one: one.role)
+    rivals = sum(entry.role == "rival" for entry in coloured)
+    policies = coloured[: len(coloured) - rivals][: max(1, len(COLOURS) - rivals)]
+    styles: dict[str, dict[str, Any]] = {
+        entry.label: {"color": colour, "linestyle": "-." if entry.role == "rival" else "-"}
+        for entry, colour in zip([*policies, *coloured[len(coloured) - rivals :]], COLOURS, strict=False)
+    } | _REFERENCE_STYLES
+    return [(entry, styles[entry.label]) for entry in ranked if entry.label in styles]
 
 
 def _charts(comparison: Comparison, drawn: Drawn) -> dict[str, Markup]:
-    charts = {}
+    charts, title = {}, _TITLES[comparison.measure]
     with chart() as axes:
-        _draw_reward(axes, comparison, drawn)
-        charts["reward"] = inline_svg(axes, "Cumulative reward of each policy over time")
+        _draw_over_time(axes, comparison, drawn)
+        charts["time"] = inline_svg(axes, f"{title} by each method over time")
     with chart() as axes:
-        _draw_against_k(axes, drawn)
-        charts["k"] = inline_svg(axes, "Total reward of each policy against k")
+        _draw_sweep(
+            axes,
+            comparison,
+            drawn,
+            lambda entry: [(run.k, f"{run.k:,}", run) for run in entry.runs[:1] + entry.other_k],
+        )
+        axes.set_xlabel("k, the accounts followed at once")
+        charts["k"] = inline_svg(axes, f"{title} against k")
+    if swept := [(entry, style) for entry, style in drawn if entry.other_windows]:
+
+        def by_window(entry: Entry) -> list[tuple[int, str, Run]]:
+            named = [(run.window or comparison.settings["window"], run) for run in entry.runs[:1] + entry.other_windows]
+            return [(seconds_in(window), window, run) for window, run in named]
+
+        with chart() as axes:
+            _draw_sweep(axes, comparison, swept, by_window)
+            axes.set_xlabel("Window")
+            charts["window"] = inline_svg(axes, f"{title} against the window")
     with chart(height=2.6) as axes:
-        _draw_bars(axes, drawn, comparison.caught)
+        _draw_bars(axes, drawn, "messages")
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        charts["caught"] = inline_svg(axes, f"{table.caught_title(comparison)} by each policy")
+        charts["delivered"] = inline_svg(axes, "Posts delivered to each method")
     with chart(height=2.6) as axes:
         _draw_bars(axes, drawn, "turnover")
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-        charts["turnover"] = inline_svg(axes, "Turnover of each policy")
+        charts["turnover"] = inline_svg(axes, "Turnover of each method")
     return charts
 
 
-def _draw_reward(axes: Axes, comparison: Comparison, drawn: Drawn) -> None:
+def _draw_over_time(axes: Axes, comparison: Comparison, drawn: Drawn) -> None:
     times: Any = comparison.times
+    by_posts = comparison.measure == "on_topic"
     for entry, style in drawn:
-        curves = np.array([run.cumulative_reward for run in entry.runs])
-        axes.plot(times, curves.mean(axis=0), label=f"{_short(entry.label)}  {entry.share_of_best_fixed:.2f}", **style)
+        curves = np.array([run.cumulative_on_topic if by_posts else run.cumulative_reward for run in entry.runs])
+        label = f"{_short(entry.label)}  {_share(entry.recall) if by_posts else _figure(entry, 'reward')}"
+        axes.plot(times, curves.mean(axis=0), label=label, **style)
         axes.fill_between(times, curves.min(axis=0), curves.max(axis=0), color=style["color"], alpha=0.18, linewidth=0)
     # The ceiling can be many times the rest, and would flatten them.
-    highest = max(max(entry.rewards) for entry, _ in drawn if entry.label != CEILING)
-    axes.set(ylim=(0, 1.3 * highest), xlim=(times[0], times[-1]), ylabel="Cumulative reward")
-    axes.legend(title="Share of best fixed", alignment="left", loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
+    highest = max(max(entry.values(comparison.measure)) for entry, _ in drawn if entry.label != CEILING)
+    axes.set(ylim=(0, 1.1 * highest or 1), xlim=(times[0], times[-1]), ylabel=_TITLES[comparison.measure])
+    axes.legend(
+        title="Recall" if by_posts else "Reward", alignment="left", loc="upper left", bbox_to_anchor=(1, 1), fontsize=9
+    )
 
 
-def _draw_against_k(axes: Axes, drawn: Drawn) -> None:
+def _draw_sweep(
+    axes: Axes, comparison: Comparison, drawn: Drawn, points_of: Callable[[Entry], list[tuple[int, str, Run]]]
+) -> None:
+    """Each entry's runs against a setting. A point is the setting's value, its name, and the run."""
+    ticks = {}
     for entry, style in drawn:
-        points = sorted([(entry.runs[0].k, entry.runs[0].reward), *((run.k, run.reward) for run in entry.other_k)])
+        points = sorted((place, getattr(run, comparison.measure)) for place, _, run in points_of(entry))
         axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=_short(entry.label), **style)
-    ks = sorted({run.k for entry, _ in drawn for run in entry.runs + entry.other_k})
-    axes.set(xscale="log", xlabel="k, the accounts followed at once", ylabel="Total reward", ylim=(0, None))
-    axes.set_xticks(ks, [f"{k:,}" for k in ks])
+        ticks |= {place: name for place, name, _ in points_of(entry)}
+    axes.set(xscale="log", ylabel=_TITLES[comparison.measure], ylim=(0, None))
+    axes.set_xticks(list(ticks), list(ticks.values()))
     axes.minorticks_off()
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
 

@@ -1,4 +1,4 @@
-"""Play one policy over a featurised recording, or work out what hindsight would have earned on it."""
+"""Play one policy over a recording, or work out what hindsight would have earned on it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,13 +9,16 @@ from functools import partial
 from itertools import islice
 
 import numpy as np
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.results import Run
+from pipeline.experiments.compare.rivals import Rival
 from pipeline.inputs.lists import read_seeds
+from pipeline.inputs.pilot import Pilot, read_pilot, refuse_overlap
 from pipeline.inputs.sort import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from policy_state.arrays import Floats, Ints
@@ -40,9 +43,12 @@ class Hindsight:
 
 @dataclass(frozen=True)
 class PreparedReplay:
+    """A recording that is classified and in order, ready to be played any number of times."""
+
     recording: Recording
     layout: SortedRecording
     seeds: Sequence[str]
+    pilot: Pilot | None
 
     @property
     def windows(self) -> int:
@@ -53,46 +59,64 @@ class PreparedReplay:
         """The numbers of windows after which a cumulative reward is kept."""
         return np.unique(np.linspace(0, self.windows, _POINTS_PER_CURVE + 1).round().astype(np.int64))
 
-    def play(self, settings: Settings, loop: Loop | None = None) -> Run:
-        """Exactly what `earshot replay` would earn with these settings."""
+    def with_window(self, window_seconds: int) -> "PreparedReplay":
+        return changed(self, layout=self.layout.with_window(window_seconds, self.recording.options.batch_size))
+
+    def play(self, settings: Settings, loop: Loop | None = None, *, rival: type[Rival] | None = None) -> Run:
+        """Exactly what `earshot replay` would catch with these settings, or what a rival would under the same rules."""
         loop, analyser = loop or new_loop(settings), load_analyser(settings)
+        pilot = self.pilot.messages(settings.window_seconds) if self.pilot else None
+        chooser = rival and rival(settings, self.seeds, pilot and Messages(pilot.table.filter(pc.field("on_topic"))))
+        if pilot and not chooser:
+            loop.prime(pilot, analyser)
         loop.open(self.layout.windows.start, Steering(seeds=self.seeds))
-        rewards, changes, caught, on_topic = [], [], 0, 0
+        rewards, on_topic, changes, delivered = [], [], [], 0
         before: set[str] = set()
-        for shard, messages in self._shards():
-            for played in play(loop, messages, range(shard.start, shard.stop), analyser):
-                followed, seen = set(played.choice.accounts), played.seen
-                rewards.append(seen.rewards[[account in followed for account in seen.heard]].sum())
-                captured = played.visible[played.is_followed]
-                caught += len(captured)
-                on_topic += int(messages.on_topic(captured, analyser).sum())
+        for span, messages in self._spans():
+            verdicts = messages.on_topic(np.arange(len(messages)), analyser)
+            for window in span.windows:
+                if chooser and loop.choice:
+                    loop.choice = changed(loop.choice, accounts=chooser.choose(window))
+                (played,) = play(loop, messages, range(window, window + 1), analyser)
+                captured, followed = played.visible[played.is_followed], set(played.choice.accounts)
+                if chooser:
+                    chooser.see(window, messages, verdicts, captured)
+                earners = set(played.seen.followed)
+                rewards.append(played.seen.rewards[[account in earners for account in played.seen.heard]].sum())
+                on_topic.append(int(verdicts[captured].sum()))
+                delivered += len(captured)
                 if before and followed:
                     changes.append(len(followed - before) / len(followed))
                 before = followed
-        turnover = float(np.mean(changes)) if changes else 0.0
-        run = self._run(settings.k, np.array(rewards))
-        return replace(run, seed=settings.seed, messages=caught, on_topic=on_topic, turnover=turnover)
+        return replace(
+            self._run(settings.k, np.array(rewards)),
+            seed=settings.seed,
+            messages=delivered,
+            on_topic=sum(on_topic),
+            cumulative_on_topic=np.cumsum([0, *on_topic])[self.marks].tolist(),
+            turnover=float(np.mean(changes)) if changes else 0.0,
+        )
 
     def play_fixed(self, settings: Settings, ranking: Iterable[str]) -> Run:
         """Follow the first k of `ranking`, each from the window in which it could be known."""
         panel = list(islice(ranking, settings.k))
         fixed = replace(settings, policy="static", set={"accounts": panel}, sample_rate=0, random_share=0)
-        if settings.discover == "interactions":
-            return replace(changed(self, seeds=panel).play(replace(fixed, max_accounts=None)), seed=None)
+        if _knows_everyone(settings):
+            return replace(changed(self, seeds=panel, pilot=None).play(replace(fixed, max_accounts=None)), seed=None)
         return replace(self.play(fixed), seed=None)
 
     def hindsight(self, settings: Settings, ks: Sequence[int]) -> Hindsight:
-        """Whom interactions reveal depends on the policy, so with them every account counts as known throughout."""
-        everyone = settings.discover == "interactions"
+        """What each account would have earned, and the most that any k could have in each window."""
+        everyone = _knows_everyone(settings)
         loop = new_loop(replace(settings, policy="random", set={}))
         listener, analyser = loop.listener, load_analyser(settings)
         listener.add(self.seeds)
         totals: defaultdict[str, float] = defaultdict(float)
         best, posts, on_topic = [], 0, 0
-        for shard, messages in self._shards():
+        for span, messages in self._spans():
             flags = messages.on_topic(np.arange(len(messages)), analyser)
             posts, on_topic = posts + len(messages), on_topic + int(flags.sum())
-            for window in range(shard.start, shard.stop):
+            for window in span.windows:
                 positions = messages.in_window(window)
                 seen = loop.summarise(messages, positions, analyser, window=window, followed=())
                 earners = np.flatnonzero((seen.rewards > 0) & (everyone | (listener.accounts.rows(seen.heard) >= 0)))
@@ -105,7 +129,7 @@ class PreparedReplay:
         earnings = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
         return Hindsight(earnings, ceilings, posts, on_topic)
 
-    def _shards(self) -> Iterator[tuple[Span, Messages]]:
+    def _spans(self) -> Iterator[tuple[Span, Messages]]:
         return ((span, Messages(self.layout.block(span))) for span in self.layout.spans)
 
     def _run(self, k: int, rewards: Floats) -> Run:
@@ -124,4 +148,11 @@ def prepare(
         layout = put_in_order(
             recording, settings.window_seconds, scratch, seeds=read_seeds(settings), classify=classify
         )
-        yield PreparedReplay(recording, layout, layout.seeds)
+        pilot = read_pilot(settings, reading)
+        refuse_overlap(pilot, layout.first_time)
+        yield PreparedReplay(recording, layout, layout.seeds, pilot)
+
+
+def _knows_everyone(settings: Settings) -> bool:
+    """Whom interactions, matches or a pilot reveal has no simple bound, so then hindsight knows every account."""
+    return settings.discover not in (None, "active") or settings.pilot is not None

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
@@ -12,36 +13,46 @@ from pipeline.store.summary import Input
 FORMAT_VERSION = 1
 BEST_FIXED, CEILING = "best fixed set", "clairvoyant"
 
+Measure = Literal["on_topic", "reward"]
+
+_WORTHWHILE = 1.1  # a smaller gain does not repay a panel that keeps changing, or another window
+
 
 class Run(msgspec.Struct, kw_only=True):
     """One policy played once. The clairvoyant ceiling is computed, so it has only rewards."""
 
     k: int
+    window: str | None = None  # if not the comparison's
     seed: int | None = None
     reward: float
     cumulative_reward: list[float]  # at each of `Comparison.times`
-    messages: int | None = None  # by or to a followed account
+    cumulative_on_topic: list[int] = []
+    messages: int | None = None  # delivered for a followed account
     on_topic: int | None = None
     turnover: float | None = None  # the mean share of a window's accounts that the window before did not follow
 
 
 class Entry(msgspec.Struct, kw_only=True):
     label: str
-    role: Literal["policy", "baseline", "hindsight"]
+    role: Literal["policy", "rival", "baseline", "hindsight"]
     policy: str | None = None
     params: dict[str, Any] = {}
     runs: list[Run] = []  # at the comparison's k, one a seed
     other_k: list[Run] = []  # with the first seed
+    other_windows: list[Run] = []  # with the first seed
+    recall: float | None = None
     share_of_best_fixed: float | None = None
     failure: str | None = None  # why it could not run
 
     @property
     def rewards(self) -> list[float]:
-        return [run.reward for run in self.runs]
+        return self.values("reward")
+
+    def values(self, field: str) -> list[float]:
+        return [value for run in self.runs if (value := getattr(run, field)) is not None]
 
     def mean(self, field: str = "reward") -> float | None:
-        values = [value for run in self.runs if (value := getattr(run, field)) is not None]
-        return statistics.fmean(values) if values else None
+        return statistics.fmean(values) if (values := self.values(field)) else None
 
 
 class Comparison(msgspec.Struct, kw_only=True):
@@ -58,39 +69,84 @@ class Comparison(msgspec.Struct, kw_only=True):
     rejected: int
     times: list[datetime]
     entries: list[Entry]  # the highest reward first
-    verdicts: list[str]
+    verdicts: list[str] = []
+    recommendation: list[str] = []
     warnings: list[str]
 
     @property
-    def caught(self) -> str:
-        """The field of a run that counts the messages wanted."""
-        return "messages" if self.on_topic is None else "on_topic"
+    def measure(self) -> Measure:
+        """What the entries are judged by: on-topic posts, unless the study is after activity or novelty."""
+        return "on_topic" if self.settings["reward"] in ("topic", "count") else "reward"
+
+    def ranked(self) -> list[Entry]:
+        """The entries that have that measure, the best first."""
+        measured = [entry for entry in self.entries if entry.values(self.measure)]
+        return sorted(measured, key=lambda entry: -statistics.fmean(entry.values(self.measure)))
 
 
-def verdicts(entries: list[Entry]) -> list[str]:
-    """Who leads, and every policy that fails to beat a baseline. `entries` are in order of reward."""
-    played = [entry for entry in entries if entry.runs and entry.role != "hindsight"]
+def verdicts(ranked: Sequence[Entry], measure: Measure) -> list[str]:
+    """Who leads, and every policy that fails to beat a rival or a baseline."""
+    played = [entry for entry in ranked if entry.role != "hindsight"]
     if len(played) < 2:
         return []
-    first, second = played[:2]
-    if _clearly_ahead(first, second):
-        said = [f"{first.label} earns the most: {first.share_of_best_fixed:.2f} of what the best fixed set does."]
+    (first, second), verb = played[:2], "catch" if measure == "on_topic" else "earn"
+    if _clearly_ahead(first, second, measure):
+        said = [f"{first.label} {'catches' if verb == 'catch' else 'earns'} the most."]
     else:
-        said = [f"{first.label} and {second.label} earn the most, and are too close to tell apart."]
-    baselines = [entry for entry in played if entry.role == "baseline"]
+        said = [f"{first.label} and {second.label} {verb} the most, and are too close to tell apart."]
+    others = [entry for entry in played if entry.role != "policy"]
     for entry in played:
         if entry.role == "policy":
-            better = [other.label for other in baselines if _clearly_ahead(other, entry)]
-            level = [other.label for other in baselines if not _clearly_ahead(entry, other)]
+            better = [other.label for other in others if _clearly_ahead(other, entry, measure)]
+            level = [other.label for other in others if not _clearly_ahead(entry, other, measure)]
             level = [label for label in level if label not in better]
             phrases = [("loses to", better), ("is not clearly better than", level)]
-            if clauses := [f"{verb} {' and '.join(labels)}" for verb, labels in phrases if labels]:
+            if clauses := [f"{phrase} {' and '.join(labels)}" for phrase, labels in phrases if labels]:
                 said.append(f"{entry.label} {', and '.join(clauses)}.")
     return said
 
 
-def _clearly_ahead(one: Entry, other: Entry) -> bool:
+def recommendation(comparison: Comparison) -> Iterator[str]:
+    """What to do, in plain words: the best policy, or a simpler method if that does nearly as well."""
+    ranked, measure, settings = comparison.ranked(), comparison.measure, comparison.settings
+    policy = next((entry for entry in ranked if entry.role == "policy"), None)
+    simple = next((entry for entry in ranked if entry.role in ("rival", "baseline")), None)
+    if policy is None or simple is None:
+        return
+    ours, theirs = (statistics.fmean(entry.values(measure)) for entry in (policy, simple))
+    unit = "on-topic posts" if measure == "on_topic" else "in reward"
+    figures = f"{ours:,.0f} {unit}, against {theirs:,.0f} for"
+    if ours >= _WORTHWHILE * theirs and _clearly_ahead(policy, simple, measure):
+        yield f"Use {policy.label}. It brought {figures} the best simple method, {simple.label}."
+    else:
+        yield f"A bandit does not pay here, so use {simple.label}. {policy.label} brought {figures} {simple.label}."
+    if policy.other_windows:
+        best, usual = max(policy.other_windows, key=lambda run: getattr(run, measure)), getattr(policy.runs[0], measure)
+        # A reward is counted window by window, so it cannot be compared between windows of different lengths.
+        if measure == "on_topic" and best.on_topic and best.on_topic >= _WORTHWHILE * usual:
+            yield f"With --window {best.window}, {policy.label} caught {best.on_topic:,}. Prefer that window."
+    if measure == "reward":
+        return
+    if settings["reward"] == "topic":
+        yield "The default reward favours original posts. If every on-topic message counts, try --reward count."
+    cheapest = max((entry for entry in ranked if entry.role in ("policy", "rival")), key=_on_topic_share)
+    if cheapest.role == "rival" and not settings["daily_posts"] and _on_topic_share(cheapest) > _on_topic_share(policy):
+        yield (
+            f"If you pay for each post, try --daily-posts: {_on_topic_share(cheapest):.0%} of what {cheapest.label} "
+            f"delivered was on topic, and only {_on_topic_share(policy):.0%} for {policy.label}."
+        )
+    yield (
+        f"If your source can filter its whole stream by topic, that catches all {comparison.on_topic:,} posts. "
+        "Following accounts then adds only their other posts and the replies to them."
+    )
+
+
+def _on_topic_share(entry: Entry) -> float:
+    return sum(entry.values("on_topic")) / max(1, sum(entry.values("messages")))
+
+
+def _clearly_ahead(one: Entry, other: Entry, measure: Measure) -> bool:
     """By more than two standard errors of the difference; with one seed, by anything."""
-    both = (one.rewards, other.rewards)
-    variance = sum(statistics.variance(rewards) / len(rewards) for rewards in both if len(rewards) > 1)
+    both = (one.values(measure), other.values(measure))
+    variance = sum(statistics.variance(values) / len(values) for values in both if len(values) > 1)
     return statistics.fmean(both[0]) - statistics.fmean(both[1]) > 2 * math.sqrt(variance) + 1e-9

@@ -6,8 +6,7 @@ import pytest
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
-from pipeline.experiments.compare.contenders import contenders
-from pipeline.experiments.compare.contest import compare
+from pipeline.experiments.compare.contest import compare, contenders
 from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Entry, Run, verdicts
 from policy_state.errors import EarshotError
 from tests.support import earshot
@@ -36,7 +35,7 @@ def tiny(tmp_path):
 
 def entries_of(path, *, policies=(), repeats=1, other_k=(), reading=ReplayOptions(), **settings):  # noqa: B008
     settings = Settings(**{"keywords": ["rain"], "window": "1h", "k": 1} | settings)
-    found = compare([path], settings, reading, policies=policies, repeats=repeats, other_k=other_k)
+    found = compare([path], settings, reading, policies=policies, repeats=repeats, other_k=other_k, other_window=())
     return {entry.label: entry for entry in found.entries}
 
 
@@ -113,15 +112,38 @@ def test_verdicts_say_who_loses_and_what_is_too_close_to_call():
         return Entry(label=label, role=role, runs=runs, share_of_best_fixed=0.5)
 
     greedy, random = entry("greedy", 20, 22), entry("random", 9, 11)
-    assert verdicts([entry("a", 30, 31), greedy, entry("b", 10, 12), random, entry("c", 1, 2)]) == [
-        "a earns the most: 0.50 of what the best fixed set does.",
+    assert verdicts([entry("a", 30, 31), greedy, entry("b", 10, 12), random, entry("c", 1, 2)], "reward") == [
+        "a earns the most.",
         "b loses to greedy, and is not clearly better than random.",
         "c loses to greedy and random.",
     ]
-    assert verdicts([entry("a", 19, 25), greedy, random]) == [
+    assert verdicts([entry("a", 19, 25), greedy, random], "reward") == [
         "a and greedy earn the most, and are too close to tell apart.",
         "a is not clearly better than greedy.",
     ]
+
+
+def test_a_frozen_list_that_does_as_well_is_recommended_over_the_bandit(tmp_path):
+    (tmp_path / "past").mkdir()
+    pilot = recording(tmp_path / "past", [(0, "ann", "rain"), (1, "ann", "rain"), (1, "bob", "rain")])
+    posts = [(hour, author, text) for hour in range(2, 50) for author, text in [("ann", "rain"), ("bob", "sun")]]
+    settings = Settings(keywords=["rain"], window="1h", k=1, reward="count", pilot=pilot, discover="interactions")
+    found = compare([recording(tmp_path, posts)], settings, ReplayOptions(), other_k=(), other_window=())
+    (frozen,) = (entry for entry in found.entries if entry.role == "rival")
+    assert (frozen.label, frozen.recall, frozen.values("messages")) == ("frozen list", 1, [48] * 3)
+    assert found.recommendation[0].startswith("A bandit does not pay here")
+
+
+def test_each_rival_follows_its_own_rule(tmp_path):
+    # Ann is on topic for three days, and Bob from then on. Only Bob's reply in hour 75 ties them together.
+    posts = [(hour, "ann" if hour < 72 else "bob", "rain") for hour in range(240)] + [(75, "bob", "rain", "ann")]
+    path, seeds = recording(tmp_path, posts), tmp_path / "seeds.txt"
+    seeds.write_text("ann\n")
+    scan = entries_of(path, discover="topic", reward="count", hears="own")
+    assert scan["weekly search"].values("on_topic") == [48 + 48]  # hours 24 to 71, and those after the second search
+    assert 71 + 140 < scan["recent leaders"].mean("on_topic") < 240
+    snowball = entries_of(path, discover="interactions", seeds=str(seeds), k=2)["snowball"]
+    assert snowball.values("on_topic") == [72 + 1 + 164]
 
 
 def test_the_command_agrees_with_replay_and_writes_an_inert_page(tmp_path):
@@ -141,9 +163,13 @@ def test_the_command_agrees_with_replay_and_writes_an_inert_page(tmp_path):
     assert [run["seed"] for run in entries["hybrid"]["runs"]] == [0, 1]
     assert entries["hybrid"]["runs"][1]["reward"] == pytest.approx(summary["total_reward"])
     assert [run["k"] for run in entries["hybrid"]["other_k"]] == [1, 16]
+    assert [run["window"] for run in entries["hybrid"]["other_windows"]] == ["15m", "4h"]
+    earshot("replay", *study, "--window", "4h", "--out", tmp_path / "slow")
+    slow = json.loads((tmp_path / "slow" / "summary.json").read_text())
+    assert entries["hybrid"]["other_windows"][1]["reward"] == pytest.approx(slow["total_reward"])
 
     page = (out / "compare.html").read_text()
-    assert page.count("<svg") == 4
+    assert page.count("<svg") == 5
     assert "&lt;script&gt;" in page
     assert "<script" not in page + (out / "compare.svg").read_text()
     assert set(re.findall(r'(?:href|src)="([^#][^"]*)"', page)) == {"data:,"}

@@ -242,7 +242,7 @@ def test_an_amendment_changes_k_and_the_topic_from_its_window(tmp_path):
         records += [payload(window, 0, text="storm"), *seals(window, 1)]
     job = Job(tmp_path, "hybrid").feed(records)
     assert [len(accounts) for accounts in job.controls.values()] == [2, 2, 3, 3, 3]
-    assert [(row["on_topic"], row["keywords"]) for row in job.rows("posts")] == [(False, None)] * 2 + [
+    assert [(row["on_topic"], row["keywords"]) for row in job.rows("posts")] == [(False, [])] * 2 + [
         (True, ["storm"])
     ] * 2
     assert [
