@@ -21,6 +21,7 @@ COMMANDS = {
     "compare": ["compare"],
     "policies": ["policies", "simulate"],
     "study": ["init", "check", "amend"],
+    "accounts": ["seeds", "recheck"],
     "live": ["up", "capture", "run", "archive"],
     "results": ["status", "tail", "sources", "report", "why", "export"],
     "steering": ["steer", "forget"],
