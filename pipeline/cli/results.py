@@ -45,7 +45,7 @@ def status(
 ) -> None:
     """Say whether a capture is alive and what it yields. Exits with 1 if it is stale or broken."""
     from pipeline.results.lookup import open_run
-    from pipeline.results.status import follow_set_of, status_of
+    from pipeline.results.status import status_of
 
     opened = open_run(run)
     found = status_of(opened.run, opened.summary, grace)
@@ -54,7 +54,9 @@ def status(
     except EarshotError as damage:
         stderr.print(printable(f"Warning: {damage}"), soft_wrap=True)
     if following:
-        found.following = follow_set_of(opened.run, opened.summary)
+        from pipeline.results.watching import follow_set_of
+
+        found.following = follow_set_of(opened)
     if as_json:
         _print_json(found)
     else:
@@ -73,7 +75,7 @@ def tail(
 ) -> None:
     """Print posts as they are captured, until the study stops or Ctrl-C. A * marks those on topic."""
     from pipeline.results.lookup import open_run
-    from pipeline.results.tail import captured
+    from pipeline.results.watching import captured
 
     with suppress(KeyboardInterrupt):
         for post in captured(open_run(run), lines, on_topic=on_topic):
@@ -241,7 +243,7 @@ def _print_following(found: "Status") -> None:
     print(f"\nThe follow set of the window from {moment(since)}:" if since else "\nNo set has been chosen yet.")
     for each in found.following.accounts:
         wish = f"  ({_NOT_IN_PUBLIC})" if each.withheld else ""
-        print(printable(f"  {each.reason:<8}{_described(each.account, each.handle, each.name, each.url)}{wish}"))
+        print(printable(f"  {_described(each.account, each.handle, each.name, each.url)}{wish}"))
 
 
 def _status_lines(found: "Status") -> list[tuple[str, str]]:

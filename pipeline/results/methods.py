@@ -19,10 +19,12 @@ from pipeline.config.wording import counted, duration, listed, moment, percent, 
 from pipeline.results.gaps import Gaps
 from pipeline.results.recall import Missed, Truth
 from pipeline.results.rows import rows_of, stored_windows
+from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Input, Summary
 from policy_state.feedback import MESSAGE_KINDS
 from transforms.classify.spec import TopicSpec
+from transforms.windows.orders import Order
 
 SEEDS_FILE = "seeds.txt"
 
@@ -72,6 +74,8 @@ class Protocol:
     source: dict[str, Any]  # empty for a replay
     seeds: list[str]
     amendments: list[Amendment]
+    awaited: list[datetime]  # when each amendment that has not taken effect was given
+    orders: list[Order]  # all the others
 
     @property
     def settings_now(self) -> dict[str, Any]:
@@ -105,7 +109,7 @@ class Protocol:
             warnings=hidden(old.warnings),
         )
         changes = [each._replace(before=hidden(each.before), after=hidden(each.after)) for each in self.amendments]
-        return Protocol(summary, hidden(self.settings), hidden(self.source), seeds, changes)
+        return Protocol(summary, hidden(self.settings), hidden(self.source), seeds, changes, self.awaited, self.orders)
 
 
 def protocol_of(run: RunDirectory, summary: Summary) -> Protocol:
@@ -122,7 +126,11 @@ def protocol_of(run: RunDirectory, summary: Summary) -> Protocol:
     # A live study may take its seeds in as its first window closes. Any later ones came by steering.
     opening = range((summary.first_window or 0) + 2)
     seeds = rows_of(run, summary, "accounts", windows=opening, where=pc.field("how") == "seed")["account"].to_pylist()
-    return Protocol(summary, _without_folders(settings), _without_folders(source), seeds, amendments)
+    orders = read_orders(run.path).values()
+    amended_to = amendments[-1].start.timestamp() // summary.window_seconds if amendments else -1
+    awaited = [order.time for order in orders if order.action == "amend" and order.window > amended_to]
+    others = [order for order in orders if order.action != "amend"]
+    return Protocol(summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others)
 
 
 def amendments_of(run: RunDirectory, summary: Summary) -> list[Amendment]:

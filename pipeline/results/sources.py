@@ -20,7 +20,7 @@ SOURCE_COLUMNS = {
     "name": "Its display name.",
     "followers": "How many accounts follow it on the platform.",
     "url": "Its page on the platform.",
-    "hours": "Hours for which it was watched, in those windows.",
+    "hours": "Hours for which it was watched.",
     "messages": "Posts, reposts and replies that it wrote meanwhile.",
     "on_topic": "Those of them that were on topic.",
     "per_hour": "On-topic messages for each hour watched.",
@@ -39,7 +39,7 @@ def sources_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Ta
     totals = add_exposure(None, TABLES["exposure"].empty_table(), summary.window_seconds)
     for rows in batches(run, summary, "exposure", EXPOSURE_COLUMNS):
         totals = add_exposure(totals, rows, summary.window_seconds)
-    ranked = with_rates(totals).sort_by(_ORDER)
+    ranked = with_rates(totals.filter(pc.field("windows") > 0)).sort_by(_ORDER)
     about = profiles.of(ranked["account"])
     for name in ("handle", "name", "followers", "url"):
         ranked = ranked.append_column(name, about[name])
@@ -53,10 +53,10 @@ def rate_phrase(on_topic: int, per_hour: float, low: float, high: float) -> str:
 
 
 def add_exposure(totals: pa.Table | None, rows: pa.Table, window_seconds: int) -> pa.Table:
-    """Fold rows into each account's totals. Those with no reward are left out, as their messages were not counted."""
-    rows = rows.filter(pc.is_valid(rows["reward"])) if rows["reward"].null_count else rows
+    """Fold rows of `exposure` into each account's totals. `windows` counts those watched for at least half."""
+    rows = rows.filter(pc.field("seconds") > 0)
     on_topic = rows["on_topic"].to_numpy()
-    rows = rows.append_column("windows", pa.array(np.ones(len(rows), np.int64)))
+    rows = rows.append_column("windows", rows["reward"].is_valid().cast(pa.int64()))
     rows = rows.append_column("squares", pa.array(on_topic**2))
     rows = rows.append_column("last_on_topic", pa.array(window_numbers(rows, window_seconds), mask=on_topic == 0))
     return add_groups(totals, rows, ["account"], _TOTALS | {"last_on_topic": "max"})

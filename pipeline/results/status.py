@@ -8,13 +8,11 @@ from typing import Any, Literal
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from pipeline.config.wording import counted, duration, moment, percent, printable, window_start
+from pipeline.config.wording import counted, duration, moment, percent, printable
 from pipeline.results.gaps import Gaps, Interruption, gaps_of
 from pipeline.results.methods import protocol_of
-from pipeline.results.profiles import profiles_of
 from pipeline.results.recall import truth_of
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store import files
@@ -37,7 +35,6 @@ class Yield(msgspec.Struct):
 
 class Followed(msgspec.Struct):
     account: str
-    reason: str
     handle: str | None
     name: str | None
     url: str | None
@@ -150,18 +147,6 @@ def closing_lines(run: RunDirectory) -> str:
             f"in the stream, or {percent(total.recall)}."
         )
     return "\n".join([*lines, f"The run is in {printable(run.path)}"])
-
-
-def follow_set_of(run: RunDirectory, summary: Summary) -> FollowSet:
-    """The accounts asked for in the last stored window."""
-    rows, profiles = last_follow_set(run, summary).filter(pc.field("reason") != "previous"), profiles_of(run, summary)
-    about = profiles.of(rows["account"]).select(["account", "handle", "name", "url"]).to_pylist()
-    accounts = [
-        Followed(**each, reason=reason, withheld=each["account"] in profiles.withheld)
-        for each, reason in zip(about, rows["reason"].to_pylist(), strict=True)
-    ]
-    last = stored_windows(summary)[-1:]
-    return FollowSet(window_start(last[0], summary.window_seconds) if last else None, accounts)
 
 
 def last_follow_set(run: RunDirectory, summary: Summary) -> pa.Table:

@@ -58,7 +58,7 @@ class Story(msgspec.Struct, kw_only=True):
     messages: int = 0
     on_topic: int = 0
     received: int = 0
-    hours: float = 0.0  # watched, in those windows
+    hours: float = 0.0  # watched
     per_hour: float | None = None  # on-topic messages
     per_hour_interval: tuple[float, float] | None = None
     reward: float = 0.0
@@ -103,7 +103,7 @@ def story_of(run: RunDirectory, summary: Summary, account: str) -> Story:
     if story.windows:
         story.mean_reward = story.reward / story.windows
         story.interval = reward_interval(story.mean_reward, story.windows)
-        rates = with_rates(add_exposure(None, watched, summary.window_seconds)).to_pylist()[0]
+        rates = with_rates(add_exposure(None, asked, summary.window_seconds)).to_pylist()[0]
         story.hours, story.per_hour = rates["hours"], rates["per_hour"]
         story.per_hour_interval = rates["low"], rates["high"]
 

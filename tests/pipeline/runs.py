@@ -86,9 +86,9 @@ class Page(HTMLParser):
 class Live:
     """A live study of a recording, whose windows a test stores one by one."""
 
-    def __init__(self, folder, known=(), **settings):
+    def __init__(self, folder, known=(), broker=None, **settings):
         settings = {"keywords": ["climate"], "k": 3, "discover": "active"} | settings
-        self.study = write_study(folder, None, {"type": "recording", "files": ["posts.jsonl"]}, **settings)
+        self.study = write_study(folder, broker, {"type": "recording", "files": ["posts.jsonl"]}, **settings)
         (folder / "posts.jsonl").write_text(json.dumps(post("0", "someone", time=at(0).isoformat())))
         study = load_study(str(self.study))
         self.path, self.run, self.windows = folder / "run", RunDirectory(study.out), -1

@@ -10,7 +10,6 @@ from pipeline.results import methods
 from pipeline.results.export.tables import Exported
 from pipeline.results.gaps import Gaps, gaps_of
 from pipeline.results.recall import missed_of, truth_of
-from pipeline.store.orders import read_orders
 from pipeline.store.summary import Summary
 
 _BIAS = """\
@@ -97,7 +96,9 @@ def _repeating(exported: Exported, protocol: methods.Protocol) -> Iterator[str]:
     if protocol.amendments:
         yield "### Amendments"
         yield _block(f"{moment(change.start)}: {change}" for change in protocol.amendments)
-    if orders := [order for order in read_orders(exported.run.path).values() if order.action != "amend"]:
+    for given in protocol.awaited:
+        yield f"The amendment given on {moment(given)} has not taken effect yet."
+    if orders := protocol.orders:
         yield "### Steering"
         yield _block(
             f"{moment(order.time)}: {order.action} {', '.join(exported.accounts(order.accounts))}" for order in orders

@@ -23,7 +23,6 @@ from pipeline.results.rows import rows_of, stored_windows, window_numbers
 from pipeline.results.sources import rate_phrase, sources_of
 from pipeline.results.status import status_of
 from pipeline.store import files
-from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
@@ -85,7 +84,6 @@ def report_page(run: RunDirectory) -> str:
         "missed": missed,
         "gaps": gaps,
         "longest_gaps": [gaps.faults[index] for index in sorted(longest)],
-        "orders": [order for order in read_orders(run.path).values() if order.action != "amend"],
         "named": lambda accounts: profiles.named(accounts, in_public=True),
         "followed": len(sources),
         "rate_phrase": rate_phrase,

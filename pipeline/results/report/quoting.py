@@ -13,6 +13,8 @@ from pipeline.results.rows import readable, rows_of, window_numbers
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
 from policy_state.sampling import hash_texts
+from transforms.classify.spec import TopicSpec
+from transforms.classify.suggestions import Suggestion, suggest
 
 _RECENT_POSTS = 20_000
 _QUOTE_LENGTH = 280
@@ -25,7 +27,6 @@ _COLUMNS = [
     "original",
     "quoted",
     "attached",
-    "hashtags",
     "on_topic",
     "window_start",
 ]
@@ -70,5 +71,12 @@ def latest_quote(
     return None
 
 
-def suggestions(recent: pa.Table, protocol: Protocol, profiles: Profiles) -> list[tuple[str, int, int]]:
-    return []
+def suggestions(recent: pa.Table, protocol: Protocol, profiles: Profiles) -> list[Suggestion]:
+    """Keywords that the researcher might add. Posts judged by an earlier topic would suggest what was just changed."""
+    changed = [change.start for change in protocol.amendments if change.setting in TopicSpec.__struct_fields__]
+    posts = recent.filter(pc.field("window_start") >= max(changed)) if changed else recent
+    posts = posts.filter(~pc.field("author").isin(pa.array(profiles.withheld, pa.string())))
+    settings = protocol.settings_now
+    if settings.get("keywords_file"):  # an older run, which did not keep its keywords
+        return []
+    return suggest(posts, settings.get("keywords", []), loose=settings.get("match") == "loose")

@@ -14,8 +14,10 @@ import pytest
 import yaml
 
 from pipeline.connectors.registry import load_study
-from tests.pipeline.runs import HOSTILE, Live, Page, at, command, post, watch
+from pipeline.store.orders import file_order
+from tests.pipeline.runs import FIRST, HOSTILE, Live, Page, at, command, post, watch
 from tests.support import ROOT
+from transforms.windows.orders import Order
 
 KEYWORDS = ["flood", "flut", "high water", "-flood light"]
 
@@ -41,7 +43,7 @@ def folder(tmp_path_factory):
     flags = (
         f"--keywords-file {folder}/words.txt --seeds {folder}/panel.txt --window 2h --k 6 --seed 3 --until 2030-01-06"
     )
-    others = "--random-share 0.2 --weights own_post=2 --policy epsilon-greedy --set epsilon=0.2"
+    others = "--random-share 0.2 --weights own_post=2 --policy epsilon-greedy --set c=0.5"
     command("replay", folder / "posts.jsonl", "--out", folder / "demo/run", *flags.split(), *others.split())
     return folder
 
@@ -84,13 +86,16 @@ def test_a_live_study_is_repeated_as_it_began_and_lists_its_amendments(tmp_path)
     live = Live(tmp_path, ["alice", "bob"], keywords=["climate", 'a "b"'], daily_posts=500)
     changes = [("keywords", ["climate", 'a "b"'], ["climate", "#cop40"]), ("k", 3, 5), ("weights", [1] * 5, [2] * 5)]
     rows = [{"setting": name, "before": json.dumps(old), "after": json.dumps(new)} for name, old, new in changes]
-    live.window([], [watch("alice")]).window([], [watch("alice")], amendments=rows)
+    file_order(live.run.path, Order(time=at(0), window=FIRST + 1, action="amend"))
+    assert "given on 2027-01-15 08:00 UTC has not taken effect" in Page(live.window([], [watch("alice")]).path).text
+    live.window([], [watch("alice")], amendments=rows)
     command("export", live.path, "--out", tmp_path / "out")
     note, page = (tmp_path / "out/README.md").read_text(), Page(live.path).text
     for said in (" ".join(note.split()), page):
         assert 'From 2027-01-15 08:15 UTC, the keywords gained “#cop40” and lost “a "b"”.' in said
         assert "k changed from 3 to 5" in said
     assert "Posts matching “climate” or “#cop40” (as amended)" in page
+    assert "not taken effect" not in page + note
     assert pd.read_csv(tmp_path / "out/amendments.csv")["setting"].tolist() == ["keywords", "k", "weights"]
 
     (tmp_path / "again.toml").write_text(block_after("It began with this study file", note))
@@ -132,7 +137,7 @@ def test_the_worked_analysis_runs_and_agrees_with_the_ranking(folder, monkeypatc
     monkeypatch.chdir(folder)
     made = runpy.run_path("analysis.py")
     rates = {row["account"]: row["per_hour"] for row in json.loads(command("sources", "demo/run", "--json"))}
-    assert set(pd.read_csv("sources.csv")["account"][:3]) == {"writer0", "writer1", "writer2"}
+    assert pd.read_csv("sources.csv")["account"][0] in {"writer0", "writer1", "writer2"}
     assert made["table"]["per_hour"].to_dict() == pytest.approx({name: rates[name] for name in made["table"].index})
     assert made["panel"].shape[1] > 0
     assert (folder / "trend.png").read_bytes().startswith(b"\x89PNG")

@@ -208,6 +208,16 @@ def test_the_page_leads_with_its_topic_and_decodes_entities(tmp_path):
     assert "reward" not in text.partition("Methods")[0]
 
 
+def test_keywords_are_suggested_until_they_are_added(tmp_path):
+    texts = [(f"climate #cop40 {n}", True) for n in range(12)] + [(f"at #cop40 {n}", False) for n in range(3)]
+    texts += [(f"lunch {n}", False) for n in range(60)]
+    posts = [post(str(n), f"writer{n}", text, on_topic=on_topic) for n, (text, on_topic) in enumerate(texts)]
+    live = Live(tmp_path).window(posts, [watch("a")])
+    assert "cop40 12 3" in Page(live.path).text.partition("Suggested keywords")[2]
+    live.window([], [watch("a")], amendments=[{"setting": "keywords", "before": "[]", "after": '["#cop40"]'}])
+    assert "Suggested keywords" not in Page(live.path).text
+
+
 def test_the_picture_of_a_long_run_is_binned(tmp_path):
     live = Live(tmp_path).window([], [watch(f"account{number}") for number in range(2000)])
     timeline = TimeAxis(FIRST, FIRST + 17_000, LENGTH)

@@ -2,19 +2,26 @@
 
 import json
 import re
+from contextlib import closing
+from itertools import islice
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
-from pipeline.results import tail
+from pipeline.broker import clients
+from pipeline.broker.topics import ensure_topics
+from pipeline.results import watching
 from pipeline.results.export.pseudonyms import KEY_VARIABLE, Pseudonyms
 from pipeline.results.lookup import open_run
 from pipeline.results.profiles import NOT_IN_PUBLIC, Profiles
 from pipeline.results.sources import with_rates
 from pipeline.store.tables import TABLES
-from tests.pipeline.runs import Live, Page, at, command, gap, post, profile, watch
+from tests.pipeline.runs import FIRST, Live, Page, at, command, gap, post, profile, watch
+from tests.pipeline.studies import topics_of
+from transforms.windows.wire import Control, RecordKey
 
 HERON, OTTER, SHY, NAMELESS = (f"did:plc:{name}" for name in ("heron", "otter", "vole", "reed"))
 KEY = "a key that is long enough"
@@ -113,7 +120,7 @@ def test_why_and_status_know_accounts_by_handle(live):
         assert said.startswith(f"@heron.example.org ({HERON}) is in the last follow set")
     assert "4.0 an hour (2.5 to 6.1), over 5 h 15 min" in said
     assert "asks not to be shown in public" in command("why", live.path, "vole.example.org")
-    assert "policy  @heron.example.org  Heron Watch" in command("status", live.path, "--following")
+    assert "  @heron.example.org  Heron Watch" in command("status", live.path, "--following")
     following = json.loads(command("status", live.path, "--following", "--json"))["following"]["accounts"]
     assert {each["account"]: each["withheld"] for each in following} == {HERON: False, SHY: True, NAMELESS: False}
 
@@ -158,6 +165,34 @@ def test_tail_ends_with_a_finished_run(live):
     assert len(said) == 3
 
 
+@pytest.mark.kafka
+def test_a_running_study_is_seen_before_its_window_ends(broker, tmp_path):
+    live = Live(tmp_path, ["a"], broker=broker).window([post("stored", "a")], [watch("a")])
+    command("forget", live.path, "shrew")
+    topics = topics_of(live.study)
+    ensure_topics(broker, topics)
+    arriving = [
+        ("1", "b", "lunch", "followed"),
+        ("2", "shrew", "climate", "followed"),
+        ("3", "c", "climate", "matched"),
+    ]
+    with closing(clients.producer(broker)) as writer:
+        chosen = Control(run=live.run.summary().name, window=FIRST + 1, accounts=["b", "shrew"])
+        writer.send(topics.control, msgspec.json.encode(chosen), b"set")
+        for serial, (id, author, text, why) in enumerate([*arriving, ("4", "b", "the climate", "followed")]):
+            key = RecordKey(type="payload", window=FIRST + 1, serial=serial, why=why, time=0)
+            record = {"id": id, "author": author, "text": text, "time": at(1, serial).isoformat()}
+            writer.send(topics.posts, json.dumps(record).encode(), msgspec.json.encode(key), partition=0)
+        writer.flush()
+
+    following = json.loads(command("status", live.path, "--following", "--json"))["following"]
+    assert [each["account"] for each in following["accounts"]] == ["b"]
+    with closing(watching.captured(open_run(str(live.study)), 5, on_topic=False)) as posts:
+        assert [(each.id, each.on_topic) for each in islice(posts, 3)] == [("stored", True), ("1", False), ("4", True)]
+        live.window([post("1", "b"), post("4", "b"), post("5", "b")], [watch("b")], final=True)
+        assert [each.id for each in posts] == ["5"]
+
+
 def test_tail_gives_each_new_post_once_and_late_ones_too(tmp_path, monkeypatch):
     live = Live(tmp_path, ["a"]).window([post("old", "a"), post("last", "a")], [watch("a")])
     steps = iter(
@@ -167,5 +202,9 @@ def test_tail_gives_each_new_post_once_and_late_ones_too(tmp_path, monkeypatch):
             lambda: live.window([post("late", "a", why="late", window_start=at(0))], [watch("a")], final=True),
         ]
     )
-    monkeypatch.setattr(tail, "sleep", lambda _: next(steps)())
-    assert [each.id for each in tail.captured(open_run(str(live.path)), 1, on_topic=True)] == ["last", "new", "late"]
+    monkeypatch.setattr(watching, "sleep", lambda _: next(steps)())
+    assert [each.id for each in watching.captured(open_run(str(live.path)), 1, on_topic=True)] == [
+        "last",
+        "new",
+        "late",
+    ]

@@ -1,0 +1,172 @@
+"""See a study at work: the posts as they are captured, and the accounts being followed.
+
+The run directory learns of a window only when it ends, which may be hours away. So while a study runs, these also look
+at its Kafka topics. If its broker cannot be reached from here, they make do with the run directory.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from datetime import datetime
+from time import sleep
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.broker import clients
+from pipeline.broker.local import running_broker
+from pipeline.broker.topics import Topics
+from pipeline.config.kafka import KafkaSettings
+from pipeline.config.study import Study
+from pipeline.config.wording import window_start
+from pipeline.connectors.control_topic import ControlReader
+from pipeline.results.lookup import Opened
+from pipeline.results.profiles import Profiles, profiles_of
+from pipeline.results.rows import readable, rows_of, stored_windows
+from pipeline.results.status import Followed, FollowSet, last_follow_set
+from pipeline.store.erasure import without_forgotten
+from pipeline.store.orders import forgotten_in, read_orders
+from pipeline.store.run import RunDirectory
+from pipeline.store.summary import Summary
+from pipeline.store.tables import TABLES, conform
+from policy_state.errors import EarshotError
+from policy_state.sampling import hash_texts
+from transforms.blocks import Classification, classify_posts
+from transforms.classify.spec import TopicSpec
+from transforms.windows.arrivals import parse_arrivals
+from transforms.windows.orders import in_run
+
+_log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+_LATE_WINDOWS = 12  # a late post is filed under the window that it happened in, so that many are read again
+_IDS_REMEMBERED = 500_000
+_TOPIC_KEYS = TopicSpec.__struct_fields__
+_COLUMNS = ["id", "author", "time", "kind", "on_topic", "text", "attached", "original", "window_start"]
+_NO_POSTS = TABLES["posts"].empty_table().select(_COLUMNS)
+
+
+class Captured(msgspec.Struct):
+    id: str
+    author: str
+    handle: str | None
+    time: datetime
+    kind: str
+    on_topic: bool
+    text: str
+    attached: str | None
+    url: str | None
+
+    def __str__(self) -> str:
+        who = f"@{self.handle}" if self.handle else self.author
+        kind = "" if self.kind == "post" else f" ({self.kind})"
+        attached = f" [{readable(self.attached)}]" if self.attached else ""
+        mark = "*" if self.on_topic else " "
+        return f"{self.time:%Y-%m-%d %H:%M:%S} {mark} {who}{kind}: {readable(self.text)}{attached}"
+
+
+def follow_set_of(opened: Opened) -> FollowSet:
+    """The newest set that the pipeline has chosen, or else that of the last stored window."""
+    run, summary = opened.run, opened.summary
+    window = next(iter(stored_windows(summary)[-1:]), None)
+    accounts = last_follow_set(run, summary).filter(pc.field("reason") != "previous")["account"].to_pylist()
+    if kafka := _broker(opened):
+        try:
+            with closing(ControlReader(kafka, Topics(summary.name).control, summary.name)) as control:
+                if control.newest:
+                    window, accounts = control.newest.window, control.newest.accounts
+        except EarshotError as error:
+            _log.warning("Showing the last stored set, since the current one is out of reach: %s", error)
+    profiles, forgotten = profiles_of(run, summary), forgotten_in(run.path)
+    kept = [
+        each for each, digest in zip(accounts, hash_texts(accounts).tolist(), strict=True) if digest not in forgotten
+    ]
+    about = profiles.of(pa.array(kept, pa.string())).select(["account", "handle", "name", "url"]).to_pylist()
+    return FollowSet(
+        None if window is None else window_start(window, summary.window_seconds),
+        [Followed(**each, withheld=each["account"] in profiles.withheld) for each in about],
+    )
+
+
+def captured(opened: Opened, backlog: int, *, on_topic: bool) -> Iterator[Captured]:
+    """The last `backlog` stored posts, and then each new one, once, until the run ends."""
+    run, summary = opened.run, opened.summary
+    wanted, profiles = pc.field("on_topic") if on_topic else pc.scalar(True), profiles_of(run, summary)
+    stored = _latest(run, summary, backlog, wanted)
+    yield from _shown(stored[max(0, len(stored) - backlog) :], profiles)
+    seen = dict.fromkeys(stored["id"].to_pylist())  # in order, so that the oldest can be dropped
+    for posts in _arriving(opened):
+        before, summary = stored_windows(summary), run.summary()
+        if (now := stored_windows(summary)) != before:
+            recent = now[max(0, len(before) - _LATE_WINDOWS) :]
+            posts = pa.concat_tables([rows_of(run, summary, "posts", _COLUMNS, windows=recent), posts])
+            profiles, seen = profiles_of(run, summary), dict.fromkeys(list(seen)[-_IDS_REMEMBERED:])
+        for post in _shown(posts.filter(wanted).sort_by("time"), profiles):
+            if post.id not in seen:
+                seen[post.id] = None
+                yield post
+        if summary.finished:
+            return
+
+
+def _broker(opened: Opened) -> KafkaSettings | None:
+    """How to reach the broker of a study that is running."""
+    if opened.summary.mode == "replay" or opened.summary.finished:
+        return None
+    with suppress(msgspec.ValidationError):  # `forget` may have erased a part of the stored settings
+        study = opened.study or msgspec.convert(opened.summary.settings, Study, strict=False)
+        if study.kafka.servers:
+            return study.kafka
+        if local := running_broker(study.broker_folder):
+            return msgspec.structs.replace(study.kafka, servers=local.servers)
+    return None
+
+
+def _arriving(opened: Opened) -> Iterator[pa.Table]:
+    """About once a second, the posts that have reached Kafka since the last stored window. There may be none."""
+    run, summary = opened.run, opened.summary
+    if (kafka := _broker(opened)) and summary.progress:
+        try:
+            with closing(clients.consumer(kafka, Topics(summary.name).posts)) as reader, clients.explained(kafka):
+                sealed = summary.progress.sealed_at
+                since = int(sealed.timestamp() * 1000) if sealed else None
+                for partition, offset in clients.offsets_since(reader, since).items():
+                    reader.seek(partition, offset)
+                while True:
+                    polled = reader.poll(timeout_ms=1000 * _POLL_SECONDS).values()
+                    yield _parsed(run, summary, [(record.key, record.value) for batch in polled for record in batch])
+        except EarshotError as error:
+            _log.warning("Posts will appear only as each window ends: %s", error)
+    while not summary.finished:
+        sleep(_POLL_SECONDS)
+        yield _NO_POSTS
+
+
+def _parsed(run: RunDirectory, summary: Summary, records: list[tuple[bytes, bytes]]) -> pa.Table:
+    """The posts in records of the posts topic, as far as the run will store them."""
+    if not records:
+        return _NO_POSTS
+    amended = [order.topic for order in read_orders(run.path).values() if order.topic]
+    first = summary.topic or {name: value for name, value in summary.settings.items() if name in _TOPIC_KEYS}
+    topic = in_run(amended[-1] if amended else msgspec.convert(first, TopicSpec), run.path)
+    posts = classify_posts(parse_arrivals(records).posts, Classification(topic=topic))
+    is_kept = pc.field("on_topic") if summary.settings.get("keep_matches") else pc.scalar(False)
+    posts = conform("posts", posts.filter((pc.field("why") != "matched") | is_kept))
+    return without_forgotten({"posts": posts}, forgotten_in(run.path))["posts"].select(_COLUMNS)
+
+
+def _latest(run: RunDirectory, summary: Summary, count: int, wanted: pc.Expression) -> pa.Table:
+    """At least `count` posts if there are so many, oldest first. It looks ever further back."""
+    windows, reach = stored_windows(summary), _LATE_WINDOWS
+    while True:
+        posts = rows_of(run, summary, "posts", _COLUMNS, windows=windows[-reach:], where=wanted)
+        if len(posts) >= count or reach >= len(windows):
+            return posts.sort_by("time")
+        reach *= 8
+
+
+def _shown(posts: pa.Table, profiles: Profiles) -> Iterator[Captured]:
+    posts = posts.append_column("handle", profiles.handles(posts["author"]))
+    posts = posts.append_column("url", profiles.post_urls(posts))
+    return (Captured(**post) for post in posts.select(Captured.__struct_fields__).to_pylist())
