@@ -11,7 +11,7 @@ import typer
 from pipeline.cli.live import StudyFile
 from pipeline.cli.terminal import stdout
 from pipeline.config.settings import seconds_in
-from pipeline.config.starter import starter
+from pipeline.config.starter import next_steps, starter
 from pipeline.config.wording import counted, printable
 from pipeline.store import files
 from policy_state.errors import EarshotError
@@ -48,10 +48,7 @@ def init(
         os.path.basename(study), kind, keywords=words, recordings=recordings or ["posts.jsonl"], k=k, window=window
     )
     files.write(study, text.encode())
-    seeds = ", list some accounts in seeds.txt beside it" if kind in ("bluesky", "x") else ""
-    stdout.print(
-        printable(f"Wrote {study}. Edit it{seeds}, then run: earshot check {shlex.quote(study)}"), soft_wrap=True
-    )
+    stdout.print(printable(f"Wrote {study}. {next_steps(kind, study)}"), soft_wrap=True)
 
 
 def check(study: StudyFile) -> None:

@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Meta
 
 from pipeline.config.reading import ReplayOptions
@@ -28,7 +28,7 @@ from pipeline.connectors.source import (
 from pipeline.inputs.sort import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from transforms.parse.platforms.canonical import as_record
-from transforms.posts import MICROSECONDS, POSTS, Deletion, Loss, Post
+from transforms.posts import MICROSECONDS, POSTS, PROFILES, Deletion, Loss, Post, Profile, latest_profiles
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +66,8 @@ class RecordingSource(Source):
         self._origin: _Origin | None = None
         self._cleanup = ExitStack()
         self._payloads: Iterator[Payload] | None = None
-        self._ahead: deque[Payload] = deque()
+        self._next: Payload | None = None
+        self._profiles = PROFILES.empty_table()  # of the accounts that have not been followed yet
         self._changes: list[Event] = []
         self._now = self._end = 0
 
@@ -76,13 +77,17 @@ class RecordingSource(Source):
             return [Tick(self._now) if self._now < self._end else Finished(self._end)]
         events, self._changes = self._changes, []
         until = min(self._advance(timeout), self._end)
-        while (payload := self._peek()) and payload.time < until:
-            events.append(self._ahead.popleft())
+        while self._next and self._next.time < until:
+            events.append(self._next)
+            self._next = next(self._payloads, None)
         self._now = until
         return [*events, Tick(until) if until < self._end else Finished(until)]
 
     def follow(self, accounts: frozenset[str]) -> None:
         self._changes.append(Watching(self._now, accounts))
+        is_followed = pc.field("account").isin(pa.array(accounts, pa.string()))
+        met, self._profiles = self._profiles.filter(is_followed), self._profiles.filter(~is_followed)
+        self._changes += [Payload(self._now, as_record(Profile(**row))) for row in _rows(met, "fetched")]
         if self._settings.speed and self._origin is None:
             self._origin = _Origin(self._now, time.time(), self._settings.speed)
             files.write(self._origin_path, msgspec.json.encode(self._origin))
@@ -117,6 +122,10 @@ class RecordingSource(Source):
         if self._now >= self._end:
             _log.warning("The study has reached the end of its recording, so there is nothing more to capture.")
         self._payloads = _payloads(recording, self._length, self._now)
+        self._next = next(self._payloads, None)
+        self._profiles = latest_profiles(
+            pa.concat_tables([self._profiles, *(rest.block.profiles for rest in recording.rests())])
+        )
 
     def _clock(self) -> int:
         if self._origin is None:  # it starts with the first follow set
@@ -132,12 +141,6 @@ class RecordingSource(Source):
         time.sleep(max(0, min(timeout, (window_end - self._clock()) / MICROSECONDS / self._settings.speed)))
         return min(self._clock(), window_end)
 
-    def _peek(self) -> Payload | None:
-        assert self._payloads is not None
-        if not self._ahead and (payload := next(self._payloads, None)):
-            self._ahead.append(payload)
-        return self._ahead[0] if self._ahead else None
-
 
 def open_source(settings: RecordingSettings, context: SourceContext) -> Source:
     return RecordingSource(settings, context)
@@ -150,11 +153,16 @@ def _payloads(recording: SortedRecording, length: int, since: int) -> Iterator[P
     for span in recording.spans:
         if span.stop * length <= since:
             continue
-        posts = recording.block(span).select(POSTS.names)
-        posts = posts.set_column(POSTS.get_field_index("time"), "time", posts["time"].cast(pa.int64()))
-        for batch in posts.to_batches(_ROWS_AT_ONCE):
-            for post in (Post(**row) for row in batch.to_pylist() if row["time"] >= since):
+        for row in _rows(recording.block(span).select(POSTS.names), "time"):
+            if (post := Post(**row)).time >= since:
                 yield Payload(post.time, as_record(post), accounts_of(post))
     for rest in recording.rests():
         notices: list[Deletion | Loss] = [*rest.block.deletions, *rest.block.losses]
         yield from (Payload(recording.windows.stop * length - 1, as_record(notice)) for notice in notices)
+
+
+def _rows(table: pa.Table, time_column: str) -> Iterator[dict[str, Any]]:
+    """A table's rows, with their times in microseconds."""
+    times = table[time_column].cast(pa.int64())
+    for batch in table.set_column(table.column_names.index(time_column), time_column, times).to_batches(_ROWS_AT_ONCE):
+        yield from batch.to_pylist()

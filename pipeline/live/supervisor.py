@@ -23,6 +23,7 @@ from pipeline.live.roles import STOP_SECONDS, SUPERVISED, stop_flag
 from pipeline.results.report.page import write_report
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
+from transforms.classify.analyser import load_analyser
 
 _log = logging.getLogger(__name__)
 
@@ -84,6 +85,8 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
     starting_state(study)
     seeds_of(study)
     source_of(study).close()
+    for warning in load_analyser(study).warnings:
+        _log.warning("%s", warning)
     stop, run = stop_flag(), RunDirectory(study.out)
     with ExitStack() as stack:
         broker = None

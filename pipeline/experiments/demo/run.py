@@ -13,14 +13,14 @@ from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
 from pipeline.experiments.demo.network import START, generate
 from pipeline.experiments.demo.vocabulary import SUBJECTS
+from pipeline.experiments.labelled import split_examples
 from pipeline.experiments.training import HeldOut, train_classifier, train_contexts
 from pipeline.replay.launch import ShowProgress, replay
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
-from transforms.classify.models.labelled import split_examples
-from transforms.classify.models.storage import Model, save_model
+from transforms.classify.models.storage import Model
 
 log = logging.getLogger(__name__)
 
@@ -75,5 +75,5 @@ def _train(posts: pa.Table, path: str, seed: int) -> HeldOut | None:
     written = posts.filter(pc.field("kind") != "repost")
     examples = list(zip(written["text"].to_pylist(), written["subject"].to_pylist(), strict=True))
     classifier, held_out = train_classifier(split_examples(examples, "the synthetic network", seed), seed)
-    save_model(Model(classifier, train_contexts([posts], len(SUBJECTS), seed=seed)), path)
+    files.write(path, Model(classifier, train_contexts([posts], len(SUBJECTS), seed=seed)).to_bytes())
     return held_out

@@ -110,7 +110,12 @@ def test_a_study_from_a_topic_alone_gives_the_choices_of_replay(more, broker, re
 def test_the_notices_in_a_recording_are_applied(broker, tmp_path):
     def tweet(number):
         time = f"Fri Mar 01 0{number}:00:00 +0000 2024"
-        return {"id_str": str(number), "user": {"id_str": "10"}, "text": "vote", "created_at": time}
+        return {
+            "id_str": str(number),
+            "user": {"id_str": "10", "screen_name": "ann"},
+            "text": "vote",
+            "created_at": time,
+        }
 
     notices = [{"delete": {"status": {"id": 2, "user_id": 10}}}, {"limit": {"track": 12}}]
     recording = tmp_path / "tweets.jsonl"
@@ -120,6 +125,7 @@ def test_the_notices_in_a_recording_are_applied(broker, tmp_path):
 
     run = tmp_path / "run"
     assert [row["id"] for row in rows_of(run, "posts")] == ["3", "4"]
+    assert [(row["account"], row["handle"]) for row in rows_of(run, "profiles")] == [("10", "ann")]
     assert ["12 posts withheld" in row["cause"] for row in rows_of(run, "gaps")] == [True]
     assert_same_run(run, replay(recording, tmp_path / "replayed", **settings))
 
