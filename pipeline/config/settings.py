@@ -57,6 +57,10 @@ class Settings(TopicSpec, frozen=True, kw_only=True):
     sample_rate: Annotated[
         float, Meta(ge=0, le=1, description="Chance that the policy is also shown an unfollowed account's window.")
     ] = 0.0
+    sample_unit: Annotated[
+        Literal["account", "message"],
+        Meta(description="What the sample draws: an account's whole window, or single messages."),
+    ] = "account"
     random_share: Annotated[
         float, Meta(ge=0, le=1, description="Share of the k kept for random accounts, to estimate what is missed.")
     ] = 0.0
