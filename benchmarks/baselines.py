@@ -1,10 +1,11 @@
-"""The two baselines of a full replay, with the same model, policy and rules.
+"""The two baselines of a full replay. Each reads tweets as JSON lines, and saves its count of on-topic posts in OUT.
 
-    python benchmarks/baselines.py obvious|beam-free STREAM MODEL OUT
+    python benchmarks/baselines.py duckdb STREAM KEYWORDS OUT
+    python benchmarks/baselines.py obvious STREAM MODEL OUT
 
-obvious: Beam with one element per post, scikit-learn and gensim called per post, and CombinePerKey. It reads JSON
-lines, writes no run directory, and saves its reward, its on-topic count and its seconds after start-up.
-beam-free: Earshot's own batched functions, called one after another in one process.
+duckdb: one query that parses, drops duplicates, matches and sums by window and account. It plays no policy.
+obvious: Beam with one element per post, scikit-learn and gensim called per post, and CombinePerKey, with the same
+model, policy and rules as Earshot. It writes no run directory, and also saves its seconds after start-up.
 """
 
 import json
@@ -14,32 +15,32 @@ from collections import defaultdict
 
 import numpy as np
 
-from pipeline.config.allocation import tune_allocation
-from pipeline.config.settings import Settings
+QUERY = r"""
+WITH tweets AS (
+    SELECT DISTINCT ON (id_str)
+        epoch(strptime(created_at, '%a %b %d %H:%M:%S +0000 %Y'))::BIGINT // 100 AS slot,
+        "user".id_str AS author,
+        coalesce(retweeted_status."user".id_str, in_reply_to_user_id_str) AS target,
+        regexp_matches(
+            regexp_replace(lower(coalesce(retweeted_status.text, text)), 'https?://\S+|@\w+', ' ', 'g'), $pattern
+        )::INT AS hit
+    FROM read_json($stream, format = 'newline_delimited')
+)
+SELECT slot, account, count(*) AS messages, sum(own) AS own, sum(hit) AS hits
+FROM (
+    SELECT slot, author AS account, hit, hit AS own FROM tweets
+    UNION ALL SELECT slot, target, hit, 0 FROM tweets WHERE target IS NOT NULL
+)
+GROUP BY ALL
+"""
 
 
-def settings_for(model: str) -> Settings:
-    return Settings(model=model, topic="politics", policy="hidden-linucb", k=100, window="100s")
+def duckdb(stream: str, keywords: str, out: str) -> None:
+    import duckdb
 
-
-def beam_free(stream: str, model: str, out: str) -> None:
-    from pipeline.inputs.sort.job import plan_job
-    from pipeline.inputs.sort.scratch import scratch_folder
-    from pipeline.inputs.sort.shards import put_in_order
-    from pipeline.replay.featurising import Featuriser
-
-    from pipeline.config.reading import ReplayOptions
-    from pipeline.replay.writing import write_run
-    from pipeline.results.report.page import write_report
-    from pipeline.store.run import RunDirectory
-
-    settings = settings_for(model)
-    with scratch_folder() as scratch:
-        job = plan_job([stream], ReplayOptions(), settings.window_seconds, scratch)
-        layout = put_in_order(job)
-        shards = Featuriser(job=job, topic=settings, terms=True).in_order(layout)
-        write_run(layout, shards, job=job, settings=settings, seeds=[], run=RunDirectory(out))
-    write_report(RunDirectory(out))
+    sums = duckdb.execute(QUERY, {"stream": stream, "pattern": rf"\b({keywords.replace(',', '|')})\b"}).fetchnumpy()
+    with open(out, "w") as file:
+        json.dump({"on_topic": int(sums["own"].sum())}, file)
 
 
 class PerPost:
@@ -81,13 +82,16 @@ def obvious(stream: str, model: str, out: str) -> None:
     import apache_beam as beam
     from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+    from pipeline.config.allocation import tune_allocation
     from pipeline.config.rules import new_loop
+    from pipeline.config.settings import Settings
     from policy_state.window import Observation
     from transforms.parse.records import parse_record
     from transforms.posts import KINDS, MICROSECONDS
     from transforms.rewards import topic_rewards
 
-    settings = settings_for(model)
+    tune_allocation()
+    settings = Settings(model=model, topic="politics", policy="hidden-linucb", k=100, window="100s")
     # Where the in-process workers find it without a copy: pickling it would be a cost that is not per post.
     builtins.per_post, listener = PerPost(model), new_loop(settings).listener
 
@@ -132,5 +136,4 @@ def obvious(stream: str, model: str, out: str) -> None:
 
 
 if __name__ == "__main__":
-    tune_allocation()
-    {"obvious": obvious, "beam-free": beam_free}[sys.argv[1]](*sys.argv[2:])
+    {"duckdb": duckdb, "obvious": obvious}[sys.argv[1]](*sys.argv[2:])

@@ -3,12 +3,14 @@
     python benchmarks/claims.py DATA WORK [CLAIM...] [--seeds N]
 
 DATA holds 20news-bydate.tar.gz and streams/{congress,trolls,forum}.parquet. Two models are trained into WORK once.
-Each figure is the total reward, as mean ± standard error over the seeds.
+Every policy is tuned alike: four values of its main parameter are played on the first fifth of the stream, and the
+best is kept. A figure is the reward earned after that fifth, as mean ± standard error over the seeds.
 """
 
 import argparse
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.prepared import prepare
 from pipeline.experiments.simulate.output import standard_error
+from policy_state.sampling import hash_texts, is_sampled
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
@@ -27,41 +30,80 @@ from transforms.windows.playing import play
 
 USUAL_K = {"congress": 50, "trolls": 20, "forum": 100}
 CONTEXTS_FROM = {"congress": "trolls", "trolls": "congress", "forum": "congress"}  # never the stream replayed
+SCALES = (1, 0.1, 0.01, 0.001)
+# The parameter that sets how much each policy explores, and the values that are tried.
+GRIDS = {
+    "cucb": ("b", SCALES),
+    "cucbv": ("c", SCALES),
+    "ucb-delta": ("delta", (0.01, 0.05, 0.5, 0.99)),
+    "moss": ("horizon", (10_000, 2880, 1000, 300)),
+    "thompson": ("noise", (0.1, 0.01, 0.001, 0.0001)),
+    "discounted-ucb": ("b", SCALES),
+    "sliding-window-ucb": ("b", SCALES),
+    "samp-linucb": ("c_alpha", (1, 0.25, 0.05, 0.01)),
+    "hidden-linucb": ("noise", SCALES),
+    "state-ts": ("sigma", (1, 0.3, 0.1, 0.03)),
+}
+FIXED = {"thompson": {"family": "gaussian"}}
 
 
 class Stream:
-    """One stream, featurised once and played many times."""
+    """One stream, classified once and played many times."""
 
-    def __init__(self, arguments, name, window="1h"):
+    def __init__(self, arguments, name, window="1h", *, contexts=False, **topic):
         self.seeds = arguments.seeds
-        model = trained_model(arguments, CONTEXTS_FROM[name])
-        self.settings = Settings(model=str(model), topic="politics", window=window, k=USUAL_K[name])
+        if "keywords" not in topic:
+            topic = {"model": str(trained_model(arguments, CONTEXTS_FROM[name])), "topic": "politics"} | topic
+        self.settings = Settings(window=window, **{"k": USUAL_K[name]} | topic)
         path = arguments.data / "streams" / f"{name}.parquet"
-        with prepare([str(path)], self.settings, ReplayOptions(workers=1), terms=True) as prepared:
-            shards = [prepared.layout.block(span) for span in prepared.layout.spans]
-        self.messages = Messages(pa.concat_tables(shards))
+        with prepare([str(path)], self.settings, ReplayOptions(), terms=contexts) as prepared:
+            self.messages = Messages(pa.concat_tables(map(prepared.layout.block, prepared.layout.spans)))
         self.windows = prepared.layout.windows
+        self.opening = len(self.windows) // 5
 
-    def replay(self, policy, start_from=(), **changes):
-        """Each seed's cumulative reward by window, and how many accounts it came to know."""
-        curves, known = [], []
-        for seed in range(self.seeds):
-            settings = replace(self.settings, policy=policy, seed=seed, **changes)
-            loop = new_loop(settings)
-            loop.open(self.windows[0], Steering(seeds=start_from))
-            played = play(loop, self.messages, self.windows, load_analyser(settings))
-            curves.append(np.cumsum([earned(window.seen) for window in played]))
-            known.append(len(loop.listener.accounts))
-        return np.array(curves), np.mean(known)
+    def rewards(self, settings, windows, start_from=()):
+        """The reward of each window, and how many accounts became known."""
+        loop = new_loop(settings)
+        loop.open(windows[0], Steering(seeds=start_from))
+        played = play(loop, self.messages, windows, load_analyser(settings))
+        return np.array([earned(window.seen) for window in played]), len(loop.listener.accounts)
 
-    def total(self, policy, **options):
-        return figure(self.replay(policy, **options)[0][:, -1])
+    def tuned(self, policy, start_from=(), **changes):
+        """The policy's settings, with the value that earns most in the opening."""
+        settings = replace(
+            self.settings, policy=policy, **changes | {"set": FIXED.get(policy, {}) | changes.get("set", {})}
+        )
+        if policy not in GRIDS:
+            return settings
+        name, values = GRIDS[policy]
+        tried = [replace(settings, set=settings.set | {name: value}) for value in values]
+        return max(tried, key=lambda own: self.rewards(own, self.windows[: self.opening], start_from)[0].sum())
+
+    def runs(self, settings, windows, start_from=()):
+        """Each seed's rewards by window, and the mean number of accounts known at the end."""
+        runs = [self.rewards(replace(settings, seed=seed), windows, start_from) for seed in range(self.seeds)]
+        return np.array([rewards for rewards, _ in runs]), np.mean([known for _, known in runs])
+
+    def total(self, policy, start_from=(), **changes):
+        settings = self.tuned(policy, start_from, **changes)
+        chosen = f" ({settings.set[GRIDS[policy][0]]})" if policy in GRIDS else ""
+        return figure(self.runs(settings, self.windows, start_from)[0][:, self.opening :].sum(axis=1)) + chosen
 
     def most_answered(self):
-        """The three accounts most reposted or answered in the first day, standing in for the thesis's news outlets."""
-        first_day = self.messages.window < self.windows[0] + 86400 // self.settings.window_seconds
-        counts = np.bincount(self.messages.target[first_day], minlength=self.messages.nobody + 1)[:-1]
+        """The three accounts most reposted or answered in the opening, standing in for the thesis's news outlets."""
+        opening = self.messages.window < self.windows[self.opening]
+        counts = np.bincount(self.messages.target[opening], minlength=self.messages.nobody + 1)[:-1]
         return self.messages.accounts[np.argsort(-counts, kind="stable")[:3]].tolist()
+
+    def sampled_panel(self, rate):
+        """The thesis's static panel: the k best earners in a sample of the opening's messages."""
+        messages = self.messages
+        opening = np.flatnonzero(messages.window < self.windows[self.opening])
+        shown = opening[is_sampled(hash_texts(messages.column("id", opening).to_pylist()), rate, 0, 0)]
+        hits = shown[messages.on_topic(shown, load_analyser(self.settings))]
+        earners = np.where(messages.kind[hits] == 0, messages.author[hits], messages.target[hits])
+        counts = Counter(messages.accounts[earners[earners != messages.nobody]].tolist())
+        return [account for account, _ in counts.most_common(self.settings.k)]
 
     def random_authors(self, count):
         authors = self.messages.authors(np.arange(len(self.messages)))
@@ -92,22 +134,22 @@ def row(*cells):
 
 
 def indices(arguments):
-    """CUCBV comes first at every k, and every index policy beats random."""
+    """CUCBV comes first at every k and on every topic, and every index policy beats random."""
     policies = ["cucbv", "cucb", "ucb-delta", "moss", "random"]
-    row("Stream", "k", *policies)
+    row("Stream", "Topic", "k", *policies)
     for name, usual in USUAL_K.items():
-        stream = Stream(arguments, name)
-        params = {"moss": {"horizon": len(stream.windows)}}
-        for k in (usual // 4, usual, usual * 4):
-            row(name, k, *(stream.total(policy, k=k, set=params.get(policy, {})) for policy in policies))
+        for topic in ("politics", "religion", "science"):
+            stream = Stream(arguments, name, topic=topic)
+            for k in (usual // 4, usual, usual * 4) if topic == "politics" else (usual,):
+                row(name, topic, k, *(stream.total(policy, k=k) for policy in policies))
 
 
 def contexts(arguments):
     """SampLinUCB beats CUCBV, HiddenLinUCB beats both, and both gain from a larger sample."""
-    rates = (0, 0.01, 0.1, 1)
+    rates = (0, 0.1, 1)
     row("Stream", "cucbv", "Policy", *(f"p = {rate}" for rate in rates))
     for name in ("congress", "trolls"):  # the forum's texts are reduced to common words
-        stream = Stream(arguments, name)
+        stream = Stream(arguments, name, contexts=True)
         baseline = stream.total("cucbv")
         for policy in ("samp-linucb", "hidden-linucb"):
             row(name, baseline, policy, *(stream.total(policy, sample_rate=rate) for rate in rates))
@@ -118,30 +160,43 @@ def discovery(arguments):
     row("Stream", "Sample", "Policy", "By window 80", "By window 140", "At the end", "Accounts known")
     runs = [(0, "random"), (0, "cucbv"), (0.01, "static"), (0.01, "cucbv"), (0.01, "hidden-linucb")]
     for name in ("congress", "forum"):  # most of the trolls' reposts name no target
-        stream = Stream(arguments, name)
+        stream = Stream(arguments, name, contexts=True)
         for rate, policy in runs:
-            curves, known = stream.replay(policy, stream.most_answered(), discover="interactions", sample_rate=rate)
-            row(name, rate, policy, *(figure(curves[:, at]) for at in (79, 139, -1)), f"{known:,.0f}")
+            start_from = stream.sampled_panel(rate) if policy == "static" else stream.most_answered()
+            changes = {"set": {"accounts": start_from}} if policy == "static" else {}
+            changes |= {"discover": "interactions", "sample_rate": rate, "sample_unit": "message"}
+            # The opening serves only to tune, and to pick the three accounts and the panel. All then start afresh.
+            settings = stream.tuned(policy, start_from, **changes)
+            rewards, known = stream.runs(settings, stream.windows[stream.opening :], start_from)
+            row(name, rate, policy, *(figure(rewards[:, :end].sum(axis=1)) for end in (80, 140, None)), f"{known:,.0f}")
 
 
 def rhythms(arguments):
     """On 500 accounts, State TS wins when the reward is activity, but not when it is the topic."""
-    baselines = {
-        "cucb": {},
-        "cucbv": {},
-        "thompson": {"family": "gaussian", "noise": 0.01},
-        "discounted-ucb": {},
-        "sliding-window-ucb": {},
-    }
+    baselines = ["cucb", "cucbv", "thompson", "discounted-ucb", "sliding-window-ucb"]
     row("Reward", "state-ts d = 5", "d = 10", "d = 20", *baselines)
     stream = Stream(arguments, "congress", "30m")
     for reward, dimensions in (("topic", (5,)), ("activity", (5, 10, 20))):
         options = {"start_from": stream.random_authors(500), "max_accounts": 500, "k": 50, "reward": reward}
         states = [stream.total("state-ts", set={"d": d}, **options) if d in dimensions else "" for d in (5, 10, 20)]
-        row(reward, *states, *(stream.total(policy, set=params, **options) for policy, params in baselines.items()))
+        row(reward, *states, *(stream.total(policy, **options) for policy in baselines))
 
 
-CLAIMS = {claim.__name__: claim for claim in (indices, contexts, discovery, rhythms)}
+def hybrid(arguments):
+    """Earshot's default policy, which is not tuned, beside the published ones."""
+    policies = ["hybrid", "cucbv", "cucb", "moss", "thompson", "discounted-ucb", "random"]
+    row("Case", *policies)
+    for name, keywords, window, k in [
+        ("congress", "covid,covid19,coronavirus,pandemic,vaccine", "15m", 50),
+        ("congress", "climate,energy,wildfire,wildfires,environment", "1h", 20),
+        ("trolls", "trump,clinton,hillary,obama,election", "15m", 20),
+        ("forum", "essay,essays,application,deadline,admission", "1h", 100),
+    ]:
+        stream = Stream(arguments, name, window, keywords=keywords.split(","), k=k)
+        row(f"{name}, {keywords.partition(',')[0]}", *map(stream.total, policies))
+
+
+CLAIMS = {claim.__name__: claim for claim in (indices, contexts, discovery, rhythms, hybrid)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

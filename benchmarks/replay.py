@@ -1,10 +1,16 @@
-"""Time a full replay (parse, clean, SVM, LDA, hidden-linucb, run directory) against its baselines, in one run.
+"""Measure the whole of `earshot replay` against a baseline, side by side in one run.
 
-    python benchmarks/replay.py MODEL FOLDER [--posts 1500000] [--format jsonl] [--rounds 3] [--texts A.parquet ...]
+    python benchmarks/replay.py FOLDER duckdb|sparse|model|obvious|memory... [--release DIR] [--model MODEL] ...
 
-MODEL comes from `earshot train --labelled 20newsgroups --corpus ...`. Streams are kept in FOLDER for the next run.
-All is timed at --posts and at ten times as many, except the obvious pipeline, which gets a sample. The contenders
-take turns and each one's best round counts, because other work on a shared machine only ever slows a round down.
+duckdb:  keywords on tweets as JSON lines, against DuckDB doing the parsing, matching and summing alone.
+sparse:  a real stream of many small windows (--sparse FILE), against an earlier release.
+model:   an SVM, LDA and hidden-linucb, against an earlier release.
+obvious: the same, against Beam with one element per post.
+memory:  the same on ten times the posts, for its peak memory.
+
+--release is a checkout of the earlier release. MODEL comes from `earshot train --labelled 20newsgroups --corpus ...`.
+Streams are kept in FOLDER for the next run. The contenders take turns and each one's best round counts, because other
+work on a shared machine only ever slows a round down.
 """
 
 import argparse
@@ -13,76 +19,98 @@ import shutil
 import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 from measuring import Cost, measure
 from stream import read_texts, write_stream
 
-from pipeline.config.reading import ReadOptions
-from pipeline.inputs.pieces import read_blocks
-from transforms.classify.analyser import load_analyser
-from transforms.classify.spec import TopicSpec
-
+KEYWORDS = "covid,covid19,coronavirus,pandemic,vaccine"
 SAMPLE = 10_000
 BASELINES = [sys.executable, Path(__file__).with_name("baselines.py")]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--posts", type=int, default=1_500_000)
-    parser.add_argument("--format", choices=["jsonl", "parquet"], default="jsonl")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--texts", nargs="*", default=[])
-    options = parser.parse_args()
-    folder, posts = options.folder, options.posts
-    folder.mkdir(exist_ok=True)
+def stream(options, posts):
+    path = options.folder / f"{posts}.jsonl"
+    if not path.exists():
+        write_stream(posts, str(path), read_texts(options.texts))
+    return path
 
-    def stream(count: int, suffix: str = options.format) -> Path:
-        path = folder / f"{count}.{suffix}"
-        if not path.exists():
-            write_stream(count, str(path), read_texts(options.texts))
-        return path
 
-    def timed(name: str, count: int, command: list[object], cores: int) -> Cost:
-        shutil.rmtree(folder / name, ignore_errors=True)
-        cost = measure([*command, folder / name], cores)
-        print(f"{name}: {count:,} posts, {cores} cores, {cost.wall:.1f} s, {cost.cpu:.1f} CPU s, {cost.peak_gb:.2f} GB")
-        return cost
+def replay(*arguments, source=Path(__file__).parent.parent):
+    return ["env", f"PYTHONPATH={source}", sys.executable, "-P", "-m", "pipeline", "replay", *arguments, "--out"]
 
-    def replay(count: int, cores: int) -> Cost:
-        flags = ["--model", options.model, "--topic", "politics", "--policy", "hidden-linucb", "--k", 100]
-        command = [sys.executable, "-m", "pipeline", "replay", stream(count), *flags, "--window", "100s", "--out"]
-        return timed(f"replay-{cores}", count, command, cores)
 
-    sample = stream(SAMPLE, "jsonl")
-    analyser = load_analyser(TopicSpec(model=options.model, topic="politics"))
-    blocks = read_blocks([str(sample)], ReadOptions())
-    on_topic = sum(analyser.analyse(block.posts["text"])[0].sum() for block in blocks)
+def with_model(options, posts):
+    policy = ["--policy", "hidden-linucb", "--k", 100, "--window", "100s"]
+    return [stream(options, posts), "--model", options.model, "--topic", "politics", *policy]
 
-    def obvious() -> Cost:
-        cost = timed("obvious", SAMPLE, [*BASELINES, "obvious", sample, options.model], 1)
-        result = json.loads((folder / "obvious").read_text())
-        print(f"  {result['seconds']:.1f} s after start-up; on topic: {result['on_topic']}, and batched: {on_topic}")
-        return cost._replace(wall=result["seconds"])
 
-    def beam_free(count: int) -> Cost:
-        return timed("beam-free", count, [*BASELINES, "beam-free", stream(count), options.model], 1)
+def race(options, **commands) -> list[Cost]:
+    """Each command's best round. Its last argument is added here: where to write."""
+    rounds = {name: [] for name in commands}
+    for _ in range(options.rounds):
+        for name, command in commands.items():
+            shutil.rmtree(options.folder / name, ignore_errors=True)
+            rounds[name].append(cost := measure([*command, options.folder / name], options.cores))
+            print(f"  {name}: {cost.wall:.1f} s, {cost.cpu:.1f} CPU s, {cost.peak_gb:.2f} GB", flush=True)
+    return [
+        Cost(min(c.wall for c in own), min(c.cpu for c in own), max(c.peak_gb for c in own)) for own in rounds.values()
+    ]
 
-    def compare(count: int) -> Cost:
-        rounds = [(obvious(), replay(count, 2), replay(count, 1), beam_free(count)) for _ in range(options.rounds)]
-        naive, two, one, plain = (min(costs) for costs in zip(*rounds, strict=True))
-        exposures = [pq.read_table(folder / name / "exposure") for name in ("beam-free", "replay-1", "replay-2")]
-        print("The three chose and earned the same:", exposures[0] == exposures[1] == exposures[2])
-        at_length = naive.wall / SAMPLE * count
-        print(f"Against the obvious: {at_length / one.wall:.0f}x on one core, {at_length / two.wall:.0f}x on two")
-        print(f"CPU against no Beam: {one.cpu / plain.cpu:.2f}x on one core, {two.cpu / plain.cpu:.2f}x on two")
-        print(f"Speed on two cores against one: {one.wall / two.wall:.2f}x", flush=True)
-        return two
 
-    short, long = compare(posts), compare(10 * posts)
-    print(f"Ten times the posts take {long.wall / short.wall:.1f}x the time, on two cores.")
+def show(name, ours, theirs):
+    print(f"Against {name}: {ours.wall / theirs.wall:.2f}x the time, {ours.cpu / theirs.cpu:.2f}x the CPU")
+
+
+def duckdb(options):
+    path = stream(options, options.posts)
+    arguments = [path, "--keywords", KEYWORDS, "--k", 100, "--window", "100s"]
+    ours, alone, theirs = race(
+        options,
+        earshot=replay(*arguments),
+        one_worker=replay(*arguments, "--workers", 1),
+        duckdb=[*BASELINES, "duckdb", path, KEYWORDS],
+    )
+    found = json.loads((options.folder / "earshot" / "summary.json").read_text())["counts"]["on_topic_in_stream"]
+    print(f"On topic: {found:,}, and by DuckDB: {json.loads((options.folder / 'duckdb').read_text())['on_topic']:,}")
+    show("DuckDB", ours, theirs)
+    show("DuckDB, with --workers 1", alone, theirs)
+
+
+def against_release(options, arguments):
+    show("the release", *race(options, now=replay(*arguments), release=replay(*arguments, source=options.release)))
+
+
+def sparse(options):
+    against_release(options, [options.sparse, "--keywords", KEYWORDS, "--k", 50, "--window", "15m"])
+
+
+def model(options):
+    against_release(options, with_model(options, options.posts))
+
+
+def obvious(options):
+    baseline = [*BASELINES, "obvious", stream(options, SAMPLE), options.model]
+    ours, _ = race(options, earshot=replay(*with_model(options, options.posts)), obvious=baseline)
+    seconds = json.loads((options.folder / "obvious").read_text())["seconds"]
+    print(f"Against the obvious pipeline: {seconds / SAMPLE * options.posts / ours.wall:.0f}x the speed per post")
+
+
+def memory(options):
+    race(options, long=replay(*with_model(options, 10 * options.posts)))
 
 
 if __name__ == "__main__":
-    main()
+    questions = {question.__name__: question for question in (duckdb, sparse, model, obvious, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("questions", nargs="+", choices=questions)
+    for flag in ("--release", "--model", "--sparse"):
+        parser.add_argument(flag, type=Path)
+    parser.add_argument("--posts", type=int, default=1_500_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cores", type=int, default=2)
+    parser.add_argument("--texts", nargs="*", default=[])
+    given = parser.parse_args()
+    given.folder.mkdir(exist_ok=True)
+    for question in given.questions:
+        print(question)
+        questions[question](given)
