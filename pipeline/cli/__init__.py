@@ -25,6 +25,7 @@ COMMANDS = {
     "live": ["up", "capture", "run", "archive"],
     "results": ["status", "tail", "sources", "report", "why", "export"],
     "steering": ["steer", "forget"],
+    "verify": ["verify"],
 }
 _TAKING_BEAM_OPTIONS = {"replay", "run", "up"}
 
