@@ -10,7 +10,7 @@ from pipeline.config.wording import counted, duration, printable
 
 if TYPE_CHECKING:
     from pipeline.results.lookup import Opened
-    from pipeline.store.orders import Action
+    from transforms.windows.orders import Action
 
 _DONE = {"pin": "Pinned", "unpin": "Unpinned", "exclude": "Excluded for good", "seed": "Added as seeds"}
 _NAMES_SHOWN = 20
@@ -43,7 +43,7 @@ def steer(
     if orders:
         lines.append(_when(opened))
     pinned = steering.pinned_accounts(opened)
-    slots = f"{len(pinned):,} of the {opened.summary.settings['k']:,} slots are pinned"
+    slots = f"{len(pinned):,} of the {steering.slots(opened):,} slots are pinned"
     lines.append(f"{slots}: {_listed(pinned)}" if pinned else f"{slots}.")
     stdout.print("\n".join(map(printable, lines)), soft_wrap=True)
 
@@ -65,7 +65,7 @@ def forget(
         names.update([found] if found.lower() == name else [found, name])
     erasure = erase(opened.run, names)
     removed = ", ".join(f"{count:,} of {table}" for table, count in erasure.removed.items() if count)
-    lines = [f"Forgot {_listed(erasure.names)}."]
+    lines = [f"Forgot {_listed(erasure.names or sorted(names))}."]
     if removed or erasure.edited:
         lines.append(f"Rows removed: {removed or 'none'}. Edited {counted(erasure.edited, 'post')} by others.")
     else:

@@ -23,6 +23,7 @@ from msgspec.structs import asdict
 
 from pipeline.store import files, locks
 from pipeline.store.index import INDEXED, keys_of, read_index
+from pipeline.store.orders import order_names
 from pipeline.store.record import (
     RECORD,
     SCHEMA_FILE,
@@ -156,6 +157,7 @@ class Change:
     def commit(self) -> None:
         if self._touched and files.exists(files.join(self.run, _EVENTS_MARKER)):
             self.write(f"{OUTBOX}/{time.time_ns()}.v1.json", msgspec.json.encode(self._touched))
+        self.record.orders = sorted({*self.record.orders, *order_names(self.run)})
         self.summary.format_version = max(self.summary.format_version, FORMAT_VERSION)
         self.write(SUMMARY, msgspec.json.format(msgspec.json.encode(self.summary)) + b"\n")
         locks.confirm(files.join(self.run, ".lock"))
@@ -216,6 +218,8 @@ def _upgrade(change: Change) -> None:
     record, old = change.record, change.record.tables
     record.format_version, record.tables = FORMAT_VERSION, {table: [] for table in TABLES}
     change.write_schemas()
+    for name in files.names(files.join(change.run, "index")):  # of a run that has lost its record
+        change.remove(f"index/{name}")
     for table, parts in old.items():
         for name in files.names(files.join(change.run, table), hidden=True):
             if name != SCHEMA_FILE and name.endswith((".parquet", ".tmp")):

@@ -14,7 +14,7 @@ from pipeline.store import files, index, locks
 from pipeline.store.changes import Change, changing
 from pipeline.store.erasure import blanked, without_forgotten
 from pipeline.store.index import Role
-from pipeline.store.orders import forgotten_in
+from pipeline.store.orders import digests_of, forgotten_in
 from pipeline.store.record import Damaged, Part, Record, scan
 from pipeline.store.tables import TABLES, conform, table_of
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_WORD = re.compile(r"\w+")
+_QUOTED = re.compile(r'data-post="([0-9a-f]{16})"')
 
 
 class Deleted:
@@ -130,17 +130,17 @@ def _with_their_posts(change: Change, deleted: Deleted) -> Deleted:
 
 
 def _apply(change: Change, deleted: Deleted) -> int:
-    texts: list[str | None] = []
+    gone: list[str] = []
     for part in _files_touched(change, deleted):
         try:
             removed, _ = change.rewrite(part, deleted.removed_from)
-            texts += removed["text"].to_pylist()
+            gone += removed["id"].to_pylist()
         except Damaged as error:
             _log.warning("%s", error)
             change.record.deletions_pending = True
-    if texts:
-        _withdraw_report(change, texts)
-    return len(texts)
+    if gone:
+        _withdraw_report(change, gone)
+    return len(gone)
 
 
 def _files_touched(change: Change, deleted: Deleted) -> list[Part]:
@@ -158,16 +158,15 @@ def _files_touched(change: Change, deleted: Deleted) -> list[Part]:
     return list(filter(is_touched, change.record.tables["posts"])) if ids or accounts else []
 
 
-def _withdraw_report(change: Change, texts: list[str | None]) -> None:
-    """Have report.html removed if it may quote one of the texts. It is then written afresh."""
+def _withdraw_report(change: Change, ids: list[str]) -> None:
+    """Have report.html removed if it quotes one of the posts. It is then written afresh."""
     path = files.join(change.run, "report.html")
     # The lock is kept until the commit, so that a page begun earlier cannot land afterwards.
     change.until_committed.enter_context(locks.hold(files.join(change.run, ".report.lock")))
-    if files.exists(path):
-        shown = set(_WORD.findall(files.read(path).decode(errors="replace")))
-        # A quote may be cut short, so only a text's first whole words are looked for.
-        if any(shown.issuperset(_WORD.findall((text or "")[:80])[:-1]) for text in texts):
-            change.remove("report.html")
+    page = files.read(path).decode(errors="replace") if files.exists(path) else ""
+    # A page from before quotations were marked with their posts' hashes may quote any.
+    if "<blockquote>" in page or not set(_QUOTED.findall(page)).isdisjoint(digests_of(ids)):
+        change.remove("report.html")
 
 
 def deleted_by(deletions: pa.Table) -> pc.Expression:
@@ -175,7 +174,3 @@ def deleted_by(deletions: pa.Table) -> pc.Expression:
     reposts_one = (pc.field("kind") == "repost") & pc.field("target").isin(deleted.accounts)
     by_id = pc.field("id").isin(deleted.ids) | pc.field("original").isin(deleted.ids)
     return by_id | pc.field("author").isin(deleted.accounts) | reposts_one
-
-
-def pending_deletions(run: "RunDirectory", summary: object) -> pa.Table:
-    return TABLES["deletions"].empty_table()

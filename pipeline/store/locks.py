@@ -32,7 +32,8 @@ def hold(path: str) -> Iterator[bool]:
     if path in _held.locks:
         yield False
         return
-    lock: AbstractContextManager[object] = _Lease(path) if files.is_remote(path) else FileLock(path)
+    local = path.removeprefix("file://")
+    lock: AbstractContextManager[object] = _Lease(path) if files.is_remote(local) else FileLock(local)
     with lock:
         _held.locks[path] = lock
         try:
@@ -63,14 +64,12 @@ class _Lease:
     def __enter__(self) -> None:
         seen, since = None, time.monotonic()
         while True:
-            with suppress(FileNotFoundError, FileExistsError):  # another process was quicker
-                numbers = self._numbers()
-                latest = max(numbers, default=0)
-                content = files.read(self._path(latest)) if latest else b""
-                if content != seen:
-                    seen, since = content, time.monotonic()
-                if (not content or time.monotonic() - since > _EXPIRY_SECONDS) and self._take(latest + 1):
-                    break
+            numbers = self._numbers()
+            content = self._content(latest := max(numbers, default=0))
+            if content != seen:
+                seen, since = content, time.monotonic()
+            if (not content or time.monotonic() - since > _EXPIRY_SECONDS) and self._take(latest + 1):
+                break
             time.sleep(_POLL_SECONDS)
         for number in numbers:
             files.delete(self._path(number))
@@ -84,9 +83,19 @@ class _Lease:
     def is_current(self) -> bool:
         return max(self._numbers(), default=0) == self._number
 
+    def _content(self, number: int) -> bytes:
+        with suppress(FileNotFoundError):
+            return files.read(self._path(number))
+        return b""
+
     def _take(self, number: int) -> bool:
-        with files.located(self._path(number)) as (system, inner):
-            system.pipe_file(inner, uuid.uuid4().bytes, mode="create")
+        try:
+            with files.located(self._path(number)) as (system, inner):
+                system.pipe_file(inner, uuid.uuid4().bytes, mode="create")
+        except FileExistsError:  # another process was quicker
+            return False
+        except FileNotFoundError as error:
+            raise EarshotError(f"Cannot write in {self._folder.rpartition('/')[0]}: {error}.") from None
         self._number = number
         return self.is_current()  # the number may have been used and cleared away since it was listed
 

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
 
 from pipeline.store import files
-from pipeline.store.record import Damaged
+from pipeline.store.record import RECORD, Damaged, read_record
 from policy_state.sampling import hash_texts
-from transforms.windows.orders import Action as Action
-from transforms.windows.orders import Order as Order
-from transforms.windows.orders import forgotten as forgotten
+from transforms.windows.orders import Action, Order, forgotten
 from transforms.windows.orders import steering_for as steering_for
 
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z]+\.json")  # anything else there, such as desktop.ini, is not ours
@@ -52,8 +51,12 @@ def read_orders(run: str) -> dict[str, Order]:
 
 
 def forgotten_in(run: str) -> frozenset[int]:
-    """The hashes of every name that the run has been told to forget."""
-    return frozenset(forgotten(read_order(files.join(run, "steering", name)) for name in forgetting_orders(run)))
+    """The hashes of every name that the run has been told to forget, even if an order's file has since been lost."""
+    copies: dict[str, Order] = {}
+    with suppress(Damaged):
+        copies = read_record(run).forgotten if files.exists(files.join(run, RECORD)) else {}
+    others = [read_order(files.join(run, "steering", name)) for name in forgetting_orders(run) if name not in copies]
+    return frozenset(forgotten([*copies.values(), *others]))
 
 
 def forgetting_orders(run: str) -> list[str]:

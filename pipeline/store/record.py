@@ -13,6 +13,7 @@ from pipeline.store import files
 from pipeline.store.summary import FORMAT_VERSION, Summary
 from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
+from transforms.windows.orders import Order
 
 RECORD, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
 SCHEMA_FILE = "0.parquet"  # has no rows; it sorts first, so pandas takes a table's columns from it
@@ -59,7 +60,8 @@ class Record(msgspec.Struct, kw_only=True):
     removals: list[str] = []
     moves: dict[str, str] = {}  # by path, the name of its new content in .staged/
     appended: list[str] = []  # the latest tokens given to `append_once`
-    forgotten: list[str] = []  # the orders to forget that the tables reflect
+    orders: list[str] = []  # the names in steering/
+    forgotten: dict[str, Order] = {}  # a copy of each order to forget that has been carried out, by its name
     deletions_pending: bool = False  # whether posts/ may hold something that deletions/ names
 
 

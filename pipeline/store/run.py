@@ -136,9 +136,6 @@ class RunDirectory:
         parts = (rows if where is None else rows.filter(where) for rows in self.scan(table, columns))
         return pa.concat_tables([empty, *parts])
 
-    def read_part(self, table: str, part: str, columns: Sequence[str] | None = None) -> pa.Table:
-        return self.read(table, columns)
-
     def posts_by_id(self, ids: Collection[str]) -> pa.Table:
         """Those of the posts that the run holds. Only the files that have them are read."""
         record, wanted = read_record(self.path), index.keys(index.Role.POST, ids)

@@ -55,11 +55,3 @@ def _joined(parts: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
             held, count = [], 0
     if count:
         yield pa.concat_tables(held).combine_chunks()
-
-
-def committed_parts(run: RunDirectory, summary: Summary, table: str) -> list[str]:
-    return ["all"]
-
-
-def part_holding(parts: Sequence[str], window: int) -> str | None:
-    return parts[0]

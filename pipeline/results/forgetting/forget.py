@@ -75,7 +75,8 @@ def _carry_out(run: RunDirectory) -> Erasure:
         change.record.summary = _cleaned(change.summary, forgotten_in(run.path))
         _delete_leftovers(run)
         if not faults:
-            change.record.forgotten += unfinished_orders(run.path, change.record)
+            for name in unfinished_orders(run.path, change.record):
+                change.record.forgotten[name] = read_order(run.file("steering", name))
     if faults:
         raise faults[0]
     files.delete(run.file(TYPED))

@@ -11,16 +11,11 @@ from msgspec.structs import replace
 
 from pipeline.store import files, orders
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
-from pipeline.store.names import erased as erased
-from pipeline.store.names import recognise
+from pipeline.store.names import erased, recognise
 from pipeline.store.record import Damaged
 from pipeline.store.run import RunDirectory
 from policy_state.window import Steering
 from transforms.windows.orders import Order
-
-
-def forgotten_in(run: RunDirectory) -> frozenset[int]:
-    return orders.forgotten_in(run.path)
 
 
 class Sweeper:
@@ -72,8 +67,12 @@ def _sweep_note(path: str, digests: Collection[int]) -> None:
 
 def _sweep_checkpoint(path: str, digests: Collection[int]) -> None:
     loop = read_checkpoint(path)
-    listener, params = loop.listener, erased(loop.rules.params, digests)
-    if params != loop.rules.params or not set(digests) <= set(listener.excluded.tolist()):
-        loop.steer(Steering(pinned=listener.pinned, excluded=sorted(digests)))
-        listener.rules = replace(loop.rules, params=params)
+    listener, book = loop.listener, loop.orders
+    before = (loop.rules, book.waiting, loop.unlisted, len(listener.excluded))
+    loop.steer(Steering(pinned=listener.pinned, excluded=sorted(digests)))
+    listener.rules = replace(loop.rules, params=erased(loop.rules.params, digests))
+    book.waiting = [_cleaned(order, digests) for order in book.waiting]
+    named = recognise(digests, (), [account for account, _ in loop.unlisted])
+    loop.unlisted = [(account, how) for account, how in loop.unlisted if account not in named]
+    if (loop.rules, book.waiting, loop.unlisted, len(listener.excluded)) != before:
         files.write(path, loop.to_bytes())

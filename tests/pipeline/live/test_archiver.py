@@ -4,14 +4,17 @@ import msgspec
 import pyarrow as pa
 import pytest
 
+from pipeline.live import archiver as archiving
 from pipeline.live.archiver import Archiver
 from pipeline.store.changes import Change
+from pipeline.store.deletions import record_deletions
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Progress, Summary
 from pipeline.store.tables import TABLES, table_of
 from policy_state import EarshotError
+from transforms import ipc
 from transforms.windows import results
-from transforms.windows.wire import Outcome
+from transforms.windows.wire import Outcome, Result
 
 NOON = datetime(2024, 3, 1, 12, tzinfo=UTC)
 POST = {"author": "ann", "text": "text", "kind": "post", "window_start": NOON, "on_topic": True}
@@ -80,3 +83,70 @@ def test_a_newer_format_is_refused(run):
     run.write_summary(msgspec.structs.replace(run.summary(), format_version=3))
     with pytest.raises(EarshotError, match="Upgrade Earshot"):
         run.summary()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(archiving, "_PATIENCE_SECONDS", 0)
+
+
+def spoilt(message, **changes):
+    return msgspec.json.encode(msgspec.structs.replace(msgspec.json.decode(message, type=Result), **changes))
+
+
+def lost_windows(run):
+    return [gap["start"].timestamp() // 60 for gap in run.read("gaps").to_pylist() if gap["lost"]]
+
+
+def test_results_that_never_come_are_a_gap(run, impatient):
+    topic = [*messages(9, opening=True), *messages(10, "a"), *messages(14, "b"), *messages(15, "c")]
+    assert archive(run, topic) == list("abc")
+    assert lost_windows(run) == [11, 12, 13]
+    assert (run.summary().last_window, run.summary().counts.gaps) == (15, 3)
+
+
+def test_a_study_whose_first_results_have_expired_begins_with_a_gap(run, impatient):
+    assert archive(run, [*messages(14, "a"), *messages(15, "b")]) == list("ab")
+    assert lost_windows(run) == [13]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tables": {"posts": b"not Arrow"}},
+        {"tables": {"posts": ipc.to_bytes(pa.table({"id": [None]}))}},
+        {"tables": {"posts": ipc.to_bytes(pa.table({"id": ["x"], "time": [[1]]}))}},
+        {"tables": {"windows": ipc.to_bytes(pa.table({"known": [1]}))}},
+        {"outcome": Outcome(sealed_at=10**18)},
+        {"part": 3},
+        {"format_version": 99},
+    ],
+)
+def test_a_result_that_cannot_be_used_is_listed_and_its_window_is_a_gap(run, impatient, changes):
+    topic = [*messages(9, opening=True), spoilt(messages(10, "a")[0], **changes), *messages(11, "b")]
+    assert archive(run, topic) == ["b"]
+    assert lost_windows(run) == [10]
+    assert run.read("rejected")["place"].to_pylist() == ["results topic, offset 1"]
+
+
+def test_a_stray_result_from_far_ahead_does_not_shut_out_the_real_ones(run, impatient):
+    topic = [*messages(9, opening=True), *messages(10**6, "x"), b"", *messages(10, "a"), *messages(11, "b")]
+    assert archive(run, topic) == list("ab")
+    assert (lost_windows(run), run.summary().progress.results_offset) == ([], len(topic))
+
+
+def test_a_sink_hears_of_every_post_that_comes_or_goes_even_while_no_archiver_runs(run, tmp_path):
+    class Mirror(set):
+        def stored(self, posts):
+            self.update(posts["id"].to_pylist())
+
+        removed = set.difference_update
+
+    (tmp_path / "connector").mkdir()
+    (tmp_path / "connector" / "events.json").write_text("{}")
+    archive(run, [*messages(9, opening=True), *messages(10, "abc"), *messages(11, deleted="a")])
+    Archiver(run, mirror := Mirror()).apply_deletions()
+    assert mirror == {"b", "c"}
+    record_deletions(run, table_of("deletions", [("b", None)]))
+    Archiver(run, mirror).apply_deletions()
+    assert (mirror, list((tmp_path / "outbox").iterdir())) == ({"c"}, [])

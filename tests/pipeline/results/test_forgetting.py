@@ -1,5 +1,6 @@
 """After `forget`, an account is in no file of the run, and its neighbours are unharmed."""
 
+import itertools
 import json
 import signal
 from collections import Counter
@@ -11,12 +12,15 @@ from pipeline.connectors.registry import load_study
 from pipeline.experiments.demo.network import generate
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
+from pipeline.results.forgetting.forget import forget
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.names import ERASED, Names, recognise
 from pipeline.store.orders import give_order
+from pipeline.store.tables import TABLES
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts
-from tests.pipeline.runs import Live, at, command, files_holding, post, watch
+from tests.pipeline.runs import Live, at, command, files_holding, post, profile, watch
+from tests.pipeline.store.killing import Killed, killed_at
 from tests.pipeline.studies import (
     follow_sets,
     read_topic,
@@ -174,6 +178,65 @@ def test_a_deleted_post_stays_deleted_after_a_restart(tmp_path):
     live.archiver = Archiver(live.run)
     live.window([post("1", "a", SECRET)])
     assert files_holding(live.path, SECRET) == []
+
+
+def test_the_newer_columns_and_tables_lose_the_account_too(tmp_path):
+    def window(serial):
+        posts = [
+            post(f"1{serial}", "12", SECRET),
+            post(f"quote{serial}", "99", "look", quoted=f"1{serial}", attached=SECRET, raw='{"author_id": "12"}'),
+            post(f"link{serial}", "99", "see", links=["https://x.com/wonderland/status/5", "https://example.org/12"]),
+            post(f"tag{serial}", "99", "hi", hashtags=["Wonderland", "rain"], attached="a card of @wonderland"),
+        ]
+        profiles = [profile("12", "Wonderland"), profile("99", "bob", description="friend of @wonderland")]
+        return live.window(posts, profiles=profiles)
+
+    live = Live(tmp_path, ["12", "99"])
+    window(1).window([post("reply", "99", "no", kind="reply", target="12", parent="11", root="11")])
+    live.loop.unlisted = [("12", "pilot"), ("99", "pilot")]
+    live.loop.orders.add([give_order(live.run.path, "pin", ["12", "99"], 10**7)])
+    save_checkpoint(live.run.path, live.loop)
+    assert "Forgot 12, wonderland." in command("forget", live.path, "12")
+    window(2)
+
+    assert files_holding(live.path, "wonderland") == files_holding(live.path, SECRET) == []
+    kept = {row["id"]: row for row in rows_of(live.path, "posts")}
+    for serial in (1, 2):
+        assert kept[f"link{serial}"]["links"] == ["https://example.org/12"]
+        assert kept[f"tag{serial}"]["hashtags"] == [ERASED, "rain"]
+        assert kept[f"tag{serial}"]["attached"] == f"a card of @{ERASED}"
+    assert kept["reply"]["parent"] is kept["reply"]["root"] is kept["quote1"]["quoted"] is None
+    assert {row["description"] for row in rows_of(live.path, "profiles")} == {f"friend of @{ERASED}"}
+    state = load_checkpoint(live.run.path)
+    assert (state.unlisted, state.orders.waiting[0].accounts) == ([("99", "pilot")], ["99"])
+
+
+def test_from_its_order_on_an_interrupted_forget_shows_nothing_and_the_next_command_finishes_it(tmp_path):
+    for step in itertools.count(2, 2):  # the second write is the order
+        (folder := tmp_path / str(step)).mkdir()
+        busy_window(live := Live(folder, [ALICE, BOB]), 1)
+        try:
+            with killed_at(step):
+                forget(live.run, [ALICE])
+            break
+        except Killed:
+            pass
+        shown = {table: live.run.read(table).to_pylist() for table in TABLES}
+        assert not any(trace in str(shown).lower() for trace in (SECRET, ALICE + "'", "wonder.example"))
+        assert "forgotten" in command("why", live.path, ALICE)
+        assert_gone(live)
+        assert {table: rows_of(live.path, table) for table in TABLES} == shown
+    assert step > 15
+
+
+@pytest.mark.timeout(120)  # any of these would take hours if the cost were quadratic
+@pytest.mark.parametrize("unit", ["a", "a-", "a.", "a@", "did:a", "senator-", "@senator.", "RT @senator ", "\\u00"])
+def test_a_long_text_of_any_shape_is_cleaned(unit):
+    text = unit * (200_000 // len(unit)) + " @senator"
+    assert recognise(hash_texts(["senator"]).tolist(), [text]) == {"senator"}
+    names = Names(["senator"])
+    assert names.erased(text).endswith(ERASED)
+    assert names.in_payload(text)
 
 
 @pytest.mark.kafka

@@ -15,7 +15,7 @@ from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
 from pipeline.live.schemas import schemas
-from pipeline.store.orders import read_orders, steering_for
+from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Progress, Summary
 from policy_state import Listener
@@ -23,6 +23,7 @@ from tests.support import ROOT, earshot
 from tests.transforms.windows.test_sealed import Job
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
+from transforms.windows.orders import steering_for
 from transforms.windows.wire import Control
 
 POSTS_SENT = ["0-0", "0-1", "0-2", "1-0", "1-1", "1-2", "2-0", "2-1", "3-0"]

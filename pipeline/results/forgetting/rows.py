@@ -1,1 +1,0 @@
-from pipeline.store.erasure import without as without
