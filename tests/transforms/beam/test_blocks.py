@@ -24,3 +24,5 @@ def test_the_documented_pipeline_sums_rewards(tmp_path):
         "ann": (1, 1, pytest.approx(math.tanh(0.2))),
         "bob": (0, 0, 0),
     }
+    (sets,) = tmp_path.glob("sets*")
+    assert json.loads(sets.read_text()) == {"window_start": "2024-03-01 00:00:00+00:00", "accounts": []}
