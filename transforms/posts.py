@@ -84,7 +84,10 @@ class Rejected(NamedTuple):
 
 
 class Deletion(NamedTuple):
-    """The platform's word that a post, or with no `id` everything by an account, was deleted."""
+    """The platform's word that a post, or with no `id` everything by an account, was deleted.
+
+    Where the platform does not say which of the two its id names, `id` and `account` are both that id.
+    """
 
     id: str | None
     account: str | None
@@ -97,7 +100,7 @@ class Loss(NamedTuple):
     cause: str
 
 
-def post_table(posts: Sequence[Post]) -> pa.Table:
+def post_table(posts: Sequence[Sequence[object]]) -> pa.Table:
     return _table(posts, POSTS)
 
 
@@ -106,7 +109,8 @@ def profile_table(profiles: Sequence[Profile]) -> pa.Table:
 
 
 def _table(rows: Sequence[Sequence[object]], schema: pa.Schema) -> pa.Table:
-    return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
+    # Arrow takes tuples as a struct several times faster than Python can turn rows into columns.
+    return pa.table(pa.chunked_array(pa.array(rows, pa.struct(schema))).flatten(), schema=schema)
 
 
 def as_posts(table: pa.Table) -> pa.Table:

@@ -67,6 +67,8 @@ def _print(report: "Inspection", *, as_json: bool) -> None:
     }
     if_any = {
         "No target": (report.without_target, "reposts and replies do not say of whom"),
+        "Cut texts": (report.cut_texts, "cut at 140 characters, with no whole copy here"),
+        "Profiles": (report.profiles, "accounts with a handle or a name"),
         "Deletions": (report.deletions, f"covering {report.deleted_posts:,} of these posts"),
         "Losses": (report.losses, "notices that the platform withheld posts"),
         "Skipped": (report.skipped, "empty rows, keep-alives, likes and the like"),
@@ -75,7 +77,8 @@ def _print(report: "Inspection", *, as_json: bool) -> None:
     lines += [f"  {example.place}: {example.reason}" for example in report.first_rejected]
     lines += [f"{label:<11} {count:,} ({what})" for label, (count, what) in if_any.items() if count]
     for file in report.files[:_FILES_SHOWN]:
-        lines += ["", f"{file.name}: {file.format}, {file.posts:,} read, {file.rejected:,} rejected"]
+        layout = f" ({file.layout})" if file.layout else ""
+        lines += ["", f"{file.name}: {file.format}{layout}, {file.posts:,} read, {file.rejected:,} rejected"]
         if file.columns:
             lines.append("  columns: " + ", ".join(f"{role}={name}" for role, name in file.columns.items()))
     if len(report.files) > _FILES_SHOWN:

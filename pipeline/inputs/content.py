@@ -1,27 +1,34 @@
-"""A file's content as a stream of UTF-8 chunks, whatever its compression and encoding."""
+"""A file's content as a stream of UTF-8 chunks or lines, whatever its compression and encoding.
 
-import bz2
+The libraries' file objects read bzip2 and xz. Gzip and zstd are what collectors write while they run, so these two
+are read piece by piece, to keep everything that lies before the place where a collector died.
+"""
+
 import codecs
-import gzip
+import io
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import zstandard
+from fsspec.compression import compr
 
 from pipeline.store import files
-from policy_state.errors import EarshotError
-from transforms.parse.problems import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_RECORD_BYTES, MEGABYTE, Damaged
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, check_expansion
 
 CHUNK_BYTES = MEGABYTE
-_OPENERS: dict[str, Callable[[BinaryIO], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _MAGIC = {
     "gzip": (b"\x1f\x8b",),
-    "bzip2": tuple(b"BZh%d" % level for level in range(1, 10)),
+    "bz2": tuple(b"BZh%d" % level for level in range(1, 10)),
     "xz": (b"\xfd7zXZ\0",),
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # pzstd begins with a frame to be skipped
 }
+_GZIP_HEADER = re.compile(rb"\x1f\x8b\x08[\0-\x1f].{4}[\0\x02\x04][\0-\x13\xff]", re.DOTALL)
+_GZIP_STEP = 32 * 1024  # which can expand to 32 MB at most
+_GZIP_LOOKAHEAD = 8 * _GZIP_STEP
 
 
 def compression_of(path: str) -> str | None:
@@ -38,9 +45,10 @@ def chunks(path: str, name: str, compression: str | None, start: int = 0, stop: 
             while chunk := file.read(CHUNK_BYTES if stop is None else min(CHUNK_BYTES, stop - file.tell())):
                 yield chunk
             return
+        readers = {"gzip": _gzip, "zstd": _zstd}
         produced = 0
         try:
-            for chunk in _zstd(file) if compression == "zstd" else _through(_OPENERS[compression](file)):
+            for chunk in readers[compression](file) if compression in readers else parts(compr[compression](file)):
                 produced += len(chunk)
                 check_expansion(name, produced, file.tell())
                 yield chunk
@@ -52,21 +60,75 @@ def chunks(path: str, name: str, compression: str | None, start: int = 0, stop: 
             raise Damaged(f"the {compression} data is damaged from here on ({error})") from None
 
 
-def check_expansion(name: str, produced: int, consumed: int) -> None:
-    if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * consumed):
-        raise EarshotError(
-            f"{name} expands to over {MAX_EXPANSION} times its size, far more than posts do. "
-            "If you trust it, save it uncompressed."
-        )
-
-
-def _through(stream: Any) -> Iterator[bytes]:
-    # Unlike read, read1 hands over what it has before it meets the damage.
+def parts(stream: Any) -> Iterator[bytes]:
+    """A file object's content. Unlike `read`, `read1` hands over what it has before it meets any damage."""
     return iter(lambda: stream.read1(CHUNK_BYTES), b"")
 
 
+def _gzip(file: BinaryIO) -> Iterator[bytes]:
+    """Read gzip, also past the places where a writer died and the next one appended to its unfinished member."""
+    unfinished, breaks = b"", 0  # the line in progress is held back, so that a break can cost just that line
+    try:
+        for output in _gzip_members(file):
+            if output is None:
+                unfinished, breaks = b"", breaks + 1
+            elif end := output.rfind(b"\n") + 1 or (len(output) if len(unfinished) > CHUNK_BYTES else 0):
+                yield unfinished + output[:end]
+                unfinished = output[end:]
+            else:
+                unfinished += output
+    except (EOFError, zlib.error):
+        yield from filter(None, [unfinished])
+        raise
+    yield from filter(None, [unfinished])
+    if breaks:
+        raise Damaged(
+            f"the gzip data was cut off and then appended to, in {breaks:,} place{'s' * (breaks > 1)}; both sides were "
+            "read, but what the writer had not saved there is lost"
+        )
+
+
+def _gzip_members(file: BinaryIO) -> Iterator[bytes | None]:
+    """The members' content, with None where one breaks off and another begins."""
+    member, ahead, sound = None, b"", 1  # `sound` bytes of what lies ahead are known to belong to the member
+    while ahead := ahead + (file.read(_GZIP_LOOKAHEAD) if len(ahead) < _GZIP_LOOKAHEAD + _GZIP_STEP else b""):
+        if member is None:
+            if ahead.startswith(b"\0"):  # padding
+                ahead = ahead.lstrip(b"\0")
+                continue
+            member, sound = zlib.decompressobj(31), 1
+        header = _GZIP_HEADER.search(ahead, sound, _GZIP_STEP + 9)
+        if header and header.start() == 0:
+            # Either a new member, or bytes within this one, as in an archive of gzip files.
+            if (sound := _sound_length(member.copy(), ahead)) == 0:
+                yield None
+                member = None
+            continue
+        step, before = ahead[: header.start() if header else _GZIP_STEP], member.copy()
+        try:
+            yield member.decompress(step)
+        except zlib.error:
+            yield from (before.decompress(step[at : at + 1]) for at in range(len(step)))  # up to the damage
+            raise
+        used = len(step) - len(member.unused_data)
+        member, ahead, sound = None if member.eof else member, ahead[used:], max(sound - used, 0)
+    if member is not None:
+        raise EOFError
+
+
+def _sound_length(member: Any, ahead: bytes) -> int:
+    """How many of the bytes ahead surely continue a gzip member; 0 if they break it."""
+    with suppress(zlib.error):
+        for start in range(0, min(len(ahead), _GZIP_LOOKAHEAD), _GZIP_STEP):
+            member.decompress(ahead[start : start + _GZIP_STEP])
+            if member.eof:
+                return min(start + _GZIP_STEP, len(ahead)) - len(member.unused_data)
+        return _GZIP_LOOKAHEAD // 2 if len(ahead) >= _GZIP_LOOKAHEAD else 0
+    return 0
+
+
 def _zstd(file: BinaryIO) -> Iterator[bytes]:
-    """Frame by frame, because the library's stream reader takes a cut-off file for a whole one."""
+    """Read zstd frame by frame, because the library's stream reader takes a cut-off file for a whole one."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)  # the Reddit dumps need all of it
     frame = None
     while data := file.read(2048):  # which can expand to 64 MB at most
@@ -96,13 +158,16 @@ def lines(source: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple
     length = 0
     try:
         for chunk in source:
-            *whole, last = chunk.splitlines(keepends=True) or [b""]
+            # `readlines` is several times as fast, but knows only line feeds.
+            *whole, last = (chunk.splitlines(keepends=True) if b"\r" in chunk else io.BytesIO(chunk).readlines()) or [
+                b""
+            ]
             if held and held[-1].endswith((b"\n", b"\r")) and not (held[-1].endswith(b"\r") and chunk[:1] == b"\n"):
                 yield length, b"".join(held)
                 held, length = [], 0
             if whole:
                 yield length + len(whole[0]), b"".join([*held, whole[0]])
-                yield from ((len(line), line) for line in whole[1:])
+                yield from zip(map(len, whole[1:]), whole[1:], strict=True)
                 held, length = [], 0
             if length > MAX_RECORD_BYTES:
                 del held[1:]

@@ -1,14 +1,14 @@
-"""What `earshot inspect` and `earshot convert` do: read files, drop duplicates, and account for every record.
+"""Read files whole, for `earshot inspect` and `earshot convert`: drop duplicates and account for every record.
 
 The posts wait on disk, so memory grows only by a hash and a time for each, and by the accounts.
 """
 
 import hashlib
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from itertools import groupby
 from typing import BinaryIO
 
 import msgspec
@@ -19,11 +19,13 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from pipeline.config.reading import ReadOptions
-from pipeline.inputs.pieces import Piece, plan, read_pieces
+from pipeline.inputs.counts import FileCount
+from pipeline.inputs.pieces import Piece, plan, read_piece
 from pipeline.store import files
-from pipeline.store.deletions import deleted_by
+from pipeline.store.deletions import Deleted
 from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
+from transforms.parse.completion import LENT, completed, is_cut, lender_of
 from transforms.posts import KINDS, POSTS, Block, Deletion
 
 ShowProgress = Callable[[dict[str, float]], None]
@@ -38,6 +40,7 @@ class FileReport(msgspec.Struct):
     notes: list[str]
     posts: int = 0  # duplicates included
     rejected: int = 0
+    layout: str | None = None  # for a table, the tool that wrote it or the platform whose records it flattens
 
 
 class Example(msgspec.Struct):
@@ -56,6 +59,8 @@ class Inspection(msgspec.Struct):
     last: datetime | None = None
     kinds: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(KINDS, 0))
     without_target: int = 0  # reposts and replies that do not say of whom
+    cut_texts: int = 0  # cut short by Twitter, with no whole copy in the files
+    profiles: int = 0  # accounts that the files give a handle or a name for
     deletions: int = 0
     deleted_posts: int = 0  # of `posts`, those that a deletion names, and reposts of them
     losses: int = 0
@@ -66,9 +71,14 @@ class Inspection(msgspec.Struct):
 
 def inspect(paths: Sequence[str], options: ReadOptions, show: ShowProgress = lambda done: None) -> Inspection:
     report = Inspection()
-    for _ in _distinct(paths, options, report, show, with_text=False):
+    for _ in _distinct(paths, options, report, show):
         pass
     return report
+
+
+def distinct_posts(paths: Sequence[str], options: ReadOptions) -> Iterator[pa.Table]:
+    """The posts that `convert` would write."""
+    return (posts for posts, _ in _distinct(paths, options, Inspection(), lambda done: None))
 
 
 def convert(
@@ -86,60 +96,75 @@ def convert(
     if files.exists(out) and not overwrite:
         raise EarshotError(f"{out} already exists. Choose another --out, or pass --overwrite.")
     report = Inspection()
-    found = _distinct(paths, options, report, show, with_text=True)
-    tables = (posts.filter(~deleted) if drop_deleted else posts for posts, deleted in found)
+    tables = (left if drop_deleted else posts for posts, left in _distinct(paths, options, report, show))
     with files.replacing(out) as file:
         (_write_parquet if out.lower().endswith(".parquet") else _write_lines)(tables, file)
     return report
 
 
 def _distinct(
-    paths: Sequence[str], options: ReadOptions, report: Inspection, show: ShowProgress, *, with_text: bool
-) -> Iterator[tuple[pa.Table, pc.Expression]]:
-    """The earliest copy of each post, and what picks the deleted ones. Fills in `report` on the way."""
-    schema = POSTS if with_text else POSTS.remove(POSTS.get_field_index("text"))
-    keys = []
+    paths: Sequence[str], options: ReadOptions, report: Inspection, show: ShowProgress
+) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """The earliest copy of each post, with and without the deleted ones. Fills in `report` on the way."""
+    keys, wanted, named = [], [], set()
     deletions: list[Deletion] = []
-    with tempfile.TemporaryDirectory(prefix="earshot-") as scratch:
+    with files.scratch_folder() as scratch:
         spill = os.path.join(scratch, "posts.arrow")
-        with pa.ipc.new_stream(spill, schema) as writer:
+        with pa.ipc.new_stream(spill, POSTS) as writer:
             for block in _counted(plan(paths, options, scratch), report, show):
-                writer.write_table(block.posts.select(schema.names).combine_chunks())
+                writer.write_table(block.posts.combine_chunks())
                 keys.append(_keys(block.posts))
+                wanted.append(lender_of(block.posts).drop_null().unique())
+                named.update(block.profiles["account"].to_pylist())
                 deletions += block.deletions
         keep = _earliest(keys)
-        report.duplicates = int(len(keep) - keep.sum())
-        deleted = deleted_by(table_of("deletions", deletions))
+        report.duplicates, report.profiles = int(len(keep) - keep.sum()), len(named)
+        deleted = Deleted.named_in(table_of("deletions", deletions))
+        lenders = _lenders(spill, pa.concat_arrays(wanted).unique())
         authors: set[str] = set()
-        with pa.OSFile(spill) as file:
-            for batch in pa.ipc.open_stream(file):
-                posts, keep = pa.Table.from_batches([batch]).filter(keep[: len(batch)]), keep[len(batch) :]
-                if len(posts):
-                    authors.update(posts["author"].unique().to_pylist())
-                    _add_up(report, posts, deleted)
-                    yield posts, deleted
+        for spilled in _spilled(spill):
+            posts, keep = spilled.filter(keep[: len(spilled)]), keep[len(spilled) :]
+            if len(posts):
+                posts = completed(posts, lenders.take(pc.index_in(lender_of(posts), lenders["id"].combine_chunks())))
+                left = deleted.removed_from(posts)
+                authors.update(posts["author"].unique().to_pylist())
+                _add_up(report, posts, left)
+                yield posts, left
         report.accounts = len(authors)
+
+
+def _spilled(path: str) -> Iterator[pa.Table]:
+    with pa.OSFile(path) as file:
+        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
+
+
+def _lenders(spill: str, ids: pa.Array) -> pa.Table:
+    """Those of the posts that others need something from, earliest first."""
+    found = (posts.filter(pc.is_in(posts["id"], ids)) for posts in (_spilled(spill) if len(ids) else ()))
+    return pa.concat_tables([POSTS.empty_table(), *found]).sort_by("time").select(LENT)
 
 
 def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) -> Iterator[Block]:
     report.format = ",".join(sorted({piece.format for piece in pieces}))
-    done, total, current = 0, sum(piece.size for piece in pieces), None
-    for piece, block in read_pieces(pieces):
-        if piece is not current:
-            show({"reading": done / total})
-            done, current = done + piece.size, piece
-        if not report.files or report.files[-1].name != piece.name:
-            columns = dict(piece.layout.columns) if piece.layout else {}
-            report.files.append(FileReport(piece.name, piece.format, columns, list(piece.notes)))
-        report.files[-1].posts += len(block.posts)
-        report.files[-1].rejected += len(block.rejected)
-        report.rejected += len(block.rejected)
-        report.deletions += len(block.deletions)
-        report.losses += len(block.losses)
-        report.skipped += block.skipped
+    done, total = 0, sum(piece.size for piece in pieces)
+    for name, group in groupby(pieces, key=lambda piece: piece.name):
+        of_file, count = list(group), FileCount()
+        for piece in of_file:
+            show({"reading": done / max(total, 1)})
+            done += piece.size
+            for block in read_piece(piece):
+                count.add(block)
+                yield block
+        first, counts = of_file[0], count.counts
+        columns, layout = (dict(first.layout.columns), first.layout.name) if first.layout else ({}, None)
+        notes = [*first.notes, *count.check(name)]
+        report.files.append(FileReport(name, first.format, columns, notes, counts["posts"], counts["rejected"], layout))
+        report.rejected += counts["rejected"]
+        report.deletions += counts["deletions"]
+        report.losses += counts["losses"]
+        report.skipped += counts["skipped"]
         room = _EXAMPLES - len(report.first_rejected)
-        report.first_rejected += [Example(record.place, record.reason) for record in block.rejected[:room]]
-        yield block
+        report.first_rejected += [Example(record.place, record.reason) for record in count.examples[:room]]
 
 
 def _keys(posts: pa.Table) -> NDArray[np.int64]:
@@ -160,9 +185,10 @@ def _earliest(parts: list[NDArray[np.int64]]) -> NDArray[np.bool_]:
     return keep
 
 
-def _add_up(report: Inspection, posts: pa.Table, deleted: pc.Expression) -> None:
+def _add_up(report: Inspection, posts: pa.Table, undeleted: pa.Table) -> None:
     report.posts += len(posts)
-    report.deleted_posts += len(posts.filter(deleted))
+    report.deleted_posts += len(posts) - len(undeleted)
+    report.cut_texts += pc.sum(is_cut(posts)).as_py()
     for kind, count in Counter(posts["kind"].to_pylist()).items():
         report.kinds[kind] += count
     report.without_target += posts.filter(pc.field("kind") != "post")["target"].null_count

@@ -1,6 +1,5 @@
-"""Lists of accounts, as people type or save them."""
+"""Read a list of accounts, as people type or save one. What may not be an account is refused with its line."""
 
-import json
 import re
 from collections.abc import Sequence
 
@@ -8,27 +7,70 @@ from pipeline.config.settings import Settings
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import delimited
-from transforms.parse.columns import USUAL_NAMES, matching
+from transforms.parse.columns import USUAL_NAMES, listed, matching, plain
 from transforms.parse.identifiers import handle, identifier, rounded_example
 from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Unusable, quoted
+from transforms.parse.tables import as_text
 
-_HEADERS = [
+_PLATFORMS = "twitter x bluesky bsky mastodon reddit".split()  # noqa: SIM905
+_ID_HEADERS = [
     *USUAL_NAMES["author_id"],
-    *"id id_str ids user_ids dids".split(),  # noqa: SIM905
-    *USUAL_NAMES["author"],
-    *"accounts handles usernames screen_names users authors seed seeds profile profile_url url link".split(),  # noqa: SIM905
+    *(f"{platform}_{word}" for platform in _PLATFORMS for word in ("id", "ids", "user_id", "account_id", "did")),
+    *"id id_str ids user_ids account_ids dids uid".split(),  # noqa: SIM905
 ]
+_WORDS = "handle username screen_name account user profile url link name".split()  # noqa: SIM905
+_HANDLE_HEADERS = [
+    *(name for name in USUAL_NAMES["author"] if name not in ("author_name", "name")),
+    *(f"{platform}_{word}{plural}" for platform in _PLATFORMS for word in _WORDS for plural in ("", "s")),
+    *_PLATFORMS,
+    *"account_address accounts handles usernames screen_names users authors seed seeds seed_accounts".split(),  # noqa: SIM905
+    *"profile profile_url url link account_name author_name name names".split(),  # noqa: SIM905
+]
+_HEADERS = [*_ID_HEADERS, *_HANDLE_HEADERS]
+_TOTALS = frozenset("total totals grandtotal subtotal sum count average gesamt summe totale totaal".split())  # noqa: SIM905
+_GROUP = re.compile(
+    r"""(https?://)?(www\.|mobile\.)?(
+          bsky\.app/(profile/[^/]+/(lists|feed)|starter-pack|starter-pack-short|start)/
+        | go\.bsky\.app/
+        | (twitter|x)\.com/(i/communities|\w+/lists)/ )\S+
+    | at://[^/]+/app\.bsky\.(graph\.list|graph\.starterpack|feed\.generator)/\S+""",
+    re.VERBOSE | re.IGNORECASE,
+)
 _COMMENT = re.compile(r"(^|\s)(#|//).*")
-_ACCOUNT = re.compile(r"\w[\w.:@%-]*")
+_ACCOUNT = re.compile(r"\w([\w.:@%-]*[\w%-])?")
+_MARKED = re.compile(r"^@|^\d+$|\w[.:@]\S")  # what only an account looks like, unlike a bare word
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
-_BULLET = re.compile(r"^\s*([-*•]|\d{1,3}[.)])\s+")
+_BULLET = re.compile(r"^\s*([-*•]|\d{1,4}[.)])\s+")
 _QUOTES = "\"'“”‘’[] \t\xa0"  # noqa: RUF001
 
 _Cell = tuple[int, str]  # with its line
 
 
+def read_seeds(settings: Settings) -> list[str]:
+    """The accounts that a study starts from. Only a live source can turn a list's address into its members."""
+    if settings.seeds is None:
+        if settings.discover == "interactions" and not settings.sample_rate and not settings.pilot:
+            raise EarshotError(
+                "Discovery by interactions needs somewhere to start: give seeds (a file of accounts) or a pilot."
+            )
+        return []
+    accounts = read_accounts(settings.seeds)
+    is_resolved = getattr(settings, "source", {}).get("type") in ("bluesky", "x")
+    if not is_resolved and (group := next(filter(is_group, accounts), None)):
+        raise EarshotError(
+            f"{settings.seeds}: {quoted(group)} is a list of accounts, not an account. "
+            "Run `earshot seeds ADDRESS` to list its members."
+        )
+    return accounts
+
+
+def is_group(text: str) -> bool:
+    """Whether this is the address of a list, a starter pack or a feed."""
+    return bool(_GROUP.fullmatch(text))
+
+
 def read_accounts(path: str) -> list[str]:
-    """The distinct accounts in their order: ids as they are, handles in lower case without the @."""
+    """The distinct accounts in order: handles in lower case without the @, ids and lists' addresses as typed."""
     text = _text(path)
     cells = _table_column(path, text) or _listed(path, text)
     if example := rounded_example(cell for _, cell in cells):
@@ -51,37 +93,90 @@ def _text(path: str) -> str:
         raise EarshotError(f"{path}: there is no such file of accounts.") from None
     if len(data) > MAX_RECORD_BYTES:
         raise EarshotError(f"{path} is over {MAX_RECORD_BYTES // MEGABYTE} MB, the limit for a list of accounts.")
-    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b", b"{")):
-        raise EarshotError(f"{path} is not a plain list. Save it as text or CSV (UTF-8), one account a line.")
     # A stray byte does no harm in a comment, and in an account it is refused below.
-    return _INVISIBLE.sub("", data.decode(json.detect_encoding(data), errors="replace"))
+    text = _INVISIBLE.sub("", as_text(data, path))
+    if re.match(r"PK\x03\x04|PAR1|\x1f|\s*(\[\s*)?\{", text[:1000]):
+        raise EarshotError(f"{path} is not a plain list. Save it as text or CSV (UTF-8), one account a line.")
+    return text
 
 
 def _table_column(path: str, text: str) -> list[_Cell]:
     """The accounts of a table with a header: its ids if they are whole, or else its handles."""
-    data = re.sub(r"(?m)^\s*?#.*", "", text).encode()
+    data = re.sub(r"(?m)^[ \t]*#(?![,;\t]).*", "", text).encode()  # a first column may be called #
     dialect = delimited.find_dialect(data, lambda header: bool(_account_columns(header)))
     names = _account_columns(dialect.header)
     if len(dialect.header) < 2 or not names:
         return []
     rows = []
-    for line, row, _ in delimited.rows(((len(part), part) for part in (data + b"\n").splitlines(True)), dialect):
+    for line, row, _ in delimited.rows(delimited.lines_of(data + b"\n"), dialect):
         if isinstance(row, Unusable):
             raise EarshotError(f"{path}, line {line}: {row}.")
-        if row:
+        if row and not _is_total(row, names):
             rows.append((line, row))
-    columns = [[(line, row.get(name, "").strip()) for line, row in rows] for name in names]
-    return min(columns, key=_flaws) or [(0, "")]
+    columns = {name: [(line, row.get(name, "").strip()) for line, row in rows] for name in names}
+    best = min(names, key=lambda name: _flaws(name, columns[name]))
+    platforms = {platform: name for name in names for platform in _PLATFORMS if _is_of(name, platform)}
+    if len(platforms) > 1:
+        raise EarshotError(
+            f"{path}, line {dialect.header_line}: the columns {listed(list(platforms.values()))} hold accounts of "
+            "different platforms. Keep only one of them."
+        )
+    if plain(best) in ("name", "names") or _flaws(best, columns[best])[1]:
+        _refuse_if_others_fit(path, dialect, best, rows)
+    _refuse_total(path, columns[best])
+    return columns[best] or [(0, "")]
+
+
+def _is_of(column: str, platform: str) -> bool:
+    return re.split(r"[\W_]", column.casefold())[0] == platform
 
 
 def _account_columns(header: Sequence[str]) -> list[str]:
     return [name for name in matching(header, _HEADERS) if not name.startswith("@")]
 
 
-def _flaws(column: list[_Cell]) -> tuple[bool, bool, int]:
+def _is_total(row: dict[str, str], account_columns: list[str]) -> bool:
+    """Whether a row is a spreadsheet's sum: it begins with Total, and has only numbers besides."""
+    first, *rest = [cell.strip() for cell in row.values() if cell.strip()]
+    has_id = any(row.get(name, "").strip() for name in matching(account_columns, _ID_HEADERS) if row.get(name) != first)
+    is_sum = bool(rest) and all(re.fullmatch(r"[\d.,% ]+", cell) for cell in rest)
+    return plain(first) in _TOTALS and is_sum and (not has_id or first not in map(row.get, account_columns))
+
+
+def _flaws(name: str, column: list[_Cell]) -> tuple[bool, bool, bool, int]:
     cells = [cell for _, cell in column]
     row_numbers = all(re.fullmatch(r"\d{0,4}", cell) for cell in cells)
-    return rounded_example(cells) is not None, row_numbers, cells.count("")
+    is_display_name = plain(name) in ("name", "names", "authorname") or any(" " in cell for cell in cells)
+    return rounded_example(cells) is not None, row_numbers, is_display_name, cells.count("")
+
+
+def _refuse_if_others_fit(
+    path: str, dialect: delimited.Dialect, chosen: str, rows: list[tuple[int, dict[str, str]]]
+) -> None:
+    """A column of names or of small numbers is not to be taken while another may hold the accounts."""
+    for name in dialect.header:
+        cells = [row.get(name, "").strip() for _, row in rows]
+        if (
+            name != chosen
+            and len(set(cells)) == len(cells)
+            and any(re.search(r"[@_]|\w\.[a-z]|^[a-z]", c) for c in cells)
+        ):
+            raise EarshotError(
+                f"{path}, line {dialect.header_line}: the accounts could be in column {chosen!r} or in {name!r}. "
+                "Call their column handle or user_id."
+            )
+
+
+def _refuse_total(path: str, cells: list[_Cell]) -> None:
+    if len(cells) > 1 and plain(cells[-1][1]) in _TOTALS and not cells[-1][1].startswith("@"):
+        raise _not_an_account(path, *cells[-1])
+
+
+def _not_an_account(path: str, line: int, word: str) -> EarshotError:
+    return EarshotError(
+        f"{path}, line {line}: {quoted(word)} looks like a heading or a total. "
+        "Remove it, or start the line with #. If it is an account, write an @ before it."
+    )
 
 
 def _listed(path: str, text: str) -> list[_Cell]:
@@ -94,10 +189,20 @@ def _listed(path: str, text: str) -> list[_Cell]:
             break
         if not any(" " in word for word in words):  # further down, "user" is an account
             break
-    shapes = {tuple(word.isdigit() for word in words) for _, words in lines}
-    if len(lines) > 1 and len(shapes) == 1 and len(set(*shapes)) > 1:
-        raise EarshotError(f"{path} looks like a table. Add a header that calls one column handle or user_id.")
-    return [(n, word) for n, words in lines for word in words]
+    cells = [(n, word) for n, words in lines for word in words]
+    bare = [(n, word) for n, word in cells if not _MARKED.search(word)]
+    is_grid = len(lines) > 1 and len({len(words) for _, words in lines}) == 1 and len(lines[0][1]) > 1
+    if is_grid and (bare or len({word.isdigit() for _, word in cells}) > 1):
+        raise EarshotError(
+            f"{path}, line {lines[0][0]}: this looks like a table. Give it a header that calls one column handle or "
+            "user_id, or write one account a line."
+        )
+    # Among accounts that are marked as such, a bare word with a capital is a party, a country or the like.
+    headings = [(n, word) for n, word in bare if word[0].isupper() and _ACCOUNT.fullmatch(word)]
+    if headings and 2 * len(bare) <= len(cells) and len(headings) == len(bare):
+        raise _not_an_account(path, *headings[0])
+    _refuse_total(path, cells)
+    return cells
 
 
 def _words(line: str) -> list[str]:
@@ -107,12 +212,13 @@ def _words(line: str) -> list[str]:
     for part in re.split(r"[;|\t]|,(?!\d+E\+)", line):
         words = [part.strip()] if part.startswith('="') else part.strip(_QUOTES).split()
         # "@a @b" is two accounts, but "Jane Doe" is not.
-        several = all(word[0] == "@" or re.search(r"^\d+$|\w[.:]\S", word) for word in words)
-        found += words if several else [" ".join(words)]
+        found += words if all(_MARKED.search(word) for word in words) else [" ".join(words)]
     return found
 
 
 def _account(path: str, line: int, cell: str) -> str | None:
+    if is_group(cell):
+        return cell
     try:
         account = identifier(cell) if cell.startswith("did:") else handle(cell)
     except Unusable as problem:
@@ -123,13 +229,3 @@ def _account(path: str, line: int, cell: str) -> str | None:
             "Write one account a line, and start comments with #."
         )
     return account
-
-
-def read_seeds(settings: Settings) -> list[str]:
-    if settings.seeds is not None:
-        return read_accounts(settings.seeds)
-    if settings.discover == "interactions" and not (settings.sample_rate or settings.pilot):
-        raise EarshotError(
-            "Discovery by interactions needs somewhere to start: give seeds, a file of accounts, or a pilot."
-        )
-    return []

@@ -1,4 +1,4 @@
-"""Parquet tables: row by row in general, and a column at a time where they are already canonical."""
+"""Read Parquet tables: row by row in general, and a column at a time where they are already canonical."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,20 +9,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.inputs.content import check_expansion
 from pipeline.inputs.paths import File
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse.identifiers import MISSING
 from transforms.parse.layout import Layout
-from transforms.parse.problems import Unusable
+from transforms.parse.problems import Unusable, check_expansion
 from transforms.parse.times import EARLIEST, END
-from transforms.posts import KINDS, POSTS, TIMESTAMP, as_posts
+from transforms.posts import KINDS, POSTS, TEXTS, TIMESTAMP
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _YEAR_1, _YEAR_9999 = -62_135_000_000 * 10**6, 253_400_000_000 * 10**6
-# Ids that `identifier` leaves as they are. Any other takes the slow way, which has the last word.
-_PLAIN_ID = r"^(\w+|[A-Za-z@][!-~]*|\d+[-_:/][!-~]*)$"
+# The cells that `Layout` leaves as they are. A row with any other takes the slow way, which has the last word.
+_ID = r"^(\w+|[A-Za-z@][!-~]*|\d+[-_:/][!-~]*)$"
+_NO_ADDRESS = r"^(\w+|did:[!-~]+|[A-Za-z@][!-.0-~]*|\d+[-_:/][!-~]*)$"
+_REFERENCE = rf"{_NO_ADDRESS}|^at://did:[!-~]+$"
+_PLAIN = {"id": _ID, "author": _ID, "target": _NO_ADDRESS, "language": r"^[\w-]+$", "attached": r"\S"}
+_PLAIN |= dict.fromkeys(["original", "parent", "root", "quoted"], _REFERENCE)
+_ONLY_FOR = {"target": ["repost", "reply"], "original": ["repost"], "parent": ["reply"], "root": ["reply"]}
 
 
 @contextmanager
@@ -74,7 +78,7 @@ def rows(table: pa.Table) -> Iterator[tuple[dict[str, Any] | Unusable, object]]:
 
 
 def _values(column: pa.ChunkedArray) -> Iterable[Any]:
-    """Arrow's own conversion fails a whole column for one absurd time or one stray byte."""
+    """A column's cells in Python. Arrow's own conversion fails a whole column for one absurd time or one stray byte."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_date(column.type):
@@ -118,7 +122,9 @@ def plain_posts(table: pa.Table, layout: Layout) -> tuple[pa.Table, pa.Array] | 
         return None
     if time.type.tz is None and layout.zone != UTC:
         return None
-    found = {role: _strings(table, layout.columns.get(role)) for role in POSTS.names[:7] if role != "time"}
+    found = {
+        each.name: _column(table, layout.columns.get(each.name), each.type) for each in POSTS if each.name != "time"
+    }
     if any(column is None for column in found.values()):
         return None
     ticks, per_second = time.cast(pa.int64()), _PER_SECOND[time.type.unit]
@@ -126,27 +132,32 @@ def plain_posts(table: pa.Table, layout: Layout) -> tuple[pa.Table, pa.Array] | 
         pc.greater_equal(ticks, EARLIEST // 10**6 * per_second), pc.less(ticks, END // 10**6 * per_second)
     ).fill_null(False)
     plain = pc.and_(plain, pc.is_in(found["kind"], pa.array(KINDS)))
-    for role in ("id", "author", "target", "original"):
-        fine = pc.and_not(pc.match_substring_regex(found[role], _PLAIN_ID), pc.is_in(found[role], pa.array(MISSING)))
-        plain = pc.and_(plain, fine.fill_null(role in ("target", "original")))
-    nothing = pa.scalar(None, pa.string())
+    for role, pattern in _PLAIN.items():
+        if role in ("id", "author") or found[role].null_count < len(table):
+            fine = pc.and_not(pc.match_substring_regex(found[role], pattern), pc.is_in(found[role], pa.array(MISSING)))
+            plain = pc.and_(plain, fine.fill_null(role not in ("id", "author")))
     found["time"] = time.cast(TIMESTAMP, safe=False)
     found["text"] = pc.fill_null(found["text"], "")
-    found["target"] = pc.if_else(pc.equal(found["kind"], "post"), nothing, found["target"])
-    found["original"] = pc.if_else(pc.equal(found["kind"], "repost"), found["original"], nothing)
-    return as_posts(pa.table(found)), plain
+    for role, kinds in _ONLY_FOR.items():
+        found[role] = pc.if_else(pc.is_in(found["kind"], pa.array(kinds)), found[role], pa.scalar(None, pa.string()))
+    return pa.table(found, schema=POSTS), plain
 
 
-def _strings(table: pa.Table, name: str | None) -> Any:
+def _column(table: pa.Table, name: str | None, wanted: pa.DataType) -> Any:
+    """A column as text, or as lists of texts; None if it holds something else."""
     if name is None or table[name].null_count == len(table):
-        return pa.nulls(len(table), pa.string())
+        return pa.nulls(len(table), wanted)
     kind = table[name].type
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if (wanted == TEXTS) != (pa.types.is_list(kind) or pa.types.is_large_list(kind)):
+        return None
+    kind = kind.value_type if pa.types.is_dictionary(kind) or wanted == TEXTS else kind
     if not (_is_text(kind) or pa.types.is_integer(kind)):
         return None
     try:
-        column = table[name].cast(pa.string())
+        column = table[name].cast(wanted)
         column.validate(full=True)
     except pa.ArrowException:
         return None
+    if wanted == TEXTS:
+        return pc.if_else(pc.greater(pc.list_value_length(column), 0), column, pa.scalar(None, TEXTS))
     return column

@@ -1,29 +1,36 @@
-"""From what a user named (files, folders, globs, archives, standard input) to plain files that can be read twice."""
+"""Turn what a user named (files, folders, globs, URLs, archives, runs) into plain files that can be read twice."""
 
-import glob
 import logging
 import lzma
 import os
+import re
 import sys
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import IO, Any
 
+import pyarrow.parquet as pq
+from fsspec.implementations.zip import ZipFileSystem
+
 from pipeline.inputs import content
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.parse.problems import Damaged
+from transforms.parse import tables
+from transforms.parse.problems import Damaged, check_expansion
+from transforms.posts import POSTS
 
 logger = logging.getLogger(__name__)
 
 _NOT_DATA = frozenset([".md", ".html", ".pdf", ".png", ".jpg", ".py", ".r", ".ipynb", ".toml", ".log", ".crc", ".ini"])
-_HIDDEN = (".", "__MACOSX", "_SUCCESS", "_temporary", "_metadata", "_common_metadata", "_committed_", "_started_")
+# Not every underscore: a file may be named for an account. Excel marks an open workbook with a ~$ file.
+_HIDDEN = (".", "~$", "__MACOSX", "_SUCCESS", "_temporary", "_metadata", "_common_metadata", "_committed_", "_started_")
+_PERSONAL_ARCHIVES = {"data/account.js": "X (Twitter)", "actor.json": "Mastodon"}  # by a file that each has
 _MAX_ARCHIVE_DEPTH = 2
 
 
@@ -33,9 +40,11 @@ class File:
     name: str  # as shown to users
     size: int
     damage: str | None = None  # to the archive that held it, met at this file's end
+    workbook: str | None = None  # of which this is one sheet, as CSV
 
 
 def expand(paths: Iterable[str], scratch: str) -> list[File]:
+    """Every file that the paths stand for. Those that had to be unpacked are in `scratch`."""
     return [member for path in paths for file in _named(str(path), scratch) for member in _unpacked(file, scratch)]
 
 
@@ -43,53 +52,73 @@ def _named(path: str, scratch: str) -> list[File]:
     if path == "-":
         if sys.stdin.isatty():
             raise EarshotError("- means standard input, but nothing is piped in.")
-        return [_spool(_parts(sys.stdin.buffer), "standard input", scratch)]
-    if files.is_remote(path):
-        found = _remote(path)
-    elif os.path.isfile(path := os.path.expanduser(path)):
-        found = [File(path, path, os.path.getsize(path))]
-    elif os.path.exists(path) and not os.path.isdir(path):
+        return [_spool(content.parts(sys.stdin.buffer), "standard input", scratch)]
+    if os.path.exists(path := os.path.expanduser(path)) and not (os.path.isfile(path) or os.path.isdir(path)):
         with open(path, "rb") as pipe:
-            found = [_spool(_parts(pipe), path, scratch)]
-    else:
-        globbed = (match for match in glob.iglob(path, recursive=True) if not _hidden(os.path.basename(match)))
-        matches = [path] if os.path.isdir(path) else list(globbed)
+            return [_spool(content.parts(pipe), path, scratch)]
+    with files.located(path) as (system, inner):
+        if system.isfile(inner):
+            return [File(path, path, system.size(inner))]
+        if run := _run_at(path):
+            return [_stored_posts(run, path, scratch)]
+        matches = [inner] if system.isdir(inner) else system.glob(inner)
         if not matches:
             raise EarshotError(f"{path}: there is no such file or folder.")
-        names = sorted({name for match in matches for name in _below(match)})
-        found = _data_among(File(name, name, os.path.getsize(name)) for name in names)
-    if not found:
-        raise EarshotError(f"{path} holds no files with data.")
-    return found
+        # What the user spelled out is wanted, though it be hidden.
+        spelled = inner if matches == [inner] else os.path.dirname(re.split(r"[*?[]", inner)[0])
+        named = system.info(spelled or ".")["name"]
+        sizes = {name: entry["size"] for match in matches for name, entry in system.find(match, detail=True).items()}
+        shown = {name: _as_typed(system, name, path) for name in sorted(sizes) if not _hidden(name.removeprefix(named))}
+    _refuse_personal_archive(path, shown)
+    if found := _data_among(File(typed, typed, _size(typed, sizes[name])) for name, typed in shown.items()):
+        return found
+    raise EarshotError(f"{path} holds no files with data.")
 
 
-def _below(path: str) -> Iterator[str]:
-    if os.path.isfile(path):
-        yield path
-    for folder, folders, names in os.walk(path):
-        folders[:] = [name for name in folders if not _hidden(name)]
-        yield from (os.path.join(folder, name) for name in names if not _hidden(name))
+def _as_typed(system: Any, name: str, typed: str) -> str:
+    """A name that fsspec found, as a URL or as a relative path if the user typed one."""
+    if files.is_remote(typed):
+        return str(system.unstrip_protocol(name))
+    return name if os.path.isabs(typed) else os.path.relpath(name)
+
+
+def _size(path: str, listed: int) -> int:
+    return os.path.getsize(path) if os.path.islink(path) else listed
+
+
+def _run_at(path: str) -> str | None:
+    """The run that a path is the folder of, or the posts/ folder of."""
+    parent, _, last = (path if files.is_remote(path) else os.path.abspath(path)).rstrip("/").rpartition("/")
+    for run in [path, parent] if last == "posts" else [path]:
+        if all(files.exists(files.join(run, part)) for part in ("summary.json", "exposure")):
+            return run
+    return None
+
+
+def _stored_posts(path: str, name: str, scratch: str) -> File:
+    """Copy a run's posts as the store gives them, which is without those that were deleted or forgotten."""
+    from pipeline.store import scanning  # only now, as the store loads every classifier
+    from pipeline.store.run import RunDirectory
+
+    run = RunDirectory(path)
+    with _scratch_file(name, scratch) as copy, pq.ParquetWriter(copy.name, POSTS) as writer:
+        for posts in scanning.batches(run, run.summary(), "posts", POSTS.names):
+            writer.write_table(posts.cast(POSTS))
+    return File(copy.name, name, os.path.getsize(copy.name))
 
 
 def _hidden(path: str) -> bool:
-    """Dot files, and what Spark and macOS leave behind. Not every underscore: a file may be named for an account."""
+    """Whether this is a dot file, or something that Spark, Excel or macOS left behind."""
     return any(part.startswith(_HIDDEN) for part in PurePosixPath(path).parts)
 
 
-def _remote(url: str) -> list[File]:
-    from apache_beam.io.filesystems import FileSystems
-
-    try:
-        matches = FileSystems.match([url])[0].metadata_list
-        if [match.path for match in matches] == [url]:
-            return [File(url, url, matches[0].size_in_bytes)]
-        if not matches:
-            inside = FileSystems.match([files.join(url, "**")])[0].metadata_list
-            matches = [match for match in inside if not _hidden(match.path.removeprefix(url))]
-    except ValueError as error:
-        raise EarshotError(f"{url} cannot be opened: {error}") from None
-    matches = sorted((m for m in matches if not _hidden(m.path.rpartition("/")[2])), key=lambda match: match.path)
-    return _data_among(File(match.path, match.path, match.size_in_bytes) for match in matches)
+def _refuse_personal_archive(name: str, members: Iterable[str]) -> None:
+    for member in members:
+        for mark, platform in _PERSONAL_ARCHIVES.items():
+            if f"/{member}".endswith(f"/{mark}"):
+                raise EarshotError(
+                    f"{name} cannot be read: it is a personal archive from {platform}. {tables.ONE_ACCOUNT}"
+                )
 
 
 def _data_among(found: Iterable[File]) -> list[File]:
@@ -103,16 +132,16 @@ def _data_among(found: Iterable[File]) -> list[File]:
     return kept
 
 
-def _parts(stream: Any) -> Iterator[bytes]:
-    return iter(lambda: stream.read1(content.CHUNK_BYTES), b"")
-
-
-def _spool(parts: Iterable[bytes], name: str, scratch: str) -> File:
+def _scratch_file(name: str, scratch: str) -> IO[bytes]:
     if files.is_remote(scratch):
         raise EarshotError(f"{name} needs unpacking to a local folder; save it as a plain or gzipped file.")
     os.makedirs(scratch, exist_ok=True)
+    return tempfile.NamedTemporaryFile(dir=scratch, prefix="input-", delete=False)
+
+
+def _spool(parts: Iterable[bytes], name: str, scratch: str) -> File:
     damage = None
-    with tempfile.NamedTemporaryFile(dir=scratch, prefix="input-", delete=False) as copy:
+    with _scratch_file(name, scratch) as copy:
         try:
             for part in parts:
                 copy.write(part)
@@ -128,43 +157,52 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
             if len(start := start + chunk) > 512:
                 break
     is_zip, is_tar = start.startswith(b"PK\3\4"), start[257:263] in (b"ustar\0", b"ustar ")
-    if compression and (is_zip or is_tar or start.startswith(b"PAR1")):  # these are read out of order
+    is_old_workbook = start.startswith(tables.OLD_WORKBOOK)
+    if compression and (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")):  # read out of order
         file = _spool(content.chunks(file.path, file.name, compression), file.name, scratch)
-    if not (is_zip or is_tar):
+    if not (is_zip or is_tar or is_old_workbook):
         return [file]
-    if depth == _MAX_ARCHIVE_DEPTH:
-        raise EarshotError(f"{file.name}: archives are nested too deeply. Unpack them first.")
     with files.open_bytes(file.path) as stream:
-        members = _data_among((_zip_members if is_zip else _tar_members)(file, stream, scratch))
-    if not members:
+        if tables.is_workbook(stream, file.name):
+            return _sheets(file, scratch)
+        if depth == _MAX_ARCHIVE_DEPTH:
+            raise EarshotError(f"{file.name}: archives are nested too deeply. Unpack them first.")
+        stream.seek(0)
+        found = (_zip_members if is_zip else _tar_members)(file, stream, scratch)
+    if not (members := _data_among(found)):
         raise EarshotError(f"{file.name} is an archive that holds no files with data.")
     members[-1] = replace(members[-1], damage=members[-1].damage or file.damage)
     return [inner for member in members for inner in _unpacked(member, scratch, depth + 1)]
 
 
-def _zip_members(file: File, stream: IO[bytes], scratch: str) -> Iterator[File]:
+def _sheets(file: File, scratch: str) -> list[File]:
+    sheets = tables.sheets_as_csv(files.read(file.path), file.name)
+    names = {sheet: f"{file.name}/{sheet}" if len(sheets) > 1 else file.name for sheet in sheets}
+    return [replace(_spool([sheets[sheet]], name, scratch), workbook=file.name) for sheet, name in names.items()]
+
+
+def _zip_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
     try:
-        with zipfile.ZipFile(stream) as archive:
-            if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
-                raise EarshotError(f"{file.name} is a spreadsheet or document. Save it as CSV (UTF-8).")
-            content.check_expansion(file.name, sum(member.file_size for member in archive.infolist()), file.size)
-            for member in archive.infolist():
-                if not member.is_dir() and not _hidden(member.filename):
-                    yield _spool(_parts(archive.open(member)), f"{file.name}/{member.filename}", scratch)
-    except (zipfile.BadZipFile, OSError, ValueError, RuntimeError) as error:  # the last for a password
+        archive = ZipFileSystem(stream, skip_instance_cache=True)
+        members = archive.find("", detail=True)
+        _refuse_personal_archive(file.name, members)
+        check_expansion(file.name, sum(member["size"] for member in members.values()), file.size)
+        wanted = (name for name in members if not _hidden(name))
+        return [_spool(content.parts(archive.open(name)), f"{file.name}/{name}", scratch) for name in wanted]
+    except (zipfile.BadZipFile, OSError, ValueError, KeyError, RuntimeError) as error:  # the last for a password
         raise EarshotError(f"{file.name} cannot be unzipped; it may be cut off, damaged or locked: {error}.") from None
 
 
 def _tar_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
+    """Copy each member by its position, since fsspec and tarfile withhold the readable part of a cut-off archive."""
     members: list[File] = []
     try:
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             for member in archive:
+                _refuse_personal_archive(file.name, [member.name])
                 if member.isfile() and not _hidden(member.name):
-                    # Copied by position, since tarfile withholds the readable part of a cut-off member.
-                    data = content.chunks(
-                        file.path, file.name, None, member.offset_data, member.offset_data + member.size
-                    )
+                    start, stop = member.offset_data, member.offset_data + member.size
+                    data = content.chunks(file.path, file.name, None, start, stop)
                     members.append(_spool(data, f"{file.name}/{member.name}", scratch))
     except tarfile.TarError as error:
         members[-1:] = [replace(last, damage=f"the archive is damaged or cut off ({error})") for last in members[-1:]]

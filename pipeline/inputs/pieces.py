@@ -1,12 +1,12 @@
 """Plan the reading of files as pieces that separate processes can take, and read one piece."""
 
 import logging
-import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice, pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,33 +14,40 @@ import pyarrow.compute as pc
 
 from pipeline.config.reading import ReadOptions
 from pipeline.inputs import parquet
-from pipeline.inputs.paths import expand
-from pipeline.inputs.roles import familiarity
-from pipeline.inputs.sources import InputFile, open_source
-from pipeline.inputs.survey import Survey, check_options, reconcile, survey
+from pipeline.inputs.counts import FileCount
+from pipeline.inputs.paths import File, expand
+from pipeline.inputs.roles import NoPosts, familiarity
+from pipeline.inputs.sources import InputFile, Record, open_source
+from pipeline.inputs.survey import Survey, check_options, rebuilt, reconcile, survey
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse.layout import Layout
+from transforms.parse.platforms import twitter
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import KEPT_CHARACTERS, MAX_RECORD_BYTES, MEGABYTE, Unusable
+from transforms.parse.rebuilt import Rebuilt
 from transforms.parse.records import platforms_in, read_items
-from transforms.posts import Block, Deletion, Loss, Post, Rejected, post_table
+from transforms.parse.tables import refuse_by_name
+from transforms.posts import Block, Deletion, Post, Profile, Rejected, post_table, profile_table
 
 logger = logging.getLogger(__name__)
 
 PIECE_BYTES = 32 * MEGABYTE
 PARQUET_PIECE_BYTES = 4 * MEGABYTE  # about as many posts
-_BLOCK_CHARACTERS = 64 * MEGABYTE  # ends a block early when its records are huge
+_BLOCK_BYTES = 64 * MEGABYTE  # ends a block early when its records are huge
+_ROWS_IN_CACHE = 2000  # so many rows become Arrow at once, before they leave the processor's cache
 
 
 @dataclass(frozen=True)
 class Piece:
+    """A part of one file, with all that is needed to read it in another process."""
+
     path: str
     name: str  # of the file, as shown to users
     format: str
     size: int  # bytes on disk
     source: InputFile
-    layout: Layout | None = None  # tables have one
+    layout: Layout | Rebuilt | None = None  # tables have one
     notes: tuple[str, ...] = ()
     start: int = 0  # a byte of JSON lines, or a row group of Parquet
     stop: int | None = None
@@ -49,21 +56,51 @@ class Piece:
 def plan(paths: Sequence[str], options: ReadOptions, scratch: str) -> list[Piece]:
     """Recognise every file and cut the large ones. Keep `scratch` until the pieces are read."""
     check_options(options)
-    sources = [
-        open_source(file, options.encoding, partial(familiarity, given=options.columns))
-        for file in expand(paths, scratch)
-    ]
-    found = [_platform(source, options) or survey(source, options) for source in sources]
-    reconcile([table for table in found if isinstance(table, Survey)])
+    found = _recognise_all(expand(paths, scratch), options)
+    reconcile([known for _, known in found if isinstance(known, Survey)])
     pieces = []
-    for source, known in zip(sources, found, strict=True):
+    for source, known in found:
         whole = Piece(source.file.path, source.file.name, _format(source, known), source.file.size, source)
-        if isinstance(known, Survey):
+        if isinstance(known, Rebuilt):
+            whole = replace(whole, layout=known)
+        elif isinstance(known, Survey):
             whole = replace(whole, layout=known.layout, notes=tuple(known.notes))
             for note in known.notes:
                 logger.warning("%s", note if note.isprintable() else ascii(note))
         pieces += _cut(whole)
     return pieces
+
+
+# A file, and the platform whose records it holds or else what is known of its table.
+_Recognised = tuple[InputFile, str | Rebuilt | Survey]
+
+
+def _recognise_all(inputs: Sequence[File], options: ReadOptions) -> list[_Recognised]:
+    """Recognise each file, passing over a workbook's other sheets and the empty parts of a Parquet data set."""
+    found: list[_Recognised] = []
+    refused: list[tuple[File, EarshotError]] = []
+    for file in inputs:
+        try:
+            found.append(_recognise(file, options))
+        except EarshotError as error:
+            if not (file.workbook and isinstance(error, NoPosts)):
+                raise
+            refused.append((file, error))
+    for file, reason in refused:
+        if not any(source.file.workbook == file.workbook for source, _ in found):
+            raise reason
+        logger.warning("Passing over the sheet %r: it has no columns of posts.", file.name)
+    filled = [each for each in found if each[0].container != "parquet" or next(each[0].rows(each[0].columns[:1]), None)]
+    return filled or found
+
+
+def _recognise(file: File, options: ReadOptions) -> _Recognised:
+    source = open_source(file, options.encoding, partial(familiarity, given=options.columns))
+    try:
+        return source, _platform(source, options) or rebuilt(source, options) or survey(source, options)
+    except EarshotError:
+        refuse_by_name(source.head(), file.name)
+        raise
 
 
 def _platform(source: InputFile, options: ReadOptions) -> str | None:
@@ -88,9 +125,11 @@ def _platform(source: InputFile, options: ReadOptions) -> str | None:
     return votes.most_common(1)[0][0]
 
 
-def _format(source: InputFile, known: str | Survey) -> str:
+def _format(source: InputFile, known: str | Rebuilt | Survey) -> str:
     if isinstance(known, str):
         return known
+    if source.file.workbook:
+        return "workbook"
     if source.container == "delimited":
         return "tsv" if source.dialect.separator == "\t" else "csv"
     return {"parquet": "parquet", "lines": "jsonl", "document": "json"}[source.container]
@@ -116,63 +155,123 @@ def _cut(whole: Piece) -> list[Piece]:
 
 def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Block]:
     """The piece's records in order, duplicates included."""
-    if piece.layout and piece.source.container == "parquet":
-        yield from _parquet_blocks(piece, piece.layout, block_rows)
+    source, layout = piece.source, piece.layout
+    if isinstance(layout, Layout) and layout.canonical and source.container == "parquet":
+        yield from _parquet_blocks(piece, layout, block_rows)
+    elif layout:
+        rows = source.rows(layout.needed, piece.start, piece.stop)
+        yield from _blocks(source, ((at, _row_items(layout, row), shown) for at, row, shown in rows), block_rows)
+    elif piece.format == "twitter-v1":
+        yield from _tweet_blocks(piece, block_rows)
     else:
-        yield from _gather(
-            piece.source, _row_items(piece, piece.layout) if piece.layout else _record_items(piece), block_rows
-        )
-    if piece.source.file.damage and piece.stop is None:
-        yield Block(rejected=[Rejected(f"{piece.name}, the end", piece.source.file.damage, "")])
+        records = source.records(piece.start, piece.stop)
+        found = ((at, [problem] if problem else read_items(raw, piece.format), raw) for at, raw, problem in records)
+        yield from _blocks(source, found, block_rows)
+    if source.file.damage and piece.stop is None:
+        yield Block(rejected=[Rejected(f"{piece.name}, the end", source.file.damage, "")])
 
 
-# Where a record is, one thing that it held (None if it held nothing), and what to show of it.
-_Found = tuple[int, Item | None, object]
+def _row_items(layout: Layout | Rebuilt, row: dict[str, object] | Unusable | None) -> Sequence[Item]:
+    return layout.items(row) if isinstance(row, dict) else [row] if row else []
 
 
-def _record_items(piece: Piece) -> Iterator[_Found]:
-    for position, raw, problem in piece.source.records(piece.start, piece.stop):
-        items: Sequence[Item | None] = [problem] if problem else read_items(raw, piece.format)
-        for item in items or [None]:
-            yield position, item, raw
+class _Collector:
+    """Sorts what records held into a block."""
 
+    def __init__(self, source: InputFile) -> None:
+        self.records = 0
+        self._source, self._rest = source, Block()
+        self._rows: list[Any] = []  # posts that are not yet in one of the tables
+        self._tables: list[pa.Table] = []
+        self._posts = self._bytes = 0
+        self._profiles: dict[str, Profile] = {}
 
-def _row_items(piece: Piece, layout: Layout) -> Iterator[_Found]:
-    for position, row, shown in piece.source.rows(layout.needed, piece.start, piece.stop):
-        yield position, _post(layout, row) if isinstance(row, dict) else row, shown
+    def room(self, block_rows: int) -> int:
+        """How many more records the block can take."""
+        return 0 if self._bytes > _BLOCK_BYTES else max(0, block_rows - max(self.records, self._posts))
 
-
-def _post(layout: Layout, row: dict[str, object]) -> Post | Unusable:
-    try:
-        return layout.post(row)
-    except Unusable as problem:
-        return problem
-
-
-def _gather(source: InputFile, found: Iterator[_Found], block_rows: int) -> Iterator[Block]:
-    while True:
-        block, posts = Block(), []
-        count = characters = 0
-        for position, item, shown in islice(found, block_rows):
-            count += 1
+    def add(self, position: int, items: Sequence[Item], shown: object) -> None:
+        """Take one record's items. `shown` is what to keep of it if one is a failure."""
+        self.records += 1
+        self._rest.skipped += not items
+        for item in items:
             if isinstance(item, Post):
-                posts.append(item)
-                characters += len(item.text)
+                self._rows.append(item)
+                self._posts += 1
+            elif isinstance(item, Profile):
+                self.add_profiles([item])
             elif isinstance(item, Unusable):
-                block.rejected.append(_rejected(source, position, item, shown))
-                characters += len(block.rejected[-1].record)
+                self._rest.rejected.append(_rejected(self._source, position, item, shown))
+                self._bytes += len(self._rest.rejected[-1].record)
             elif isinstance(item, Deletion):
-                block.deletions.append(item)
-            elif isinstance(item, Loss):
-                block.losses.append(item)
+                self._rest.deletions.append(item)
             else:
-                block.skipped += 1
-            if characters > _BLOCK_CHARACTERS:
-                break
-        if not count:
+                self._rest.losses.append(item)
+        if len(self._rows) >= _ROWS_IN_CACHE or (self._rows and len(self._rows[-1][2]) > KEPT_CHARACTERS):
+            self._pack()
+
+    def add_rows(self, rows: list[Any]) -> None:
+        """Take records that each held just one post."""
+        self._rows += rows
+        self.records += len(rows)
+        self._posts += len(rows)
+        if len(self._rows) >= _ROWS_IN_CACHE or (rows and len(rows[-1][2]) > KEPT_CHARACTERS):
+            self._pack()
+
+    def add_profiles(self, profiles: Iterable[Profile]) -> None:
+        for profile in profiles:
+            if (profile.fetched or 0) >= (self._profiles.get(profile.account, profile).fetched or 0):
+                self._profiles[profile.account] = profile
+
+    def block(self) -> Block:
+        self._pack()
+        posts = pa.concat_tables(self._tables).combine_chunks()
+        return replace(self._rest, posts=posts, profiles=profile_table([*self._profiles.values()]))
+
+    def _pack(self) -> None:
+        self._tables.append(post_table(self._rows))
+        self._rows, self._bytes = [], self._bytes + self._tables[-1]["text"].nbytes
+
+
+def _blocks(source: InputFile, found: Iterable[tuple[int, Sequence[Item], object]], block_rows: int) -> Iterator[Block]:
+    collector = _Collector(source)
+    for position, items, shown in found:
+        collector.add(position, items, shown)
+        if not collector.room(block_rows):
+            yield collector.block()
+            collector = _Collector(source)
+    if collector.records:
+        yield collector.block()
+
+
+def _tweet_blocks(piece: Piece, block_rows: int) -> Iterator[Block]:
+    """Read tweets many at a time, since the largest archives hold these. Any unusual line goes the usual way."""
+    records = piece.source.records(piece.start, piece.stop)
+    while True:
+        collector, reader = _Collector(piece.source), twitter.TweetReader()
+        while batch := _batch(records, collector.room(block_rows)):
+            rows = reader.rows([b"" if problem else raw for _, raw, problem in batch])
+            done = 0
+            for odd in [index for index, row in enumerate(rows) if row is None]:
+                position, raw, problem = batch[odd]
+                collector.add_rows(rows[done:odd])
+                collector.add(position, [problem] if problem else read_items(raw, piece.format), raw)
+                done = odd + 1
+            collector.add_rows(rows[done:])
+        if not collector.records:
             return
-        block.posts = post_table(posts)
-        yield block
+        collector.add_profiles(reader.profiles())
+        yield collector.block()
+
+
+def _batch(records: Iterator[Record], most: int) -> list[Record]:
+    """The next records, few enough to stay in the processor's cache."""
+    batch, size = [], 0
+    for record in islice(records, min(most, _ROWS_IN_CACHE)):
+        batch.append(record)
+        if (size := size + len(record[1])) > MEGABYTE:
+            break
+    return batch
 
 
 def _rejected(source: InputFile, position: int, problem: Unusable, shown: object) -> Rejected:
@@ -182,6 +281,7 @@ def _rejected(source: InputFile, position: int, problem: Unusable, shown: object
 
 
 def _parquet_blocks(piece: Piece, layout: Layout, block_rows: int) -> Iterator[Block]:
+    """Read a canonical table a column at a time, and only its odd rows one by one."""
     source = piece.source
     for first, table in parquet.batches(source.file, layout.needed, block_rows, piece.start, piece.stop):
         if isinstance(table, Unusable):
@@ -192,60 +292,32 @@ def _parquet_blocks(piece: Piece, layout: Layout, block_rows: int) -> Iterator[B
             yield Block(posts)
             continue
         plain = np.asarray(plain)
-        odd = np.flatnonzero(~plain)
-        mended, rejected = {}, []
+        odd, mended, collector = np.flatnonzero(~plain), [], _Collector(source)
         for index, (row, shown) in zip(odd.tolist(), parquet.rows(table.take(odd)), strict=True):
-            item = _post(layout, row) if isinstance(row, dict) else row
-            if isinstance(item, Post):
-                mended[index] = item
-            else:
-                rejected.append(_rejected(source, first + index, item, shown))
-        kept = post_table(list(mended.values()))
+            collector.add(first + index, items := _row_items(layout, row), shown)
+            if isinstance(items[0], Post):
+                mended.append(index)
+        block = collector.block()
         if posts is not None:
-            order = np.argsort(np.concatenate([np.flatnonzero(plain), list(mended)]))
-            kept = pa.concat_tables([posts.filter(plain), kept]).take(order)
-        yield Block(kept, rejected)
+            order = np.argsort(np.concatenate([np.flatnonzero(plain), mended]))
+            block.posts = pa.concat_tables([posts.filter(plain), block.posts]).take(order)
+        yield block
 
 
 def require_posts(name: str, posts: int, rest: Block) -> None:
-    """Say why a file held nothing usable. `rest` needs only the first few of its rejected records."""
-    if posts:
-        return
-    held = [
-        f"{count:,} {what}"
-        for count, what in [
-            (len(rest.deletions), "deletion" + "s" * (len(rest.deletions) > 1)),
-            (len(rest.losses), "notices of lost posts"),
-            (rest.skipped, "skipped (empty rows, keep-alives, likes, errors)"),
-        ]
-        if count
-    ]
-    message = f"{name} holds no posts" + (f", only {' and '.join(held)}." if held else ".")
-    if rest.rejected:
-        reason = Counter(record.reason for record in rest.rejected).most_common(1)[0][0]
-        place = next(record.place for record in rest.rejected if record.reason == reason)
-        message += f" At {place.removeprefix(f'{name}, ')}: {reason}."
-    raise EarshotError(message)
-
-
-_REJECTS_TO_EXPLAIN = 20
+    if not posts:
+        count = FileCount()
+        count.add(rest)
+        count.check(name)
 
 
 def read_blocks(paths: Sequence[str], options: ReadOptions) -> Iterator[Block]:
     """Every block of every file, duplicates included. A file without a usable post is an error."""
-    with tempfile.TemporaryDirectory(prefix="earshot-") as scratch:
-        for _, block in read_pieces(plan(paths, options, scratch)):
-            yield block
-
-
-def read_pieces(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, Block]]:
-    for name, of_file in groupby(pieces, key=lambda piece: piece.name):
-        posts, rest = 0, Block()
-        for piece in of_file:
-            for block in read_piece(piece):
-                posts += len(block.posts)
-                if not posts:
-                    rest = Block.join([rest, block])
-                    del rest.rejected[_REJECTS_TO_EXPLAIN:]
-                yield piece, block
-        require_posts(name, posts, rest)
+    with files.scratch_folder() as scratch:
+        for name, of_file in groupby(plan(paths, options, scratch), key=lambda piece: piece.name):
+            count = FileCount()
+            for piece in of_file:
+                for block in read_piece(piece):
+                    count.add(block)
+                    yield block
+            count.check(name)

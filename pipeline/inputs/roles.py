@@ -1,26 +1,39 @@
-"""Decide which of a table's columns holds what, from their names and a sample of their cells."""
+"""Decide which of a table's columns holds what: as the user says, as its tool does, or by the usual names."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, timedelta, timezone, tzinfo
 from typing import Any
 
 from policy_state.errors import EarshotError
-from transforms.parse.columns import ID_ROLES, USUAL_NAMES, listed, matching
-from transforms.parse.identifiers import filled, rounded_example
-from transforms.parse.kinds import FLAG_WORDS, KIND_WORDS, word
-from transforms.parse.layout import Row
-from transforms.parse.problems import Unusable
+from transforms.parse.columns import ID_ROLES, RANKED_NAMES, USUAL_NAMES, listed, matching, plain
+from transforms.parse.identifiers import filled, handle, identifier, rounded_example
+from transforms.parse.layout import FLAG_WORDS, KIND_WORDS, Layout, Row, word
+from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time, readings
-from transforms.posts import POSTS
+from transforms.parse.tools import Tool
+from transforms.posts import MICROSECONDS, POSTS
 
 CANONICAL_ROLES = ("id", "author", "text", "time", "kind")
 
 _CLOCK = re.compile(r"\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?( ?[AaPp][Mm])?( ?(Z|[A-Z]{3,4}|[+-][\d:]+))?")
-_OFFSET = re.compile(r"[+-]\d\d:?\d\d")
 _ACCOUNT_ID = re.compile(r"\d+(\.0)?|did:.*|\d[.,]\d+[eE]\+\d+")
 _COUNT = re.compile(r"\d+(\.0)?")
 _LIST = re.compile(r"\[(?!deleted).*", re.DOTALL)
 _SENTENCE = re.compile(r"[^{\d]\S* .*", re.DOTALL)
+_PARAGRAPHS = re.compile(r"<p>.*</p>", re.DOTALL)
+_NOT_WORDS = re.compile(r"^RT @\w+|https?://\S+|<[^<>]*>|&\w+;|\W")
+# Any cell will do for these. The other roles hold ids and handles, or have a test of their own.
+_FREE_ROLES = {"time", "date", "offset", "references", "title", "links", "hashtags", "language", "attached"}
+_FREE_ROLES |= {"card_title", "card_description", "alt_text", "name", "description", "followers"}
+_ROWS_COMPARED = 200
+_MINUTE = 60 * MICROSECONDS
+_ANOTHER_ZONE = timezone(timedelta(hours=1))
+
+
+class NoPosts(EarshotError):
+    """A table lacks a column that every post needs."""
 
 
 def familiarity(header: Sequence[str], given: Mapping[str, str]) -> int:
@@ -29,80 +42,177 @@ def familiarity(header: Sequence[str], given: Mapping[str, str]) -> int:
     return sum(bool(matching(header, [given.get(role) or role, *USUAL_NAMES[role]])) for role in roles)
 
 
+def check_roles(given: Mapping[str, str]) -> None:
+    """Refuse a --columns that names no role."""
+    if unknown := sorted(given.keys() - USUAL_NAMES.keys()):
+        raise EarshotError(f"--columns {unknown[0]}=...: left of = goes one of {', '.join(USUAL_NAMES)}.")
+
+
 def cells_of(sample: Sequence[Row], column: str) -> list[Any]:
+    """A column's cells that are not empty."""
     return [cell for row in sample if (cell := filled(row.get(column))) is not None]
 
 
-def assign(file: str, names: list[str], sample: Sequence[Row], given: Mapping[str, str]) -> tuple[dict[str, str], bool]:
-    """The column for each role that has one, and whether they are Earshot's own. `given` is --columns."""
-    own_names = all(matching(names, [role]) for role in CANONICAL_ROLES)
-    columns = {}
-    for role in USUAL_NAMES:
-        if role in given:
-            found = matching(names, [given[role]]) if given[role] else []
-            if given[role] and not found:
-                raise EarshotError(f"{file} has no column {given[role]!r}. Its columns are: {listed(names)}.")
-        elif own_names and role in POSTS.names:
-            found = matching(names, [role])
-        else:
-            found = _candidates(role, names, sample)
-        if found:
-            columns[role] = found[0]
+def assign(file: str, names: list[str], sample: Sequence[Row], given: Mapping[str, str], tool: Tool | None) -> Layout:
+    """Find the column for each role that has one. `given` is --columns."""
+    stated = tool.columns(names) if tool else {}
+    if all(matching(names, [role]) for role in CANONICAL_ROLES):
+        stated = {role: found[0] for role in POSTS.names if (found := matching(names, [role]))}
+    for role, name in given.items():
+        if name and not matching(names, [name]):
+            raise NoPosts(f"{file} has no column {name!r}. Its columns are: {listed(names)}.")
+        stated[role] = matching(names, [name])[0] if name else ""
     canonical = given.keys() <= set(POSTS.names) and all(
-        matching([columns.get(role, "")], [role]) for role in CANONICAL_ROLES
+        plain(stated.get(role, "")) == role for role in CANONICAL_ROLES
     )
+    open_roles = ["date"] if canonical else [role for role in USUAL_NAMES if role not in stated]
+    # A column whose role is stated has no other, except that `date` may be the day of a `time` or the time itself.
+    free = [name for name in names if name not in stated.values()]
+    candidates = {role: _candidates(role, free, sample) for role in open_roles}
+    found = {role: columns[0] for role, columns in candidates.items() if columns} | stated
+    columns = {role: found[role] for role in [*USUAL_NAMES, *stated] if found.get(role)}
     _join_date_and_clock(columns, names, sample, given)
-    if canonical:
-        columns = {role: name for role, name in columns.items() if role in (*POSTS.names, "date", "offset")}
-    else:
-        _sort_out_accounts(columns, sample, given)
+    if not canonical:
+        _sort_out(columns, sample, given)
+        # Beside ids, a handle only names the account.
+        for role in ("id", "author_id" if "author_id" in columns else "author", "text", "time"):
+            if role in columns and "date" not in (columns if role == "time" else ()):
+                _refuse_rivals(file, role, candidates.get(role, []), sample)
+    _require_main_roles(file, names, columns)
+    is_html = not canonical and _mostly(_PARAGRAPHS, cells_of(sample, columns["text"]))
+    return Layout(
+        columns, tool=tool if not canonical or (tool and not tool.roles) else None, html=is_html, canonical=canonical
+    )
+
+
+def _require_main_roles(file: str, names: list[str], columns: Mapping[str, str]) -> None:
     missing = [role for role in ("author", "text", "time") if role not in columns and ID_ROLES.get(role) not in columns]
     if missing:
-        raise EarshotError(
+        raise NoPosts(
             f"{file} holds no posts that Earshot recognises: it has no column for {' or '.join(missing)}. "
             f"Its columns are: {listed(names)}. "
             f"If they are there under other names, add --columns {','.join(f'{role}=NAME' for role in missing)}."
         )
-    if twice := [name for name in columns.values() if names.count(name) > 1]:
+    if twice := [
+        name for role, name in columns.items() if names.count(name) > 1 and role not in _FREE_ROLES - {"time"}
+    ]:
         raise EarshotError(f"{file} has two columns named {twice[0]!r}. Rename or remove one.")
-    return columns, canonical
 
 
 def _candidates(role: str, names: list[str], sample: Sequence[Row]) -> list[str]:
+    """The columns that have a usual name for a role and could hold it, best first."""
     cells = {name: cells_of(sample, name) for name in matching(names, USUAL_NAMES[role])}
     possible = [name for name in cells if _could_hold(role, cells[name])]
-    return sorted(possible, key=lambda name: _fitness(role, cells[name]), reverse=True)
+    return sorted(possible, key=lambda name: _fitness(role, name, cells[name]), reverse=True)
 
 
 def _could_hold(role: str, cells: list[Any]) -> bool:
-    """Names such as `type`, `retweet` and `tweets` are also used for other things."""
+    """Whether cells suit a role, since names such as `type`, `retweet` and `tweets` are also used for other things."""
     if role == "kind":
         return 2 * sum(word(cell) in KIND_WORDS for cell in cells) > len(cells)
     if role.startswith("is_"):
         return all(word(cell) in FLAG_WORDS for cell in cells)
-    if role == "offset":
-        return _mostly(_OFFSET, cells)
+    if role in _FREE_ROLES:
+        return True
     if "text" in role:
         return not (cells and all(isinstance(cell, list) for cell in cells)) and not _mostly(_COUNT, cells)
-    if role in ("time", "date", "references"):
-        return True
     return not _mostly(_LIST, cells) and (role in ("author", "id") or not _mostly(_SENTENCE, cells))
 
 
-def _fitness(role: str, cells: list[Any]) -> tuple[bool, bool]:
-    """Of several columns with a usual name, prefer one that is filled, exact and readable."""
-    if role != "time":
-        return bool(cells), "text" in role or rounded_example(cells) is None
-    readable = 2 * sum(map(_is_time, cells[:50])) > len(cells[:50])
-    return readable, any(len(str(cell)) > 10 or str(cell).isdigit() for cell in cells)  # more than a bare date
+def _fitness(role: str, name: str, cells: list[Any]) -> tuple[bool, ...]:
+    """Rank columns that have a usual name: filled before empty, exact before rounded, handles before display names."""
+    if role == "time":
+        some = cells[:50]
+        is_readable = 2 * sum(bool(_times(cell)) for cell in some) > len(some)
+        return is_readable, any(map(_has_clock, cells)), "utc" in plain(name) or all(map(_is_exact, some))
+    if role == "author":
+        return bool(cells), rounded_example(cells) is None, not are_display_names(cells)
+    return bool(cells), "text" in role or role in _FREE_ROLES or rounded_example(cells) is None
 
 
-def _is_time(cell: object) -> bool:
-    try:
-        parse_time(cell, next(iter(readings(cell)), None))
-    except Unusable:
-        return False
+def are_display_names(cells: list[Any]) -> bool:
+    """Whether many of these names have a space, which no handle has."""
+    return 10 * sum(bool(_SENTENCE.fullmatch(str(cell).strip())) for cell in cells) > len(cells)
+
+
+def _times(cell: object, zone: tzinfo = UTC) -> list[int]:
+    """Each time that a cell could mean."""
+    with suppress(Unusable):
+        return [parse_time(cell, order, zone) for order in [*readings(cell)] or [None]]  # type: ignore[list-item]
+    return []
+
+
+def _has_clock(cell: object) -> bool:
+    return len(str(cell)) > 10 or str(cell).isdigit()
+
+
+def _is_exact(cell: object) -> bool:
+    """Whether a time is the same moment whatever zone it is read in."""
+    return _times(cell) == _times(cell, _ANOTHER_ZONE)
+
+
+def _refuse_rivals(file: str, role: str, candidates: list[str], sample: Sequence[Row]) -> None:
+    """Refuse to choose between the best column for a role and another that is as likely but says something else."""
+    if len(candidates) < 2:
+        return
+    best = candidates[0]
+    rank = next(found for usual in RANKED_NAMES[role] if best in (found := matching(candidates, usual)))
+    # For times only readability counts: an exact time may well be that of the collection.
+    measures = 1 if role == "time" else None
+    fitness = {name: _fitness(role, name, cells_of(sample, name))[:measures] for name in rank}
+    for rival in rank:
+        # `user_name` beside `username` is the display name.
+        if fitness[rival] != fitness[best] or (plain(rival) == plain(best) and (rival == best or role == "author")):
+            continue
+        pairs = [(filled(row.get(best)), filled(row.get(rival))) for row in sample[:_ROWS_COMPARED]]
+        pairs = [(ours, theirs) for ours, theirs in pairs if theirs is not None]
+        differing = [(ours, theirs) for ours, theirs in pairs if ours is None or not _AGREE[role](ours, theirs)]
+        if 5 * len(differing) > len(pairs):
+            ours, theirs = differing[0]
+            raise EarshotError(
+                f"{file}: the columns {best!r} and {rival!r} could both be the {role.replace('_', ' ')}, and they "
+                f"disagree ({quoted(ours or '')} and {quoted(theirs)}). "
+                f"Choose with --columns {role}={best} or --columns {role}={rival}."
+            )
+
+
+def _same_id(ours: Any, theirs: Any) -> bool:
+    with suppress(Unusable):
+        return identifier(ours) == identifier(theirs)
     return True
+
+
+def _same_account(ours: Any, theirs: Any) -> bool:
+    """An id and a handle cannot be compared."""
+    with suppress(Unusable):
+        are_ids = {bool(_ACCOUNT_ID.fullmatch(str(cell))) for cell in (ours, theirs)}
+        return len(are_ids) > 1 or handle(ours) == handle(theirs)
+    return True
+
+
+def _same_text(ours: Any, theirs: Any) -> bool:
+    """One may be cut, or have lost its links, markup or punctuation."""
+    short, long = sorted((_NOT_WORDS.sub("", str(text)[:2000]).casefold() for text in (ours, theirs)), key=len)
+    return short[:20] in long
+
+
+def _same_time(ours: Any, theirs: Any) -> bool:
+    """One may be a bare date, or be local, which puts it a number of quarter hours away."""
+    gaps = [abs(a - b) for a in _times(ours) for b in _times(theirs)]
+    if not (_has_clock(ours) and _has_clock(theirs)):
+        return min(gaps, default=0) < 38 * 60 * _MINUTE
+    if _is_exact(ours) and not _is_exact(theirs):
+        gaps = [abs((gap + _MINUTE) % (15 * _MINUTE) - _MINUTE) if gap < 15 * 60 * _MINUTE else gap for gap in gaps]
+    return min(gaps, default=0) <= _MINUTE
+
+
+_AGREE: dict[str, Callable[[Any, Any], bool]] = {
+    "id": _same_id,
+    "author_id": _same_id,
+    "author": _same_account,
+    "text": _same_text,
+    "time": _same_time,
+}
 
 
 def _mostly(pattern: re.Pattern[str], cells: list[Any]) -> bool:
@@ -112,26 +222,45 @@ def _mostly(pattern: re.Pattern[str], cells: list[Any]) -> bool:
 def _join_date_and_clock(
     columns: dict[str, str], names: list[str], sample: Sequence[Row], given: Mapping[str, str]
 ) -> None:
-    """`date` and `offset` are kept only beside a `time` column that holds just the time of day."""
+    """Keep `date` only beside a `time` column that holds just the time of day, and `offset` only for local times."""
     clocks = [name for name in matching(names, [given.get("time", "time")]) if _mostly(_CLOCK, cells_of(sample, name))]
     if clocks and "date" in columns and columns.get("time") in (clocks[0], columns["date"]):
         columns["time"] = clocks[0]
-    else:
-        columns.pop("date", None)
+        return
+    columns.pop("date", None)
+    time = columns.get("time", "")
+    if "offset" not in given and _fitness("time", time, cells_of(sample, time))[-1]:
         columns.pop("offset", None)
 
 
-def _sort_out_accounts(columns: dict[str, str], sample: Sequence[Row], given: Mapping[str, str]) -> None:
-    for role, preferred in [*ID_ROLES.items(), ("text", "long_text")]:
+def _sort_out(columns: dict[str, str], sample: Sequence[Row], given: Mapping[str, str]) -> None:
+    """Correct the roles that a name alone gets wrong."""
+
+    def values(*roles: str) -> set[str]:
+        return {word(cell) for role in roles for cell in cells_of(sample, columns.get(role, ""))}
+
+    for role, preferred in [*ID_ROLES.items(), ("text", "long_text"), ("text", "title"), ("text", "selftext")]:
         if role in given and preferred not in given:
             columns.pop(preferred, None)  # the user's choice is not to be overruled
+    for role, main in [("title", "text"), ("name", "author")]:
+        if role in columns and columns[role] == columns.get(main):
+            del columns[role]
     # In labelled data sets, `target` is the label.
-    if "target" in columns and "kind" not in columns and "target" not in given:
-        authors = {word(row.get(columns.get(role))) for row in sample for role in ("author", "author_id")}
-        if authors.isdisjoint(word(cell) for cell in cells_of(sample, columns["target"])):
-            del columns["target"]
-    if "author" in columns and "author_id" in columns and not cells_of(sample, columns["author_id"]):
+    is_guessed = "target" in columns and "kind" not in columns and "target" not in given
+    if is_guessed and values("target").isdisjoint(values("author", "author_id")):
+        del columns["target"]
+    if "author" in columns and "author_id" in columns and not values("author_id"):
         del columns["author_id"]
+    if "author" in columns and "author_id" in columns and are_display_names(cells_of(sample, columns["author"])):
+        columns["name"] = columns.pop("author")
+    # A column called `reply_to` may hold posts rather than accounts.
+    if "replied" in columns and "replied" not in given and "parent" not in columns:
+        replied = values("replied")
+        are_addresses = any(value.startswith("at://") or re.search("/(post|status)/", value) for value in replied)
+        if are_addresses:
+            columns["parent"] = columns["replied"]
+        elif len(replied & values("id")) > len(replied & values("author", "author_id")):
+            columns["parent"] = columns.pop("replied")
     for role, id_role in ID_ROLES.items():  # a column called `author` or `to` may hold ids rather than handles
         if role in columns and id_role not in columns and _mostly(_ACCOUNT_ID, cells_of(sample, columns[role])):
             columns[id_role] = columns.pop(role)

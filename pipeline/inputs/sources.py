@@ -1,23 +1,19 @@
-"""A file whose container is known: how to get its records, or its rows if it is a table."""
+"""Open a file, whatever its container, and give its JSON records or its rows."""
 
 import codecs
-import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from pipeline.inputs import content, parquet
 from pipeline.inputs.paths import File
 from policy_state.errors import EarshotError
-from transforms.parse import delimited, json_text
+from transforms.parse import delimited, json_text, tables
 from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Damaged, Unusable
 
 LARGE_BYTES = 32 * MEGABYTE  # plain JSON lines above this size are read in parallel
-_HEAD_BYTES = MEGABYTE
-_OBJECT_LINE = re.compile(rb'\{\s*".*\}\s*')
-_DOCUMENT = re.compile(rb'\s*(\[\s*[{\[\]"]|\{(.{0,150}[{\[])?[ \t]*\n)')  # an array, or an indented object
 
+Record = tuple[int, bytes, Unusable | None]  # where it is, its JSON, and what is already known to be wrong with it
 # Where it is, its cells by name (or why it has none; None if it is empty), and what to show of it.
 Entry = tuple[int, dict[str, Any] | Unusable | None, object]
 
@@ -25,7 +21,7 @@ Entry = tuple[int, dict[str, Any] | Unusable | None, object]
 @dataclass(frozen=True)
 class InputFile:
     file: File
-    container: Literal["parquet", "delimited", "lines", "document"]
+    container: tables.Container
     compression: str | None = None
     encoding: str = "utf-8"
     dialect: delimited.Dialect = delimited.Dialect(",")  # noqa: RUF009
@@ -45,7 +41,7 @@ class InputFile:
         found = content.chunks(self.file.path, self.file.name, self.compression, start, stop)
         return found if self.encoding == "utf-8" or self.cut_by_bytes else content.as_utf8(found, self.encoding)
 
-    def records(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, bytes, Unusable | None]]:
+    def records(self, start: int = 0, stop: int | None = None) -> Iterator[Record]:
         """The JSON records, not yet decoded. Damage to the file comes last, as one more bad record."""
         by_bytes = self.cut_by_bytes
         position = start if by_bytes else 1
@@ -76,73 +72,33 @@ class InputFile:
             except Damaged as damage:
                 yield position + 1, Unusable(str(damage)), ""
         else:
-            nested = columns is None or any("." in name for name in columns)
-            for position, raw, problem in self.records(start, stop):
-                for row in [problem] if problem else _json_rows(raw, nested):
-                    yield position, row, raw
+            dotted = columns is None or any("." in name for name in columns)
+            yield from json_text.rows(self.records(start, stop), dotted=dotted)
 
-
-def _json_rows(raw: bytes, nested: bool) -> Sequence[dict[str, Any] | Unusable | None]:
-    if raw.isspace():
-        return [None]
-    try:
-        found = json_text.decoded(lambda text: json_text.rows_in(json_text.shallow(text)), raw)
-    except Unusable as problem:
-        return [problem]
-    if not found:
-        return [None]
-    return [
-        (json_text.flattened(row) if nested else row) if isinstance(row, dict) else Unusable("it is not a JSON object")
-        for row in found
-    ]
+    def head(self) -> bytes:
+        """About the first megabyte, decompressed and in UTF-8."""
+        head = bytearray()
+        try:
+            for chunk in self.chunks():
+                head += chunk
+                if len(head) >= tables.HEAD_BYTES:
+                    break
+        except Damaged as damage:
+            if not head:
+                raise EarshotError(f"{self.file.name} cannot be read: {damage}.") from None
+        return bytes(head)
 
 
 def open_source(file: File, encoding: str | None, familiarity: Callable[[Sequence[str]], int]) -> InputFile:
     """Recognise the container. `familiarity` says how much a row of cells looks like the header wanted."""
     source = InputFile(file, "lines", content.compression_of(file.path))
-    head = _head(source)
+    head = source.head()
     if head.startswith(b"PAR1"):
         return replace(source, container="parquet", columns=tuple(parquet.describe(file)[0]))
-    if head.startswith(b"\xd0\xcf\x11\xe0"):
-        raise EarshotError(f"{file.name} is a spreadsheet or document. Save it as CSV (UTF-8).")
-    source = replace(source, encoding=text_encoding(head, encoding))
-    head = _head(source).removeprefix(codecs.BOM_UTF8)
-    lines = [line for line in head.splitlines()[:1000] if line.strip()][:20]
-    if not lines and len(head) < _HEAD_BYTES:
-        raise EarshotError(f"{file.name} is empty.")
-    start = b"\n".join(line[:200] for line in lines if not line.startswith((b"//", b"```")))
-    if _DOCUMENT.match(start):
-        return replace(source, container="document")
-    if not lines or any(_OBJECT_LINE.fullmatch(line) for line in lines if len(line) < _HEAD_BYTES // 2):
-        return source
-    if start.lstrip(b"\x1e \t").startswith(b"{"):
-        return replace(source, container="document")
-    if len(re.findall(rb"[\0-\x08]", head[:1024])) > len(head[:1024]) / 50:
-        raise EarshotError(f"{file.name} is not JSON, CSV or Parquet: it holds binary data of another kind.")
+    source = replace(source, encoding=tables.text_encoding(head, None if file.workbook else encoding))
+    if source.encoding != "utf-8":
+        head = source.head().removeprefix(codecs.BOM_UTF8)
+    if (container := tables.text_container(head, file.name)) != "delimited":
+        return replace(source, container=container)
     dialect = delimited.find_dialect(head, familiarity)
-    return replace(source, container="delimited", dialect=dialect, columns=dialect.header)
-
-
-def text_encoding(head: bytes, given: str | None) -> str:
-    """UTF-8, unless the file is marked as another form of Unicode or the user names an encoding."""
-    marked = json.detect_encoding(head)
-    if given is None or marked != "utf-8":
-        return marked
-    try:
-        b"a".decode(given, "ignore")
-    except (LookupError, UnicodeError):
-        raise EarshotError(f"--encoding {given!r} is unknown. Windows spreadsheets usually write cp1252.") from None
-    return codecs.lookup(given).name
-
-
-def _head(source: InputFile) -> bytes:
-    head = bytearray()
-    try:
-        for chunk in source.chunks():
-            head += chunk
-            if len(head) >= _HEAD_BYTES:
-                break
-    except Damaged as damage:
-        if not head:
-            raise EarshotError(f"{source.file.name} cannot be read: {damage}.") from None
-    return bytes(head)
+    return replace(source, container=container, dialect=dialect, columns=dialect.header)

@@ -8,69 +8,103 @@ from itertools import islice
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pipeline.config.reading import ReadOptions
-from pipeline.inputs.roles import CANONICAL_ROLES, assign, cells_of
+from pipeline.inputs.roles import CANONICAL_ROLES, are_display_names, assign, cells_of, check_roles
 from pipeline.inputs.sources import InputFile
 from policy_state.errors import EarshotError
 from transforms.parse.columns import USUAL_NAMES, matching
-from transforms.parse.identifiers import rounded_example
+from transforms.parse.identifiers import filled, handle, owner_of, rounded_example
 from transforms.parse.layout import Layout, Row
 from transforms.parse.problems import NOT_UTF8, Unusable, quoted
-from transforms.parse.times import DateOrder, readings
+from transforms.parse.rebuilt import Rebuilt, fits, flattened_platform
+from transforms.parse.times import DateOrder, readings, zone_of
+from transforms.parse.tools import Cells, tool_of
 from transforms.posts import POSTS
 
 _SAMPLE_ROWS = 2000
 _MAX_COLUMNS = 5000
+_ID_ROLES = "id author_id author original target target_id reposted_id replied_id parent root quoted".split()  # noqa: SIM905
 _BY_CONTENT = "so rows are told apart by their author, time and text"
 
 
 @dataclass
 class Survey:
+    """What is known of one table, while its questions are being settled."""
+
     source: InputFile
     layout: Layout
     notes: list[str] = field(default_factory=list)  # what the user should know about how it is read
-    numbered: bool = False  # its ids are just the numbers of its rows
+    numbered: bool = False  # its ids only count its own rows or messages, so another file's may be the same
 
     def distrust_ids(self, because: str) -> None:
         columns = dict(self.layout.columns)
         self.notes.append(f"{self.source.file.name}: column {columns.pop('id')!r} {because}, {_BY_CONTENT}.")
         self.layout = replace(self.layout, columns=columns)
 
-    def rows(self) -> Iterator[tuple[int, Row]]:
+    def rows(self) -> Iterator[tuple[int, Cells]]:
         entries = self.source.rows(self.layout.needed)
-        return ((position, row) for position, row, _ in entries if isinstance(row, dict))
+        return ((position, self.layout.cells(row)) for position, row, _ in entries if isinstance(row, dict))
 
 
 def check_options(options: ReadOptions) -> tzinfo:
     """Refuse options that fit no file, and give the time zone."""
-    if unknown := sorted(options.columns.keys() - USUAL_NAMES.keys()):
-        raise EarshotError(f"--columns {unknown[0]}=...: left of = goes one of {', '.join(USUAL_NAMES)}.")
+    check_roles(options.columns)
     try:
         return UTC if options.timezone.upper() == "UTC" else ZoneInfo(options.timezone)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise EarshotError(f"--timezone {options.timezone!r} is unknown. Give one such as Europe/Paris.") from None
 
 
+def rebuilt(source: InputFile, options: ReadOptions) -> Rebuilt | None:
+    """How to read a table as a platform's records, if that is what it was flattened from."""
+    if options.columns or not (found := flattened_platform(source.columns)):
+        return None
+    if tool_of(source.columns, is_text_file=source.container == "delimited"):
+        return None
+    sample = [row for _, row, _ in islice(source.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict)]
+    return found if fits(found, sample) else None
+
+
 def survey(source: InputFile, options: ReadOptions) -> Survey:
+    """Work out how one table is to be read."""
     names, sample = _sample(source, options)
-    columns, canonical = assign(source.file.name, names, sample, options.columns)
-    if canonical and not source.columns:  # JSON may leave out what is null
-        columns = {role: role for role in POSTS.names[:7] if role not in options.columns} | columns
-    escaped = source.container == "delimited" and any(
-        name.startswith(("__twarc", "referenced_tweets.")) for name in names
-    )
-    layout = Layout(columns, options.date_order, check_options(options), escaped_breaks=escaped, canonical=canonical)
-    found = Survey(source, layout)
+    tool = tool_of(names, is_text_file=source.container == "delimited")
+    layout = assign(source.file.name, names, sample, options.columns, tool)
+    columns = dict(layout.columns)
+    if layout.canonical and not source.columns:  # JSON may leave out what is null
+        columns = {role: role for role in POSTS.names if role not in options.columns} | columns
+    found = Survey(source, replace(layout, columns=columns, date_order=options.date_order, zone=check_options(options)))
     _settle_rounding(found, sample)
-    if "id" in columns and not canonical and "id" not in found.layout.rounded:
+    if "id" in columns and not layout.canonical and "id" not in found.layout.rounded:
         _check_ids(found, sample)
-    if options.date_order is None and any(readings(found.layout.time_cell(row)) for row in sample):
+    cells = [found.layout.cells(row) for row in sample]
+    if options.date_order is None and any(readings(row["time"]) for row in cells):
         found.layout = replace(found.layout, date_order=_date_order(found))
+    _note_doubts(found, cells, options)
     return found
 
 
+def _note_doubts(found: Survey, sample: list[Cells], options: ReadOptions) -> None:
+    columns, name = found.layout.columns, found.source.file.name
+    zones = [zone for row in sample if (zone := filled(row.get("offset"))) is not None]
+    if options.timezone == "UTC" and (unknown := [zone for zone in zones if not zone_of(zone)]):
+        found.notes.append(
+            f"{name}: column {columns['offset']!r} has an unknown or ambiguous time zone ({quoted(unknown[0])}), "
+            "so those times are read as UTC. If they are local, name their zone with --timezone."
+        )
+    is_guessed = "author_id" not in columns and "author" not in options.columns and not found.layout.canonical
+    if is_guessed and are_display_names(cells_of(sample, "author")):
+        found.notes.append(
+            f"{name}: column {columns['author']!r} seems to hold display names, which several accounts may share. "
+            "If another column has handles or ids, name it with --columns author=NAME."
+        )
+
+
 def _sample(source: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
+    """A table's columns, and its first rows."""
     wishes = [name for usual in USUAL_NAMES.values() for name in usual] + list(options.columns.values())
-    entries = source.rows(matching(source.columns, wishes) if source.columns else None)
+    if tool := tool_of(source.columns, is_text_file=True):
+        wishes += tool.columns(source.columns).values()
+    entries = source.rows(matching(source.columns, filter(None, wishes)) if source.columns else None)
     head = list(islice(entries, _SAMPLE_ROWS))
     sample: list[Row] = [row for _, row, _ in head if isinstance(row, dict)]
     problems = [(position, str(row)) for position, row, _ in head if isinstance(row, Unusable)]
@@ -93,8 +127,9 @@ def _sample(source: InputFile, options: ReadOptions) -> tuple[list[str], list[Ro
 
 
 def _settle_rounding(found: Survey, sample: list[Row]) -> None:
+    """Do without the ids that a spreadsheet rounded, or refuse the table if its authors are among them."""
     columns, rounded = dict(found.layout.columns), set()
-    for role in ("id", "author_id", "author", "original", "target", "target_id", "reposted_id", "replied_id"):
+    for role in _ID_ROLES:
         example = rounded_example(cells_of(sample, columns[role])) if role in columns else None
         if example is None:
             continue
@@ -118,7 +153,7 @@ def _settle_rounding(found: Survey, sample: list[Row]) -> None:
 
 
 def _check_ids(found: Survey, sample: list[Row]) -> None:
-    """A column called `id` may hold an account's id, or the number of the row."""
+    """Distrust ids that are not the posts' own: a column called `id` may hold accounts' ids or rows' numbers."""
     columns = found.layout.columns
     ids = [str(cell) for cell in cells_of(sample, columns["id"])]
     rows = [row for row in sample if cells_of([row], columns["id"])]
@@ -129,7 +164,8 @@ def _check_ids(found: Survey, sample: list[Row]) -> None:
     if versions > 1.05 * len(set(ids)):
         found.distrust_ids("gives the same id to different posts")
     else:
-        found.numbered = ids in ([str(n + start) for n in range(len(ids))] for start in (0, 1))
+        counts = ids in ([str(n + start) for n in range(len(ids))] for start in (0, 1))
+        found.numbered = counts or bool(found.layout.tool and found.layout.tool.local_ids)
 
 
 def _date_order(found: Survey) -> DateOrder | None:
@@ -137,7 +173,7 @@ def _date_order(found: Survey) -> DateOrder | None:
     possible: set[DateOrder] = {"dmy", "mdy", "ymd"}
     witness = doubtful = ""
     for position, row in found.rows():
-        cell = found.layout.time_cell(row)
+        cell = row["time"]
         days = readings(cell)
         if days and not possible <= days.keys():
             if possible.isdisjoint(days):
@@ -166,19 +202,34 @@ def reconcile(surveys: Sequence[Survey]) -> None:
 
 
 def _link_accounts(surveys: Sequence[Survey]) -> None:
-    """Where a row gives only a handle, as "RT @name" does, use the id that any of the tables gives for it."""
+    """Give each account one name, where some rows know it by its handle ("RT @name") and others by its id.
+
+    That is its id, unless no table has its authors' ids and only the addresses of Bluesky posts do.
+    """
     tables = [found for found in surveys if not found.layout.canonical]
-    if not any(found.layout.columns.keys() >= {"author", "author_id"} for found in tables):
+    has_ids = any(found.layout.columns.keys() >= {"author", "author_id"} for found in tables)
+    if not (has_ids or any(_has_addresses(found) for found in tables)):
         return
-    ids: dict[str, str] = {}
+    ids: dict[str, str] = {}  # by handle
     wanted: list[set[str]] = [set() for _ in tables]
-    for found, handles in zip(tables, wanted, strict=True):
-        for _, row in found.rows():
+    for found, names in zip(tables, wanted, strict=True):
+        for _, cells in found.rows():
             with suppress(Unusable):
-                for account_id, name in (found.layout.author(row), found.layout.relation(row)[1:]):
+                author_id, author = found.layout.author(cells)
+                author_id = author_id or (None if has_ids else owner_of(cells.get("id")))
+                for account_id, name in ((author_id, author), found.layout.relation(cells)[1:]):
                     if name and account_id:
                         ids[name] = min(account_id, ids.get(name, account_id))  # whatever the order of the rows
-                    elif name:
-                        handles.add(name)
-    for found, handles in zip(tables, wanted, strict=True):
-        found.layout = replace(found.layout, account_ids={name: ids[name] for name in handles & ids.keys()})
+                    elif other := (name if has_ids else account_id):
+                        names.add(other)
+                if has_ids and str(cells.get("quoted")).startswith("https://bsky.app/"):
+                    names.add(handle(cells["quoted"]) or "")
+    known = ids if has_ids else {account_id: name for name, account_id in sorted(ids.items())}
+    for found, names in zip(tables, wanted, strict=True):
+        found.layout = replace(found.layout, accounts={name: known[name] for name in names & known.keys()})
+
+
+def _has_addresses(found: Survey) -> bool:
+    return "author_id" not in found.layout.columns and any(
+        owner_of(row.get("id")) for _, row in islice(found.rows(), 5)
+    )

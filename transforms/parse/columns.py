@@ -1,34 +1,39 @@
-"""The names that collectors, pandas, R and people give to each column, best first.
+"""The roles that a table's columns can have, and the names that people and programs usually give them.
 
 Names are compared without case, spaces or punctuation, so `user.screen_name` also covers `User Screen Name`.
+A role's names come best first. A bar divides them into ranks: a name of a later rank is vaguer, and gives way to one
+of an earlier rank without question. The layouts of particular tools are in `tools.py`.
 """
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 _NAMES = {
-    "id": "tweet_id_str tweet_id status_id post_id id_str id comment_id message_id uri post_uri",
-    "author_id": """author_id author_id_str user_id_str user_id from_user_id account_id user_did author_did did
-        external_author_id""",
+    "id": "tweet_id_str tweet_id status_id post_id comment_id | id_str | id | message_id | uri post_uri",
+    "author_id": """author_id author_id_str user_id_str user_id from_user_id from_user_id_str user_did author_did
+        | account_id from_id sender_id | did external_author_id""",
     "author": """user_screen_name screen_name author_screen_name author_username user_username author_handle
-        user_handle handle from_user_name from_user account_acct acct username author user account author_name
-        twitter_handle name""",
+        user_handle handle twitter_handle account_acct acct | from_user_name from_user account_username
+        | username author user account | author_name name""",
     "long_text": "extended_tweet.full_text note_tweet.text full_text raw_content",
     "text": """text full_text tweet_text raw_content content body tweet post_text record.text message status_text
-        tweet_content comment selftext post status tweets rendered_content title""",
-    "time": """time timestamp_utc unix_timestamp created_utc created_at timestamp datetime tweet_time tweet_created
-        tweet_created_at created created_time created_date creation_date date_created publish_date published_at
-        published posted_at posted post_date tweet_date tweet_timestamp timestamp_ms date_utc time_utc datetime_utc
-        utc indexed_at record.created_at date local_time""",
+        tweet_content | comment selftext post status tweets rendered_content | title""",
+    "title": "title",
+    "time": """time timestamp_utc unix_timestamp date_unixtime created_utc created_at timestamp datetime tweet_time
+        tweet_created tweet_created_at created created_time created_date creation_date date_created publish_date
+        published_at published posted_at posted post_date tweet_date tweet_timestamp timestamp_ms date_utc time_utc
+        datetime_utc utc created_at_utc date local_time | indexed_at | record.created_at""",
     "date": "date day",
-    "offset": "timezone utc_offset",
+    "offset": "timezone utc_offset tz",
     "kind": "kind tweet_type post_type type",
     "target_id": "target_id",
     "target": "target",
     "references": "referenced_tweets",
-    "is_repost": "is_retweet is_repost is_reblog retweet",
+    "is_repost": "is_retweet is_repost is_reblog is_boost retweet",
     "original": """original retweeted_id retweet_id retweet_status_id retweeted_status_id retweeted_status.id_str
-        referenced_tweets.retweeted.id retweeted_tweet.id retweet_tweetid retweet_or_quote_id repost_of reblog.id""",
+        referenced_tweets.retweeted.id retweeted_tweet.id retweet_tweetid retweet_or_quote_id repost_of reblog.id
+        retweeted_status retweeted_tweet reblog""",
     "reposted_id": """retweeted_user_id retweet_user_id retweeted_status.user.id_str retweeted_status.user.id
         retweeted_tweet.user.id retweeted_author_id reposted_user_id retweet_or_quote_user_id user_rt_id
         reblog.account.id""",
@@ -36,23 +41,46 @@ _NAMES = {
         retweeted_status.user.screen_name retweeted_tweet.user.username retweet_or_quote_screen_name reposted_user
         reblog.account.acct""",
     "original_long_text": "retweeted_status.extended_tweet.full_text",
-    "original_text": "retweeted_status.full_text retweeted_status.text retweet_text retweeted_tweet.raw_content",
+    "original_text": """retweeted_status.full_text retweeted_status.text retweet_text retweeted_text
+        retweeted_tweet.raw_content retweeted_tweet.content reblog.content""",
     "is_reply": "is_reply",
     "parent": """in_reply_to_status_id in_reply_to_status_id_str in_reply_to_tweet_id referenced_tweets.replied_to.id
-        reply_to_status_id reply_to_sid to_tweetid to_post_uri in_reply_to_id parent_id""",
+        reply_to_status_id reply_to_sid to_tweetid to_post_uri in_reply_to_id parent_id replied_to_post replied_to_id
+        reply_to_id reply_to_message_id reply_to_msg_id reply_to.reply_to_msg_id record.reply.parent.uri
+        reply.parent.uri reply_parent_uri reply_parent reply_to_uri parent_uri parent""",
     "replied_id": """in_reply_to_user_id_str in_reply_to_user_id reply_to_user_id reply_to_uid to_user_id to_user_did
-        in_reply_to_account_id record.reply.parent.uri""",
+        in_reply_to_account_id""",
     "replied": """in_reply_to_screen_name in_reply_to_username in_reply_to_user.username in_reply_to_user
-        reply_to_screen_name reply_to_sn reply_to_user replied_user replied_author to_username to_user parent_author
-        reply_to in_reply_to to""",
+        reply_to_screen_name reply_to_sn reply_to_user replied_user replied_to_user replied_author to_username to_user
+        parent_author reply_to in_reply_to replied_to to""",
+    "root": """root conversation_id_str conversation_id thread_id to_root_post_uri record.reply.root.uri reply.root.uri
+        reply_root_uri reply_root root_uri in_reply_root""",
+    "quoted": """quoted_status_id_str quoted_status_id quoted_status.id_str quoted_id quoted_tweet_id quoted_tweet.id
+        referenced_tweets.quoted.id quoted_uri quoted_post""",
+    "language": "language lang tweet_language langs languages record.langs",
+    "links": "links urls outlinks entities.urls urls_expanded_url expanded_urls expanded_url",
+    "hashtags": "hashtags entities.hashtags",
+    "attached": "attached",
+    "quoted_text": """quoted_status.extended_tweet.full_text quoted_status.full_text quoted_status.text quoted_text
+        quoted_tweet.raw_content quoted_tweet.content""",
+    "card_title": "card_title",
+    "card_description": "card_description",
+    "alt_text": "media_alt_texts alt_text ext_alt_text",
+    "name": "display_name author_display_name user_display_name account_display_name author_name user_name",
+    "description": "user_description author_description user_raw_description user_bio",
+    "followers": """followers_count followers user_followers_count user_followers author_followers
+        author.public_metrics.followers_count account_followers_count follower_count""",
 }
-USUAL_NAMES = {role: names.split() for role, names in _NAMES.items()}
+RANKED_NAMES = {role: [rank.split() for rank in names.split("|")] for role, names in _NAMES.items()}
+USUAL_NAMES = {role: names.replace("|", " ").split() for role, names in _NAMES.items()}
 
 # Each role that holds handles, and the one that holds the same accounts' ids.
 ID_ROLES = {"author": "author_id", "target": "target_id", "reposted": "reposted_id", "replied": "replied_id"}
 
 
+@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
+    """A column's name as it is compared."""
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
@@ -66,4 +94,5 @@ def matching(names: Sequence[str], usual: Iterable[str]) -> list[str]:
 
 
 def listed(names: Sequence[str]) -> str:
+    """Columns' names, short enough for a message."""
     return ", ".join(name[:40] for name in names[:40] if name) + (", ..." if len(names) > 40 else "")

@@ -1,4 +1,8 @@
-"""CSV and its relatives, as programs and spreadsheets write them."""
+"""Read CSV and its relatives, as programs and spreadsheets write them.
+
+The csv module splits the rows. Arrow's and pandas' readers are faster, but after a quote that is never closed they
+lose the rest of the file, and they cannot say on which line a bad row began.
+"""
 
 import csv
 import re
@@ -9,12 +13,9 @@ from itertools import islice
 
 from transforms.parse.problems import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Unusable
 
-csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-
 _TITLE_ROWS = 30
 _SAMPLE_LINES = 2000
 _LINES_IN_A_CELL = 20_000
-_HIDDEN_RETURN = "\ud800"  # stands in while the csv module reads; decoding never gives it
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,14 @@ class Dialect:
     row_names: bool = False  # R's write.table leaves the first column out of the header
 
 
+def lines_of(data: bytes) -> list[tuple[int, bytes]]:
+    """Each line with its length, as `rows` takes them."""
+    return [(len(line), line) for line in data.splitlines(keepends=True)]
+
+
 def find_dialect(head: bytes, familiarity: Callable[[Sequence[str]], int]) -> Dialect:
     """The separator and header row that give the most familiar names, then the quoting that fits the most rows."""
-    sample = [(len(line), line) for line in head.splitlines(keepends=True)[:_SAMPLE_LINES]]
+    sample = lines_of(head)[:_SAMPLE_LINES]
     returns = bool(re.match(rb"[^\r\n]*\r(?!\r*\n)", head))
     headers = [
         replace(plain, header=_names(cells), header_line=line, padded=all(c[:1] == " " for c in cells[1:] or "x"))
@@ -112,8 +118,17 @@ def _ended_by_line_feeds(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[i
         yield total, b"".join(held)
 
 
+def _escaped(line: str, dialect: Dialect) -> str:
+    """Mark a line's backslashes and inner carriage returns as text, with the csv module's escape character."""
+    body = line.rstrip("\r\n")
+    escaped = body.replace("\\", "\\\\").replace("\r", "\\\r")
+    if dialect.quoting == "backslash":
+        escaped = escaped.replace('\\\\"', '\\"')
+    return escaped + (line[len(body) :] or "\n")
+
+
 def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
-    """A quote that is never closed costs its own line: the lines that it swallowed are read again."""
+    """Each row's line, cells and text. An unclosed quote costs only its line: those it swallowed are read again."""
     source = iter(lines) if dialect.returns_end_rows else _ended_by_line_feeds(lines)
     again: deque[str] = deque()
     used: list[str] = []
@@ -132,10 +147,9 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
             size += length
             if size > MAX_RECORD_BYTES or len(used) > _LINES_IN_A_CELL:
                 raise Unusable(TOO_LONG if len(used) == 1 else "a quote is never closed")
-            if not dialect.returns_end_rows:
-                body = text.rstrip("\r\n")
-                text = body.replace("\r", _HIDDEN_RETURN) + text[len(body) :]
-            yield text.replace("\\", "\\\\").replace('\\\\"', '\\"') if dialect.quoting == "backslash" else text
+            if size > csv.field_size_limit():  # the module has only this one limit, so few files should move it
+                csv.field_size_limit(MAX_RECORD_BYTES)
+            yield _escaped(text, dialect)
 
     line = 1
     while True:
@@ -143,18 +157,13 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
             feed(),
             delimiter=dialect.separator,
             quoting=csv.QUOTE_NONE if dialect.quoting == "nothing" else csv.QUOTE_MINIMAL,
-            escapechar="\\" if dialect.quoting == "backslash" else None,
+            escapechar="\\",
             skipinitialspace=dialect.padded,
             strict=True,
         )
         try:
             for cells in reader:
-                text = "".join(used)
-                yield (
-                    line,
-                    [cell.replace(_HIDDEN_RETURN, "\r") for cell in cells] if "\r" in text.rstrip("\r\n") else cells,
-                    text,
-                )
+                yield line, cells, "".join(used)
                 line, size = line + len(used), 0
                 used.clear()
             return

@@ -1,5 +1,6 @@
 """Ids and handles, however a program or a spreadsheet spelled them."""
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -29,6 +30,8 @@ _PROFILE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_X_POST = re.compile(r"https?://(?:\w+\.)?(?:twitter|x)\.com/(?:i/web|\w+)/status(?:es)?/(\d+)")
+_BLUESKY_POST = re.compile(r"https://bsky\.app/profile/([^/]+)/post/(\w+)")
 
 
 class Rounded(Unusable):
@@ -39,7 +42,7 @@ class Rounded(Unusable):
 
 
 def filled(value: Any) -> Any:
-    """None for any spelling of an empty cell."""
+    """A cell's value; None for any spelling of an empty cell."""
     if isinstance(value, str):
         return None if value.strip() in MISSING else value
     return value if value == value else None
@@ -78,13 +81,38 @@ def _whole_number(text: str) -> str:
 
 
 def handle(value: object) -> str | None:
-    """Platforms ignore the case of a handle."""
+    """A handle from its name or its profile's address, in lower case, since platforms ignore the case."""
     text = identifier(value)
     if text is None:
         return None
     if not text.isalnum() and (profile := _PROFILE.match(text)):
         text = f"{profile['name']}@{profile['server']}" if profile["server"] else profile[profile.lastindex or 0]
     return unicodedata.normalize("NFKC", text).removeprefix("@").lower() or None
+
+
+def post_reference(value: object) -> str | None:
+    """The id of a post that another refers to by id or web address. A bad one is None, and costs no post."""
+    if value is None:
+        return None
+    try:
+        text = identifier(value)
+    except Unusable:
+        return None
+    if text is None or not text.startswith("http"):
+        return text
+    if found := _BLUESKY_POST.match(text):
+        return f"at://{found[1]}/app.bsky.feed.post/{found[2]}"
+    return found[1] if (found := _X_POST.match(text)) else text
+
+
+def owner_of(address: object) -> str | None:
+    """The DID in a Bluesky post's at:// address; None for anything else."""
+    return address.split("/", 3)[2] if isinstance(address, str) and address.startswith("at://did:") else None
+
+
+def content_id(*parts: str | int | None) -> str:
+    """An id for a post that has no trustworthy one, such that only true repeats share it."""
+    return "row-" + hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=12).hexdigest()
 
 
 def zero_filled(text: str) -> bool:

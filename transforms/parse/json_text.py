@@ -8,11 +8,24 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from transforms.parse.cells import flattened
 from transforms.parse.problems import MAX_NESTING, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LONG, Damaged, Unusable
 
 T = TypeVar("T")
 
-_PAGE_KEYS = ("statuses", "results", "tweets", "posts", "data", "items", "records", "rows", "messages", "comments")
+_PAGE_KEYS = (
+    "statuses",
+    "results",
+    "tweets",
+    "posts",
+    "data",
+    "items",
+    "records",
+    "rows",
+    "messages",
+    "comments",
+    "feed",
+)
 
 _lenient = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,6 +38,8 @@ def decoded(decode: Callable[[bytes], T], raw: bytes) -> T:
     """Apply a strict, fast decoder; if it refuses the JSON, apply it to a mended copy."""
     try:
         try:
+            if raw.startswith(b'"{'):  # a collector wrote a string of JSON as JSON again
+                raw = msgspec.json.decode(raw, type=str).encode()
             return decode(raw)
         except msgspec.ValidationError:
             raise
@@ -174,19 +189,43 @@ class _Text:
 
 def page_key(keys: Collection[str], holds_records: Callable[[str], bool]) -> str | None:
     """The field under which a page such as {"statuses": [...]} keeps its records; None if this is no page."""
-    if "text" in keys or "author" in keys or "id" in keys:
+    if "text" in keys or "author" in keys or ("id" in keys and "messages" not in keys):  # a chat has an id
         return None
     arrays = [key for key in keys if key != "errors" and holds_records(key)]
     usual = next((key for key in _PAGE_KEYS if key in arrays), None)
     return usual or (arrays[0] if len(arrays) == 1 and len(keys) <= 3 else None)
 
 
-def rows_in(value: Any) -> list[Any]:
+def rows(
+    records: Iterable[tuple[int, bytes, Unusable | None]], *, dotted: bool = True
+) -> Iterator[tuple[int, dict[str, Any] | Unusable | None, bytes]]:
+    """Read records as a table: each row's place, its cells by name (None if the record has no rows), and its record."""
+    for position, raw, problem in records:
+        try:
+            found = [problem] if problem else [] if raw.isspace() else _rows_in(decoded(shallow, raw))
+        except Unusable as error:
+            found = [error]
+        if not found:
+            yield position, None, raw
+        for row in found:
+            if isinstance(row, dict):
+                yield position, flattened(row) if dotted else row, raw
+            else:
+                yield position, row if isinstance(row, Unusable) else Unusable("it is not a JSON object"), raw
+
+
+def _rows_in(value: Any) -> list[Any]:
     """The rows of an array, a page, or a table in one of pandas' layouts; anything else is one row."""
     if isinstance(value, list):
-        return [row for element in value for row in rows_in(element)]
+        return [row for element in value for row in _rows_in(element)]
     if not isinstance(value, dict) or isinstance(value.get("text"), str):
         return [value]
+    if value.keys() == {"kind", "data"} and isinstance(value["data"], dict):  # how Reddit's API wraps everything
+        return (
+            _rows_in(value["data"]["children"])
+            if value["kind"] == "Listing" and "children" in value["data"]
+            else [value["data"]]
+        )
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         names = list(map(str, value["columns"]))
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
@@ -198,14 +237,3 @@ def rows_in(value: Any) -> list[Any]:
             return [{name: column.get(index) for name, column in value.items()} for index in parts[0]]
     key = page_key(value, lambda key: isinstance(value[key], list) and all(isinstance(v, dict) for v in value[key][:1]))
     return [value] if key is None else list(value[key])
-
-
-def flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> dict[str, Any]:
-    """Nested fields under dotted names, as pandas names them."""
-    flat: dict[str, Any] = {}
-    for key, value in record.items():
-        if isinstance(value, dict) and depth:
-            flat.update(flattened(value, f"{prefix}{key}.", depth - 1))
-        else:
-            flat[prefix + key] = value
-    return flat

@@ -1,106 +1,241 @@
-"""A row of a table as a post, once it is settled which column holds what."""
+"""Make a post of a table's row, once it is settled which column holds what."""
 
-import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from typing import Any
 
-from transforms.parse.identifiers import Rounded, filled, handle, identifier, zero_filled
-from transforms.parse.kinds import inferred_kind, named_kind, written_as
+from transforms.parse.cells import links_in, storable, unpacked, words_in
+from transforms.parse.identifiers import (
+    Rounded,
+    content_id,
+    filled,
+    handle,
+    identifier,
+    owner_of,
+    post_reference,
+    zero_filled,
+)
+from transforms.parse.platforms.common import Item, attachment, head_count
+from transforms.parse.platforms.mastodon import plain_text
 from transforms.parse.problems import Unusable, quoted
-from transforms.parse.times import DateOrder, parse_time
-from transforms.posts import POSTS, Post
+from transforms.parse.times import DateOrder, parse_time, zone_of
+from transforms.parse.tools import Cells, Tool
+from transforms.posts import KINDS, POSTS, Post, Profile
 
-Row = Mapping[Any, Any]  # by column name; a role that has no column is looked up as None
+Row = Mapping[Any, Any]  # by column name
 
-# Where an id is optional, databases and `fillna` put these for none.
-_NO_ID = frozenset(["0", "0.0", "-1", "-1.0"])
-_OPTIONAL_IDS = ("original", "parent", "reposted_id", "replied_id")
+KIND_WORDS = {
+    spelling: kind
+    for kind, spellings in {
+        "post": "post tweet original status quote quoted quote_tweet quotetweet submission toot mention",
+        "repost": "repost reposted retweet retweeted rt reblog boost share",
+        "reply": "reply replied_to replies_to reply_to comment",
+    }.items()
+    for spelling in spellings.split()
+}
+FLAG_WORDS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso"], False),
+}
+# For each kind: the role that says yes or no, the roles that only this kind fills, and X's word for it.
+_EVIDENCE = {
+    "repost": ("is_repost", ("original", "reposted_id", "reposted"), re.compile(r"type\W+retweeted")),
+    "reply": ("is_reply", ("parent", "replied_id", "replied"), re.compile(r"type\W+replied_to")),
+}
+_REFERENCE_ROLES = {"retweeted": "original", "replied_to": "parent", "quoted": "quoted"}
+# A handle may go on as @name@server or @name.example.org.
+_LEADING = re.compile(r"\s*(RT ?)?@(\w+(?:@[\w.-]*\w|(?:-\w+)*(?:\.[a-z0-9-]+)*\.[a-z]{2,}\b)?)")
+# Where an id is optional, databases, `fillna` and R put these for none.
+_NO_ID = frozenset(["0", "0.0", "-1", "-1.0", "[]", "{}", "list()", "False", "FALSE", "false"])
+_OPTIONAL_IDS = ("original", "parent", "reposted_id", "replied_id", "root", "quoted")
+_ATTACHED_ROLES = ("attached", "card_title", "card_description", "alt_text", "quoted_text")
 
 
 @dataclass(frozen=True)
 class Layout:
-    columns: Mapping[str, str]  # role -> column; the roles are those of `columns.USUAL_NAMES`
+    """How the rows of one table are read."""
+
+    columns: Mapping[str, str]  # role -> column; the roles are those of `columns.USUAL_NAMES`, and the tool's own
     date_order: DateOrder | None = None
     zone: tzinfo = UTC
+    tool: Tool | None = None
     rounded: frozenset[str] = frozenset()  # the roles whose long ids lost their last digits
-    account_ids: Mapping[str, str] = field(default_factory=dict)  # by handle, for targets given only as handles
-    escaped_breaks: bool = False  # twarc-csv writes a line break as a backslash and an n
+    accounts: Mapping[str, str] = field(default_factory=dict)  # by another name that some rows use for them
+    html: bool = False  # the texts are Mastodon's HTML
     canonical: bool = False  # Earshot's own columns, whose accounts are taken as they are
 
     @property
     def needed(self) -> list[str]:
         return list(dict.fromkeys(self.columns.values()))
 
-    def post(self, row: Row) -> Post:
-        column = self.columns.get
-        time = parse_time(self.time_cell(row), self.date_order, self.zone)
-        text = _text(row.get(column("text")))
-        if self.canonical:
-            author, kind = identifier(row.get(column("author"))), named_kind(row.get(column("kind"))) or "post"
-            target = None if kind == "post" else self._target_id(row, "target", None)
-        else:
-            author = self._account(*self.author(row))
-            kind, target_id, target_handle = self.relation(row)
-            target = self._account(target_id, target_handle)
-            fuller = ("original_long_text", "original_text", "long_text") if kind == "repost" else ("long_text",)
-            text = next(filter(None, (_text(filled(row.get(column(role)))) for role in fuller)), text)
-            text = text.replace("\\n", "\n") if self.escaped_breaks else text
-        if author is None:
-            raise Unusable("it has no author")
-        original = self._exact(row, "original") if kind == "repost" else None
-        post_id = self._exact(row, "id") or _content_id(author, time, text, target, original)
-        return Post(post_id, author, text, time, kind, target, original)
+    @property
+    def name(self) -> str | None:
+        return self.tool.name if self.tool else None
 
-    def time_cell(self, row: Row) -> Any:
-        time = row.get(self.columns["time"])
-        if "date" not in self.columns:
-            return time
-        return f"{row.get(self.columns['date'])} {time} {row.get(self.columns.get('offset')) or ''}"
+    def cells(self, row: Row) -> Cells:
+        """A row's cells by role, without its tool's quirks."""
+        cells = {role: row.get(name) for role, name in self.columns.items()}
+        if self.tool and self.tool.mend:
+            self.tool.mend(cells)
+        if "date" in cells:
+            cells["time"] = f"{cells['date']} {cells['time']}"
+        if not self.canonical:
+            cells.update({role: None for role in _OPTIONAL_IDS if str(cells.get(role)) in _NO_ID})
+        return cells
 
-    def author(self, row: Row) -> tuple[str | None, str | None]:
-        """The id and the handle, as far as the row gives them."""
-        return identifier(row.get(self.columns.get("author_id"))), handle(row.get(self.columns.get("author")))
+    def items(self, row: Row) -> list[Item]:
+        """A row's post, then its author's profile if the row has one; or why the row is of no use."""
+        try:
+            cells = self.cells(row)
+            post = self._post(cells)
+            return [post] if self.canonical else [post, *self._profiles(cells, post)]
+        except Unusable as problem:
+            return [problem]
 
-    def relation(self, row: Row) -> tuple[str, str | None, str | None]:
-        """The kind, then the target's id and handle."""
-        cells = {role: filled(row.get(name)) for role, name in self.columns.items()}
-        cells.update({role: None for role in _OPTIONAL_IDS if str(cells.get(role)) in _NO_ID})
-        written, written_name = written_as(str(cells["text"]))
-        kind = named_kind(cells.get("kind")) or inferred_kind(cells, written)
+    def author(self, cells: Cells) -> tuple[str | None, str | None]:
+        """The author's id and handle, as far as the row gives them."""
+        return identifier(cells.get("author_id")), handle(cells.get("author"))
+
+    def relation(self, row_cells: Cells) -> tuple[str, str | None, str | None]:
+        """The post's kind, then its target's id and handle."""
+        cells = {role: filled(cell) for role, cell in row_cells.items()}
+        leading = _LEADING.match(str(cells["text"]))
+        written = leading and ("repost" if leading[1] else "reply")
+        kind = named_kind(cells.get("kind")) or _inferred_kind(cells, written)
         if kind == "post":
             return kind, None, None
         role = "reposted" if kind == "repost" else "replied"
         if not (cells.get(role) or cells.get(f"{role}_id")):
             role = "target"
-        name = handle(cells.get(role) or (written_name if written == kind else None))
-        if "author_id" not in self.columns or cells.get(f"{role}_id") is None:
+        # A Bluesky post's address names its author, who is the target wherever the address stands.
+        addresses = (f"{role}_id", role, "original" if kind == "repost" else "parent")
+        if did := next(filter(None, (owner_of(cells.get(each)) for each in addresses)), None):
+            return kind, did, None if owner_of(cells.get(role)) else handle(cells.get(role))
+        name = handle(cells.get(role) or (leading[2] if leading and written == kind else None))
+        if "author_id" not in cells or cells.get(f"{role}_id") is None:
             return kind, None, name  # an id would never match authors known only by handle
-        target_id = self._target_id(row, f"{role}_id", name)
-        return kind, target_id.split("/")[2] if target_id and target_id.startswith("at://") else target_id, name
+        return kind, self._target_id(cells, f"{role}_id", name), name
+
+    def _post(self, cells: Cells) -> Post:
+        time = parse_time(cells["time"], self.date_order, zone_of(cells.get("offset"), self.zone) or self.zone)
+        if self.canonical:
+            author, kind = identifier(cells["author"]), named_kind(cells.get("kind")) or "post"
+            target = None if kind == "post" else self._target_id(cells, "target", None)
+            text, target = _text(cells["text"]), owner_of(target) or target
+        else:
+            author = self._account(*self.author(cells))
+            kind, target_id, target_handle = self.relation(cells)
+            text, target = self._fullest_text(cells, kind), self._account(target_id, target_handle)
+            cells = cells | _referenced(cells.get("references"))
+        if author is None:
+            raise Unusable("it has no author")
+        original = self._reference(cells, "original") if kind == "repost" else None
+        languages = words_in(cells.get("language"))
+        return Post(
+            id=self._exact(cells, "id") or content_id(author, time, text, target, original),
+            author=author,
+            text=text,
+            time=time,
+            kind=kind,
+            target=target,
+            original=original,
+            language=languages[0] if languages else None,
+            links=links_in(cells.get("links")),
+            hashtags=words_in(cells.get("hashtags")),
+            parent=self._reference(cells, "parent") if kind == "reply" else None,
+            root=self._reference(cells, "root") if kind == "reply" else None,
+            quoted=self._reference(cells, "quoted"),
+            attached=attachment([_optional_text(cells[role]) for role in _ATTACHED_ROLES if role in cells]),
+        )
+
+    def _fullest_text(self, cells: Cells, kind: str) -> str:
+        fuller = ("original_long_text", "original_text", "long_text") if kind == "repost" else ("long_text",)
+        text = next(filter(None, (_text(filled(cells.get(role))) for role in fuller)), None) or _text(cells["text"])
+        if self.html:
+            text = plain_text(text).strip()
+        title = _optional_text(cells.get("title"))
+        # Beside a reply, a title is its thread's.
+        return f"{title}\n{text}".strip() if title and kind != "reply" and not text.startswith(title) else text
+
+    def _profiles(self, cells: Cells, post: Post) -> list[Profile]:
+        account_id, name = self.author(cells)
+        details = [_optional_text(cells.get("name")), _optional_text(cells.get("description"))]
+        followers = head_count(cells.get("followers"))
+        if not ((account_id and name) or any(details) or followers is not None):
+            return []
+        return [Profile(post.author, name, details[0], details[1], followers, None, post.time)]
 
     def _account(self, account_id: str | None, name: str | None) -> str | None:
-        return account_id or self.account_ids.get(name or "", name)
+        if account_id and name and "author_id" not in self.columns:
+            return name
+        found = account_id or name
+        return self.accounts.get(found or "", found)
 
-    def _target_id(self, row: Row, role: str, name: str | None) -> str | None:
+    def _reference(self, cells: Cells, role: str) -> str | None:
+        """The id of another post, from its id, its web address or the whole post."""
+        cell = unpacked(cells.get(role))
+        found = post_reference(cell.get("id_str") or cell.get("id") if isinstance(cell, dict) else cell)
+        if found is None or (role in self.rounded and zero_filled(found)):
+            return None
+        if found.startswith("at://") and not owner_of(found):  # a web address has the handle in place of the DID
+            name, _, rest = found.removeprefix("at://").partition("/")
+            return f"at://{self.accounts.get(name, name)}/{rest}"
+        return storable(found)
+
+    def _target_id(self, cells: Cells, role: str, name: str | None) -> str | None:
         """A rounded id rejects its row, unless the handle is there or the user was told of the whole column."""
-        return self._exact(row, role) if name or role in self.rounded else identifier(row.get(self.columns.get(role)))
+        return self._exact(cells, role) if name or role in self.rounded else identifier(cells.get(role))
 
-    def _exact(self, row: Row, role: str) -> str | None:
+    def _exact(self, cells: Cells, role: str) -> str | None:
         try:
-            text = identifier(row.get(self.columns.get(role)))
+            text = identifier(cells.get(role))
         except Rounded:
             return None
         return None if text and role in self.rounded and zero_filled(text) else text
 
 
-CANONICAL = Layout({name: name for name in POSTS.names[:7]}, canonical=True)
+CANONICAL = Layout({name: name for name in POSTS.names}, canonical=True)
 
 
-def _content_id(*parts: str | int | None) -> str:
-    """For a row with no trustworthy id, so that only true repeats are merged."""
-    return "row-" + hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=12).hexdigest()
+def word(value: object) -> str:
+    """A cell as it is looked up among `KIND_WORDS` and `FLAG_WORDS`."""
+    return str(value).strip().lower().replace(" ", "_")
+
+
+def named_kind(value: object) -> str | None:
+    """The kind that a cell names; None if it is empty."""
+    if value in KINDS:
+        return str(value)
+    if filled(value) is None:
+        return None
+    if word(value) not in KIND_WORDS:
+        raise Unusable(f"the kind {quoted(value)} is not post, repost or reply")
+    return KIND_WORDS[word(value)]
+
+
+def _inferred_kind(cells: Cells, written: str | None) -> str:
+    """The kind that the other columns imply. A leading "RT @name" or "@name" speaks for a kind that none covers."""
+    for kind, (flag, signs, reference) in _EVIDENCE.items():
+        if cells.get(flag) is not None:
+            found = FLAG_WORDS.get(word(cells[flag]), False)
+        elif "references" in cells:
+            found = bool(reference.search(str(cells["references"])))
+        elif any(sign in cells for sign in signs):
+            found = any(cells.get(sign) for sign in signs)
+        else:
+            found = written == kind
+        if found:
+            return kind
+    return "reply" if "kind" not in cells and (cells.get("target") or cells.get("target_id")) else "post"
+
+
+def _referenced(cell: Any) -> Cells:
+    """The ids in X's `referenced_tweets`, by role."""
+    references = unpacked(cell)
+    found = [each for each in references if isinstance(each, dict)] if isinstance(references, list) else []
+    return {_REFERENCE_ROLES.get(str(each.get("type")), ""): each.get("id") for each in found}
 
 
 def _text(value: object) -> str:
@@ -109,3 +244,9 @@ def _text(value: object) -> str:
     if isinstance(value, dict | list):
         raise Unusable(f"the text is {quoted(value)}, not a string")
     return "" if value is None or value != value else str(value)
+
+
+def _optional_text(cell: object) -> str | None:
+    if isinstance(cell, list):
+        return attachment([part for part in cell if isinstance(part, str)])
+    return cell if isinstance(cell, str) and filled(cell) else None

@@ -1,5 +1,7 @@
 """How reading goes wrong, and the limits that keep it from going on for ever."""
 
+from policy_state.errors import EarshotError
+
 MEGABYTE = 1 << 20
 MAX_RECORD_BYTES = 32 * MEGABYTE  # a page of 500 tweets with every expansion is about 2 MB
 MAX_NESTING = 100  # a repost of a quote has about 10 levels
@@ -18,6 +20,15 @@ class Unusable(Exception):
 
 class Damaged(Exception):
     """A file cannot be read past this point. The message is the reason."""
+
+
+def check_expansion(name: str, produced: int, consumed: int) -> None:
+    """Refuse a compressed file that would fill the memory or the disk."""
+    if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * consumed):
+        raise EarshotError(
+            f"{name} expands to over {MAX_EXPANSION} times its size, far more than posts do. "
+            "If you trust it, save it uncompressed."
+        )
 
 
 def quoted(value: object) -> str:

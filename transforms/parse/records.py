@@ -1,18 +1,23 @@
-"""One JSON record of any known platform, recognised by its fields."""
+"""Read one JSON record of any known platform, which is recognised by its fields."""
 
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
 
 import msgspec
 
-from transforms.parse.json_text import decoded, page_key
-from transforms.parse.platforms import canonical, jetstream, mastodon, twitter, x
+from policy_state.errors import EarshotError
+from transforms.parse.json_text import decoded, page_key, shallow
+from transforms.parse.platforms import bluesky, canonical, mastodon, twitter, x, x_web
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
-from transforms.posts import Deletion, Loss, Post, Profile
+from transforms.parse.times import parse_time
+from transforms.posts import KINDS, Deletion, Loss, Post, Profile
 
-__all__ = ["Unusable", "parse_record", "platforms_in", "read_items"]
+__all__ = ["Unusable", "parse_record", "platforms_in", "profiles_in", "read_items"]
 
 Fields = Mapping[str, msgspec.Raw]  # an object's top level, its values not yet decoded
 Reader = Callable[[bytes], list[Item]]
@@ -30,15 +35,24 @@ _ERROR_KEYS = frozenset(["errors", "error", "connection_issue"])
 
 
 def parse_record(raw: bytes) -> list[Post | Deletion | Loss | Profile]:
-    """What a record holds: nothing if it is well formed but no post. Raises `Unusable` with the reason."""
+    """What a record holds: nothing if it is well formed but no post. Raises `Unusable` with the reason.
+
+    The profiles that come inside a post are left to `profiles_in`.
+    """
     if len(raw) > MAX_RECORD_BYTES:
         raise Unusable(TOO_LONG)
-    usable = []
-    for item in read_items(raw):
+    return usable(read_items(raw))
+
+
+def usable(items: list[Item]) -> list[Post | Deletion | Loss | Profile]:
+    """Raise the first failure among a record's items, and leave out the profiles that came with its posts."""
+    kept: list[Post | Deletion | Loss | Profile] = []
+    profiles: list[Post | Deletion | Loss | Profile] = []
+    for item in items:
         if isinstance(item, Unusable):
             raise item
-        usable.append(item)
-    return usable
+        (profiles if isinstance(item, Profile) else kept).append(item)
+    return kept or profiles
 
 
 def profiles_in(raw: bytes) -> list[Profile]:
@@ -47,7 +61,7 @@ def profiles_in(raw: bytes) -> list[Profile]:
 
 
 def read_items(raw: bytes, platform: str = "", depth: int = 0) -> list[Item]:
-    """Like `parse_record`, but a failure is an item, so that one bad post does not cost its page."""
+    """Like `parse_record`, but a failure is an item, so that one bad post does not cost its page. So is a profile."""
     if platform in _USUAL_READER:
         try:
             return _USUAL_READER[platform](raw)
@@ -64,7 +78,7 @@ def platforms_in(raw: bytes, depth: int = 0) -> list[str]:
 
     def names(text: bytes) -> list[str]:
         fields = None if text.lstrip().startswith(b"[") else _fields_of(text)
-        if fields is not None and (known := _recognise(fields)):
+        if fields is not None and (known := _recognise(fields, text)):
             return [] if known[0] == "error" else ["table" if known[0] == "canonical" else known[0]]
         inside = _array(text) if fields is None else _unwrapped(fields)
         if inside is None:
@@ -84,7 +98,7 @@ def _read(raw: bytes, platform: str, depth: int) -> list[Item]:
     except msgspec.ValidationError:
         elements = _array(raw)
     else:
-        if known := _recognise(fields):
+        if known := _recognise(fields, raw):
             return known[1](raw)
         if (page := _unwrapped(fields)) is None:
             raise Unusable(f"it is no known kind of post; its fields are {quoted(', '.join(fields))}")
@@ -99,18 +113,60 @@ def _array(raw: bytes) -> list[bytes]:
         raise Unusable("it is not a JSON object") from None
 
 
-def _recognise(fields: Fields) -> tuple[str, Reader] | None:
+@cache
+def _installed_parsers() -> dict[str, Callable[[Any], Any]]:
+    """The parsers that other packages add. Each takes a record as a dict, and gives its items or None."""
+    parsers = {}
+    for point in entry_points(group="earshot.parsers"):
+        try:
+            parsers[point.name] = point.load()
+        except Exception as error:
+            raise EarshotError(f"The parser {point.name!r} ({point.value}) cannot be loaded: {error!r}") from error
+    return parsers
+
+
+def _ask(name: str, parser: Callable[[Any], Any], raw: bytes) -> list[Item] | None:
+    """Run another package's parser. Whatever it gets wrong costs only this record."""
+    record = shallow(raw)
+    try:
+        found = parser(record)
+        if found is None:
+            return None
+        items = [msgspec.convert(tuple(item), type(item)) for item in found]
+        if not all(isinstance(item, Post | Deletion | Loss | Profile) for item in items):
+            raise TypeError("it must give a list of Post, Deletion, Loss and Profile")
+        return [_checked(item) if isinstance(item, Post) else item for item in items]
+    except Unusable as problem:
+        return [problem]
+    except Exception as error:
+        return [Unusable(f"the parser {name!r} failed: {error!r}")]
+
+
+def _checked(post: Post) -> Post:
+    if post.kind not in KINDS or not (post.id and post.author):
+        raise Unusable("it has no id, no author, or a kind that is not post, repost or reply")
+    return post._replace(time=parse_time(post.time))
+
+
+def _recognise(fields: Fields, raw: bytes) -> tuple[str, Reader] | None:
     """The name of a record's format, and the function that reads it."""
+    for name, parser in _installed_parsers().items():
+        if (items := _ask(name, parser, raw)) is not None:
+            return name, lambda _: items
     if "did" in fields and ("time_us" in fields or "seq" in fields):
-        return "jetstream", jetstream.read_event
+        return "jetstream", bluesky.read_event
     if "$type" in fields and ("payload" in fields or "error" in fields):
-        return "jetstream", jetstream.read_frame
+        return "jetstream", bluesky.read_frame
     if "author" in fields and "time" in fields and "text" in fields:
         return "canonical", canonical.read_post
     if len(fields) == 1 and not canonical.NOTICES.isdisjoint(fields):
         return "canonical", canonical.read_notice
     if _opens(fields, "user", b"{") and _is_tweet(fields):
         return "twitter-v1", twitter.read_tweet
+    if _is_x_web(fields):
+        return "x-web", x_web.read_record
+    if known := _recognise_bluesky(fields):
+        return known
     if "data" in fields and _is_x_response(fields):
         return "x-v2", x.read_response
     if "text" in fields and _is_x_tweet(fields):
@@ -121,7 +177,7 @@ def _recognise(fields: Fields) -> tuple[str, Reader] | None:
         return "mastodon", mastodon.read_frame
     if len(fields) == 1 and not twitter.NOTICES.isdisjoint(fields):
         return "twitter-v1", twitter.read_notice
-    if "action" in fields and "id" in fields and "reason" in fields:
+    if "action" in fields and "id" in fields and ("reason" in fields or "redacted_at" in fields):
         return "x-v2", x.read_compliance
     if len(fields) <= 5 and not _ERROR_KEYS.isdisjoint(fields) and "text" not in fields:
         return "error", x.read_response
@@ -130,14 +186,40 @@ def _recognise(fields: Fields) -> tuple[str, Reader] | None:
     return None
 
 
+def _recognise_bluesky(fields: Fields) -> tuple[str, Reader] | None:
+    """Those of Bluesky's formats that do not come from Jetstream."""
+    if len(fields) == 3 and "id" in fields and "type" in fields:
+        inner = "record" if "record" in fields else "identity"
+        if "did" in _inside(fields, inner):
+            return "bluesky-tap", bluesky.read_tap
+    if _opens(fields, "uri", b'"at:') and _opens(fields, "value", b"{"):
+        return "bluesky", bluesky.read_view if "depth" in fields else bluesky.read_stored
+    view = _inside(_inside(fields, "thread") or fields, "post") or fields
+    if _opens(view, "uri", b'"at:') and _opens(view, "record", b"{") and "did" in _inside(view, "author"):
+        return "bluesky", bluesky.read_view
+    return None
+
+
+def _is_x_web(fields: Fields) -> bool:
+    if "source_platform" in fields:  # Zeeschuimer's envelope
+        return bytes(fields["source_platform"]) in (b'"twitter.com"', b'"x.com"') and _opens(fields, "data", b"{")
+    record = _inside(fields, "tweet") or fields
+    return "full_text" in _inside(record, "legacy")
+
+
+def _inside(fields: Fields, key: str) -> Fields:
+    """The fields of the object under a key; none if there is no object."""
+    return _fields_of(fields[key]) if _opens(fields, key, b"{") else {}
+
+
 def _unwrapped(fields: Fields) -> list[bytes] | None:
     """The records of a page such as {"statuses": [...]}; None if this is no page."""
     key = page_key(fields, lambda key: bool(_RECORDS.match(memoryview(fields[key]))))
     return None if key is None else _array(bytes(fields[key]))
 
 
-def _opens(fields: Fields, key: str, bracket: bytes) -> bool:
-    return key in fields and memoryview(fields[key])[:1] == bracket
+def _opens(fields: Fields, key: str, start: bytes) -> bool:
+    return key in fields and memoryview(fields[key])[: len(start)] == start
 
 
 def _is_tweet(fields: Fields) -> bool:
@@ -151,7 +233,7 @@ def _is_x_tweet(fields: Fields) -> bool:
     if "username" in fields or "author.username" in fields:
         return _opens(fields, "referenced_tweets", b"[")
     return (
-        any(_opens(fields, key, b"[") for key in _X_ARRAYS)
+        any(_opens(fields, key, b"[") or _opens(fields, key, b"{}") for key in _X_ARRAYS)
         or _opens(fields, "public_metrics", b"{")
         or "__twarc" in fields
     )

@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from functools import lru_cache
 from typing import Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from dateutil import parser
 
@@ -36,11 +37,12 @@ _NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d
 _DOTTED_CLOCK = re.compile(r"(?<=[ T])(\d\d?)[.h](\d\d)(?:\.(\d\d))?(?=$| ?[AaPp][Mm]| [A-Z+-])")
 # dateutil takes GMT+1 the POSIX way, as an hour behind; no export means that.
 _BEFORE_OFFSET = re.compile(r"(GMT|UTC) ?(?=[+-]\d)")
+_OFFSET = re.compile(r"(?:GMT|UTC)? ?([+-])(0?\d|1[0-4])(?::?([0-5]\d))?", re.ASCII)
 _DECORATION = re.compile(r"\(.{6,}\)$|\[.*\]$|[·•]| - ")
 
 
 def parse_time(value: object, order: DateOrder | None = None, zone: tzinfo = UTC) -> int:
-    """`zone` applies to times that name none; `order` to dates that begin with neither a year nor a word."""
+    """Read a time. `zone` is for one that names none, and `order` for a date that starts with no year or word."""
     if isinstance(value, str):
         moment = _from_text(value.strip(), order, zone)
     elif isinstance(value, int) and EARLIEST <= value < END:
@@ -58,6 +60,26 @@ def parse_time(value: object, order: DateOrder | None = None, zone: tzinfo = UTC
     if not EARLIEST <= moment < END:
         raise Unusable(f"the time {quoted(value)} is outside the years 1990 to 2100")
     return moment
+
+
+def zone_of(cell: object, given: tzinfo = UTC) -> tzinfo | None:
+    """The zone that a cell names as +0530, Asia/Tokyo or EST; None for anything else. `given` settles CST or IST."""
+    return _zone_of(cell.strip(), given) if isinstance(cell, str) and len(cell) < 40 else None
+
+
+@lru_cache(maxsize=1024)
+def _zone_of(name: str, given: tzinfo) -> tzinfo | None:
+    if offset := _OFFSET.fullmatch(name):
+        sign, hours, minutes = offset.groups()
+        return timezone(timedelta(hours=int(sign + hours), minutes=int(sign + (minutes or "0"))))
+    for season in (datetime(2020, 1, 1), datetime(2020, 7, 1)):
+        if given.tzname(season) == name:
+            return timezone(given.utcoffset(season) or timedelta())
+    if name in _ZONE_HOURS:
+        return timezone(timedelta(hours=_ZONE_HOURS[name]))
+    with suppress(ZoneInfoNotFoundError, ValueError, OSError):
+        return ZoneInfo(name) if "/" in name else None
+    return None
 
 
 def readings(value: object) -> dict[DateOrder, date]:
@@ -136,12 +158,9 @@ def _from_words(text: str, zone: tzinfo) -> datetime:
             return timezone(timedelta(seconds=offset))
         if name is None:
             return None
-        for season in (datetime(2020, 1, 1), datetime(2020, 7, 1)):
-            if zone.tzname(season) == name:
-                return timezone(zone.utcoffset(season) or timedelta())
-        if name not in _ZONE_HOURS:
+        if (found := _zone_of(name, zone)) is None:
             raise Unusable(f"the time zone {quoted(name)} is unknown or ambiguous; name it with --timezone")
-        return timezone(timedelta(hours=_ZONE_HOURS[name]))
+        return found
 
     # dateutil fills in what is missing from its default, so a whole date is one that ignores the default.
     first, second = (parser.parse(text, default=datetime(4 * n, n, n), tzinfos=named_zone) for n in (1, 3))

@@ -19,7 +19,7 @@ from pipeline.inputs import content, pieces, sources
 from policy_state.errors import EarshotError
 from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ids_of, read, save
-from transforms.parse import json_text
+from transforms.parse import json_text, problems
 from transforms.parse.problems import MAX_RECORD_BYTES
 from transforms.posts import Block, Post, post_table
 
@@ -203,7 +203,7 @@ def test_folders_and_globs(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_without_posts_names_the_cause(tmp_path, monkeypatch, data, cause):
-    monkeypatch.setattr(content, "FREE_EXPANSION_BYTES", 2**19)
+    monkeypatch.setattr(problems, "FREE_EXPANSION_BYTES", 2**19)
     with pytest.raises(EarshotError, match=cause):
         read(save(tmp_path, data))
 

@@ -19,7 +19,7 @@ def test_files_folders_and_globs_of_another_file_system(tmp_path):
     }
     for path, ids in {"b/day": ["1", "2"], "b/day/": ["1", "2"], "b/day/*": ["1", "2"], "b/day/b.gz": ["2"]}.items():
         assert s.ids_of(s.read(PREFIX + path)) == ids
-    with pytest.raises(EarshotError, match="no files"):
+    with pytest.raises(EarshotError, match="no such file"):
         s.read(f"{PREFIX}b/night")
     with pytest.raises(EarshotError, match="cannot be opened"):
         s.read("no-such-scheme://b/day")

@@ -21,7 +21,7 @@ CASES = [
     (s.tweet(), [PLAIN]),
     (s.tweet(extended_tweet={"full_text": "in full"}), [PLAIN._replace(text="in full")]),
     (s.tweet(in_reply_to_user_id=20), [REPLY]),
-    (s.tweet(quoted_status=s.tweet(2)), [PLAIN]),
+    (s.tweet(quoted_status=s.tweet(2)), [PLAIN._replace(quoted="2", attached="hi")]),
     (s.tweet(retweeted_status=s.tweet(2, user={"id": 20}, full_text="in full")), [REPOST]),
     (s.tweet(id_str=None) | {"id": 2**63 + 1}, [PLAIN._replace(id=str(2**63 + 1))]),
     ({"statuses": [s.tweet()], "search_metadata": {}}, [PLAIN]),
@@ -41,13 +41,16 @@ CASES = [
         },
         [REPOST._replace(text="RT @Ben: cut…")],
     ),
-    (s.x_tweet(referenced_tweets=[{"type": "replied_to", "id": "2"}], in_reply_to_user_id="20"), [REPLY]),
-    (s.x_tweet(referenced_tweets=[{"type": "quoted", **LONG}]), [PLAIN]),
+    (
+        s.x_tweet(referenced_tweets=[{"type": "replied_to", "id": "2"}], in_reply_to_user_id="20"),
+        [REPLY._replace(parent="2")],
+    ),
+    (s.x_tweet(referenced_tweets=[{"type": "quoted", **LONG}]), [PLAIN._replace(quoted="2", attached="in full")]),
     ({"id": "1", "action": "delete", "reason": "deleted"}, [Deletion("1", None)]),
     ({"data": {"delete": {"tweet": {"id": "1", "author_id": "10"}}}}, [Deletion("1", "10")]),
     ({"meta": {"result_count": 0}}, []),
     (s.status(content="<p>a &amp;lt; <a>#<b>b</b></a></p><p>c<br>d</p>"), [PLAIN._replace(text="a &lt; #b\nc\nd")]),
-    (s.status(in_reply_to_id="2", in_reply_to_account_id=20), [REPLY]),
+    (s.status(in_reply_to_id="2", in_reply_to_account_id=20), [REPLY._replace(parent="2")]),
     (s.status(content="", reblog=s.status(2, account={"id": "20"}, content="in full")), [REPOST]),
     ({"event": "update", "payload": json.dumps(s.status())}, [PLAIN]),
     ({"event": "status.update", "payload": json.dumps(s.status())}, []),
@@ -80,7 +83,7 @@ def test_both_jetstream_protocols_agree(event):
     post, repost = (f"at://{ANN}/app.bsky.feed.{collection}/k" for collection in ("post", "repost"))
     assert parse(event(s.commit(text="hi", createdAt="0001-01-01T00:00:00Z"))) == [Post(post, ANN, "hi", NOON)]
     reply = s.commit(text="hi", reply={"root": {"uri": post}, "parent": {"uri": BENS}})
-    assert parse(event(reply)) == [Post(post, ANN, "hi", NOON, "reply", BEN)]
+    assert parse(event(reply)) == [Post(post, ANN, "hi", NOON, "reply", BEN, parent=BENS, root=post)]
     assert parse(event(s.commit("repost", subject={"uri": BENS}))) == [Post(repost, ANN, "", NOON, "repost", BEN, BENS)]
     assert parse(event(s.commit(operation="delete"))) == [Deletion(post, ANN)]
     assert parse(event(s.commit("like", subject="anything"))) == []

@@ -1,6 +1,7 @@
 """Earshot's own JSON records, for connectors whose platform has no format that Earshot knows."""
 
 from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
 import msgspec
 
@@ -13,8 +14,9 @@ from transforms.parse.times import parse_time
 from transforms.posts import Deletion, Loss, Post, Profile
 
 _NOTICE_KEYS = {Deletion: "deleted", Loss: "lost", Profile: "profile"}
-NOTICES = frozenset(_NOTICE_KEYS.values())
+NOTICES = frozenset([*_NOTICE_KEYS.values(), "unusable"])
 
+_LONGEST_REASON = 2000
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -33,23 +35,30 @@ class _Profile(msgspec.Struct):
     handle: str | None = None
     name: str | None = None
     description: str | None = None
-    followers: int | None = None
+    followers: Annotated[int, msgspec.Meta(ge=0, le=2**62)] | None = None
     labels: list[str] | None = None
     fetched: Id = None
 
 
+class _Unusable(msgspec.Struct):
+    reason: str
+
+
 class _Notice(msgspec.Struct):
+    unusable: _Unusable | None = None  # a connector's word that it could not read a record
     profile: _Profile | None = None
     deleted: _Deleted | None = None
     lost: _Lost | None = None
 
 
 def read_post(raw: bytes) -> list[Item]:
-    return [CANONICAL.post(shallow(raw))]
+    return CANONICAL.items(shallow(raw))
 
 
 def read_notice(raw: bytes) -> list[Item]:
     notice = msgspec.json.decode(raw, type=_Notice)
+    if notice.unusable:
+        return [Unusable(notice.unusable.reason[:_LONGEST_REASON])]
     if found := notice.profile:
         account, fetched = required_id(found.account, "account"), parse_time(found.fetched) if found.fetched else None
         return [Profile(**msgspec.structs.asdict(found) | {"account": account, "fetched": fetched})]

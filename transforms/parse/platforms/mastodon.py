@@ -2,21 +2,43 @@
 
 import html
 import re
+from typing import Any
 
 import msgspec
 
-from transforms.parse.identifiers import identifier
-from transforms.parse.platforms.common import Id, Item, required_id
+from transforms.parse.identifiers import identifier, post_reference
+from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.times import parse_time
-from transforms.posts import Deletion, Post
+from transforms.posts import Deletion, Post, Profile
 
 # Servers sanitise a status down to a few plain tags, so patterns are enough.
 _BREAK = re.compile(r"<br\s*/?>|</(?:p|li|blockquote|pre|h\d)>", re.IGNORECASE)
 _TAG = re.compile(r"<[^<>]*>")
+_LINK = re.compile(r"""<a href="([^"<>]+)"[^<>]*>(?!\s*[#@])""")  # mentions and hashtags are links too
 
 
 class _Account(msgspec.Struct, gc=False):
     id: Id = None
+    acct: str | None = None
+    display_name: str | None = None
+    note: str | None = None
+    followers_count: Any = None
+    bot: bool | None = None
+    noindex: bool | None = None
+
+
+class _Part(msgspec.Struct, gc=False):
+    """A link card, an image or a hashtag."""
+
+    url: str | None = None
+    name: str | None = None
+    title: str | None = None
+    description: str | None = None
+
+
+class _Quote(msgspec.Struct, gc=False):
+    quoted_status: "_Status | None" = None
+    quoted_status_id: Id = None
 
 
 class _Status(msgspec.Struct, gc=False):
@@ -28,22 +50,32 @@ class _Status(msgspec.Struct, gc=False):
     in_reply_to_id: Id = None
     in_reply_to_account_id: Id = None
     reblog: "_Status | None" = None
+    language: str | None = None
+    tags: list[_Part] | None = None
+    card: _Part | None = None
+    media_attachments: list[_Part] | None = None
+    quote: _Quote | None = None
 
-    def plain_text(self) -> str:
-        body = html.unescape(_TAG.sub("", _BREAK.sub("\n", self.content or "")))
-        return f"{self.spoiler_text or ''}\n{body}".strip()
+    def text(self) -> str:
+        return f"{self.spoiler_text or ''}\n{plain_text(self.content or '')}".strip()
+
+    def attached(self) -> list[str | None]:
+        card = self.card or _Part()
+        return [card.title, card.description, *(medium.description for medium in self.media_attachments or [])]
 
 
 class _Frame(msgspec.Struct):
     event: str
-    payload: str | int | _Status | None = None
+    payload: str | int | dict[str, Any] | None = (
+        None  # a status comes as JSON within a string, unless a client undid that
+    )
 
 
-_decode_status = msgspec.json.Decoder(_Status).decode
+_decode_status = decoder(_Status, "language tags card media_attachments quote acct display_name note bot noindex")
 
 
 def read_status(raw: bytes) -> list[Item]:
-    return [_post(_decode_status(raw))]
+    return _items(_decode_status(raw))
 
 
 def read_frame(raw: bytes) -> list[Item]:
@@ -52,16 +84,41 @@ def read_frame(raw: bytes) -> list[Item]:
         return [Deletion(required_id(frame.payload, "id"), None)]
     if frame.event != "update":
         return []
-    return [_post(frame.payload if isinstance(frame.payload, _Status) else _decode_status(str(frame.payload)))]
+    return read_status(frame.payload.encode() if isinstance(frame.payload, str) else msgspec.json.encode(frame.payload))
 
 
-def _post(status: _Status) -> Post:
+def plain_text(markup: str) -> str:
+    """The text of a status's HTML."""
+    return html.unescape(_TAG.sub("", _BREAK.sub("\n", markup)))
+
+
+def _items(status: _Status) -> list[Item]:
     post_id, author = required_id(status.id, "id"), required_id(status.account.id, "author")
-    time = parse_time(status.created_at)
-    if boosted := status.reblog:
-        target, original = identifier(boosted.account.id), identifier(boosted.id)
-        return Post(post_id, author, boosted.plain_text(), time, "repost", target, original)
-    target = identifier(status.in_reply_to_account_id)
-    return Post(
-        post_id, author, status.plain_text(), time, "reply" if target or status.in_reply_to_id else "post", target
+    shown = status.reblog or status
+    quote = shown.quote or _Quote()
+    quoted = quote.quoted_status
+    post = Post(
+        post_id,
+        author,
+        shown.text(),
+        parse_time(status.created_at),
+        language=shown.language,
+        links=distinct([*map(html.unescape, _LINK.findall(shown.content or "")), (shown.card or _Part()).url]),
+        hashtags=distinct(tag.name for tag in shown.tags or []),
+        quoted=post_reference(quoted.id if quoted else quote.quoted_status_id),
+        attached=attachment(shown.attached() + ([quoted.text(), *quoted.attached()] if quoted else [])),
     )
+    accounts: list[tuple[str | None, _Account]] = [(author, status.account)]
+    if status.reblog:
+        post = post._replace(kind="repost", target=identifier(shown.account.id), original=identifier(shown.id))
+        accounts.append((post.target, shown.account))
+    elif (target := identifier(status.in_reply_to_account_id)) or status.in_reply_to_id:
+        post = post._replace(kind="reply", target=target, parent=post_reference(status.in_reply_to_id))
+    return [post, *(_profile(id, account, post.time) for id, account in accounts if id and account.acct)]
+
+
+def _profile(account_id: str, account: _Account, time: int) -> Profile:
+    description = plain_text(account.note or "").strip() or None
+    labels = distinct(["bot" if account.bot else None, "noindex" if account.noindex else None])
+    followers = head_count(account.followers_count)
+    return Profile(account_id, account.acct, account.display_name or None, description, followers, labels, time)

@@ -1,51 +1,75 @@
 """Twitter API v1.1: tweets, and the notices that its streams carried among them."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from transforms.parse.identifiers import identifier
-from transforms.parse.platforms.common import Id, Item, required_id
+from transforms.parse.identifiers import identifier, post_reference
+from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
-from transforms.posts import Deletion, Loss, Post
+from transforms.posts import Deletion, Loss, Post, Profile
+
+Row = tuple[Any, ...]  # a `Post`'s fields
 
 NOTICES = frozenset(
     ["delete", "limit", "disconnect", "warning", "scrub_geo", "status_withheld", "user_withheld", "friends"]
 )
+EXTRAS = "entities extended_entities quoted_status lang screen_name name description"
 
 
-class _User(msgspec.Struct, gc=False):
+class User(msgspec.Struct, gc=False):
     id_str: str | None = None
     id: Any = None  # a number, or whatever a database export made of one
+    screen_name: str | None = None
+    name: str | None = None
+    description: str | None = None
+    followers_count: Any = None
 
 
-class _Extended(msgspec.Struct, gc=False):
-    full_text: str | None = None
+class Card(msgspec.Struct, gc=False):
+    url: str | None = None
+    title: str | None = None
+    description: str | None = None
 
 
-class _Status(msgspec.Struct, gc=False):
+class Entity(msgspec.Struct, gc=False):
+    """A hashtag, a link or an image."""
+
+    text: str | None = None
+    expanded_url: str | None = None
+    unwound: Card | None = None
+    ext_alt_text: str | None = None
+
+
+class Entities(msgspec.Struct, gc=False):
+    hashtags: list[Entity] | None = None
+    urls: list[Entity] | None = None
+    media: list[Entity] | None = None
+
+
+class Tweet(msgspec.Struct, gc=False):
     id_str: Id = None
     id: Any = None
-    user: _User | None = None
-    text: str | None = None
-    full_text: str | None = None
-    extended_tweet: _Extended | None = None
-
-    def fullest_text(self) -> str:
-        return (self.extended_tweet and self.extended_tweet.full_text) or self.full_text or self.text or ""
-
-    def author(self) -> str | None:
-        return _id(self.user.id_str or self.user.id) if self.user else None
-
-
-class _Tweet(_Status, gc=False):
     created_at: Id = None
     timestamp_ms: Id = None
-    retweeted_status: _Status | None = None
+    user: User | None = None
+    text: str | None = None
+    full_text: str | None = None
+    lang: str | None = None
+    entities: Entities | None = None
+    extended_entities: Entities | None = None
+    extended_tweet: "Tweet | None" = None  # has only the whole text and its entities
+    retweeted_status: "Tweet | None" = None
+    quoted_status: "Tweet | None" = None
+    quoted_status_id_str: Any = None
     in_reply_to_user_id_str: Id = None
     in_reply_to_user_id: Any = None
+    in_reply_to_status_id_str: Any = None
+    in_reply_to_status_id: Any = None
+    conversation_id_str: Any = None  # only X's web site gives it
 
 
 class _Deleted(msgspec.Struct):
@@ -68,29 +92,110 @@ class _Notice(msgspec.Struct):
     disconnect: _Details | None = None
 
 
-_decode_tweet = msgspec.json.Decoder(_Tweet).decode
+_decode_tweet = decoder(Tweet, EXTRAS)
+_decode_usual_tweet = msgspec.json.Decoder(Tweet).decode
 _time = lru_cache(maxsize=4096)(parse_time)  # a stream has many tweets in each second
-
-
-def _id(value: object) -> str | None:
-    """Nearly every id is plain digits, which need none of `identifier`'s care."""
-    return value if type(value) is str and value.isdecimal() else identifier(value)
+_NO_ENTITIES = Entities()
+_NO_CARD = Card()
 
 
 def read_tweet(raw: bytes) -> list[Item]:
-    tweet = _decode_tweet(raw)
-    post_id, author = _id(tweet.id_str or tweet.id), tweet.author()
-    if post_id is None or author is None:
-        raise Unusable(f"it has no {'id' if post_id is None else 'author'}")
+    return items_of(_decode_tweet(raw))
+
+
+class TweetReader:
+    """Reads many tweets quickly, by making no `Post` of each, and only one profile of each account."""
+
+    def __init__(self) -> None:
+        self._users: dict[str, User] = {}
+        self._times: dict[str, int] = {}
+
+    def rows(self, lines: Iterable[bytes]) -> list[Row | None]:
+        """Each line's row of `POSTS`. None stands for an unusual line, which `read_items` may still read."""
+        rows: list[Row | None] = []
+        users, times = self._users, self._times
+        for line in lines:
+            try:
+                tweet = _decode_usual_tweet(line)
+                row = _row(tweet)
+            except (Unusable, ValueError, msgspec.DecodeError, RecursionError):
+                rows.append(None)
+                continue
+            rows.append(row)
+            _, author, _, time, _, target = row[:6]
+            if (user := tweet.user) and user.screen_name and times.get(author, 0) <= time:
+                users[author], times[author] = user, time
+            user = tweet.retweeted_status.user if tweet.retweeted_status else None
+            if user and user.screen_name and target and times.get(target, 0) <= time:
+                users[target], times[target] = user, time
+        return rows
+
+    def profiles(self) -> list[Profile]:
+        """The latest of each account so far."""
+        return [_profile(account, user, self._times[account]) for account, user in self._users.items()]
+
+
+def items_of(tweet: Tweet) -> list[Item]:
+    """A tweet's post, then the profiles of its author and of the account that it retweets."""
+    post, original = Post._make(_row(tweet)), tweet.retweeted_status
+    users = [(post.author, tweet.user), (post.target, original.user if original else None)]
+    return [post, *(_profile(id, user, post.time) for id, user in users if id and user and user.screen_name)]
+
+
+def _row(tweet: Tweet) -> Row:
+    # This runs for each of millions of tweets, so it calls nothing that a plain tweet does not need.
+    user, original = tweet.user, tweet.retweeted_status
+    post_id, author = tweet.id_str or tweet.id, (user.id_str or user.id) if user else None
+    if not (type(post_id) is type(author) is str and post_id.isdecimal() and author.isdecimal()):
+        post_id, author = required_id(post_id, "id"), required_id(author, "author")
     # Only streams give timestamp_ms; created_at makes a tweet the same wherever it came from.
     time = _time(tweet.created_at or tweet.timestamp_ms)
-    if original := tweet.retweeted_status:
-        text = original.fullest_text() or tweet.fullest_text()
-        original_id = _id(original.id_str or original.id)
-        return [Post(post_id, author, text, time, "repost", original.author(), original_id)]
-    answered = tweet.in_reply_to_user_id_str or tweet.in_reply_to_user_id
-    target = None if answered is None else _id(answered)
-    return [Post(post_id, author, tweet.fullest_text(), time, "reply" if target else "post", target)]
+    kind, shown = "post", original or tweet
+    target = original_id = parent = root = links = hashtags = quoted_id = attached = None
+    if original:
+        kind, original_id = "repost", _id(original.id_str or original.id)
+        target = _id(original.user.id_str or original.user.id) if original.user else None
+    elif (answered := tweet.in_reply_to_user_id_str or tweet.in_reply_to_user_id) and (target := _id(answered)):
+        kind, root = "reply", post_reference(tweet.conversation_id_str)
+        parent = post_reference(tweet.in_reply_to_status_id_str or tweet.in_reply_to_status_id)
+    text, language = shown.full_text or shown.text, shown.lang or tweet.lang
+    if shown.extended_tweet or not text:
+        text = _text(shown) or _text(tweet)
+    if shown.entities or shown.extended_entities or shown.extended_tweet:
+        links, hashtags, attached = _entities(shown)
+    if (quote := shown.quoted_status) or shown.quoted_status_id_str:
+        quoted_id = post_reference(shown.quoted_status_id_str or (quote and (quote.id_str or quote.id)))
+        attached = attachment([attached, _text(quote), _entities(quote)[2]]) if quote else attached
+    return post_id, author, text, time, kind, target, original_id, language, links, hashtags, parent, root, quoted_id, attached  # fmt: skip # noqa: E501
+
+
+def _id(value: object) -> str | None:
+    """Read an id. Nearly all are plain digits, which need none of `identifier`'s care."""
+    return value if type(value) is str and value.isdecimal() else identifier(value)
+
+
+def _text(tweet: Tweet) -> str:
+    return (tweet.extended_tweet and tweet.extended_tweet.full_text) or tweet.full_text or tweet.text or ""
+
+
+def _entities(tweet: Tweet) -> tuple[list[str] | None, list[str] | None, str | None]:
+    """A tweet's links, its hashtags, and the text of its cards and images."""
+    whole = tweet.extended_tweet or tweet
+    entities = whole.entities or _NO_ENTITIES
+    media = (whole.extended_entities or tweet.extended_entities or entities).media or []
+    if not (entities.urls or entities.hashtags or media):
+        return None, None, None
+    cards = [(link.unwound or _NO_CARD, link.expanded_url) for link in entities.urls or []]
+    texts = [text for card, _ in cards for text in (card.title, card.description)]
+    return (
+        distinct([card.url or address for card, address in cards]),
+        distinct([tag.text for tag in entities.hashtags or []]),
+        attachment(texts + [image.ext_alt_text for image in media]),
+    )
+
+
+def _profile(account: str, user: User, time: int) -> Profile:
+    return Profile(account, user.screen_name, user.name, user.description, head_count(user.followers_count), None, time)
 
 
 def read_notice(raw: bytes) -> list[Item]:
