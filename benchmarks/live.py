@@ -62,13 +62,15 @@ class Firehose(Source):
         self._accounts: list[str] = []
         self._now, self._sent = START, 0
         self._events: list[Event] = []
-        self.began = self._ended_at = 0.0
+        self.began = self._ended_at = self._cpu_at_end = 0.0
         self.latencies: list[float] = []
+        self.busy: list[float] = []  # the pipeline's CPU seconds during each of those waits
         self.memory: list[float] = []
 
     def follow(self, accounts: frozenset[str]) -> None:
         if self._accounts:
             self.latencies.append(time.monotonic() - self._ended_at)
+            self.busy.append(cpu_seconds(self._pipeline) - self._cpu_at_end)
             self.memory.append(memory_gb(self._pipeline))
         else:
             self.began = time.monotonic()
@@ -83,6 +85,7 @@ class Firehose(Source):
             while self._options.settle and psutil.Process(self._pipeline).cpu_percent(0.3) > 10:
                 pass
             self._now, self._sent, self._ended_at = self._now + WINDOW, 0, time.monotonic()
+            self._cpu_at_end = cpu_seconds(self._pipeline)
             return [Finished(self._now) if self._now == START + self._options.windows * WINDOW else Tick(self._now)]
         events, self._events = self._events, []
         draws = self._rng.integers([len(self._accounts), len(self._texts), 3 * self._options.known], size=(count, 3))
@@ -141,6 +144,8 @@ def main() -> None:
     print(f"{counts.posts / seconds:,.0f} posts a second, over {counts.windows:,} windows and {seconds:.0f} s")
     median, slow, worst = np.percentile(source.latencies, [50, 99, 100])
     print(f"Window's end to follow set: median {median:.2f} s, 99th percentile {slow:.2f} s, worst {worst:.2f} s")
+    costliest = ", ".join(f"{source.busy[n]:.2f} in window {n + 1}" for n in np.argsort(source.busy)[::-1][:5])
+    print(f"The pipeline's CPU seconds in that time: median {np.median(source.busy):.2f}; most: {costliest}")
     fifths = np.array_split(source.memory, min(5, len(source.memory)))
     print("Pipeline memory in each fifth of the run (median GB):", *(f"{np.median(part):.2f}" for part in fifths))
 

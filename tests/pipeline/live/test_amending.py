@@ -27,7 +27,7 @@ def last_order(run):
 def test_a_refused_restart_names_amend_and_then_goes_ahead(tmp_path):
     live = Live(tmp_path).window()
     assert "nothing was amended" in command("amend", live.study)
-    edit(live.study, "k = 3", "k = 5\ndaily_posts = 90\nweights = { post = 2 }")
+    edit(live.study, "k = 3", "k = 5\ndaily_posts = 90\nweights = { own_post = 2 }")
     edit(live.study, '["climate"]', '["climate", "#cop"]')
     with pytest.raises(EarshotError, match=r"k was 3 and is now 5.*topic.*earshot amend"):
         restart(live.study)
