@@ -15,6 +15,8 @@ from pipeline.store.summary import Summary
 from policy_state.arrays import Floats
 
 _BUDGET_SPENT = "the daily budget"  # how the cause of such a row begins
+_WORTH_SKIPPING = 2000  # windows without a gap, whose exposure need not be read
+_EXPOSURE_COLUMNS = ["window_start", "seconds", "reward", "reason"]
 
 
 class Interruption(msgspec.Struct):
@@ -72,9 +74,11 @@ def _seconds_lost(run: RunDirectory, summary: Summary, losses: list[Interruption
     in_gaps = _covered(losses, edges)
     if not len(hit := np.flatnonzero(in_gaps)):
         return 0.0
-    columns = ["window_start", "seconds", "reward", "reason"]
-    exposure = rows_of(run, summary, "exposure", columns, windows=windows[hit[0] : hit[-1] + 1])
-    unwatched = length - _mean_watched(exposure, windows, length) - _covered(pauses, edges)
+    watched = np.zeros(len(windows))
+    for near in np.split(hit, np.flatnonzero(np.diff(hit) > _WORTH_SKIPPING) + 1):
+        exposure = rows_of(run, summary, "exposure", _EXPOSURE_COLUMNS, windows=windows[near[0] : near[-1] + 1])
+        watched += _mean_watched(exposure, windows, length)
+    unwatched = length - watched - _covered(pauses, edges)
     return float(np.clip(unwatched, 0, in_gaps).sum())
 
 

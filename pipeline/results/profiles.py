@@ -57,12 +57,12 @@ class Profiles:
 
     def of(self, accounts: pa.Array | pa.ChunkedArray) -> pa.Table:
         """A row for each of these accounts, with its `url`. What is not known of it is empty."""
-        rows = self.latest.take(self._places(accounts))
+        rows = self.latest.take(self._rows(accounts))
         urls = _pages(accounts, _BLUESKY_ACCOUNTS + (_X_ACCOUNTS if self.on_x else []))
         return rows.set_column(0, "account", accounts).append_column("url", urls)
 
     def handles(self, accounts: pa.ChunkedArray) -> pa.ChunkedArray:
-        return self.latest["handle"].take(self._places(accounts))
+        return self.latest["handle"].take(self._rows(accounts))
 
     def named(self, accounts: list[str], *, in_public: bool = False) -> list[Named]:
         found = []
@@ -82,8 +82,13 @@ class Profiles:
         names = self.withheld_names
         return _NAME.sub(lambda word: WITHHELD if word[0].lower() in names else word[0], text) if names else text
 
-    def _places(self, accounts: pa.Array | pa.ChunkedArray) -> pa.Array:
-        return pc.index_in(accounts, value_set=self.latest["account"].combine_chunks())
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """The row of each account that has a profile."""
+        return {account: place for place, account in enumerate(self.latest["account"].to_pylist())}
+
+    def _rows(self, accounts: pa.Array | pa.ChunkedArray) -> pa.Array:
+        return pa.array(map(self.places.get, accounts.to_pylist()), pa.int64())
 
 
 def profiles_of(run: RunDirectory, summary: Summary) -> Profiles:

@@ -142,8 +142,8 @@ def missed_of(run: RunDirectory, summary: Summary) -> Missed | None:
     """None if no slot was filled at random."""
     slots = RandomSlots()
     for rows in batches(run, summary, "exposure", ["reward", "on_topic", "chance"]):
-        watched = rows.filter(pc.is_valid(rows["reward"]))
-        slots.add(watched["on_topic"].to_numpy(), watched["chance"].to_numpy())
+        watched = rows["reward"].is_valid().to_numpy()
+        slots.add(rows["on_topic"].to_numpy()[watched], rows["chance"].to_numpy()[watched])
     return slots.missed()
 
 

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config.wording import window_start
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES
-from policy_state.arrays import Ints
+from policy_state.arrays import Bools, Ints
 from transforms.classify.cleaning import ENTITY
 from transforms.posts import MICROSECONDS
 
@@ -26,14 +25,16 @@ def rows_of(
     where: pc.Expression | None = None,
 ) -> pa.Table:
     """The chosen rows as one table. `columns` must include those that `windows` and `where` look at."""
-    wanted = pc.scalar(True) if where is None else where
+    found = batches(run, summary, table, columns, windows=windows)
     if windows is not None:
-        start, stop = (window_start(edge, summary.window_seconds) for edge in (windows.start, windows.stop))
-        wanted &= (pc.field("window_start") >= start) & (pc.field("window_start") < stop)
-    empty = TABLES[table].empty_table().select(columns or TABLES[table].names)
-    return pa.concat_tables(
-        [empty, *(rows.filter(wanted) for rows in batches(run, summary, table, columns, windows=windows))]
-    )
+        found = (rows.filter(_within(windows, window_numbers(rows, summary.window_seconds))) for rows in found)
+    if where is not None:
+        found = (rows.filter(where) for rows in found)
+    return pa.concat_tables([TABLES[table].empty_table().select(columns or TABLES[table].names), *found])
+
+
+def _within(windows: range, numbers: Ints) -> Bools:
+    return (numbers >= windows.start) & (numbers < windows.stop)
 
 
 def stored_windows(summary: Summary) -> range:

@@ -54,7 +54,8 @@ def rate_phrase(on_topic: int, per_hour: float, low: float, high: float) -> str:
 
 def add_exposure(totals: pa.Table | None, rows: pa.Table, window_seconds: int) -> pa.Table:
     """Fold rows of `exposure` into each account's totals. `windows` counts those watched for at least half."""
-    rows = rows.filter(pc.field("seconds") > 0)
+    is_watched = rows["seconds"].to_numpy() > 0
+    rows = rows if is_watched.all() else rows.filter(is_watched)
     on_topic = rows["on_topic"].to_numpy()
     rows = rows.append_column("windows", rows["reward"].is_valid().cast(pa.int64()))
     rows = rows.append_column("squares", pa.array(on_topic**2))

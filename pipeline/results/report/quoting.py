@@ -54,7 +54,7 @@ def latest_quote(
     """An on-topic post in a source's own words. A repost has someone else's, who may ask not to be quoted."""
     account, last = source["account"], source["last_on_topic"]
     # On Bluesky, an account's wish is unknown until its profile has been fetched.
-    unasked = source_type(summary) == "bluesky" and account not in profiles.latest["account"].to_pylist()
+    unasked = source_type(summary) == "bluesky" and account not in profiles.places
     if last is None or unasked or account in profiles.withheld:
         return None
     its_own = (pc.field("author") == account) & pc.field("on_topic") & (pc.field("kind") != "repost")
