@@ -29,9 +29,7 @@ daily_posts = 1000   # X charges for each post, so the stream stops for the day 
 
 _SOURCES = {
     "bluesky": """\
-# This reads the whole public stream, and stores only the topic's matches and what concerns the k accounts.
-# To read the k alone, set mode = "filtered", and replace discover and keep_matches with seeds = "seeds.txt".
-mode = "unfiltered"
+mode = "unfiltered"   # reads the whole public stream; "filtered" reads the k alone, and needs seeds, not discover
 follow_hidden = true   # false never follows accounts that ask to be hidden from logged-out viewers
 """,
     "x": """\

@@ -8,7 +8,7 @@ class BackOff:
 
     def __init__(self, first: float, longest: float, step: float | None = None) -> None:
         self._first, self._longest, self._step = first, longest, step
-        self.reset()
+        self._next, self.failures = first, 0
 
     def pause(self, at_least: float = 0) -> float:
         """Count a failure, and return the seconds to wait. `at_least` is what the server asked for."""

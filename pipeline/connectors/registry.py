@@ -55,23 +55,3 @@ def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceCont
     ):
         raise EarshotError(f'The source {name} ({known[name]}) must be a subclass of SourceSettings with tag="{name}".')
     return settings, opener
-
-
-def source_of(study: Study, resume_at: int | None = None) -> Source:
-    context = SourceContext(
-        study=study.name,
-        k=study.k,
-        window_seconds=study.window_seconds,
-        sample_rate=study.sample_rate,
-        seed=study.seed,
-        run=study.out,
-        folder=study.folder,
-        resume_at=resume_at,
-    )
-    source = open_source(study.source, context)
-    if not source.sees_everyone and (study.sample_rate or study.discover == "active"):
-        source.close()
-        raise EarshotError(
-            'This source hears only followed accounts, so it allows neither a sample_rate nor discover = "active".'
-        )
-    return source

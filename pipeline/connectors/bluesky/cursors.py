@@ -8,6 +8,10 @@ import threading
 from bisect import bisect_right
 from typing import NamedTuple
 
+from transforms.posts import MICROSECONDS
+
+_LONGEST_DETOUR = 3600 * MICROSECONDS  # an older number would bring more surplus than a time does
+
 
 class Mark(NamedTuple):
     """An event's time, and its sequence number on one host."""
@@ -33,7 +37,8 @@ class Cursors:
         """The cursor that brings everything from a moment on: a number if one is known, or else the moment."""
         with self._lock:
             count = self._count_until(moment)
-            return self._marks[count - 1].seq if count else moment
+            mark = self._marks[count - 1] if count else None
+        return mark.seq if mark and moment - mark.time < _LONGEST_DETOUR else moment
 
     def keep_from(self, moment: int) -> Mark | None:
         """Forget what is not needed to resume at this moment or later, and return the mark that serves it."""

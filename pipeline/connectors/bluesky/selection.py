@@ -28,6 +28,7 @@ _FRESH = span(60)  # a record written this shortly before a sync is taken for ne
 class _Content(NamedTuple):
     text: str
     attached: str
+    quoted: str | None
 
 
 class Originals:
@@ -41,7 +42,8 @@ class Originals:
         self.trouble: str | None = None  # why reposts and quotes are going without that text
 
     def note(self, post: Post) -> None:
-        self._contents[post.id] = _Content(post.text[:_LONGEST_TEXT], (post.attached or "")[:_LONGEST_TEXT])
+        attached = (post.attached or "")[:_LONGEST_TEXT]
+        self._contents[post.id] = _Content(post.text[:_LONGEST_TEXT], attached, post.quoted)
         if len(self._contents) > _POSTS_KEPT:
             self._contents.popitem(last=False)
 
@@ -68,12 +70,20 @@ class Originals:
 
     def complete(self, payload: Payload, post: Post) -> Payload:
         """Add what is known of the post that this one reposts or quotes."""
-        if (content := self._contents.get(post.original or post.quoted or "")) is None:
+        original = self._recall(post.original)
+        quoted = self._recall(original.quoted if original else post.quoted)
+        if not (original or quoted):
             return payload
-        self._contents.move_to_end(post.original or post.quoted or "")  # what is still being shared stays
-        if post.original:
-            return payload._replace(text=content.text, attached=content.attached or None)
-        return payload._replace(attached="\n".join(filter(None, content)) or None)
+        attached = original.attached if original else ""
+        added = [text for text in (quoted.text, quoted.attached) if text not in attached] if quoted else []
+        joined = "\n".join(filter(None, [attached, *added]))
+        return payload._replace(text=original.text if original else None, attached=joined or None)
+
+    def _recall(self, uri: str | None) -> _Content | None:
+        if uri is None or uri not in self._contents:
+            return None
+        self._contents.move_to_end(uri)  # what is still being shared stays
+        return self._contents[uri]
 
 
 class Selection:

@@ -41,10 +41,11 @@ def recheck(settings: XSettings, folder: str, ids: Sequence[str]) -> Iterator[Fi
     with closing(Api(settings, folder)) as api:
         results = _Client(api, settings).results(sorted(asked))
     try:
-        items = [item for line in results.splitlines() if line.strip() for item in read_compliance(line, job="tweets")]
+        items = [item for line in results.splitlines() if line.strip() for item in read_compliance(line)]
     except (Unusable, msgspec.DecodeError, UnicodeError):
         raise EarshotError("The results of X's compliance job cannot be read") from None
-    yield Findings(len(asked), [item for item in items if isinstance(item, Deletion) and item.id in asked])
+    gone = {item.id for item in items if isinstance(item, Deletion) and item.id}  # this job asked about no accounts
+    yield Findings(len(asked), [Deletion(each, None) for each in sorted(gone & asked)])
 
 
 class _Client:

@@ -408,6 +408,7 @@ def test_unfiltered_finds_a_topic_in_cards_quotes_and_reposts(network, tmp_path,
         rig.hear()
         card = network.create(A, text="", embed=link_card("Flood destroys 200 homes"))
         matches = [card, network.repost(B, card), network.create(C, text="look", embed=quoting(card))]
+        matches.append(network.repost(D, matches[-1]))
         rig.wait_until([])
         for _ in range(10):
             network.repost(D, network.create(STRANGER, text="lunch"))

@@ -113,6 +113,11 @@ class Study(Sealed):
             assert spans[account][0][0] >= min(window for window in sets if account in sets[window]) * WINDOW * 10**6
 
 
+def connector_of(up):
+    (connector,) = [child for child in psutil.Process(up.pid).children() if "capture" in child.cmdline()]
+    return connector
+
+
 def everything_stored(folder, broker, study):
     """Parquet and Kafka compress, so their contents are read out."""
     for path in (path for path in folder.rglob("*") if path.is_file()):
@@ -134,7 +139,7 @@ def test_bluesky(broker, tmp_path):
                 if status:
                     host.drop()
 
-        with study.up():
+        with study.up() as process:
             study.wait_until_well()
             deleted = [network.create(account, text="flood, in error") for account in accounts]
             for uri in deleted:
@@ -147,6 +152,14 @@ def test_bluesky(broker, tmp_path):
             study.wait_until_well()
             silent.stalled = False
             assert f"{silent.url} sent nothing for 2s" in study.log.read_text()
+
+            connector = connector_of(process)
+            connector.suspend()  # for longer than catch_up, as a closed laptop is
+            for host in network.hosts:
+                host.drop()
+            time.sleep(7)
+            connector.resume()
+            study.wait_until_well()
             assert not study.failures()
 
             refuse(503)
@@ -298,8 +311,7 @@ def test_a_topic(broker, tmp_path):
         study = Study(tmp_path, broker, source, accounts)
         with study.up() as process:
             study.wait_until_well()
-            (connector,) = [child for child in psutil.Process(process.pid).children() if "capture" in child.cmdline()]
-            connector.kill()
+            connector_of(process).kill()
             study.wait_until_well()
             assert not study.gaps("was not running")
             feed.talkers = []
