@@ -1,4 +1,4 @@
-"""`earshot train` and `earshot preview`."""
+"""`earshot train`, which makes a model, and `earshot preview`, which checks a topic."""
 
 import math
 import os
@@ -76,6 +76,10 @@ def train(
         _say(f"Contexts: {contexts.dimensions} LDA topics over {len(contexts.terms):,} terms.")
         for number, words in enumerate(contexts.topic_words(), 1):
             _say(f"{number:4}  {' '.join(words)}")
+        if same := contexts.near_identical():
+            numbers = ", ".join(str(topic + 1) for topic in same)
+            advice = "Train with fewer --dimensions, or on posts by more authors."
+            _warn([f"{len(same)} of the {contexts.dimensions} LDA topics are near-identical ({numbers}). {advice}"])
     _say(f"The model is in {out}, with checksum {model.checksum}.")
 
 

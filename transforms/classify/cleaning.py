@@ -1,4 +1,7 @@
-"""The one definition of a message's words."""
+"""A message's words as trained models see them, and its items as the novelty reward does.
+
+Stored models and studies depend on these exactly. Keywords read a message more closely, in `topics/spelling.py`.
+"""
 
 import html
 import re

@@ -20,7 +20,7 @@ _PUNCTUATION = ".,:!?\"'()#"  # at either end of a piece, these change none of i
 
 
 class Bags(NamedTuple):
-    """Text i has the numbers `ids[offsets[i]:offsets[i + 1]]`."""
+    """The words of many texts, as numbers. Text i has the numbers `ids[offsets[i]:offsets[i + 1]]`."""
 
     offsets: NDArray[np.int32]
     ids: NDArray[np.int32]
@@ -51,7 +51,7 @@ class _Memo(dict[str, bytes]):
 
 
 class Encoder:
-    """Gives what `ids_of` says for each of `words_of(text)`.
+    """Turns texts into numbers: what `ids_of` says for each of `words_of(text)`.
 
     No word, link, mention or entity spans a space. So Arrow splits at spaces and finds the distinct pieces, and
     Python cleans only the pieces that it has not met before.

@@ -9,10 +9,12 @@ import pytest
 from pipeline.config.reading import ReadOptions
 from pipeline.experiments.demo.network import generate
 from pipeline.experiments.labelled import read_labelled
+from pipeline.experiments.training import train_contexts
 from pipeline.inputs.corpus import sample_posts
 from policy_state.errors import EarshotError
 from tests.support import earshot, real_data
 from transforms.classify.models.storage import load_model
+from transforms.posts import Post, post_table
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,7 @@ def test_a_table_and_a_corpus_train_a_model_that_preview_can_use(data, tmp_path)
     assert float(re.search(r"accuracy: (\S+)", done.stdout)[1]) > 0.8
     assert len(re.findall(r"^ +\d  \w+( \w+){7}$", done.stdout, re.MULTILINE)) == 4
     assert "200 duplicates" in done.stderr
+    assert "near-identical" not in done.stderr
 
     earshot("train", "--corpus", data / "all.parquet", "--dimensions", 4, "--out", alone)
     assert (load_model(str(alone)).contexts.weights == load_model(str(both)).contexts.weights).all()
@@ -54,6 +57,19 @@ def test_a_table_and_a_corpus_train_a_model_that_preview_can_use(data, tmp_path)
     scores = [float(score) for score in re.findall(r"^ +(-?\d\.\d+)  ", shown, re.MULTILINE)]
     assert [score >= 0 for score in scores] == [True] * 6 + [False] * 3
     assert scores[6:] == sorted(scores[6:], reverse=True)
+
+
+def test_more_topics_than_the_corpus_holds_are_warned_of(tmp_path):
+    posts = [Post(str(n), f"author{n}", ["cats purr", "dogs bark"][n % 2], 1_700_000_000_000_000) for n in range(6)]
+    pq.write_table(post_table(posts), tmp_path / "posts.parquet")
+    done = earshot("train", "--corpus", tmp_path / "posts.parquet", "--dimensions", 8, "--out", tmp_path / "model")
+    assert re.search(r"Warning: \d of the 8 LDA topics are near-identical", done.stderr)
+
+
+def test_prolific_authors_leave_no_topic_empty():
+    # From gensim's own start, several of these thirty topics end with no words, and so all alike.
+    posts = pq.read_table(real_data("streams/trolls.parquet"))[:60_000]
+    assert train_contexts([posts], terms=1000).near_identical() == []
 
 
 def test_a_sample_does_not_depend_on_how_posts_are_filed(data):

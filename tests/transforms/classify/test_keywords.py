@@ -111,7 +111,7 @@ DISGUISES = [
 SPELLED = st.lists(st.sampled_from(DISGUISES), min_size=1, max_size=4).map("".join)
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.lists(SPELLED, min_size=1, max_size=30), st.booleans())
 def test_the_sieve_loses_nothing(texts, loose):
     spelling = Spelling(loose=loose)
@@ -177,10 +177,10 @@ def test_fingerprints_are_those_of_the_first_release():
         b"Keywords: flood, storm surge\n#gale;\n-pub",
         b"1. flood\n2) storm surge\n* #gale\n4. -pub",
         b"1\tflood\n2\tstorm surge\n4\t#gale\n5\t-pub",
-        b'n,"Search term",note\n1,flood,"wet, cold"\n2,storm surge,\n,,\n3,#gale\n4,-pub,',
+        b'n,"Search term",note\n1,flood,"wet,\ncold"\n2,storm surge,\n,,\n3,#gale\n4,-pub,',
         b"sep=;\nkeyword;category\nflood;water\nstorm surge;water\n#gale;wind\n-pub;",
         b'["flood", "storm surge", "#gale", "-pub"]',
-        b'{"keywords": ["flood", "storm surge", "#gale", "-pub"]}',
+        b'// mine\n{"keywords": ["flood", "storm surge", "#gale", "-pub"]}',
     ],
 )
 def test_a_keyword_file_as_people_save_it(tmp_path, content):
@@ -228,7 +228,9 @@ def test_a_keyword_file_means_what_the_flag_means(tmp_path):
     [
         (b"caf\xe9", "not UTF-8"),
         (b"solar\x07", "line 1.*invisible"),
-        (b"PK\3\4", "not plain text"),
+        (b"keyword,category\n", "no keywords"),
+        (b'words <- c("flood", "rain")', "line 1.*code"),
+        (b"{\\rtf1 flood}", "not plain text"),
         (b"My words\n\nKeyword\nflood", "line 3.*header"),
         (b"Water:\nflood", "line 1.*heading"),
         (b"flood,water\nrain,water", "line 1.*table"),

@@ -12,6 +12,8 @@ from transforms.classify.encoding import Bags
 
 @dataclass(frozen=True)
 class Classifier:
+    """Sorts texts into the classes that `earshot train --labelled` learned."""
+
     classes: list[str]
     groups: dict[str, list[str]]  # topics that are several classes
     words: list[str]

@@ -11,11 +11,14 @@ from policy_state.arrays import Floats, Ints
 
 # A fixed number, because testing each document for convergence costs more than the steps that it saves.
 STEPS = 16
+_SAME_TOPIC = 0.95  # the cosine between two topics' words
 _DOCUMENTS_AT_ONCE = 256  # so that the arrays of a step stay in the processor's cache
 
 
 @dataclass(frozen=True)
 class ContextModel:
+    """Describes what an account writes about as a mixture of LDA topics, for the policies that take contexts."""
+
     terms: list[str]  # Porter stems
     spellings: list[str]  # the commonest word for each term, to show to people
     stop_words: list[str]
@@ -28,12 +31,22 @@ class ContextModel:
         return len(self.prior)
 
     def topic_words(self, count: int = 8) -> list[list[str]]:
+        """The most telling words of each topic."""
         # Weighing by how much of a term a topic holds keeps words common to all topics from heading every list.
         telling = self.weights**2 / self.weights.sum(axis=1, keepdims=True)
         best = np.argsort(-telling, axis=0, kind="stable")[:count]
         return [[self.spellings[term] for term in topic] for topic in best.T]
 
+    def near_identical(self) -> list[int]:
+        """The topics that have nearly the same words as another. They make a context longer but no more telling."""
+        # A topic's weights sum to less than 1 by as much as it is still its prior, which is even over the terms.
+        directions = self.weights + (1 - self.weights.sum(axis=0, dtype=np.float64)) / len(self.terms)
+        directions /= np.linalg.norm(directions, axis=0)
+        cosines = directions.T @ directions - np.eye(self.dimensions)
+        return [int(topic) for topic in np.flatnonzero(cosines.max(axis=0) > _SAME_TOPIC)]
+
     def overlaps(self, first: int, last: int) -> bool:
+        """Whether the corpus has posts from `first` until `last`, in microseconds."""
         return bool(np.any((self.spans[:, 0] < last) & (first <= self.spans[:, 1])))
 
     def mixtures(self, documents: Ints, terms: Ints, count: int) -> Floats:

@@ -1,5 +1,6 @@
-"""Training, by scikit-learn and gensim. Both are slow to import, and a run never imports this module."""
+"""Train a model's parts with scikit-learn and gensim. Both are slow to import, so a run never imports this."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,12 +10,15 @@ import pyarrow.compute as pc
 from gensim.matutils import Sparse2Corpus
 from gensim.models import LdaModel
 from scipy import sparse
+from sklearn.decomposition import NMF
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfTransformer, TfidfVectorizer
 from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 from Stemmer import Stemmer
 
-from policy_state.arrays import Ints
+from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
 from transforms.classify.cleaning import words_of
 from transforms.classify.encoding import Encoder
@@ -104,8 +108,7 @@ def fit_lda(counts: sparse.csr_array, topics: int, seed: int) -> LdaModel:
         raise EarshotError("The corpus has words from only one author, and topics are learned from how authors differ.")
     # Online LDA weighs late documents most, and names that sort together are often alike.
     shuffled = counts[np.random.default_rng(seed).permutation(authors)]
-    return LdaModel(
-        Sparse2Corpus(sparse.csr_matrix(shuffled), documents_columns=False),
+    lda = LdaModel(
         num_topics=topics,
         id2word={term: str(term) for term in range(terms)},
         chunksize=500,
@@ -113,6 +116,21 @@ def fit_lda(counts: sparse.csr_array, topics: int, seed: int) -> LdaModel:
         eval_every=None,
         random_state=seed,
     )
+    lda.state.sstats += _first_topics(counts, topics, seed) * (counts.sum() / topics)
+    lda.sync_state()
+    lda.update(Sparse2Corpus(sparse.csr_matrix(shuffled), documents_columns=False))
+    return lda
+
+
+def _first_topics(counts: sparse.csr_array, topics: int, seed: int) -> Floats:
+    """Distinct topics for LDA to start from, as distributions over the terms.
+
+    gensim's own start is nearly uniform. A few prolific authors then draw all words into a few topics in the first
+    step, and the topics left without any never recover. Factorising TF-IDF gives each author the same weight.
+    """
+    weighted = TfidfTransformer(sublinear_tf=True).fit_transform(counts)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a rough start is enough
+        return np.asarray(normalize(NMF(topics, max_iter=50, random_state=seed).fit(weighted).components_, "l1"))
 
 
 def as_context_model(lda: LdaModel, terms: list[str], spellings: list[str], spans: Ints) -> ContextModel:

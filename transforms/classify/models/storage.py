@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.classify.files import read_file
 from transforms.classify.models.classifier import Classifier
@@ -23,6 +22,8 @@ _PARTS = {"classifier": Classifier, "contexts": ContextModel}
 
 @dataclass(frozen=True)
 class Model:
+    """What `earshot train` makes. Either part may be absent."""
+
     classifier: Classifier | None = None
     contexts: ContextModel | None = None
 
@@ -37,10 +38,6 @@ class Model:
             buffer, allow_pickle=False, format_version=FORMAT_VERSION, checksum=self.checksum, **_arrays(self)
         )
         return buffer.getvalue()
-
-
-def save_model(model: Model, path: str) -> None:
-    files.write(path, model.to_bytes())
 
 
 def load_model(path: str) -> Model:

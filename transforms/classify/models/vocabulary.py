@@ -8,6 +8,8 @@ from transforms.classify.models.storage import Model
 
 
 class Vocabulary:
+    """Finds the words and terms that a model knows in texts, reading each text only once for both."""
+
     def __init__(self, model: Model) -> None:
         self._words = {word: i for i, word in enumerate(model.classifier.words if model.classifier else [])}
         self._terms = {term: i for i, term in enumerate(model.contexts.terms if model.contexts else [])}

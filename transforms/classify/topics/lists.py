@@ -1,4 +1,4 @@
-"""A file of keywords, as people type or save one: a list, a table with a header, or JSON."""
+"""A file of keywords, as people type or save one: a list, a table or workbook with a header, or JSON."""
 
 import csv
 import functools
@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from policy_state.errors import EarshotError
 from transforms.classify.files import read_file
 from transforms.classify.topics.keywords import parse_keyword
+from transforms.parse.tables import as_text
 
 _MAX_BYTES = 2 << 20
 _HEADER = re.compile(r"(?:key|search)[ _-]?(?:word|term|phrase)s?|(?:hashtag|term|phrase|word|tag)s?|query|queries")
 _SURE_HEADER = re.compile(r"(?:key|search)[ _-]?(?:word|term|phrase)s?")
 _EXCLUSIONS = re.compile(r"exclu|negat|^(?:not|include|use|active)$")
-_COMMENT = re.compile(r"(?:^|\s)(?<!#)#++(?:\s.*|$)|^\s*+//.*|^sep=.$")
+_COMMENT = re.compile(r"(?:^|\s)(?<!#)#++(?:\s.*|$)|^\s*+//.*|^sep=.$|^```.*")
 _BULLET = re.compile(r"^\s*+[*\u2022]\s+")
 _NUMBERING = re.compile(r"^\s*+\(?(\d{1,4})(?:[.):]\s*+|\s++)(?=\D)")
 _LABEL = re.compile(rf"^\s*+(?:{_HEADER.pattern}):", re.IGNORECASE)
 _COMMA = re.compile("[,\uff0c\u3001\u060c]")
+_JSON = re.compile(r"\s*+(?:\{|\[\s*+[\"'{\[\]])")
 _NUMBER = re.compile(r"[\d.]+")
 
 _Line = tuple[int, str]  # with its number
@@ -31,19 +33,18 @@ def read_keywords(path: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4)
 def _keywords_in(content: bytes, path: str) -> tuple[str, ...]:
-    if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b", b"{\\rtf")):
+    if content.startswith((b"PAR1", b"\x1f\x8b", b"{\\rtf")):
         raise EarshotError(f"{path} is not plain text. Save it as text or CSV (UTF-8), one keyword a line.")
     if len(content) > _MAX_BYTES:
         raise EarshotError(f"{path} is over {_MAX_BYTES >> 20} MB, the limit for a list of keywords.")
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise EarshotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    text = as_text(content, path)
+    if "\ufffd" in text:
+        raise EarshotError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
-    keywords = []
+    lines = [_COMMENT.sub("", line) for line in text.splitlines()]
     try:
-        for number, keyword in _in_json(text) if re.match(r"\s*+(?:\{|\[\s*+[\"'{\[\]])", text) else _in_lines(text):
-            keywords.append(_checked(number, keyword))
+        found = _in_json("\n".join(lines)) if _JSON.match("".join(lines)) else _in_lines(lines)
+        keywords = [_checked(number, keyword) for number, keyword in found]
     except EarshotError as error:
         raise EarshotError(f"{path}, {error}") from None
     if not keywords:
@@ -60,10 +61,10 @@ def _checked(number: int, keyword: str) -> str:
         raise EarshotError(
             f"line {number}: a spreadsheet took -word for a formula and saved #NAME?. Type '-word there."
         )
-    if keyword.endswith(":") and re.search(r"\w:$", keyword):
+    if re.search(r"\w:$", keyword):
         raise EarshotError(f"line {number}: {keyword!r} looks like a heading. Put # and a space before it.")
-    if re.match(r"\w+\s*=\s*[\[\"]", keyword):
-        raise EarshotError(f"line {number}: this looks like a setting. Write only the keywords, one a line.")
+    if re.search(r"^\w++\s*+=\s*+[\[\"]|[\[(][\"']|[\"'][\])]$", keyword):
+        raise EarshotError(f"line {number}: this looks like code. Write only the keywords, one a line.")
     return keyword
 
 
@@ -80,9 +81,8 @@ def _in_json(text: str) -> Iterator[_Line]:
         yield text.count("\n", 0, max(0, text.find(item))) + 1, item
 
 
-def _in_lines(text: str) -> Iterator[_Line]:
-    uncommented = ((number, _COMMENT.sub("", line)) for number, line in enumerate(text.splitlines(), 1))
-    lines = [(number, line) for number, line in uncommented if line.strip(' \t\xa0,;"')]
+def _in_lines(all_lines: list[str]) -> Iterator[_Line]:
+    lines = [(number, line) for number, line in enumerate(all_lines, 1) if line.strip(" \t\xa0,;")]
     for number, line in _unnumbered(_without_header(lines)):
         for part in _COMMA.split(_LABEL.sub("", _BULLET.sub("", line)).rstrip("; \t")):
             if part.strip().strip('"'):
@@ -101,10 +101,11 @@ def _without_header(lines: list[_Line]) -> list[_Line]:
     """The column that a table's header calls keywords, or else every line."""
     for index, (number, line) in enumerate(lines[:10]):
         separator = max(",;\t|", key=line.count)
-        header = [cell.strip().lower() for cell in _cells(number, line, separator)]
+        header = [cell.strip().lower() for cell in next(_rows([(number, line)], separator))[1]]
         if index and any(map(_SURE_HEADER.fullmatch, header)):
             raise EarshotError(f"line {number} looks like a header. Put # and a space before each line above it.")
-        if not index and len(lines) > 1 and any(map(_HEADER.fullmatch, header)):
+        # On a file's only line, "tags" or "term" is a keyword.
+        if not index and any(map((_HEADER if lines[1:] else _SURE_HEADER).fullmatch, header)):
             return lines[1:] if len(header) == 1 else _column(header, lines, separator)
     _refuse_unnamed_table(lines)
     return lines
@@ -118,19 +119,21 @@ def _column(header: list[str], lines: list[_Line], separator: str) -> list[_Line
             "Keep one column of them, with - before each that excludes."
         )
     column, found = header.index(named[0]), []
-    for number, line in lines[1:]:
-        cells = _cells(number, line, separator)
+    for number, cells in _rows(lines[1:], separator):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise EarshotError(f"line {number} has more columns than the header on line {lines[0][0]}.")
-        found += [(number, cell) for cell in cells[column : column + 1]]
+        found += [(number, part) for cell in cells[column : column + 1] for part in cell.splitlines()]
     return found
 
 
-def _cells(number: int, line: str, separator: str) -> list[str]:
+def _rows(lines: list[_Line], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the number of its last line; a quoted cell may span several."""
+    reader = csv.reader((line + "\n" for _, line in lines), delimiter=separator, skipinitialspace=True)
     try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        for cells in reader:
+            yield lines[reader.line_num - 1][0], cells
     except csv.Error as error:
-        raise EarshotError(f"line {number}: {error}.") from None
+        raise EarshotError(f"line {lines[reader.line_num - 1][0]}: {error}.") from None
 
 
 def _refuse_unnamed_table(lines: list[_Line]) -> None:

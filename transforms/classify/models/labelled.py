@@ -1,5 +1,0 @@
-"""Moved to pipeline.experiments.labelled."""
-
-from pipeline.experiments.labelled import split_examples
-
-__all__ = ["split_examples"]
