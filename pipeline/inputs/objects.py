@@ -9,6 +9,7 @@ from transforms.parse import json_text
 from transforms.parse.columns import USUAL_NAMES, matching, plain
 from transforms.parse.identifiers import filled
 from transforms.parse.layout import FLAG_WORDS, KIND_WORDS, Layout, word
+from transforms.parse.platforms.canonical import NOTICES
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable
 from transforms.parse.records import platforms_in, read_items, usable
@@ -47,13 +48,9 @@ class RecordReader:
         # As in a file, naming fields that a platform's record has asks for it to be read as a table.
         wanted = [name for name in self._given.values() if name]
         is_named = wanted and all(isinstance(row, dict) and all(name in row for name in wanted) for row in rows)
-        if self._given and not is_named and (self._is_notice(rows) or "table" not in platforms_in(raw)):
+        if self._given and not is_named and (_is_notice(rows) or "table" not in platforms_in(raw)):
             return read_items(raw)
         return [item for row in rows for item in (self._row_items(row, time) if isinstance(row, dict) else [row])]
-
-    @staticmethod
-    def _is_notice(rows: list[Any]) -> bool:
-        return all(isinstance(row, dict) and len({name.partition(".")[0] for name in row}) == 1 for row in rows)
 
     def _row_items(self, row: dict[str, Any], time: int | None) -> list[Item]:
         shape = tuple((name, _kind_of(name, cell)) for name, cell in row.items())
@@ -72,8 +69,12 @@ class RecordReader:
         names = [*row, *(name for name in self._given.values() if name and not matching(list(row), [name]))]
         if has_fallback and not self._given.get("time") and not matching(names, USUAL_NAMES["time"]):
             names.append("time")
-        given = {role: name for role, name in self._given.items() if name or role != "time"}
-        return roles.assign("the record", names, [row], given, tool_of(names, is_text_file=False))
+        return roles.assign("the record", names, [row], self._given, tool_of(names, is_text_file=False))
+
+
+def _is_notice(rows: list[Any]) -> bool:
+    """Whether a record is one of Earshot's own notices, such as a deletion."""
+    return all(isinstance(row, dict) and {name.partition(".")[0] for name in row} <= NOTICES for row in rows)
 
 
 def _kind_of(name: str, cell: Any) -> object:

@@ -120,7 +120,7 @@ def plain_posts(table: pa.Table, layout: Layout) -> tuple[pa.Table, pa.Array] | 
     time = table[layout.columns["time"]]
     if not layout.canonical or layout.rounded or not pa.types.is_timestamp(time.type):
         return None
-    if time.type.tz is None and layout.zone != UTC:
+    if time.type.tz is None and (layout.zone != UTC or "offset" in layout.columns):
         return None
     found = {
         each.name: _column(table, layout.columns.get(each.name), each.type) for each in POSTS if each.name != "time"

@@ -12,7 +12,7 @@ from transforms.parse.identifiers import filled, handle, identifier, rounded_exa
 from transforms.parse.layout import FLAG_WORDS, KIND_WORDS, Layout, Row, word
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time, readings
-from transforms.parse.tools import Tool
+from transforms.parse.tools import EXPORT, Tool
 from transforms.posts import MICROSECONDS, POSTS
 
 CANONICAL_ROLES = ("id", "author", "text", "time", "kind")
@@ -55,34 +55,38 @@ def cells_of(sample: Sequence[Row], column: str) -> list[Any]:
 
 def assign(file: str, names: list[str], sample: Sequence[Row], given: Mapping[str, str], tool: Tool | None) -> Layout:
     """Find the column for each role that has one. `given` is --columns."""
-    stated = tool.columns(names) if tool else {}
+    stated = _stated(file, names, given, tool)
+    has_own_names = all(plain(stated.get(role, "")) == role for role in CANONICAL_ROLES)
+    canonical = has_own_names and given.keys() <= set(POSTS.names)
+    open_roles = [role for role in (("date", "offset") if canonical else USUAL_NAMES) if role not in stated]
+    free = [name for name in names if name not in stated.values()]
+    candidates = {role: _candidates(role, free, sample) for role in open_roles}
+    chosen = {role: found[0] for role, found in candidates.items() if found} | stated
+    columns = {role: chosen[role] for role in [*USUAL_NAMES, *stated] if chosen.get(role)}
+    _join_date_and_clock(columns, names, sample, given)
+    if canonical:
+        _require_main_roles(file, names, columns)
+        return Layout(columns, tool=tool if tool is EXPORT else None, canonical=True)
+    _sort_out(columns, sample, given)
+    _require_main_roles(file, names, columns)
+    # Beside ids, a handle only names the account. A clock and a date are no rivals.
+    decisive = ["id", "text", "author_id" if "author_id" in columns else "author"]
+    for role in decisive if "date" in columns else [*decisive, "time"]:
+        _refuse_rivals(file, role, candidates.get(role, []), sample)
+    return Layout(columns, tool=tool, html=_mostly(_PARAGRAPHS, cells_of(sample, columns["text"])))
+
+
+def _stated(file: str, names: list[str], given: Mapping[str, str], tool: Tool | None) -> dict[str, str]:
+    """The roles that need no search, since the user, the tool or Earshot's own names settle them. "" is no column."""
     if all(matching(names, [role]) for role in CANONICAL_ROLES):
         stated = {role: found[0] for role in POSTS.names if (found := matching(names, [role]))}
+    else:
+        stated = tool.columns(names) if tool else {}
     for role, name in given.items():
         if name and not matching(names, [name]):
             raise NoPosts(f"{file} has no column {name!r}. Its columns are: {listed(names)}.")
         stated[role] = matching(names, [name])[0] if name else ""
-    canonical = given.keys() <= set(POSTS.names) and all(
-        plain(stated.get(role, "")) == role for role in CANONICAL_ROLES
-    )
-    open_roles = ["date"] if canonical else [role for role in USUAL_NAMES if role not in stated]
-    # A column whose role is stated has no other, except that `date` may be the day of a `time` or the time itself.
-    free = [name for name in names if name not in stated.values()]
-    candidates = {role: _candidates(role, free, sample) for role in open_roles}
-    found = {role: columns[0] for role, columns in candidates.items() if columns} | stated
-    columns = {role: found[role] for role in [*USUAL_NAMES, *stated] if found.get(role)}
-    _join_date_and_clock(columns, names, sample, given)
-    if not canonical:
-        _sort_out(columns, sample, given)
-        # Beside ids, a handle only names the account.
-        for role in ("id", "author_id" if "author_id" in columns else "author", "text", "time"):
-            if role in columns and "date" not in (columns if role == "time" else ()):
-                _refuse_rivals(file, role, candidates.get(role, []), sample)
-    _require_main_roles(file, names, columns)
-    is_html = not canonical and _mostly(_PARAGRAPHS, cells_of(sample, columns["text"]))
-    return Layout(
-        columns, tool=tool if not canonical or (tool and not tool.roles) else None, html=is_html, canonical=canonical
-    )
+    return stated
 
 
 def _require_main_roles(file: str, names: list[str], columns: Mapping[str, str]) -> None:

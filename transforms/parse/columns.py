@@ -23,7 +23,8 @@ _NAMES = {
     "time": """time timestamp_utc unix_timestamp date_unixtime created_utc created_at timestamp datetime tweet_time
         tweet_created tweet_created_at created created_time created_date creation_date date_created publish_date
         published_at published posted_at posted post_date tweet_date tweet_timestamp timestamp_ms date_utc time_utc
-        datetime_utc utc created_at_utc date local_time | indexed_at | record.created_at""",
+        datetime_utc utc created_at_utc utc_time utc_timestamp unix_time epoch epoch_time date local_time
+        | indexed_at | record.created_at""",
     "date": "date day",
     "offset": "timezone utc_offset tz",
     "kind": "kind tweet_type post_type type",

@@ -164,6 +164,7 @@ def _whole_table(
 ) -> tuple[list[str], list[tuple[str, dict[str, Any]]]]:
     """A table's columns, and each row with its place."""
     header: list[str] = []
+    entries: list[tuple[str, Any]]
     if is_workbook(io.BytesIO(data), name):
         data, encoding = next(iter(sheets_as_csv(data, name).values())), None
     try:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ from policy_state.errors import EarshotError
 from tests.bucket import PREFIX, Bucket
 from tests.support import earshot, real_data
 from tests.transforms.parse import samples as s
+from tests.transforms.parse import test_platforms as whole
 
 EARLIER = "Fri Mar 01 11:00:00 +0000 2024"
 RECORDS = [
@@ -90,3 +92,12 @@ def test_a_real_stream_given_twice_is_counted_once():
     path = str(real_data("streams/uk-election.jsonl.zst"))
     report = inspection.inspect([path, path], ReadOptions())
     assert (report.posts, report.accounts, report.duplicates, report.rejected) == (19_988, 11_724, 20_012, 0)
+
+
+def test_a_run_reads_back_as_its_posts(tmp_path):
+    source, run = s.save(tmp_path, s.json_lines([whole.TWEET, whole.TWEET | {"id_str": "7"}])), tmp_path / "run"
+    seeds = s.save(tmp_path, "10", "seeds")
+    earshot("replay", source, "--keywords", "title", "--seeds", seeds, "--out", run)
+    copied = shutil.copytree(run / "posts", tmp_path / "copied")
+    for path in (run, run / "posts", copied):
+        assert s.posts_of(s.read(path)) == [whole.WHOLE, whole.WHOLE._replace(id="7")]

@@ -7,6 +7,7 @@ import pickle
 import random
 import tarfile
 import zipfile
+import zlib
 
 import pyarrow.parquet as pq
 import pytest
@@ -21,7 +22,8 @@ from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ids_of, read, save
 from transforms.parse import json_text, problems
 from transforms.parse.problems import MAX_RECORD_BYTES
-from transforms.posts import Block, Post, post_table
+from transforms.parse.records import read_items
+from transforms.posts import Block, Post, Profile, latest_profiles, post_table, profile_table
 
 IDS = [str(n) for n in range(100, 130)]
 TWEETS = [s.tweet(id) for id in IDS]
@@ -54,6 +56,7 @@ def tarred(data):
         json.dumps(TWEETS),
         json.dumps({"statuses": TWEETS}, indent=4),
         "".join(json.dumps(tweet, indent=2) for tweet in TWEETS),
+        s.json_lines(map(json.dumps, TWEETS)),
         s.json_lines([TWEETS[:9], TWEETS[9:]]),
         *(compress(LINES[:500]) + compress(LINES[500:]) for compress in COMPRESSORS),
         zipped(posts=gzip.compress(LINES), README="about", __MACOSX="x"),
@@ -98,6 +101,53 @@ def test_a_cut_off_file_is_read_up_to_the_damage(tmp_path, compress):
     assert len(block.posts) > 600
     assert ids_of(block) == list(map(str, range(len(block.posts))))
     assert "cut off" in block.rejected[-1].reason
+
+
+def noisy_lines(ids):
+    noise = random.Random(0)
+    return s.json_lines(s.tweet(n, text=noise.randbytes(100).hex()) for n in ids).encode()
+
+
+@pytest.mark.parametrize("count", [5, 4000])
+@pytest.mark.parametrize("lost_bytes", [0, 77])
+def test_a_gzip_file_that_was_appended_to_after_a_crash_gives_both_parts(tmp_path, count, lost_bytes):
+    writer = zlib.compressobj(wbits=31)
+    crashed = writer.compress(noisy_lines(range(count))) + writer.flush(zlib.Z_SYNC_FLUSH)
+    crashed = crashed[: len(crashed) - lost_bytes]
+    saved = zlib.decompressobj(31).decompress(crashed).count(b"\n")
+    block = read(save(tmp_path, crashed + gzip.compress(noisy_lines(range(count, 2 * count)))))
+    assert ids_of(block) == [str(n) for n in (*range(saved), *range(count, 2 * count))]
+    assert ["appended to" in record.reason for record in block.rejected] == [True]
+
+
+def test_gzip_files_within_a_gzip_file_are_no_break(tmp_path):
+    inner = b"".join(gzip.compress(noisy_lines(range(n, n + 100))) for n in range(0, 4000, 100))
+    block = read(save(tmp_path, gzip.compress(tarred(inner), compresslevel=0) + bytes(20)))
+    assert (len(block.posts), block.rejected) == (4000, [])
+
+
+def test_text_after_an_unclosed_gzip_member_costs_nothing_before_it(tmp_path):
+    writer = zlib.compressobj(wbits=31)
+    block = read(save(tmp_path, writer.compress(LINES) + writer.flush(zlib.Z_SYNC_FLUSH) + b"\x07oops"))
+    assert (ids_of(block), len(block.rejected)) == (IDS, 1)
+
+
+def test_tweets_read_many_at_a_time_are_as_those_read_one_by_one(tmp_path):
+    def user(n, followers):
+        return {"id": n, "screen_name": f"u{n}", "followers_count": followers}
+
+    records = [s.tweet(n, user=user(n % 3, n), created_at=f"Fri Mar 01 12:00:{n % 7:02} +0000 2024") for n in range(40)]
+    records[3] |= {"retweeted_status": s.tweet(90, user=user(8, 1), entities={"hashtags": [{"text": "a"}]})}
+    records[9] |= {"text": "half \ud83d"}
+    records[10] |= {"entities": {"urls": {}}, "quoted_status": s.tweet(91)}
+    records[20:23] = [{"delete": {"status": {"id": 1}}}, {"statuses": records[21:23]}, s.tweet(5, user=None)]
+    items = [item for record in records for item in read_items(json.dumps(record).encode())]
+    block = read(save(tmp_path, s.json_lines(records)))
+    assert s.posts_of(block) == [item for item in items if isinstance(item, Post)]
+    assert (len(block.posts), len(block.deletions), len(block.rejected)) == (39, 1, 1)
+    one_by_one = latest_profiles(profile_table([item for item in items if isinstance(item, Profile)]))
+    assert block.profiles.sort_by("account") == one_by_one.sort_by("account")
+    assert len(one_by_one) == 4
 
 
 def test_half_a_row_of_an_unclosed_csv_is_not_a_post(tmp_path):
@@ -197,6 +247,13 @@ def test_folders_and_globs(tmp_path):
         (zipped(**{"[Content_Types].xml": "x"}), "Save it as CSV"),
         (zipped(a=zipped(b=zipped(c=LINES))), "nested too deeply"),
         (bytes(range(1, 256)), "binary"),
+        (zipped(**{"data/account.js": "x", "assets/a.js": "x"}), "personal archive from X"),
+        (b'window.YTD.tweets.part0 = [\n{"tweet": {}}\n]', "personal archive from X"),
+        (b'{"@context": "a", "id": "outbox.json", "orderedItems": [{"type": "Create"}]}', "outbox"),
+        (b'{"item_id": "1", "source_platform": "tiktok.com", "data": {"desc": "hi"}}\n', "Zeeschuimer"),
+        (gzip.compress(b"X\n\0\0\0\3" + bytes(40)), r"\.rds"),
+        (pickle.dumps(TWEETS), "pickle"),
+        (b"SQLite format 3\0" + bytes(40), "SQLite"),
         (b'{"text": ' + b"[" * 500 + b"]" * 500 + b"}", "nested"),
         (zstandard.compress(b"a" * 2**20) * 200, "expands"),
     ],

@@ -1,16 +1,31 @@
+import io
+
 import pandas as pd
 import pytest
 
-from pipeline.inputs.lists import read_accounts
+from pipeline.config.settings import Settings
+from pipeline.inputs.lists import read_accounts, read_seeds
 from pipeline.inputs.tables import read_columns
 from policy_state.errors import EarshotError
 from tests.transforms.parse.samples import save
+
+
+def workbook(frame):
+    buffer = io.BytesIO()
+    frame.to_excel(buffer, index=False)
+    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(
     "content",
     [
         "ann\nben_2\n",
+        "Party,Twitter\nRed,ann\nBlue,ben_2\n",
+        "#,Name,X handle,Followers\n1,Ann Ash,@Ann,120\n2,Ben Birch,ben_2,45\n,Total,,165\n",
+        "handle,followers\nann,120\nben_2,45\nTotal,165\n",
+        "Twitter_Handle\nann\nben_2",
+        'ann  # @x, "Ann, the mayor"\nben_2  # @y, Ben',
+        pytest.param(workbook(pd.DataFrame({"Name": ["A A", "B B"], "Handle": ["@Ann", "ben_2"]})), id="xlsx"),
         "\ufeff# seeds\r\n@Ann  # the mayor\r\n\r\n ben_2\xa0\r\nANN",
         "ann, ben_2,",
         "@ann @ben_2",
@@ -35,6 +50,8 @@ def test_a_list_however_it_was_typed(tmp_path, content):
         ('="1205247203268341761"\n12.0\n"107,794,703"\n1,2', ["1205247203268341761", "12", "107794703", "1", "2"]),
         ("https://bsky.app/profile/Ann.example.org/post/3\ndid:plc:abc", ["ann.example.org", "did:plc:abc"]),
         ("https://river.example/@Ann\n@ben@river.example", ["ann@river.example", "ben@river.example"]),
+        ("Account address,Show boosts\nann@river.example,true\n", ["ann@river.example"]),
+        ("@ann\n@Total", ["ann", "total"]),
         ("ann\nuser\nben", ["ann", "user", "ben"]),
     ],
 )
@@ -51,12 +68,38 @@ def test_ids_and_other_platforms(tmp_path, content, accounts):
         ("ann\nJane Doe", "line 2: 'Jane Doe' is not a handle"),
         ("ann,1200\nben,15", "header"),
         ("# nobody\nhandle\n", "no accounts"),
+        ("Who,Party\nann,Red\nben,Blue", "line 1: this looks like a table"),
+        ("@ann,Red\n@ben,Blue", "line 1: this looks like a table"),
+        ("Red\n@ann\n@ben\nBlue\n@cy", "line 1: 'Red' looks like a heading"),
+        ("ann\nReds:\nben", "line 2"),
+        ("ann\nben\nTotal", "line 3: 'Total' looks like a heading or a total"),
+        ("Name,Konto\nAnn,ann_1\nBen,ben_2", "'Name' or in 'Konto'"),
+        ("Twitter,Bluesky\nann,ann.example.org", "different platforms"),
+        ('[{"handle": "ann"}]', "not a plain list"),
         (b"PK\3\4", "not a plain list"),
     ],
 )
 def test_a_list_that_cannot_be_trusted(tmp_path, content, cause):
     with pytest.raises(EarshotError, match=cause):
         read_accounts(str(save(tmp_path, content)))
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://bsky.app/profile/Ann.example.org/lists/3kAb",
+        "bsky.app/profile/did:plc:ann/feed/Rivers",
+        "https://bsky.app/starter-pack/ann.example.org/3kAb",
+        "https://go.bsky.app/AbC",
+        "at://did:plc:ann/app.bsky.graph.list/3kAb",
+        "https://x.com/i/lists/12",
+    ],
+)
+def test_a_list_of_accounts_is_never_taken_for_its_owner(tmp_path, address):
+    path = str(save(tmp_path, f"@Ben\n{address}  # the rivers\n"))
+    assert read_accounts(path) == ["ben", address]
+    with pytest.raises(EarshotError, match="earshot seeds"):
+        read_seeds(Settings(keywords=["flood"], seeds=path))
 
 
 WANTED = {"text": ["text", "tweet"], "label": ["label", "topic"]}
@@ -70,12 +113,14 @@ FRAME = pd.DataFrame({"n": [1, 2, 3], "Topic": [1, None, 0], "Tweet": ["a, b\nc"
         FRAME.to_json(),
         FRAME.to_json(orient="records", lines=True),
         FRAME.to_parquet(),
+        workbook(FRAME),
     ],
-    ids=["csv", "json", "lines", "parquet"],
+    ids=["csv", "json", "lines", "parquet", "xlsx"],
 )
 def test_the_wanted_columns_of_any_table(tmp_path, content):
     expected = {"text": ["a, b\nc", "d", "é"], "label": ["1", "", "0"]}
     assert read_columns(str(save(tmp_path, content)), WANTED) == expected
+    assert read_columns(str(tmp_path / "data"), WANTED | {"weight": []}, optional=["weight"]) == expected
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.transforms.parse import samples as s
+from tests.transforms.parse import test_platforms as whole
 from tests.transforms.parse.samples import ANN, BEN, NOON
 from transforms.parse.platforms.canonical import as_record
 from transforms.parse.records import Unusable, parse_record
@@ -136,6 +137,7 @@ ANY_JSON = st.recursive(
     max_leaves=3,
 )
 SEEDS = [record for record, _ in CASES] + [s.jetstream_v1(s.commit("repost", subject={"uri": BENS}))]
+SEEDS += [whole.TWEET, whole.X_PAGE, whole.STATUS, whole.WEB, whole.VIEW, s.jetstream_v1(s.commit(**whole.RECORD))]
 
 
 def replace_a_part(value, data):

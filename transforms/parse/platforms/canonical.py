@@ -61,7 +61,7 @@ def read_notice(raw: bytes) -> list[Item]:
         return [Unusable(notice.unusable.reason[:_LONGEST_REASON])]
     if found := notice.profile:
         account, fetched = required_id(found.account, "account"), parse_time(found.fetched) if found.fetched else None
-        return [Profile(**msgspec.structs.asdict(found) | {"account": account, "fetched": fetched})]
+        return [Profile(account, found.handle, found.name, found.description, found.followers, found.labels, fetched)]
     if lost := notice.lost:
         return [Loss(None if lost.time is None else parse_time(lost.time), lost.cause)]
     deleted = notice.deleted or _Deleted()

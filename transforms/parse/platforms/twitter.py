@@ -95,6 +95,7 @@ class _Notice(msgspec.Struct):
 _decode_tweet = decoder(Tweet, EXTRAS)
 _decode_usual_tweet = msgspec.json.Decoder(Tweet).decode
 _time = lru_cache(maxsize=4096)(parse_time)  # a stream has many tweets in each second
+_NO_TWEET = Tweet()
 _NO_ENTITIES = Entities()
 _NO_CARD = Card()
 
@@ -150,6 +151,8 @@ def _row(tweet: Tweet) -> Row:
         post_id, author = required_id(post_id, "id"), required_id(author, "author")
     # Only streams give timestamp_ms; created_at makes a tweet the same wherever it came from.
     time = _time(tweet.created_at or tweet.timestamp_ms)
+    if original and not original.user and original == _NO_TWEET:  # R writes {} for null
+        original = None
     kind, shown = "post", original or tweet
     target = original_id = parent = root = links = hashtags = quoted_id = attached = None
     if original:

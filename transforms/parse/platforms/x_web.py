@@ -93,7 +93,7 @@ def _tweet(record: _Record | None) -> Tweet | None:
     tweet.id_str = record.rest_id or tweet.id_str
     tweet.user = _author(record, tweet.user_id_str)
     if retweeted := tweet.retweeted_status_result:
-        tweet.retweeted_status = _tweet(retweeted.result) or Tweet()
+        tweet.retweeted_status = _tweet(retweeted.result) or Tweet(text=tweet.full_text)  # if it is withheld
     if quoted := record.quoted_status_result:
         tweet.quoted_status = _tweet(quoted.result)
     if record.note_tweet and (found := record.note_tweet.note_tweet_results) and (note := found.result):
