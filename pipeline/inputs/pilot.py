@@ -48,10 +48,10 @@ def read_pilot(settings: Settings, reading: ReplayOptions) -> Pilot | None:
                 blocks.append(classify_posts(posts, how).select(_EVIDENCE))
                 rests.append(rest.brief())
                 rejected += len(rest.block.rejected)
-        recording.require_posts(rests)
+        warnings = recording.check_files(rests)
         inputs = recording.inputs()
     posts = distinct(pa.concat_tables(blocks))
-    warnings = [f"{counted(rejected, 'record')} of the pilot could not be used."] if rejected else []
+    warnings += [f"{counted(rejected, 'record')} of the pilot could not be used."] if rejected else []
     if load_analyser(how.topic).has_topic and not pc.any(posts["on_topic"]).as_py():
         warnings.append("No post of the pilot is on topic, so it gives little more than names.")
     return Pilot(posts, inputs, warnings)

@@ -17,7 +17,8 @@ import pyarrow.compute as pc
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.wording import counted, moment
-from pipeline.inputs.pieces import Piece, plan, read_piece, require_posts
+from pipeline.inputs.counts import FileCount
+from pipeline.inputs.pieces import Piece, plan, read_piece
 from pipeline.store import files
 from pipeline.store.summary import Input
 from policy_state.errors import EarshotError
@@ -28,7 +29,6 @@ from transforms.windows.sorting import MAX_BUCKETS, Outline, Span, as_span, by_i
 NOTHING_IN_PERIOD = "No post lies between --since and --until."
 
 _BYTES_PER_BUCKET = 32 << 20
-_REJECTS_TO_EXPLAIN = 20
 _STRAY_SHARE = 0.01  # at most this share of the posts, at either end, can be strays
 _STRAY_WINDOWS = 5000  # fewer empty windows than this take too little time to stop for
 
@@ -38,15 +38,13 @@ class Rest(NamedTuple):
 
     name: str  # sorts in the order of reading
     file: str
-    posts: int
-    outside: int  # of those, the ones left out by --since and --until
+    counts: FileCount
+    outside: int  # posts left out by --since and --until
     block: Block
 
-    def brief(self) -> "Rest":
-        """Only what is needed to say why a file is of no use."""
-        block = self.block
-        rejected = block.rejected[:_REJECTS_TO_EXPLAIN]
-        return self._replace(block=replace(block, rejected=rejected, profiles=block.profiles.schema.empty_table()))
+    def brief(self) -> tuple[str, str, FileCount]:
+        """Only what `check_files` needs."""
+        return self.name, self.file, self.counts
 
 
 @dataclass(frozen=True)
@@ -77,16 +75,16 @@ class Recording:
         for number, block in enumerate(chain([next(blocks, Block())], blocks)):
             posts = block.posts.filter(pc.field("time") >= since) if since else block.posts
             posts = posts.filter(pc.field("time") < until) if until else posts
-            read, rest = len(block.posts), replace(block, posts=POSTS.empty_table())
-            yield posts, Rest(f"{index:06d}-{number:06d}", piece.name, read, read - len(posts), rest)
+            (counts := FileCount()).add(block)
+            outside, rest = len(block.posts) - len(posts), replace(block, posts=POSTS.empty_table())
+            yield posts, Rest(f"{index:06d}-{number:06d}", piece.name, counts, outside, rest)
 
-    def require_posts(self, rests: Iterable[Rest]) -> None:
-        """Refuse the recording if one of its files held nothing usable."""
-        by_file: dict[str, list[Rest]] = {piece.name: [] for piece in self.pieces}
-        for rest in sorted(rests, key=lambda rest: rest.name):
-            by_file[rest.file].append(rest)
-        for name, own in by_file.items():
-            require_posts(name, sum(rest.posts for rest in own), Block.join(rest.block for rest in own))
+    def check_files(self, briefs: Iterable[tuple[str, str, FileCount]]) -> list[str]:
+        """Refuse the recording if one of its files held nothing usable. Otherwise, return what to warn of."""
+        totals = {piece.name: FileCount() for piece in self.pieces}
+        for _, file, counts in sorted(briefs, key=lambda brief: brief[0]):
+            totals[file].merge(counts)
+        return [f"{file}: {warning}" for file, total in totals.items() for warning in total.check(file)]
 
     def refuse_strays(self, outline: Outline, window_seconds: int) -> None:
         """Refuse a few posts that lie far from all the others, unless the user has chosen that end of the period."""
@@ -206,7 +204,7 @@ def put_in_order(
             if len(posts):
                 outline = Outline.join([outline, Outline.of(posts, window_seconds, seeds)])
                 buckets.append(spill(by_id(classify(posts), recording.buckets), scratch))
-    recording.require_posts(place.load().brief() for place in rests)
+    recording.check_files(place.load().brief() for place in rests)
     recording.refuse_strays(outline, window_seconds)
     if not (spans := outline.spans(window_seconds, seeds, recording.options.batch_size)):
         raise EarshotError(NOTHING_IN_PERIOD)

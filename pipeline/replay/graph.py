@@ -7,7 +7,7 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.metrics import Metrics
-from apache_beam.pvalue import AsList
+from apache_beam.pvalue import AsList, AsSingleton
 
 from pipeline.inputs.sort import Rest, Spilled, grouped, spill
 from pipeline.replay.writing import Replay, finish_run, write_rows
@@ -88,23 +88,28 @@ class WriteRun(beam.PTransform):
         super().__init__()
         self._replay, self._shuffle = replay, shuffle
 
-    def expand(self, inputs: tuple[beam.PCollection, beam.PCollection]) -> beam.PCollection:
+    def expand(self, inputs: Any) -> beam.PCollection:
         (rows, rest), replay = inputs, self._replay
         # As a side input, this refuses a file of no use before anything is written.
-        checked = rest | "Check files" >> Gather(Rest.brief, replay.recording.require_posts)
-        written = rows | "Write windows" >> beam.Map(lambda some, _: write_rows(replay, some), AsList(checked))
+        checked = rest | "Check files" >> Gather(Rest.brief, replay.recording.check_files)
+        written = rows | "Write windows" >> beam.Map(lambda some, _: write_rows(replay, some), AsSingleton(checked))
         return (
             rest
             | "Gather the rest" >> beam.Map(lambda one: {0: one})
             | "Group the rest" >> self._shuffle(in_order=True)
-            | "Finish" >> beam.Map(lambda rests, done: finish_run(replay, done, rests[1]), AsList(written))
+            | "Finish"
+            >> beam.Map(
+                lambda rests, done, warnings: finish_run(replay, done, rests[1], warnings),
+                AsList(written),
+                AsSingleton(checked),
+            )
         )
 
 
 def _read(index: int, replay: Replay) -> Iterator[Any]:
     recording = replay.recording
     for posts, rest in recording.read(index):
-        Metrics.counter("earshot", "posts_read").inc(rest.posts)
+        Metrics.counter("earshot", "posts_read").inc(len(posts))
         yield posts
         yield beam.TaggedOutput("rest", rest)
     replay.progress.add("reading", recording.pieces[index].size / max(recording.size, 1))

@@ -85,7 +85,7 @@ def write_rows(replay: Replay, rows: PlayedRows) -> PlayedRows:
     return rows._replace(tables={name: conform(name, rows.tables[name]) for name in _COUNTED if name in rows.tables})
 
 
-def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Rest]) -> None:
+def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Rest], warnings: list[str]) -> None:
     """Store everything in the input that was not a post, and write the summary's totals."""
     if not (played := sorted(written, key=lambda rows: rows.windows.start)):
         raise EarshotError(NOTHING_IN_PERIOD)
@@ -113,6 +113,7 @@ def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Re
     apply_deletions(run, tables["deletions"])
     summary.warnings = [
         *dict.fromkeys(note for piece in replay.recording.pieces for note in piece.notes),
+        *warnings,
         *(replay.pilot.warnings if replay.pilot else []),
         *_warnings(summary, load_analyser(replay.topic), played[0].span.absent_seeds),
     ]

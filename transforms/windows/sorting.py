@@ -1,6 +1,6 @@
 """Put a recording in window order, whatever its size, by grouping it twice.
 
-1. `by_id` groups the copies of a post, and the posts that need its text. `reconciled` then settles each group.
+1. `by_id` groups a post's copies, and the posts that need its text or author. `reconciled` then settles each group.
 2. `by_span` groups runs of windows that fit in memory. `as_span` then sorts each.
 
 The caller does the grouping itself: on disk, or through a runner's shuffle.
@@ -21,7 +21,8 @@ import pyarrow.compute as pc
 from policy_state.arrays import Ints
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts, label_of, labelled, with_column
-from transforms.posts import MICROSECONDS, as_posts, topic_text
+from transforms.parse.completion import completed, lender_of
+from transforms.posts import MICROSECONDS, as_posts
 
 T = TypeVar("T")
 
@@ -31,7 +32,6 @@ SPAN_POSTS = 100_000
 
 # All of these take part, so that neither the order nor the copy kept depends on the order of arrival.
 _ORDER = ("time", "id", "author", "text", "kind", "target", "original", "attached", "language", "parent", "quoted")
-_BLUESKY = "at://"  # only its reposts and quotes come without the other post's text
 _BYTE_CODES = np.random.RandomState(0).permutation(256).astype(np.uint8)
 _ENDS_KEPT = 3
 
@@ -120,36 +120,34 @@ class Outline:
 
 
 def by_id(block: pa.Table, buckets: int) -> dict[int, pa.Table]:
-    """Split a block so that the copies of a post, and the Bluesky reposts and quotes of it, share a bucket."""
+    """Split a block so that the copies of a post, and the posts that need something of it, share a bucket."""
     block = as_posts(block).replace_schema_metadata(block.schema.metadata)
     block = with_column(block, "lends_only", pa.repeat(False, len(block)))
     if buckets == 1:
         return {0: block}
-    lender = _lender(block)
+    lender = lender_of(block)
     keys = pc.coalesce(lender, block["id"])
-    # A quote goes to the post that it quotes, and its own reposts need its text all the same.
-    quotes = block.filter(pc.and_(lender.is_valid(), pc.not_equal(block["kind"], "repost")))
-    if len(quotes):
-        block = pa.concat_tables([block, with_column(quotes, "lends_only", pa.repeat(True, len(quotes)))])
-        keys = pa.chunked_array([*keys.chunks, *quotes["id"].chunks])
+    # A quote or a reply may go to another post's bucket, while others need it in its own.
+    away = block.filter(pc.and_(lender.is_valid(), pc.not_equal(block["kind"], "repost")))
+    if len(away):
+        block = pa.concat_tables([block, with_column(away, "lends_only", pa.repeat(True, len(away)))])
+        keys = pa.chunked_array([*keys.chunks, *away["id"].chunks])
     return {key: part for key, part in enumerate(_split(block, _checksums(keys) % buckets, buckets)) if len(part)}
 
 
 def reconciled(parts: Iterable[pa.Table]) -> pa.Table:
-    """One bucket's posts, each once, with the text that Bluesky leaves out of a repost or a quote."""
+    """One bucket's posts, each once, with what their records left to another post."""
     known = pa.concat_tables(parts)
     posts = known.filter(~pc.field("lends_only")).drop_columns("lends_only")
-    if pc.count_distinct(posts["id"]).as_py() < len(posts):
-        posts = distinct(posts)
-    lender = _lender(posts)
-    if lender.null_count == len(posts):
-        return posts
-    originals = distinct(known.filter(pc.field("kind") != "repost"))
-    rows = pc.index_in(lender, value_set=originals["id"])
-    filled = _filled(posts.filter(rows.is_valid()), originals.take(rows.drop_null()))
-    if how := label_of(posts, Classification):
-        filled = classify_posts(filled, how)
-    return pa.concat_tables([posts.filter(rows.is_null()), filled])
+    wanted = lender_of(posts)
+    if wanted.null_count < len(posts):
+        lenders = distinct(known.filter(pc.field("id").isin(wanted.drop_null()) & (pc.field("kind") != "repost")))
+        rows = pc.index_in(wanted, value_set=lenders["id"])
+        filled = completed(posts.filter(rows.is_valid()), lenders.take(rows.drop_null()))
+        if how := label_of(posts, Classification):
+            filled = classify_posts(filled, how)
+        posts = pa.concat_tables([posts.filter(rows.is_null()), filled])
+    return distinct(posts) if pc.count_distinct(posts["id"]).as_py() < len(posts) else posts
 
 
 def by_span(posts: pa.Table, spans: Sequence[Span], window_seconds: int) -> dict[int, pa.Table]:
@@ -162,9 +160,10 @@ def by_span(posts: pa.Table, spans: Sequence[Span], window_seconds: int) -> dict
 def as_span(start: int, parts: Iterable[pa.Table], spans: Sequence[Span]) -> pa.Table:
     """The block of the span that begins at a window."""
     span = next(span for span in spans if span.start == start)
-    return labelled(
-        pa.concat_tables(parts).combine_chunks().sort_by([("time", "ascending"), ("id", "ascending")]), span
-    )
+    posts = pa.concat_tables(parts).combine_chunks().sort_by([("time", "ascending"), ("id", "ascending")])
+    # A cut copy of a retweet goes to its original's bucket, so only here does it meet a whole copy.
+    has_copies = pc.any(pc.equal(posts["id"][1:], posts["id"][:-1])).as_py()
+    return labelled(distinct(posts) if has_copies else posts, span)
 
 
 def _ends(ordered: list[T]) -> list[T]:
@@ -178,28 +177,6 @@ def _require_few_enough_windows(first: int, last: int, window_seconds: int) -> N
             f"The posts run from {since} to {until}, which makes {count:,} windows; the limit is {MAX_WINDOWS:,}. "
             "Use a longer --window, or leave stray dates out with --since and --until."
         )
-
-
-def _lender(posts: pa.Table) -> pa.ChunkedArray:
-    """For each post that lacks the text of the one that it reposts or quotes, that one's id."""
-    textless = pc.if_else(pc.equal(posts["text"], ""), posts["original"], None)
-    other = pc.if_else(pc.equal(posts["kind"], "repost"), textless, posts["quoted"])
-    return pc.if_else(pc.starts_with(other, _BLUESKY), other, None)
-
-
-def _filled(posts: pa.Table, originals: pa.Table) -> pa.Table:
-    """A repost takes its original's content. A quote has the quoted text attached, unless it came with it."""
-    is_repost = pc.equal(posts["kind"], "repost")
-    attached = [
-        own if repost or not quoted or quoted in (own or "") else "\n".join(filter(None, [own, quoted]))
-        for repost, own, quoted in zip(
-            is_repost.to_pylist(), posts["attached"].to_pylist(), topic_text(originals).to_pylist(), strict=True
-        )
-    ]
-    posts = with_column(posts, "attached", pa.array(attached, pa.string()))
-    for name in ("text", "attached", "language", "links", "hashtags"):
-        posts = with_column(posts, name, pc.if_else(is_repost, originals[name], posts[name]))
-    return posts
 
 
 def _checksums(texts: pa.ChunkedArray) -> Ints:

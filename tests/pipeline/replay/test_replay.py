@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import random
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -15,6 +16,7 @@ import pytest
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
+from pipeline.inputs.sort import Recording, put_in_order
 from pipeline.replay import launch
 from pipeline.store.run import RunDirectory
 from policy_state import EarshotError
@@ -191,6 +193,47 @@ def test_bad_records_are_kept_with_their_place(replay, tmp_path):
     assert summary_of(run)["counts"] | {"rejected": 2, "read": 2, "windows": 2} == summary_of(run)["counts"]
 
 
+@pytest.mark.parametrize(("year", "flag"), [(2021, "since"), (2027, "until")])
+def test_a_stray_date_is_named_before_anything_is_played(year, flag, tmp_path):
+    posts = [*chatter(300), post("lost", "ann", 0) | {"time": f"{year}-01-01T00:00:00Z"}]
+    path = str(save(tmp_path / "posts.jsonl", posts))
+
+    def windows(**period):
+        return put_in_order(Recording.open([path], ReplayOptions(**period), str(tmp_path)), 600, str(tmp_path)).windows
+
+    with pytest.raises(
+        EarshotError, match=rf"1 post lie far .* 'lost' of {year}-01-01 .* --{flag} 2024-03-01"
+    ) as refusal:
+        windows()
+    assert len(windows(**{flag: re.search(rf"--{flag} (\S+),", str(refusal.value))[1]})) == 60
+    assert len(windows(since="2020-01-01", until="2030-01-01")) > 100_000
+
+
+def test_a_pilot_is_evidence_and_must_end_before_the_stream(replay, tmp_path):
+    posts = [post(number, author, 10 + number, "flood") for number, author in enumerate(["ann", "bob", "cat"] * 10)]
+    pilot = [post(f"p{minute}", "bob", minute, "flood") for minute in range(5)] + [post("p", "ann", 5, "cats")]
+    settings = {"pilot": str(save(tmp_path / "pilot.jsonl", pilot)), "discover": "interactions", "policy": "hybrid"}
+    run = replay(posts, k=1, **settings)
+    assert {row["account"]: row["how"] for row in rows_of(run, "accounts")} == {"ann": "pilot", "bob": "pilot"}
+    assert rows_of(run, "exposure")[0]["account"] == "bob"
+    assert summary_of(run)["recall"] == len(rows_of(run, "posts")) / 30
+    with pytest.raises(EarshotError, match=r"pilot overlaps.*--since 2024-03-01T00:05:01"):
+        replay([post("early", "ann", 3), *posts], **settings)
+
+
+def test_recall_and_the_truth_match_a_count_made_here(replay):
+    posts = chatter()
+    on_topic = [item for item in posts if "flood" in item["text"]]
+    run = replay(posts, discover="topic", keep_matches=True, reading={"batch_size": 700})
+    stored = rows_of(run, "posts")
+    assert {row["id"] for row in stored if row["on_topic"]} == {item["id"] for item in on_topic}
+    assert summary_of(run)["recall"] == 1
+    followed = Counter(row["kind"] for row in stored if row["on_topic"] and row["why"] == "followed")
+    for kind, count in Counter(item["kind"] for item in on_topic).items():
+        rows = [row for row in rows_of(run, "truth") if (row["kind"], row["keyword"]) == (kind, None)]
+        assert (sum(row["on_topic"] for row in rows), sum(row["caught"] for row in rows)) == (count, followed[kind])
+
+
 def test_too_many_windows_are_refused_with_the_mend(replay):
     posts = [post(1, "ann", 0) | {"time": "1999-01-01T00:00:00Z"}, post(2, "ann", 0), post(3, "ann", 15)]
     with pytest.raises(EarshotError, match=r"1999-01-01 to 2024-03-01.*--since"):
@@ -223,15 +266,14 @@ def test_a_bluesky_repost_takes_its_topic_from_the_original_and_deletions_apply(
     assert [(row["kind"], row["text"], row["on_topic"]) for row in rows_of(run, "posts")] == [("repost", "flood", True)]
 
 
-def test_the_run_and_the_scratch_folder_may_be_urls(replay, tmp_path):
+def test_the_run_may_be_a_url(replay, tmp_path):
     path, settings = (
         save(tmp_path / "posts.jsonl", chatter()),
         Settings(keywords=["flood"], window="10m", k=8, policy="cucbv"),
     )
     run = RunDirectory(f"{PREFIX}runs/first")
     for overwrite in (False, True):
-        options = ["--temp_location", f"{PREFIX}scratch"]
-        launch.replay([str(path)], settings, ReplayOptions(), run, overwrite=overwrite, beam_options=options)
+        launch.replay([str(path)], settings, ReplayOptions(), run, overwrite=overwrite)
     assert run.read("exposure").to_pylist() == rows_of(replay(path), "exposure")
     assert run.file("report.html") in Bucket.objects
     assert not [name for name in Bucket.objects if name.endswith(".tmp") or "scratch" in name]
