@@ -33,7 +33,8 @@ from pipeline.runners.services import POM, JavaServices
 from policy_state.errors import EarshotError
 
 _JOB_SETTINGS = {
-    "execution.buffer-timeout.interval": "10 ms",
+    # Only whole blocks pass between tasks, so each is sent at once, and no thread has to wake up to flush them.
+    "execution.buffer-timeout.interval": "0 ms",
     # About twelve minutes of failing without a break, then the job ends and says why.
     "restart-strategy.type": "exponential-delay",
     "restart-strategy.exponential-delay.attempts-before-reset-backoff": 20,
@@ -46,7 +47,13 @@ log = logging.getLogger(__name__)
 class FlinkRunner(Runner):
     """Submits a graph through a job server of its own, follows the job, and cancels it on leaving."""
 
-    streaming_defaults = ("--checkpointing_interval=60000", "--max_bundle_time_mills=100", "--max_bundle_size=20000")
+    streaming_defaults = (
+        "--checkpointing_interval=60000",
+        "--max_bundle_time_mills=100",
+        "--max_bundle_size=20000",
+        "--faster_copy",  # or each record is encoded and decoded again between any two steps, to copy it
+        "--auto_watermark_interval=5000",  # windows close on seals, so nothing waits for a watermark
+    )
 
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         super().__init__(job, cleanup)

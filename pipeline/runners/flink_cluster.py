@@ -1,5 +1,6 @@
 """A Flink session cluster on loopback, and the few questions that Earshot asks of any cluster."""
 
+import functools
 import json
 import time
 from collections.abc import Mapping
@@ -33,9 +34,15 @@ def write_config(folder: Path, settings: Mapping[str, object]) -> None:
 def ask(master: str, path: str, method: str = "GET") -> Any:
     """Call Flink's REST interface at HOST:PORT."""
     try:
-        return httpx.request(method, f"http://{master}{path}", timeout=30, trust_env=False).raise_for_status().json()
+        return _client().request(method, f"http://{master}{path}").raise_for_status().json()
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise EarshotError(f"Flink does not answer at {master} ({error}). Check --flink_master.") from None
+
+
+@functools.cache
+def _client() -> httpx.Client:
+    """Shared, because a new client loads every trusted certificate, and a job is asked after each second."""
+    return httpx.Client(timeout=30, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def cancel_jobs(master: str, name: str) -> None:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from pipeline.connectors.kafka.records import Content
 from pipeline.store import files
 from policy_state.errors import EarshotError
 
@@ -21,13 +22,15 @@ class Place(NamedTuple):
 
 
 class Fetched(NamedTuple):
+    """A record that waits until every partition has reached its time."""
+
     time: int
     offset: int
-    value: bytes
+    content: Content
 
 
 class Partition:
-    """Everything stamped before `reached` has been fetched."""
+    """How far one partition has been read. Everything stamped before `reached` has been fetched."""
 
     def __init__(self, place: Place, reached: int) -> None:
         self._done = place
@@ -66,7 +69,10 @@ class _Stored(msgspec.Struct):
 
 
 class Bookmarks:
-    """Each is written before the window ahead of it is sealed, so a restart finds the one for its last seal."""
+    """Where to resume reading, for each of the last few windows.
+
+    Each is written before the window ahead of it is sealed, so a restart finds the one for its last seal.
+    """
 
     def __init__(self, run: str, topic: str) -> None:
         self._path, self._stored = files.join(run, "connector", "topic.json"), _Stored(topic, {})

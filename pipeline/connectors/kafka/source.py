@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from kafka import KafkaConsumer, errors
@@ -13,13 +13,14 @@ from msgspec import Meta
 from pipeline.broker import clients
 from pipeline.config.kafka import PATH_FIELDS, KafkaSettings
 from pipeline.config.study import beside
-from pipeline.connectors.heard import HeardAccounts, accounts_of
+from pipeline.connectors.kafka import decoding
 from pipeline.connectors.kafka.partitions import Bookmarks, Fetched, Partition, Place
-from pipeline.connectors.source import Event, Payload, Source, SourceContext, SourceSettings
+from pipeline.connectors.kafka.records import Failure, Failures, KeyRole, TopicReader
+from pipeline.connectors.source import Event, Source, SourceContext, SourceSettings
 from pipeline.connectors.timeline import Timeline, present, span
-from transforms.parse.platforms.canonical import as_record
-from transforms.parse.records import Unusable, parse_record
-from transforms.posts import MICROSECONDS, Deletion, Loss, Post
+from policy_state.errors import EarshotError
+from transforms.classify.topics.scorer import load_function
+from transforms.posts import MICROSECONDS
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +31,20 @@ _CHECKED_RECORDS = 20
 
 
 class TopicSettings(SourceSettings, tag="kafka", frozen=True, kw_only=True):
-    topic: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,249}\Z", description="The topic of raw JSON posts.")]
+    topic: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,249}\Z", description="The topic of posts.")]
     kafka: Annotated[KafkaSettings, Meta(description="A table: the broker that holds it.")]
+    columns: Annotated[
+        dict[str, str], Meta(description='A table: the field for each role, as in { author = "by.name" }.')
+    ] = msgspec.field(default_factory=dict)
+    registry: Annotated[
+        decoding.RegistrySettings | None, Meta(description="A table: the schema registry, for Avro.")
+    ] = None
+    decoder: Annotated[
+        str | None, Meta(description="FILE.py:FUNCTION or MODULE:FUNCTION, from a record's bytes to a dict.")
+    ] = None
+    key: Annotated[
+        KeyRole, Meta(description="What a key names, and so a tombstone deletes: a post's id, an author, or none.")
+    ] = "id"
     lateness: Annotated[
         float, Meta(ge=0, le=3600, description="Seconds that a record may take from its timestamp to the topic.")
     ] = 5.0
@@ -49,6 +62,8 @@ class TopicSettings(SourceSettings, tag="kafka", frozen=True, kw_only=True):
 
 
 class TopicSource(Source):
+    """Merges the topic's partitions in order of time, and moves the clock only as far as all of them have been read."""
+
     sees_everyone = True
 
     def __init__(self, settings: TopicSettings, context: SourceContext) -> None:
@@ -62,13 +77,15 @@ class TopicSource(Source):
         self._timeline = Timeline(context.resume_at)
         self._reader: KafkaConsumer | None = None
         self._partitions: dict[int, Partition] = {}
-        self._heard_accounts: HeardAccounts | None = None
+        self._records, self._failures = _topic_reader(settings, context.folder), Failures(settings.topic)
+        self._is_following = False
         self._accounts: frozenset[str] = frozenset()
         self._asked_at = 0.0
-        self._answered_at = self._last_record = present()
+        self._last_record = present()
+        self._failing_since: int | None = None
 
     def poll(self, timeout: float) -> Sequence[Event]:
-        if self._heard_accounts is None:
+        if not self._is_following:
             # A new study has nothing to wait for. A restarted one reads its backlog once it knows whom to follow.
             time.sleep(timeout)
             if not self._bookmarks.exist():
@@ -76,46 +93,54 @@ class TopicSource(Source):
             return self._timeline.take()
         try:
             self._fetch(timeout)
-        except clients.BrokerError as error:
+        except (clients.BrokerError, decoding.RegistryAway) as error:
             self._endure(error)
         else:
-            self._report(self._heard_accounts)
+            self._report()
         return self._timeline.take()
 
     def follow(self, accounts: frozenset[str]) -> None:
-        if self._heard_accounts is None:
-            self._heard_accounts, self._last_record = HeardAccounts(self._context), self._timeline.now
+        if not self._is_following:
+            self._is_following, self._last_record = True, self._timeline.now
             places = self._bookmarks.resume(self._context.resume_at or 0)
             self._partitions = {number: Partition(place, self._timeline.now) for number, place in places.items()}
         self._accounts = accounts
-        self._heard_accounts.remember(accounts)
 
     def check(self) -> list[str]:
         name = self._settings.topic
+        if not (records := self._latest_records()):
+            return [f"The topic {name} holds no records yet."]
+        warnings = []
+        if (age := time.time() - max(record.timestamp for record in records) / 1000) > self._length / MICROSECONDS:
+            warnings.append(f"The latest record read from {name} is {age:,.0f}s old. Its timestamps decide windows.")
+        contents = [self._records.read(present(), record.key, record.value) for record in records]
+        if failures := [content for content in contents if isinstance(content, Failure)]:
+            problem = f"{len(failures)} of the latest {len(records)} records of {name} cannot be used"
+            problem += f", the last because {failures[-1].reason}."
+            if 2 * len(failures) > len(records):
+                raise EarshotError(f"{problem} Set `columns`, `registry` or `decoder` under [source].")
+            warnings.append(problem)
+        return warnings
+
+    def close(self) -> None:
+        if self._is_following and self._partitions:
+            # A clean stop seals the open window, so the next start is at its end.
+            self._bookmarks.write(self._next_boundary(), self._partitions)
+        if self._failures.uncounted:
+            _log.warning("%d more records of the last window were unusable.", self._failures.uncounted)
+        self._disconnect()
+
+    def _latest_records(self) -> list[Any]:
+        records: list[Any] = []
         with closing(self._consumer()) as reader, clients.explained(self._kafka):
             partitions = list(reader.assignment())
             firsts, ends = reader.beginning_offsets(partitions), reader.end_offsets(partitions)
             for partition in partitions:
                 reader.seek(partition, max(firsts[partition], ends[partition] - _CHECKED_RECORDS))
-            batches = reader.poll(_ANSWER_MS).values() if firsts != ends else []
-        if not (records := [record for batch in batches for record in batch]):
-            return [f"The topic {name} holds no records yet."]
-        warnings = []
-        if (age := time.time() - max(record.timestamp for record in records) / 1000) > self._length / MICROSECONDS:
-            warnings.append(f"The latest record read from {name} is {age:,.0f}s old. Its timestamps decide windows.")
-        try:
-            for record in records:
-                parse_record(record.value or b"")
-        except Unusable as problem:
-            warnings.append(f"A recent record of {name} cannot be used: {problem}.")
-        return warnings
-
-    def close(self) -> None:
-        if self._heard_accounts and self._partitions:
-            self._heard_accounts.save()
-            # A clean stop seals the open window, so the next start is at its end.
-            self._bookmarks.write(self._next_boundary(), self._partitions)
-        self._disconnect()
+            deadline = time.monotonic() + clients.CONNECT_SECONDS
+            while time.monotonic() < deadline and any(reader.position(name) < ends[name] for name in partitions):
+                records += [record for batch in reader.poll(200).values() for record in batch]
+        return records
 
     def _consumer(self) -> KafkaConsumer:
         return clients.consumer(
@@ -159,7 +184,7 @@ class TopicSource(Source):
                 vouched_for = present() - lateness
                 for name, end in reader.end_offsets(list(parts), _ANSWER_MS).items():
                     parts[name].goal = parts[name].goal or (end, vouched_for)
-                self._asked_at, self._answered_at = time.monotonic(), present()
+                self._asked_at = time.monotonic()
             for name, part in parts.items():
                 is_ahead = len(part.fetched) > _BUFFERED_RECORDS and part.reached > self._timeline.now
                 (reader.pause if is_ahead else reader.resume)(name)
@@ -168,38 +193,54 @@ class TopicSource(Source):
                 part, moment = parts[name], present()
                 for record in records:
                     stamp = min(1000 * record.timestamp, moment) if record.timestamp > 0 else moment
-                    part.add(Fetched(stamp, record.offset, record.value or b""))
+                    part.add(Fetched(stamp, record.offset, self._records.read(stamp, record.key, record.value)))
                     part.reached = max(part.reached, stamp - lateness)
             for name, part in parts.items():
                 if part.goal and (reader.position(name, _ANSWER_MS) or 0) >= part.goal[0]:
                     part.reached, part.goal = max(part.reached, part.goal[1]), None
 
-    def _endure(self, error: clients.BrokerError) -> None:
-        """Records wait in the topic, so the clock does too, within a bound."""
-        if not isinstance(error.__cause__, errors.RetriableError | errors.OffsetOutOfRangeError):
+    def _endure(self, error: EarshotError) -> None:
+        """Wait out a broker or registry that is away. Records wait in the topic, so the clock does too, for a while."""
+        server = "schema registry" if isinstance(error, decoding.RegistryAway) else "broker"
+        if server == "broker" and not isinstance(error.__cause__, errors.RetriableError | errors.OffsetOutOfRangeError):
             raise error
         _log.warning("%s Connecting again.", error)
         self._disconnect()
-        if present() - self._answered_at > span(self._settings.catch_up):
-            self._timeline.interrupt(f"the broker of {self._settings.topic} did not answer")
+        time.sleep(_ASK_SECONDS)
+        if self._failing_since is None:
+            self._failing_since = present()
+        if present() - self._failing_since > span(self._settings.catch_up):
+            self._timeline.interrupt(f"the {server} of {self._settings.topic} did not answer")
             self._move_to(present() - span(self._settings.lateness))
 
-    def _report(self, heard: HeardAccounts) -> None:
+    def _report(self) -> None:
+        """Pass on the records of the next stretch of time, in order."""
         timeline, partitions = self._timeline, self._partitions.values()
         # Never past the open window, so that each gets a bookmark and a new set can be applied in between.
         reached = min(partition.reached for partition in partitions)
         until, cause = self._next_stretch(min(self._next_boundary(), reached))
-        if until > timeline.now and cause:
-            timeline.interrupt(cause)
-        elif until > timeline.now:
-            timeline.watch(self._accounts)
+        if until > timeline.now:
+            self._failing_since = None
+            self._show_state(cause)
         until = max(until, timeline.now)
-        for record in sorted(record for partition in partitions for record in partition.take_before(until)):
-            self._last_record = max(self._last_record, record.time)
-            for payload in self._payloads(record.time, record.value, heard):
+        due = (record for partition in partitions for record in partition.take_before(until))
+        for record in sorted(due, key=lambda record: (record.time, record.offset)):
+            self._last_record, was_failing = max(self._last_record, record.time), self._failures.are_most
+            payloads = self._failures.note(record.time, record.content)
+            if self._failures.are_most != was_failing:
+                timeline.advance(record.time)
+                self._show_state(cause)
+            for payload in payloads:
                 timeline.add(payload)
-        heard.save_if_due(until)
         self._move_to(until)
+
+    def _show_state(self, cause: str | None) -> None:
+        if self._failures.are_most:
+            cause = cause or f"most records of {self._settings.topic} cannot be used"
+        if cause:
+            self._timeline.interrupt(cause)
+        else:
+            self._timeline.watch(self._accounts)
 
     def _next_stretch(self, until: int) -> tuple[int, str | None]:
         """How far the clock may go at once, and why that stretch is a gap, if it is."""
@@ -221,25 +262,13 @@ class TopicSource(Source):
             last = max(last, stamp)
         return min(until, last + 1), None
 
-    def _payloads(self, moment: int, raw: bytes, heard: HeardAccounts) -> Iterator[Payload]:
-        try:
-            items = parse_record(raw)
-        except Unusable:
-            yield Payload(moment, raw)
-            return
-        posts = [item for item in items if isinstance(item, Post)]
-        for post in posts:
-            heard.keeps(accounts_of(post), max(moment, self._timeline.now), self._accounts)
-            # Kept whole, a page of posts would bring in accounts that are not followed.
-            yield Payload(moment, raw if len(items) == 1 else as_record(post), accounts_of(post))
-        if not posts and any(isinstance(item, Loss | Deletion) and _matters(item, heard) for item in items):
-            yield Payload(moment, raw)
-
     def _next_boundary(self) -> int:
         return (self._timeline.now // self._length + 1) * self._length
 
     def _move_to(self, moment: int) -> None:
         if moment >= self._next_boundary() and self._partitions:
+            for notice in self._failures.count(self._next_boundary() - 1):
+                self._timeline.add(notice)
             self._bookmarks.write(moment // self._length * self._length, self._partitions)
         self._timeline.advance(moment)
 
@@ -248,5 +277,15 @@ def open_source(settings: TopicSettings, context: SourceContext) -> Source:
     return TopicSource(settings, context)
 
 
-def _matters(notice: Loss | Deletion, heard: HeardAccounts) -> bool:
-    return isinstance(notice, Loss) or notice.account is None or heard.remembers(notice.account)
+def _topic_reader(settings: TopicSettings, folder: str) -> TopicReader:
+    decode: decoding.Decode = decoding.plain
+    if registry := settings.registry:
+        authority = registry.tls_ca_file and beside(folder, registry.tls_ca_file)
+        decode = decoding.Registry(msgspec.structs.replace(registry, tls_ca_file=authority))
+    decode_value = decode
+    if reference := settings.decoder:
+        is_file = reference.rpartition(":")[0].endswith(".py")
+        decode_value = decoding.by_function(
+            load_function(beside(folder, reference) if is_file else reference, "decoder")
+        )
+    return TopicReader(decode_value, decode, settings.columns, settings.key)

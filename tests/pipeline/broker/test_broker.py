@@ -1,7 +1,9 @@
+import logging
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from contextlib import closing
@@ -9,12 +11,13 @@ from contextlib import closing
 import msgspec
 import psutil
 import pytest
+from kafka.admin import ConfigResource
 from msgspec.structs import replace
 
 from pipeline.broker import clients, jvm, lease
 from pipeline.broker.clients import BrokerError, admin, consumer, producer
 from pipeline.broker.local import POM, LocalBroker, running_broker
-from pipeline.broker.topics import Topics, ensure_topics
+from pipeline.broker.topics import Topics, check_topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
 from policy_state.errors import EarshotError
 
@@ -56,6 +59,12 @@ def values(settings, topic):
         ({"servers": "a:1", "username": "me"}, "needs sasl"),
         ({"servers": "a:1", "tls_ca_file": "ca.pem"}, "tls = true"),
         ({"tls": True}, "need servers"),
+        ({"servers": "a:1", "sasl": "OAUTHBEARER"}, "needs token_url, or else only a token"),
+        ({"servers": "a:1", "sasl": "AWS_MSK_IAM"}, "needs tls"),
+        ({"servers": "a:1", "scope": "kafka"}, "need sasl"),
+        ({"client": {"sasl": {"jaas": {"config": "secret"}}}}, "keep secrets out"),
+        ({"client": {"enable_idempotence": False}}, "guarantees"),
+        ({"topic": {"retention.ms": 5}}, "use kafka.retention_days"),
         ({"partitions": 0}, ">= 1"),
     ],
 )
@@ -110,6 +119,43 @@ def test_topics_that_do_not_fit_are_refused(broker, topics):
 
 
 @kafka
+def test_a_size_limit_on_a_topic_is_refused_until_the_study_accepts_it(broker):
+    topics, capped = Topics(uuid.uuid4().hex), replace(broker, topic={"retention": {"bytes": 1 << 30}})
+    ensure_topics(capped, topics)
+    with admin(broker) as client:
+        described = client.describe_configs([ConfigResource("topic", topics.posts)])["topic"][topics.posts]
+    assert described["retention.bytes"]["value"] == "1073741824"
+    assert check_topics(capped, topics) == []
+    with pytest.raises(BrokerError, match=r'set "retention.bytes" = 1073741824 under \[kafka.topic\]'):
+        check_topics(broker, topics)
+
+
+@kafka
+def test_client_settings_reach_each_client_that_has_them(broker, topics):
+    table = {"linger": {"ms": 77}, "client.id": "007", "request_timeout_ms": "45000", "check.crcs": False}
+    settings = replace(broker, client=table, compression="none")
+    with closing(producer(settings)) as writer, closing(consumer(settings, topics.posts)) as reader:
+        assert [writer.config[key] for key in ("linger_ms", "client_id", "compression_type")] == [77, "007", None]
+        assert [reader.config[key] for key in ("request_timeout_ms", "check_crcs")] == [45000, False]
+    for table, complaint in [({"linger.sm": 1}, "Did you mean linger.ms"), ({"linger.ms": "5s"}, "whole number")]:
+        with pytest.raises(BrokerError, match=complaint):
+            check_topics(replace(broker, client=table), topics)
+
+
+@kafka
+def test_an_abandoned_producer_leaves_no_thread_behind(broker, topics):
+    before = set(threading.enumerate())
+    writer = producer(broker, linger_ms=60_000)
+    writer.send(topics.posts, b"unsent")
+    started = set(threading.enumerate()) - before
+    clients.abandon(writer)
+    for thread in started:
+        thread.join(60)
+    assert started
+    assert not any(thread.is_alive() for thread in started)
+
+
+@kafka
 def test_a_killed_broker_comes_back_with_its_address_records_and_leases(java, tmp_path):
     folder, topics = tmp_path / "étude 1", Topics("study")
     with LocalBroker(folder) as local:
@@ -147,6 +193,34 @@ def test_a_role_has_one_holder_and_passes_on_when_it_dies(broker, topics, holder
     for _ in range(2):
         with lease.hold(broker, topics, "run"):
             pass
+
+
+@kafka
+def test_a_patient_claim_waits_for_a_live_holder_to_leave(broker, topics, holder, caplog):
+    class EndTheHolder(logging.Handler):
+        def emit(self, record):
+            holder.send_signal(signal.SIGINT)
+
+    log = logging.getLogger(lease.__name__)
+    log.addHandler(handler := EndTheHolder())
+    try:
+        with caplog.at_level(logging.INFO, lease.__name__), lease.hold(broker, topics, "run", patience=600) as held:
+            held.confirm()
+    finally:
+        log.removeHandler(handler)
+    assert caplog.text.count(f"process {holder.pid} on") == 1
+
+
+@kafka
+def test_after_a_sleep_a_lease_is_not_trusted_until_a_heartbeat_comes_back(broker, topics, monkeypatch):
+    with lease.hold(broker, topics, "run") as held:
+        held.confirm()
+        clock, woken = lease._clock, threading.current_thread()
+        # At first only this thread has woken, so no heartbeat can come between the sleep and the question.
+        monkeypatch.setattr(lease, "_clock", lambda: clock() + 3600 * (threading.current_thread() is woken))
+        assert not held.is_held()
+        monkeypatch.setattr(lease, "_clock", lambda: clock() + 3600)
+        held.confirm()
 
 
 @kafka

@@ -1,26 +1,32 @@
-"""TLS and SASL against a real broker that has a listener for each, and an authoriser."""
+"""A real broker set up as a firm's would be: a listener for each login, an authoriser, and a policy for new topics."""
 
 import datetime
 import ipaddress
+import json
+import os
 import re
 import subprocess
+import time
 import uuid
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from kafka import admin as kafka_admin
+from kafka.net.sasl import get_sasl_mechanism
 from msgspec.structs import replace
 
-from pipeline.broker import clients, jvm
+from pipeline.broker import clients, jvm, logins
 from pipeline.broker.clients import BrokerError
-from pipeline.broker.local import LocalBroker
-from pipeline.broker.topics import Topics, ensure_topics
+from pipeline.broker.local import POM, LocalBroker
+from pipeline.broker.topics import Topics, check_topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.runners.kafka_io import java_settings
 from tests.deploy import toy
+from tests.pipeline.broker.oauth import token_for, token_server
 from tests.pipeline.studies import wait_for
 from tests.support import earshot
 
@@ -57,25 +63,48 @@ def documented_rights(user):
             yield kafka_admin.ACL(user, "*", kafka_admin.ACLOperation[operation], allow, resource)
 
 
+@contextmanager
+def policy_on_class_path(folder):
+    jars = str(jvm.jars(POM) / "*")
+    subprocess.run(["javac", "-cp", jars, "-d", folder, Path(__file__).with_name("ManagedPolicy.java")], check=True)
+    command = jvm.java_command
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jvm, "java_command", lambda *given: [*command(*given), "-cp", f"{jars}{os.pathsep}{folder}"])
+        yield
+
+
 @pytest.fixture(scope="module")
-def secured(java, tmp_path_factory):
+def tokens():
+    with token_server(PASSWORD) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def secured(java, tokens, tmp_path_factory):
     """Settings that work, by the way in which they log in."""
     folder = tmp_path_factory.mktemp("secured")
     for name in ("broker", "client"):
         write_identity(folder, name)
     (folder / "password").write_text(PASSWORD + "\r\n")
-    ports = dict(zip(("LOCAL", "CONTROLLER", "SASL", "SASLTLS", "MUTUAL"), jvm.free_ports(5), strict=True))
+    ports = dict(zip(("LOCAL", "CONTROLLER", "SASL", "SASLTLS", "MUTUAL", "OAUTH"), jvm.free_ports(6), strict=True))
     users = f'{MODULES}.plain.PlainLoginModule required user_ada="{PASSWORD}" user_guest="{PASSWORD}";'
     properties = {
         "listeners": ",".join(f"{name}://127.0.0.1:{port}" for name, port in ports.items()),
         "controller.quorum.voters": f"1@127.0.0.1:{ports['CONTROLLER']}",
         "listener.security.protocol.map": (
-            "LOCAL:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL:SASL_PLAINTEXT,SASLTLS:SASL_SSL,MUTUAL:SSL"
+            "LOCAL:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL:SASL_PLAINTEXT,SASLTLS:SASL_SSL,MUTUAL:SSL,OAUTH:SASL_SSL"
         ),
         "listener.name.sasl.sasl.enabled.mechanisms": "PLAIN",
         "listener.name.sasl.plain.sasl.jaas.config": users,
         "listener.name.sasltls.sasl.enabled.mechanisms": "SCRAM-SHA-512",
         "listener.name.sasltls.scram-sha-512.sasl.jaas.config": f"{MODULES}.scram.ScramLoginModule required;",
+        "listener.name.oauth.sasl.enabled.mechanisms": "OAUTHBEARER",
+        "listener.name.oauth.oauthbearer.sasl.jaas.config": (
+            f"{MODULES}.oauthbearer.OAuthBearerLoginModule required "
+            'unsecuredLoginStringClaim_sub="broker" unsecuredValidatorRequiredScope="kafka";'
+        ),
+        "listener.name.oauth.oauthbearer.connections.max.reauth.ms": "3600000",
+        "create.topic.policy.class.name": "ManagedPolicy",
         "listener.name.mutual.ssl.client.auth": "required",
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": str(folder / "broker.pem"),
@@ -86,13 +115,27 @@ def secured(java, tmp_path_factory):
     }
     servers = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
     tls = {"tls": True, "tls_ca_file": str(folder / "broker.crt")}
-    with LocalBroker(folder / "kafka", ports["LOCAL"], properties=properties) as local:
+    (folder / "token").write_text(token_for("ada") + "\n")
+    oauth = {"servers": servers["OAUTH"], "sasl": "OAUTHBEARER", **tls}
+    with ExitStack() as stack:
+        with policy_on_class_path(folder):
+            local = stack.enter_context(LocalBroker(folder / "kafka", ports["LOCAL"], properties=properties))
         with clients.admin(local.settings) as admin:
             admin.alter_user_scram_credentials(
                 [kafka_admin.UserScramCredentialUpsertion("ada", kafka_admin.ScramMechanism.SCRAM_SHA_512, PASSWORD)]
             )
             assert not admin.create_acls(list(documented_rights("User:ada")))["failed"]
         yield {
+            "administrator": local.settings,
+            "oauth": KafkaSettings(
+                token_url=tokens.url,
+                username="ada",
+                password_env="KAFKA_SECRET",
+                scope="kafka",
+                extensions={"logicalCluster": "one"},
+                **oauth,
+            ),
+            "token": KafkaSettings(password_file=str(folder / "token"), **oauth),
             "plain": KafkaSettings(servers=servers["SASL"], sasl="PLAIN", username="ada", password_env="KAFKA_SECRET"),
             "scram": KafkaSettings(
                 servers=servers["SASLTLS"],
@@ -108,10 +151,12 @@ def secured(java, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def secrets(monkeypatch):
     monkeypatch.setenv("KAFKA_SECRET", PASSWORD)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("OLD_TOKEN", token_for("ada", seconds=-5))
     monkeypatch.setenv("WRONG_SECRET", "not " + PASSWORD)
 
 
-@pytest.mark.parametrize("login", ["plain", "scram", "mutual"])
+@pytest.mark.parametrize("login", ["plain", "scram", "mutual", "oauth", "token"])
 def test_a_record_goes_there_and_back(secured, login):
     kafka, topics = secured[login], Topics(uuid.uuid4().hex)
     ensure_topics(kafka, topics)
@@ -128,6 +173,9 @@ def test_a_record_goes_there_and_back(secured, login):
         ("scram", {"password_env": "WRONG_SECRET", "password_file": None}, "wrong user name or password"),
         ("plain", {"password_env": "UNSET_SECRET"}, "UNSET_SECRET holds no Kafka password"),
         ("scram", {"password_file": "/absent"}, "Cannot read kafka.password_file /absent"),
+        ("oauth", {"password_env": "WRONG_SECRET"}, r"gave no token to the client ada \(status 401"),
+        ("oauth", {"scope": "other"}, "refused the OAUTHBEARER login.*insufficient_scope"),
+        ("token", {"password_env": "OLD_TOKEN", "password_file": None}, "refused the OAUTHBEARER login"),
         ("plain", {"username": "guest"}, "guest is not authorised"),
         ("plain", {"sasl": "SCRAM-SHA-256"}, "does not take SASL SCRAM-SHA-256"),
         ("plain", {"sasl": None, "username": None, "password_env": None}, "need a login"),
@@ -138,11 +186,82 @@ def test_a_record_goes_there_and_back(secured, login):
     ],
 )
 def test_a_refusal_names_its_cause(secured, login, changes, complaint, monkeypatch):
-    if not re.search("wrong|authorised|does not take", complaint):  # the others show only when time runs out
+    # The others show only when time runs out.
+    if not re.search("wrong|authorised|does not take|token|refused", complaint):
         monkeypatch.setattr(clients, "CONNECT_SECONDS", 1)
     with pytest.raises(BrokerError, match=complaint) as raised:
         ensure_topics(replace(secured[login], **changes), Topics("refused"))
     assert "horse" not in str(raised.value)
+
+
+def test_a_connection_outlives_its_token(secured, tokens, monkeypatch):
+    monkeypatch.setattr(tokens, "lifetime", 4)
+    logins._oauth_client.cache_clear()
+    kafka, topics, before = secured["oauth"], Topics(uuid.uuid4().hex), tokens.issued
+    ensure_topics(secured["administrator"], topics)
+    with closing(clients.producer(kafka)) as writer:
+        offsets = [writer.send(topics.results, b"first").get(60).offset]
+        time.sleep(5)
+        offsets.append(writer.send(topics.results, b"second").get(60).offset)
+    assert offsets == [0, 1]
+    assert tokens.issued - before > 1
+
+
+def test_msk_iam_signs_with_the_keys_in_the_environment(secured, monkeypatch):
+    """Only Amazon's brokers take this login, so the real one here must say that it does not."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_ACCESS_KEY_ID": "DUMMYKEY",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(name, value)
+    kafka = replace(secured["scram"], sasl="AWS_MSK_IAM", username=None, password_file=None)
+    with pytest.raises(BrokerError, match="Set AWS_DEFAULT_REGION"):
+        clients.producer(kafka)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    signed = json.loads(get_sasl_mechanism(kafka.sasl)(host="127.0.0.1", **logins.login_options(kafka)).auth_bytes())
+    assert re.fullmatch(r"DUMMYKEY/\d{8}/eu-west-1/kafka-cluster/aws4_request", signed["x-amz-credential"])
+    with pytest.raises(BrokerError, match="does not take SASL AWS_MSK_IAM"):
+        clients.producer(kafka)
+    with pytest.raises(BrokerError, match="Use the local runner"):
+        java_settings(kafka)
+
+
+def test_nothing_that_a_service_forbids_is_forced(secured):
+    kafka, topics = replace(secured["plain"], events=True), Topics("managed")
+    with pytest.raises(BrokerError, match=r"retention.ms is 604800000 and must be -1.*kafka.retention_days = 7\."):
+        ensure_topics(kafka, topics)
+    kafka = replace(kafka, retention_days=7)
+    with pytest.raises(BrokerError, match="k is 20,000, but Kafka's messages may have 1,048,588 bytes"):
+        ensure_topics(kafka, topics, k=20_000)
+    with pytest.raises(BrokerError, match=r"segment\.ms cannot be 5"):
+        ensure_topics(replace(kafka, topic={"segment.ms": 5}), topics)
+    forbidden, limited = check_topics(kafka, topics, k=5000)
+    assert "segment.ms" in forbidden
+    assert "payloads over 262,147 are cut" in limited
+    with clients.admin(secured["administrator"]) as admin:
+        assert not [name for name in admin.list_topics() if "managed" in name]
+    for _ in range(2):
+        assert ensure_topics(kafka, topics, k=5000) == replace(kafka, max_message_bytes=1_048_588)
+
+
+def test_check_finds_a_right_that_is_missing(secured):
+    topics = Topics("closed")
+    ensure_topics(secured["administrator"], topics)
+    resource = kafka_admin.ResourcePattern(kafka_admin.ResourceType.TOPIC, topics.control)
+    denial = kafka_admin.ACL(
+        "User:ada", "*", kafka_admin.ACLOperation.WRITE, kafka_admin.ACLPermissionType.DENY, resource
+    )
+    assert check_topics(secured["plain"], topics) == []
+    with clients.admin(secured["administrator"]) as admin:
+        admin.create_acls([denial])
+        wait_for(lambda: admin.describe_acls(denial)[0], "the denial")
+    with pytest.raises(BrokerError, match=r"closed\.control\. Ask for WRITE"):
+        check_topics(secured["plain"], topics)
 
 
 def test_the_command_says_that_the_password_is_wrong(secured, tmp_path):
@@ -164,7 +283,7 @@ def test_a_password_that_java_would_misread_is_refused(secured, monkeypatch):
 
 @pytest.mark.flink
 @pytest.mark.parametrize(
-    "login", ["scram", *(pytest.param(login, marks=pytest.mark.soak) for login in ("plain", "mutual"))]
+    "login", ["scram", *(pytest.param(way, marks=pytest.mark.soak) for way in ("plain", "mutual", "oauth", "token"))]
 )
 def test_flink_logs_in_and_stores_no_secret(secured, login, tmp_path, monkeypatch):
     """Also Flink without a cluster, a start time that some partitions have not reached, and a worker's own error."""

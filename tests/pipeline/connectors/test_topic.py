@@ -85,7 +85,8 @@ def test_records_of_every_sort(feed, rig):
         wait_for(lambda: len(rig.posts()) >= 3, "the posts", 20)
     whys = {post.text: mark.why for post, mark in rig.posts()}
     assert whys == {"in a page": "followed", "from long ago": "late", "from the future": "followed"}
-    assert sorted(rig.notices()) == ["not JSON", json.dumps(deletion("7001"))]
+    deleted, rejected = sorted(rig.notices())
+    assert (deleted, json.loads(rejected)["unusable"]["record"]) == (json.dumps(deletion("7001")), "not JSON")
 
 
 @pytest.mark.kafka
@@ -158,7 +159,8 @@ def test_a_broker_that_stops_and_starts_again(java, rig, tmp_path_factory):
 def test_check_reads_the_latest_records(broker, tmp_path):
     with closing(Feed(broker, [])) as feed, source_in(tmp_path, feed.settings()) as source:
         assert source.check() == [f"The topic {feed.topic} holds no records yet."]
-        feed.send("not JSON", 10**15).get(30)
+        for record in ("not JSON", ""):
+            feed.send(record, 10**15).get(30)
         old, unusable = source.check()
     assert "timestamps decide windows" in old
     assert "cannot be used" in unusable

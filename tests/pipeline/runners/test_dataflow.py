@@ -47,8 +47,8 @@ sys.addaudithook(refuse_all_but_loopback)
 
 from google.protobuf.json_format import MessageToDict
 from pipeline.live.graph import add_live_loop
-from pipeline.study.file import load_study
-from pipeline.preparation import new_loop
+from pipeline.connectors.registry import load_study
+from pipeline.config.rules import new_loop
 from pipeline.runners import open_runner
 
 translate, path, *options = sys.argv[1:]
@@ -84,7 +84,7 @@ def leaves(built):
 def test_the_graph_streams_through_kafka_io_and_holds_no_secret(built):
     assert built["refused"] == []
     components = built["graph"]["components"]
-    (policy_input,) = leaves(built)["Close windows/Policy/ParDo(PolicyFn)"]["inputs"].values()
+    (policy_input,) = leaves(built)["ChooseAccounts/Policy/ParDo(ChooseFn)"]["inputs"].values()
     assert components["pcollections"][policy_input]["isBounded"] == "UNBOUNDED"
     assert "beam:requirement:pardo:stateful:v1" in built["graph"]["requirements"]
     raw = bytes.fromhex(built["raw"])
