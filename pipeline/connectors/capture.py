@@ -24,7 +24,7 @@ from pipeline.connectors.watch import Watch
 from policy_state.errors import EarshotError
 from policy_state.sampling import hash_texts, is_sampled
 from transforms.classify.analyser import load_analyser
-from transforms.posts import MICROSECONDS
+from transforms.posts import MICROSECONDS, Post
 from transforms.windows.sorting import MAX_WINDOWS
 from transforms.windows.wire import BUDGET_SPENT, Control, Why
 
@@ -140,19 +140,15 @@ class Capture:
 
     def _pass_on(self, payloads: list[Payload]) -> None:
         """Write the posts that the study may have, and then the notices that concern it."""
-        posts = [payload for payload in payloads if payload.accounts]
+        posts = {position: payload for position, payload in enumerate(payloads) if payload.accounts}
         if self._settings.discover == "active":
-            self._authors.update(post.accounts[0] for post in posts)
-        heard = 1 if self._settings.hears == "own" else None  # how many of a post's accounts can bring it
-        followed = self._followed()
-        sampled = self._sampled({account for post in posts for account in post.accounts[:heard]})
+            self._authors.update(post.accounts[0] for post in posts.values())
+        followed, sampled = self._followed(), self._sampled(posts)
         matches = self._matcher.matches(payloads) if self._matcher else {}
         concerned: set[str] = set()
-        for position, payload in enumerate(payloads):
-            if not (accounts := payload.accounts[:heard]):
-                continue
-            is_followed = not followed.isdisjoint(accounts)
-            if (is_followed or not sampled.isdisjoint(accounts)) and self._pay_for(payload.time):
+        for position, payload in posts.items():
+            is_followed = not followed.isdisjoint(self._bringers(payload))
+            if (is_followed or position in sampled) and self._pay_for(payload.time):
                 self._write(matches.get(position, payload), "followed" if is_followed else "sampled")
             elif position in matches:
                 self._write(matches[position], "matched")
@@ -172,11 +168,21 @@ class Capture:
             return self._requested
         return watched if self._source.sees_everyone else watched | self._requested
 
-    def _sampled(self, accounts: set[str]) -> set[str]:
-        if not self._settings.sample_rate:
+    def _bringers(self, post: Payload) -> tuple[str, ...]:
+        """The accounts that bring a post if they are followed or sampled."""
+        return post.accounts[:1] if self._settings.hears == "own" else post.accounts
+
+    def _sampled(self, posts: dict[int, Payload]) -> set[int]:
+        """The positions of the posts that the sample shows, which it draws by their accounts or by their own ids."""
+        settings = self._settings
+        if not settings.sample_rate:
             return set()
-        shown = is_sampled(hash_texts(accounts), self._settings.sample_rate, self._settings.seed, self._window)
-        return {account for account, is_shown in zip(accounts, shown.tolist(), strict=True) if is_shown}
+        if settings.sample_unit == "message":
+            units = [(at, item.id) for at, post in posts.items() for item in post.items() if isinstance(item, Post)]
+        else:
+            units = [(at, account) for at, post in posts.items() for account in self._bringers(post)]
+        shown = is_sampled(hash_texts(unit for _, unit in units), settings.sample_rate, settings.seed, self._window)
+        return {position for (position, _), is_shown in zip(units, shown.tolist(), strict=True) if is_shown}
 
     def _pay_for(self, moment: int) -> bool:
         """Count one post against the day's budget, unless that is spent."""

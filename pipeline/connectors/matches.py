@@ -2,11 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from pipeline.connectors.source import Payload
 from transforms.classify.analyser import Analyser
-from transforms.parse.records import Unusable, parse_record
 from transforms.posts import Deletion, Post, post_table, topic_text
 
 _MATCHES_KEPT = 100_000
@@ -33,12 +31,11 @@ class Matcher:
     def _posts_in(self, payloads: Sequence[Payload]) -> dict[int, Post]:
         posts: dict[int, Post] = {}
         for position, payload in enumerate(payloads):
-            with suppress(Unusable):
-                for item in parse_record(payload.raw):
-                    if isinstance(item, Post) and payload.accounts:
-                        posts.setdefault(position, item)
-                    elif isinstance(item, Deletion) and item.id:
-                        self._recent.pop(item.id, None)
+            for item in payload.items():
+                if isinstance(item, Post) and payload.accounts:
+                    posts.setdefault(position, item)
+                elif isinstance(item, Deletion) and item.id:
+                    self._recent.pop(item.id, None)
         return posts
 
     def _completed(self, payload: Payload, post: Post) -> Payload | None:

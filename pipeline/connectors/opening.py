@@ -17,6 +17,7 @@ def context_of(study: Study, resume_at: int | None = None, **more: Any) -> Sourc
         k=study.k,
         window_seconds=study.window_seconds,
         sample_rate=study.sample_rate,
+        sample_unit=study.sample_unit,
         seed=study.seed,
         run=study.out,
         folder=study.folder,

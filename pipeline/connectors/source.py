@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from policy_state.sampling import hash_texts, is_sampled
+from transforms.parse.records import Unusable, parse_record
 from transforms.posts import MICROSECONDS, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
@@ -29,6 +30,13 @@ class Payload(NamedTuple):
     text: str | None = None  # the original's text, for a repost that carries none
     subject: str | None = None  # whose notice this is; it is dropped unless that account was ever followed or captured
     attached: str | None = None  # more text for the topic that the record lacks, such as a quoted post's
+
+    def items(self) -> Sequence[object]:
+        """What the pipeline will read in the record: nothing, if it cannot be used."""
+        try:
+            return parse_record(self.raw)
+        except Unusable:
+            return []
 
 
 def accounts_of(post: Post) -> tuple[str, ...]:
@@ -78,6 +86,7 @@ class SourceContext:
     k: int
     window_seconds: int
     sample_rate: float = 0.0
+    sample_unit: Literal["account", "message"] = "account"
     seed: int = 0
     run: str  # the run directory; a source may keep its own small files under connector/
     folder: str  # of the study file, which relative paths start from
@@ -87,13 +96,14 @@ class SourceContext:
     in_force: frozenset[str] = frozenset()  # after a restart, the accounts that were last being watched
     holds_lease: Callable[[], bool] = lambda: True  # ask, from any thread, before changing anything on the platform
 
-    def shows(self, accounts: Sequence[str], moment: int, followed: frozenset[str]) -> bool:
+    def shows(self, accounts: Sequence[str], moment: int, followed: frozenset[str], post_id: str = "") -> bool:
         """Whether the follow set or the sample brings a post, for a source that must pay to complete one."""
         accounts = accounts[:1] if self.hears == "own" else accounts
         if not followed.isdisjoint(accounts):
             return True
+        units = [post_id] if self.sample_unit == "message" else accounts
         window = moment // (self.window_seconds * MICROSECONDS)
-        return bool(self.sample_rate and is_sampled(hash_texts(accounts), self.sample_rate, self.seed, window).any())
+        return bool(self.sample_rate and is_sampled(hash_texts(units), self.sample_rate, self.seed, window).any())
 
 
 class Source(ABC):

@@ -15,6 +15,7 @@ from pipeline.config.wording import counted
 from pipeline.connectors.opening import source_of
 from pipeline.inputs.pilot import prime
 from pipeline.live.preparation import broker_of, check_history, seeds_of, starting_state
+from pipeline.live.resuming import running_marker
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
@@ -32,6 +33,7 @@ class Finding(NamedTuple):
 
 
 def check_study(study: Study) -> Iterator[Finding]:
+    """What each part of the study would do if it were started. With no problem among these, `up` can start."""
     checks: dict[str, Callable[[Study], _Results]] = {
         "topic": _topic,
         "policy": _policy,
@@ -41,6 +43,7 @@ def check_study(study: Study) -> Iterator[Finding]:
         "run": _run,
         "broker": _broker,
     }
+    # Several parts may trip over one fault, which is reported only for the first.
     problems: dict[str, str] = {}
     for part, check in checks.items():
         try:
@@ -102,21 +105,29 @@ def _pilot(study: Study) -> _Results:
 
 
 def _run(study: Study) -> _Results:
-    if not files.is_remote(study.out):
-        nearest = next(folder for folder in [Path(study.out), *Path(study.out).parents] if folder.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise EarshotError(f"{nearest} is not a folder that you may write in. Choose another `out`.")
+    run = RunDirectory(study.out)
+    _require_writable(run)
     starting_state(study)
-    resumed = RunDirectory(study.out).has_summary()
-    yield "ok", f"It will {'resume the run' if resumed else 'start a new run'} in {study.out}."
+    yield "ok", f"It will {'resume the run' if run.has_summary() else 'start a new run'} in {study.out}."
     if study.metrics_port:
         try:
             socket.create_server((study.metrics_host, study.metrics_port)).close()
         except OSError as error:
-            yield (
-                "warning",
-                f"Metrics cannot be served now ({error.strerror}). Unless the study is up, change metrics_port.",
-            )
+            cannot = f"Metrics cannot be served on port {study.metrics_port} ({error.strerror})."
+            if files.exists(running_marker(run, "archiver")):
+                yield "warning", f"{cannot} Unless the study is up, change metrics_port."
+            else:
+                yield "problem", f"{cannot} Change metrics_port."
+
+
+def _require_writable(run: RunDirectory) -> None:
+    if files.is_remote(run.path):  # only a write shows whether a store's keys allow one
+        files.write(trial := run.file(".check"), b"")
+        files.delete(trial)
+        return
+    nearest = next(folder for folder in [Path(run.path), *Path(run.path).parents] if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise EarshotError(f"{nearest} is not a folder that you may write in. Choose another `out`.")
 
 
 def _broker(study: Study) -> _Results:

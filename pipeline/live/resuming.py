@@ -79,14 +79,16 @@ class ForgetfulReader(ControlReader):
             self.newest = self._checked = replace(self.newest, accounts=unforgotten(self.newest.accounts, self._run))
 
 
+def running_marker(run: RunDirectory, part: str) -> str:
+    """The file that stands while a part runs. If one is left over, the part did not stop on purpose."""
+    return run.file("state", f"{part}.running")
+
+
 @contextmanager
 def noting_outages(study: Study, kafka: KafkaSettings, part: str) -> Iterator[None]:
-    """List an outage of the pipeline or the archiver. Posts wait in Kafka meanwhile, so it loses nothing.
-
-    A marker stands while the part runs, so finding one means that the last did not stop on purpose.
-    """
+    """List an outage of the pipeline or the archiver. Posts wait in Kafka meanwhile, so it loses nothing."""
     run = RunDirectory(study.out)
-    marker = run.file("state", f"{part}.running")
+    marker = running_marker(run, part)
     if files.exists(marker) and (seal := read_tail(kafka, Topics(study.name).posts, study.window_seconds).seal):
         length = study.window_seconds * MICROSECONDS
         start = min(run.summary().last_window or seal.window, seal.window) + 1

@@ -1,6 +1,7 @@
 """`init`, `check` and `steer`."""
 
 import json
+import socket
 
 import pytest
 
@@ -9,11 +10,13 @@ from pipeline.config.reading import ReplayOptions
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study
 from pipeline.live.checks import check_study
-from pipeline.store.orders import read_orders, steering_for
+from pipeline.live.preparation import starting_state
+from pipeline.store.orders import read_orders
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import FIRST, Live, command
 from tests.pipeline.studies import write_study
 from tests.support import ROOT, earshot
+from transforms.windows.orders import steering_for
 
 POST = {"id": "1", "author": "a", "text": "climate", "time": "2030-01-01T00:00:00Z"}
 
@@ -64,6 +67,25 @@ def test_check_passes_a_good_study_and_leaves_nothing_behind(broker, tmp_path):
         assert {finding.part for finding in findings if finding.verdict == "warning"} == {"source", "seeds", "broker"}
         assert {finding.verdict for finding in findings} == {"ok", "warning"}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["posts.jsonl", "seeds.txt", "study.toml"]
+
+
+def test_check_is_not_ready_while_the_metrics_port_is_taken(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        settings = {"keywords": "climate", "metrics_port": taken.getsockname()[1]}
+        study = load_study(str(write_study(tmp_path, None, {"type": "external"}, **settings)))
+        assert ("run", "problem") in {finding[:2] for finding in check_study(study)}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [('hears = "all"', "only what followed accounts write"), ('discover = "topic"', "hears only")]
+)
+def test_a_study_cannot_ask_more_of_its_source_than_it_hears(line, cause, tmp_path):
+    path = write_study(tmp_path, None, {"type": "x", "daily_posts": 50}, keywords="climate")
+    rules = starting_state(load_study(str(path))).rules
+    assert (rules.hears, rules.daily_posts) == ("own", 50)
+    path.write_text(f"{line}\n{path.read_text()}")
+    with pytest.raises(EarshotError, match=cause):
+        starting_state(load_study(str(path)))
 
 
 def test_orders_add_up_and_a_refused_one_changes_nothing(tmp_path):

@@ -79,6 +79,7 @@ def test_a_pilot_and_a_budget_give_the_choices_of_replay(broker, recording, tmp_
     (later := tmp_path / "later.jsonl").write_text("\n".join(lines[1100:]))
     settings = TOPIC | {"reward": "count", "hears": "own", "discover": "interactions", "pilot": pilot}
     settings |= {"daily_posts": 25, "stay": "2h", "window": "50m"}  # midnight falls inside such a window
+    settings |= {"sample_rate": 0.01, "sample_unit": "message"}
     earshot("up", write_study(tmp_path, broker, {"type": "recording", "files": [later]}, **settings))
 
     run = tmp_path / "run"
