@@ -13,7 +13,7 @@ from transforms.classify.models.classifier import Classifier
 from transforms.classify.models.contexts import ContextModel
 from transforms.classify.models.fitting import Corpus, as_classifier, as_context_model, fit_lda, fit_svm
 from transforms.classify.models.storage import Model
-from transforms.classify.models.vocabulary import Vocabulary
+from transforms.classify.topics.trained import Vocabulary
 
 log = logging.getLogger(__name__)
 

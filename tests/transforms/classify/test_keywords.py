@@ -46,7 +46,11 @@ def assert_divides(matches, misses, **spec):
         ('"apple",-"apple pie",-cider', ["apple pies", "apple @cider"], ["apple pie", "cider, apple"]),
         # Handles and links
         ("social", ["so social.", "@ann social", "anti-social"], ["@heron.bsky.social", "@ann@hachyderm.social"]),
-        ("climate", ["@cnn-climate", "climate.then", "Climate.It is"], ["@a-climate.example.org", "climate.gov"]),
+        (
+            "climate",
+            ["@cnn-climate", "climate.then", "Climate.It is", "U.S.climate"],
+            ["@a-climate.example.org", "climate.gov"],
+        ),
         ("climate", ["a.org climate"], ["www.a.org/climate", "a.xyz/news/climate-de...", "WWW.A.ORG/CLIMATE"]),
         ("洪水,выборы", ["https://a.org/aを。洪水", "@ann洪水"], ["https://a.org/wiki/Выборы", "@洪水情報"]),
         # Unicode
@@ -70,6 +74,8 @@ def assert_divides(matches, misses, **spec):
         ("bbc.com", ["https://www.BBC.com/a", "news.bbc.com/a", "BBC.com."], ["http://abbc.com", "http://bbc.com.au"]),
         ("site:bbc.com/news", ["http://bbc.com/news/1"], ["http://bbc.com/newsround", "http://a.org/bbc.com/news"]),
         ("flood,-spam.net", ["flood http://a.net"], ["flood http://spam.net/1"]),
+        ("NOT MY KING,«Единая Россия»", ["Not my king!", "Единая Россия"], ["my king"]),
+        ("flood AND -pub,洪*水", ["flood", "洪大水"], ["flood pub"]),
         ("*.gov", ["https://nasa.gov/a", "climate.gov"], ["gov", "http://gov.uk"]),
         ("amazon.com deals,1. Mai", ["Amazon.com deals", "am 1. Mai"], ["amazon deals", "Mai"]),
         ("node.js,asp.net", ["Node.js!", "ASP.NET", "asp.net"], ["node js"]),
@@ -127,6 +133,11 @@ def test_the_sieve_knows_every_character_that_changes():
     changed = [c for c in everything if spelling[ord(c)] != c]
     assert len(changed) > 5000
     assert set(changed) <= set(_changeable())
+
+
+def test_long_texts_that_nearly_match_do_not_hang():
+    texts = [piece * 100_000 for piece in ("ab", "a.", "a-", "@a", "#a", "ab ", "http://", "a\u0301", "&#")]
+    assert not any(on_topic(texts, keywords=["*a*b*a*b*c", "ab * ab c*", "a.com"], match="loose"))
 
 
 def test_a_text_is_told_its_keywords():

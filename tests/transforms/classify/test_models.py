@@ -14,8 +14,8 @@ from transforms.classify.analyser import Analyser
 from transforms.classify.cleaning import words_of
 from transforms.classify.models import contexts, fitting, storage
 from transforms.classify.models.storage import Model, load_model
-from transforms.classify.models.vocabulary import Vocabulary
 from transforms.classify.spec import TopicSpec
+from transforms.classify.topics.trained import Vocabulary
 from transforms.posts import Post, post_table
 
 DAY = 86_400_000_000

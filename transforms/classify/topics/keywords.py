@@ -22,9 +22,14 @@ MAX_KEYWORD_LENGTH = 200
 KEYWORDS = pa.list_(pa.string())
 
 _WORTH_SIEVING = 150  # texts; Arrow compiles the sieve anew for each batch
-_QUOTES = "\"'\u201c\u201d\u2018\u2019\u201e\u00ab\u00bb"
-_OPERATOR = re.compile(r" (AND NOT|AND|NOT)(?= )| (?:AND )?(-)(?=[^\s\d-])")
-_DOMAIN = regex.compile(r"(?:site:|domain:|https?://)?(?:www\.)?(?|\*\.([\w.-]+)|((?:[\w-]+\.)+[a-z]{2,}))(/[^\s*]*)?")
+_QUOTES = "\"'\u201c\u201d\u2018\u2019"
+_AROUND_A_TERM = _QUOTES + " \u201e\u00ab\u00bb"
+# A minus before a digit, as in "at -5", is no operator.
+_OPERATOR = re.compile(r" ((?:AND )?-(?=[^\s\d-])|(?:AND NOT|AND|NOT)(?= ))")
+# Group 1 is the host, or the ending in *.gov, and group 2 the path.
+_DOMAIN = regex.compile(
+    r"(?:site:|domain:|https?://)?(?:www\.)?(?|\*?\.([a-z][\w.-]*)|((?:[\w-]+\.)+[a-z]{2,}))(/[^\s*]*)?"
+)
 _IS_LETTER = regex.compile(LETTER, regex.V1)
 _LOOSE_JOINT = regex.compile(r"(?<=[\w*])[ _-]+(?=[\w*])|(?<=[^\W\d])(?=\d)|(?<=\d)(?=[^\W\d])")
 _LONGEST_WILDCARD = 40  # letters; the bound keeps matching linear in the length of the text
@@ -51,39 +56,30 @@ def parse_keyword(typed: str) -> Keyword:
         raise EarshotError(f"{typed!r} looks like an item of a list. Drop the bullet, or write -word to exclude.")
     if re.search(r"\sOR\s|[;\t|]\s{0,9}\w|\w[\"\u201d]\s{1,9}[\"\u201c]\w", bare):
         raise EarshotError(f"{typed!r} looks like several keywords. Separate them by commas.")
-    if re.search(r"^[\[{(].*[\]})]$|^NOT\s|\s(?:AND|NOT)$", bare) and re.search(r"[\"']|AND|NOT", bare):
+    if re.search(r"^[\[{(].*(?:[\"']| AND | NOT ).*[\]})]$|\sAND$", bare):
         raise EarshotError(f"{typed!r} is not a keyword. Write one as in: flood AND warning NOT pub, or -pub.")
 
     body = " ".join(bare.removeprefix("-").strip(_QUOTES).split())
-    first, *rest = _OPERATOR.split(body)
-    terms = [("AND", first), *zip(map(_either, rest[::3], rest[1::3]), rest[2::3], strict=True)]
-    for _, term in terms:
-        _check(term.strip().strip(_QUOTES), typed)
-    spelled = [(operator, fold(term.strip().strip(_QUOTES))) for operator, term in terms]
-    return Keyword(
-        name="".join(
-            part if part in ("AND", "NOT") else fold(part) for part in re.split(r"(?<= )(AND|NOT)(?= )", body)
-        ),
-        wanted=tuple(term for operator, term in spelled if operator == "AND"),
-        unwanted=tuple(term for operator, term in spelled if operator != "AND"),
-        excludes=bare.startswith("-"),
-    )
+    parts = ["AND", *_OPERATOR.split(body)]
+    wanted: list[str] = []
+    unwanted: list[str] = []
+    for operator, term in zip(parts[::2], parts[1::2], strict=True):
+        (wanted if operator == "AND" else unwanted).append(_checked(fold(term.strip(_AROUND_A_TERM)), typed))
+    name = " ".join(word if f" {word} " in body and word in ("AND", "NOT") else fold(word) for word in body.split())
+    return Keyword(name, tuple(wanted), tuple(unwanted), excludes=bare.startswith("-"))
 
 
-def _either(word: str | None, sign: str | None) -> str:
-    return word or sign or ""
-
-
-def _check(term: str, typed: str) -> None:
+def _checked(term: str, typed: str) -> str:
     if not INVISIBLE.sub("", term).strip("* ") or any(unicodedata.category(c) in ("Cc", "Cs") for c in term):
         raise EarshotError(f"The keyword {typed!r} is empty or holds an invisible character. Type it again.")
-    if re.search(r"[@\uff20]\w|https?://", term, re.IGNORECASE) and not _DOMAIN.fullmatch(term.lower()):
+    if re.search(r"[@\uff20]\w|https?://", term) and not _DOMAIN.fullmatch(term):
         raise EarshotError(
             f"The keyword {typed!r} can never match: @mentions and links are taken out of the text first. "
             "List an account among the seeds, and give a link by its domain, as in example.org."
         )
     if re.match(r"(?:from|to|is|has|lang|filter|since|until|url|intitle):\S", term):
         raise EarshotError(f"The keyword {typed!r} is an operator of a platform's search, and would match nothing.")
+    return term
 
 
 class _Term:
@@ -95,23 +91,24 @@ class _Term:
         self.link = None
         if domain := _DOMAIN.fullmatch(self._phrase):
             host, path = domain[1], (domain[2] or "").rstrip("/")
-            self._phrase = "." * self._phrase.startswith("*") + host + path
+            self._phrase = "." * self._phrase.startswith(("*", ".")) + host + path
             self.link = re.compile(rf"(?:[\w-]{{1,63}}\.){{0,8}}{re.escape(host + path)}(?!\.?[\w-])", re.IGNORECASE)
         self.clue = clue_in(_LOOSE_JOINT.sub(" ", self._phrase) if self._loose else self._phrase)
         self.example = self._phrase.replace("*", "qq")
 
     @cached_property
     def _pattern(self) -> "regex.Pattern[str]":
-        if self._loose and not self.link:
-            words = _LOOSE_JOINT.sub(" ", self._phrase).split()
-            gap = r"[\s_-]*+" if "*" not in self._phrase.strip("*") else r"[\s_-]++"
-        else:
-            words, gap = self._phrase.split(), r"\s++"
+        phrase, gap = self._phrase, r"\s++"
+        if self._loose and "*" in phrase.strip("*"):
+            gap = r"[\s_-]++"  # only a gap can tell where the * ends
+        elif self._loose and not self.link:
+            phrase, gap = _LOOSE_JOINT.sub(" ", phrase), r"[\s_-]*+"
         # A boundary means something only beside a letter: `c++`, `#tag` and `vaccin*` bring their own.
-        before = f"(?<!{LETTER})" if _IS_LETTER.match(self._phrase[:1]) else ""
-        words[0], words[-1] = words[0].lstrip("*") or "*", words[-1].rstrip("*") + "*" * (words[-1][-1] == "*")
-        ends = [f"(?={gap})"] * (len(words) - 1) + [f"(?!{LETTER})" if _IS_LETTER.match(self._phrase[-1]) else ""]
-        return regex.compile(before + gap.join(map(_word_pattern, words, ends)), regex.V1)
+        before = f"(?<!{LETTER})" if _IS_LETTER.match(phrase[:1]) else ""
+        after = f"(?!{LETTER})" if _IS_LETTER.match(phrase[-1:]) else ""
+        *words, last = re.sub(r"^\*+(?=\S)|(?<=\S)\*+$", "", phrase).split(" ")
+        pattern = "".join(_word_pattern(word, gap) for word in words) + _word_pattern(last, after)
+        return regex.compile(before + pattern, regex.V1)
 
     def occurs(self, prose: str, links: list[str]) -> bool:
         if self.clue in prose and self._pattern.search(prose):
@@ -120,14 +117,12 @@ class _Term:
 
 
 def _word_pattern(word: str, end: str) -> str:
-    """Each * takes the fewest letters that will do, and never reconsiders, so several cannot multiply the work."""
+    """A word and what must follow it. A * takes the fewest letters that will do, and never reconsiders."""
     if word == "*":
-        return f"{LETTER}{{1,{_LONGEST_WILDCARD}}}+"
-    first, *parts = map(regex.escape, re.split(r"\*+", word))
-    if not parts:
-        return first + ("" if end.startswith("(?=") else end)
+        return rf"\w{{1,{_LONGEST_WILDCARD}}}+{end}"
+    parts = [regex.escape(part) for part in re.split(r"\*+", word)]
     parts[-1] += end
-    return first + "".join(f"(?>[{LETTER}*]{{0,{_LONGEST_WILDCARD}}}?{part})" for part in parts)
+    return parts[0] + "".join(rf"(?>[\w*]{{0,{_LONGEST_WILDCARD}}}?{part})" for part in parts[1:])
 
 
 def _around_links(term: str, spelling: Spelling) -> list[str]:

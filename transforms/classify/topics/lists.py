@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from policy_state.errors import EarshotError
 from transforms.classify.files import read_file
-from transforms.classify.topics.keywords import parse_keyword
+from transforms.classify.topics.keywords import MAX_KEYWORDS, parse_keyword
 from transforms.parse.tables import as_text
 
 _MAX_BYTES = 2 << 20
@@ -42,9 +42,13 @@ def _keywords_in(content: bytes, path: str) -> tuple[str, ...]:
         raise EarshotError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
     lines = [_COMMENT.sub("", line) for line in text.splitlines()]
+    keywords: dict[str, None] = {}
     try:
         found = _in_json("\n".join(lines)) if _JSON.match("".join(lines)) else _in_lines(lines)
-        keywords = [_checked(number, keyword) for number, keyword in found]
+        for number, keyword in found:
+            keywords[_checked(number, keyword)] = None
+            if len(keywords) > MAX_KEYWORDS:
+                raise EarshotError(f"line {number}: the limit is {MAX_KEYWORDS:,} keywords.")
     except EarshotError as error:
         raise EarshotError(f"{path}, {error}") from None
     if not keywords:
@@ -77,7 +81,7 @@ def _in_json(text: str) -> Iterator[_Line]:
         [items] = items.values()
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise EarshotError('line 1: JSON must be one list of keywords, as in ["flood", "storm surge"].')
-    for item in items:
+    for item in dict.fromkeys(items):
         yield text.count("\n", 0, max(0, text.find(item))) + 1, item
 
 

@@ -24,12 +24,13 @@ _REST_OF_LINK = rf"[!-~]*+(?:{_NAME}[!-~]*+)*+"
 _URL = re.compile(rf"https?://({_REST_OF_LINK})")  # a pattern that begins with plain letters is found much faster
 _URL_IN_ANY_CASE = re.compile(rf"(?i:https?)://({_REST_OF_LINK})")
 _MENTION = re.compile(rf"@(?:(?:[0-9A-Za-z_-]{{1,63}}+\.){{1,8}}[a-z]{{2,63}}(?![0-9A-Za-z])|{_NAME}+|\w+)")
-# Without a scheme, "flood.then" may just lack a space. So a link needs www, a path, three parts or a common ending.
+# Without a scheme, "flood.then" may just lack a space. So a link needs www, a path, a common ending, or
+# three parts that are not initials as in "U.S.flood".
 _ENDINGS = "com|org|net|gov|edu|info|io|app|social|news|tv|ly|eu|uk|de|fr|ru|jp|br|ca|au|nl|ch|pl"
 _LABEL = r"[0-9A-Za-z-]{1,63}+\."
 _BARE_LINK = re.compile(
     rf"(?<![0-9A-Za-z-])(?:(?i:www)\.[0-9A-Za-z]|(?:{_LABEL}){{1,8}}(?:[a-z]{{2,24}}/|(?:{_ENDINGS})(?![0-9A-Za-z]))"
-    rf"|(?:{_LABEL}){{2,8}}[a-z]{{2,24}}(?![0-9A-Za-z])){_REST_OF_LINK}"
+    rf"|(?:{_LABEL}){{2,8}}(?<!\..\.)[a-z]{{2,24}}(?![0-9A-Za-z])){_REST_OF_LINK}"
 )
 _DOT_IN_A_WORD = re.compile(r"\.(?<=[0-9A-Za-z]\.)(?:[a-z]{2}|(?<=WWW\.))")
 
