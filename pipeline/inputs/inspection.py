@@ -4,6 +4,7 @@ The posts wait on disk, so memory grows only by a hash and a time for each, and 
 """
 
 import hashlib
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,8 @@ from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
 from transforms.parse.completion import LENT, completed, is_cut, lender_of
 from transforms.posts import KINDS, POSTS, Block, Deletion
+
+logger = logging.getLogger(__name__)
 
 ShowProgress = Callable[[dict[str, float]], None]
 
@@ -78,7 +81,11 @@ def inspect(paths: Sequence[str], options: ReadOptions, show: ShowProgress = lam
 
 def distinct_posts(paths: Sequence[str], options: ReadOptions) -> Iterator[pa.Table]:
     """The posts that `convert` would write."""
-    return (posts for posts, _ in _distinct(paths, options, Inspection(), lambda done: None))
+    report = Inspection()
+    yield from (posts for posts, _ in _distinct(paths, options, report, lambda done: None))
+    if report.duplicates or report.rejected:
+        left_out = f"{report.duplicates:,} duplicates and {report.rejected:,} unusable records"
+        logger.warning("Left out %s; see `earshot inspect`.", left_out)
 
 
 def convert(

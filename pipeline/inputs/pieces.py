@@ -304,13 +304,6 @@ def _parquet_blocks(piece: Piece, layout: Layout, block_rows: int) -> Iterator[B
         yield block
 
 
-def require_posts(name: str, posts: int, rest: Block) -> None:
-    if not posts:
-        count = FileCount()
-        count.add(rest)
-        count.check(name)
-
-
 def read_blocks(paths: Sequence[str], options: ReadOptions) -> Iterator[Block]:
     """Every block of every file, duplicates included. A file without a usable post is an error."""
     with files.scratch_folder() as scratch:
