@@ -148,7 +148,7 @@ class Archiver:
         self._may_forget = self._may_forget and finish_forgetting(self._run)  # after a failure, it takes a repair
         for fault in self._sweeper.sweep(again=now):
             _log.warning("%s", fault)
-        if self._sink:
+        if self._sink is not None:
             _publish(self._run, self._sink)
 
     def _decoded(self, result: Result) -> _Closed:

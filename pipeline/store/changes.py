@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
+from itertools import accumulate
 
 import msgspec
 import numpy as np
@@ -48,6 +49,9 @@ OUTBOX = "outbox"  # lists of the ids of posts that came, went or changed, until
 _EVENTS_MARKER = "connector/events.json"
 # A file is full at either limit. They bound the cost of a commit and of a deletion, which each rewrite one file.
 FULL_ROWS, FULL_BYTES = 50_000, 16 << 20
+# New rows get a row group of their own, so the earlier ones keep their bytes. DuckDB opens a file once for its footer
+# and again for its rows, and so survives a replacement in between. Small groups are slow, so now and then they join.
+_MOST_GROUPS = 32
 
 
 @contextmanager
@@ -101,7 +105,7 @@ class Change:
 
     def write_schemas(self) -> None:
         for table, schema in TABLES.items():
-            self.write(f"{table}/{SCHEMA_FILE}", _parquet(schema.empty_table()))
+            self.write(f"{table}/{SCHEMA_FILE}", _parquet(schema.empty_table(), [0]))
 
     def put(self, table: str, name: str, rows: pa.Table) -> None:
         """Store rows as a file of their own, in place of any of the same name."""
@@ -123,7 +127,8 @@ class Change:
             try:
                 joined = pa.concat_tables([self.read(last), rows])
                 index = None if index is None else np.union1d(index, read_index(self.run, self.record, last))
-                self._store(last.path, joined, index)
+                groups = [*last.groups, len(rows)] if len(last.groups) < _MOST_GROUPS else None
+                self._store(last.path, joined, index, groups=groups)
                 return
             except Damaged as error:
                 _log.warning("%s New rows go to another file.", error)
@@ -164,13 +169,23 @@ class Change:
         files.write(files.join(self.run, RECORD), msgspec.json.encode(self.record))
         _finish(self.run, self.record)
 
-    def _store(self, path: str, rows: pa.Table, index: Hashes | None, replacing: Part | None = None) -> None:
+    def _store(
+        self,
+        path: str,
+        rows: pa.Table,
+        index: Hashes | None,
+        *,
+        groups: list[int] | None = None,
+        replacing: Part | None = None,
+    ) -> None:
+        groups = groups or [len(rows)]
         first, last = _windows_of(rows, self.summary.window_seconds)
         is_full = len(rows) >= FULL_ROWS or rows.nbytes >= FULL_BYTES
         kept_index = replacing.index if replacing else None
         self._list(
             Part(
-                **asdict(self.write(path, _parquet(rows))),
+                **asdict(self.write(path, _parquet(rows, groups))),
+                groups=groups,
                 rows=len(rows),
                 first_window=first,
                 last_window=last,
@@ -271,9 +286,12 @@ def _differing(before: pa.Table, after: pa.Table) -> Bools:
     return differs
 
 
-def _parquet(rows: pa.Table) -> bytes:
+def _parquet(rows: pa.Table, groups: list[int]) -> bytes:
     buffer = pa.BufferOutputStream()
     # Statistics would copy ids and texts into the footer, where they are of no use.
     times = [field.name for field in rows.schema if pa.types.is_timestamp(field.type)]
-    pq.write_table(rows, buffer, compression="zstd", write_statistics=times, write_page_checksum=True)
+    options = {"compression": "zstd", "write_statistics": times, "write_page_checksum": True}
+    with pq.ParquetWriter(buffer, rows.schema, **options) as writer:
+        for end, size in zip(accumulate(groups), groups, strict=True):
+            writer.write_table(rows.slice(end - size, size).combine_chunks())
     return bytes(buffer.getvalue())

@@ -34,8 +34,7 @@ class Deleted:
 
     @classmethod
     def named_in(cls, deletions: pa.Table) -> "Deleted":
-        accounts = deletions["account"].filter(deletions["id"].is_null())
-        return cls(index.distinct(deletions["id"]), index.distinct(accounts))
+        return cls(index.distinct(deletions["id"]), index.deleted_accounts(deletions))
 
     def removed_from(self, posts: pa.Table) -> pa.Table:
         """Posts without the deleted ones and their reposts. Quotes of them stay, without the text that they quote."""

@@ -52,12 +52,17 @@ def accounts_in(posts: pa.Table) -> list[str]:
     return distinct(posts["author"], reposted, owners(posts["original"]), owners(posts["quoted"]))
 
 
+def deleted_accounts(deletions: pa.Table) -> list[str]:
+    """Those of rows with no id. Where a platform does not say whether an id is a post's, a row gives it as both."""
+    return distinct(deletions["account"].filter(pc.equal(deletions["id"], deletions["account"]).fill_null(True)))
+
+
 def keys_of(table: str, rows: pa.Table) -> Hashes:
     """The index of some rows."""
     if table == "posts":
         carried, accounts = distinct(rows["original"], rows["quoted"]), accounts_in(rows)
     else:
-        carried, accounts = [], distinct(rows["account"].filter(rows["id"].is_null()))
+        carried, accounts = [], deleted_accounts(rows)
     found = [keys(Role.POST, distinct(rows["id"])), keys(Role.CARRIED, carried), keys(Role.ACCOUNT, accounts)]
     return np.sort(np.concatenate(found))
 

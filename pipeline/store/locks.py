@@ -92,10 +92,10 @@ class _Lease:
         try:
             with files.located(self._path(number)) as (system, inner):
                 system.pipe_file(inner, uuid.uuid4().bytes, mode="create")
-        except FileExistsError:  # another process was quicker
-            return False
-        except FileNotFoundError as error:
-            raise EarshotError(f"Cannot write in {self._folder.rpartition('/')[0]}: {error}.") from None
+        except (EarshotError, OSError) as error:
+            if max(self._numbers(), default=0) >= number:  # another process was quicker; clients differ in saying so
+                return False
+            raise EarshotError(f"Cannot write in {self._folder.rpartition('/')[0]}: {error}") from None
         self._number = number
         return self.is_current()  # the number may have been used and cleared away since it was listed
 

@@ -48,6 +48,7 @@ class Part(File, frozen=True, kw_only=True):
     rows: int | None = None
     first_window: int | None = None  # no row is earlier
     last_window: int | None = None
+    groups: list[int] = []  # the sizes of its row groups
     is_full: bool = True  # otherwise new rows are added to it
     index: File | None = None
 

@@ -26,7 +26,18 @@ def messages(window, posts=(), deleted=(), **outcome):
         "deletions": table_of("deletions", [(name, "ann") for name in deleted]),
         "windows": table_of("windows", [] if outcome.get("opening") else [(NOON, 1, 1, len(posts), len(posts), 0.5)]),
     }
-    return [msgspec.json.encode(result) for result in results.results_of("study", window, Outcome(**outcome), tables)]
+    return [
+        msgspec.json.encode(result)
+        for result in results.results_of("study", window, Outcome(**outcome), tables, 1 << 20)
+    ]
+
+
+def in_parts(window, posts):
+    """The same result with a part for each post, and one for the totals."""
+    tables = [{"posts": ipc.to_bytes(pa.Table.from_pylist([POST | {"id": name}], TABLES["posts"]))} for name in posts]
+    (whole,) = messages(window, posts)
+    tables.append({"windows": msgspec.json.decode(whole, type=Result).tables["windows"]})
+    return [altered(whole, tables=each, part=part, parts=len(tables)) for part, each in enumerate(tables)]
 
 
 @pytest.fixture
@@ -46,9 +57,8 @@ def archive(run, topic):
     return run.read("posts")["id"].to_pylist()
 
 
-def test_repeated_and_half_sent_windows_are_stored_once(run, monkeypatch):
-    monkeypatch.setattr(results, "_PART_BYTES", 1)
-    first, second, third = messages(10, "abc"), messages(11, "de"), messages(12, "f")
+def test_repeated_and_half_sent_windows_are_stored_once(run):
+    first, second, third = in_parts(10, "abc"), in_parts(11, "de"), messages(12, "f")
     assert len(first) > 2
     topic = [*messages(9, opening=True), *first[:2], *third]
     assert archive(run, topic) == []
@@ -90,7 +100,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(archiving, "_PATIENCE_SECONDS", 0)
 
 
-def spoilt(message, **changes):
+def altered(message, **changes):
     return msgspec.json.encode(msgspec.structs.replace(msgspec.json.decode(message, type=Result), **changes))
 
 
@@ -123,7 +133,7 @@ def test_a_study_whose_first_results_have_expired_begins_with_a_gap(run, impatie
     ],
 )
 def test_a_result_that_cannot_be_used_is_listed_and_its_window_is_a_gap(run, impatient, changes):
-    topic = [*messages(9, opening=True), spoilt(messages(10, "a")[0], **changes), *messages(11, "b")]
+    topic = [*messages(9, opening=True), altered(messages(10, "a")[0], **changes), *messages(11, "b")]
     assert archive(run, topic) == ["b"]
     assert lost_windows(run) == [10]
     assert run.read("rejected")["place"].to_pylist() == ["results topic, offset 1"]

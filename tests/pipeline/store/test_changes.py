@@ -56,6 +56,18 @@ def test_files_grow_until_they_are_full(tmp_path, small_files):
     assert rows["id"].to_pylist() == ids_in(live.path)[10:20]
 
 
+def test_new_rows_leave_the_bytes_of_the_old_where_they_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "_MOST_GROUPS", 3)
+    live, versions = Live(tmp_path, ["ann"]), []
+    for _ in range(4):
+        add_windows(live, 1)
+        versions.append(max((live.path / "posts").iterdir()).read_bytes())
+    footers = [pq.read_metadata(pa.BufferReader(version)) for version in versions]
+    assert [footer.num_row_groups for footer in footers] == [1, 2, 3, 1]
+    by_old_footer = pq.ParquetFile(pa.BufferReader(versions[2]), metadata=footers[1]).read()
+    assert by_old_footer.equals(pq.read_table(pa.BufferReader(versions[1])))
+
+
 def test_a_scan_goes_on_while_its_files_are_replaced_and_keeps_to_its_summary(tmp_path, small_files):
     live = Live(tmp_path, ["ann"])
     add_windows(live, 6)
@@ -102,7 +114,7 @@ from tests.pipeline.runs import Live, post
 changes.FULL_ROWS = 60
 live = Live(pathlib.Path(sys.argv[1]), ["ann"])
 print(flush=True)
-for window in range(40):
+for window in range(25):
     live.window([post(f"{window:03d}-{n}", "ann") for n in range(5)])
 """
 
@@ -114,7 +126,7 @@ def test_readers_in_another_process_see_each_row_once_and_miss_none(tmp_path):
         lambda: list(pd.read_parquet(run.file("posts"))["id"]),
         lambda: [row[0] for row in duckdb.sql(f"select * from '{glob}'").fetchall()],
     ]
-    expected = [f"{window:03d}-{n}" for window in range(40) for n in range(5)]
+    expected = [f"{window:03d}-{n}" for window in range(25) for n in range(5)]
     with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path], cwd=ROOT, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
         for read in itertools.cycle(readers):

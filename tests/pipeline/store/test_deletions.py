@@ -43,7 +43,9 @@ def carrying(serial, original):
     ]
 
 
-@pytest.mark.parametrize("deletion", [{"id": "1", "account": "ann"}, {"account": "ann"}])
+@pytest.mark.parametrize(
+    "deletion", [{"id": "1", "account": "ann"}, {"account": "ann"}, {"id": "ann", "account": "ann"}]
+)
 def test_what_was_deleted_never_comes_back(live, deletion):
     live.window([post("1", "ann", SECRET), post("2", "ann")]).window(carrying(1, "1"))
     live.window(deletions=[deletion])
@@ -52,10 +54,11 @@ def test_what_was_deleted_never_comes_back(live, deletion):
 
     assert files_holding(live.path, SECRET) == []
     kept = {row["id"]: row["attached"] for row in rows_of(live.path, "posts")}
+    is_one_post = deletion.get("id") == "1"
     others = {"quote1": None, "reply1": "a card", "quote2": None, "reply2": "a card"}
-    assert kept == others | ({"2": None, "3": None} if "id" in deletion else {})
+    assert kept == others | ({"2": None, "3": None} if is_one_post else {})
     counts = live.run.summary().counts
-    assert (counts.deletions, counts.duplicates, counts.withheld) == (1, 1, 1 if "id" in deletion else 2)
+    assert (counts.deletions, counts.duplicates, counts.withheld) == (1, 1, 1 if is_one_post else 2)
 
 
 def test_a_deleted_account_is_known_by_the_ids_of_posts_that_were_never_stored(live):
