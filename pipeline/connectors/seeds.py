@@ -7,7 +7,7 @@ from pipeline.config.reading import ReadOptions
 from pipeline.config.wording import counted, printable
 from pipeline.connectors.bluesky.appview import is_hidden
 from pipeline.connectors.bluesky.groups import Group
-from pipeline.inputs.corpus import distinct_posts
+from pipeline.inputs.inspection import distinct_posts
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.posts import Profile, topic_text
