@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import compress
 from typing import TYPE_CHECKING
 
@@ -137,6 +138,9 @@ def _apply(change: Change, deleted: Deleted) -> int:
         except Damaged as error:
             _log.warning("%s", error)
             change.record.deletions_pending = True
+    for part in change.record.tables["profiles"] if len(deleted.accounts) else []:
+        with suppress(Damaged):  # nothing can show its rows
+            change.rewrite(part, lambda profiles: profiles.filter(~pc.field("account").isin(deleted.accounts)))
     if gone:
         _withdraw_report(change, gone)
     return len(gone)
@@ -166,10 +170,3 @@ def _withdraw_report(change: Change, ids: list[str]) -> None:
     # A page from before quotations were marked with their posts' hashes may quote any.
     if "<blockquote>" in page or not set(_QUOTED.findall(page)).isdisjoint(digests_of(ids)):
         change.remove("report.html")
-
-
-def deleted_by(deletions: pa.Table) -> pc.Expression:
-    deleted = Deleted.named_in(deletions)
-    reposts_one = (pc.field("kind") == "repost") & pc.field("target").isin(deleted.accounts)
-    by_id = pc.field("id").isin(deleted.ids) | pc.field("original").isin(deleted.ids)
-    return by_id | pc.field("author").isin(deleted.accounts) | reposts_one

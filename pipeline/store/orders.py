@@ -11,7 +11,6 @@ from pipeline.store import files
 from pipeline.store.record import RECORD, Damaged, read_record
 from policy_state.sampling import hash_texts
 from transforms.windows.orders import Action, Order, forgotten
-from transforms.windows.orders import steering_for as steering_for
 
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z]+\.json")  # anything else there, such as desktop.ini, is not ours
 

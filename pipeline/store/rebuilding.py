@@ -115,11 +115,9 @@ def state_of(run: RunDirectory) -> Loop:
         given |= msgspec.to_builtins(in_run(msgspec.convert(summary.topic, TopicSpec), run.path))
     settings = msgspec.convert(given, Settings, strict=False)
     loop, topic = new_loop(settings), frozen(settings)
+    loop.orders.add(read_orders(run.path).values())
     if summary.first_window is None or summary.last_window is None:
         return loop
-    orders = list(read_orders(run.path).values())
-    # Later orders are left for the pipeline, which will meet them in its log.
-    loop.orders.add(order for order in orders if order.window <= summary.last_window or order.action == "forget")
     found = defaultdict(list)
     for rows in run.scan("accounts", ["window_start", "account"]):
         for window, account in zip(window_numbers(rows, summary).tolist(), rows["account"].to_pylist(), strict=True):

@@ -87,7 +87,9 @@ class RunDirectory:
         return locked(self.path) if purpose == "files" else locks.hold(self.file(".report.lock"))
 
     def create(self, summary: Summary) -> None:
-        with changing(self.path, Record(summary=summary)) as change:
+        """Begin a run. A retry keeps the files that have been stored since."""
+        with changing(self.path, None if files.exists(self.file(RECORD)) else Record(summary=summary)) as change:
+            change.record.summary = summary
             change.write_schemas()
 
     def write_summary(self, summary: Summary) -> None:

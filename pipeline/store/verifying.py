@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from hashlib import file_digest
+from hashlib import sha256
 
 import msgspec
 import numpy as np
@@ -144,7 +144,7 @@ def _check_part(run: RunDirectory, record: Record, part: Part) -> None:
 def _check_sum(run: RunDirectory, record: Record, file: File) -> None:
     try:
         with open_file(run.path, record, file) as opened:
-            if file_digest(opened, "sha256").hexdigest() != file.sha256:  # type: ignore[arg-type]
+            if sha256(opened.read()).hexdigest() != file.sha256:
                 raise Damaged(run.path, file.path, "is damaged (its checksum has changed)")
     except (Damaged, OSError):
         latest = read_record(run.path)

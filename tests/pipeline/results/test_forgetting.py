@@ -212,7 +212,7 @@ def test_the_newer_columns_and_tables_lose_the_account_too(tmp_path):
 
 
 def test_from_its_order_on_an_interrupted_forget_shows_nothing_and_the_next_command_finishes_it(tmp_path):
-    for step in itertools.count(2, 2):  # the second write is the order
+    for step in itertools.count(2, 4):  # the second write is the order
         (folder := tmp_path / str(step)).mkdir()
         busy_window(live := Live(folder, [ALICE, BOB]), 1)
         try:

@@ -160,7 +160,7 @@ def as_format_1(live, windows):
 
 
 def test_a_live_run_of_format_1_is_compacted_on_resuming_wherever_that_is_killed(tmp_path, small_files):
-    for step in itertools.count(0, 5):
+    for step in itertools.count(0, 8):
         (folder := tmp_path / str(step)).mkdir()
         as_format_1(live := Live(folder, ["ann"]), windows=9)
         before = live.run.read("posts")

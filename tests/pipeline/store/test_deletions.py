@@ -6,7 +6,7 @@ from pipeline.live.archiver import Archiver
 from pipeline.store import changes, record
 from pipeline.store.deletions import record_deletions
 from pipeline.store.tables import table_of
-from tests.pipeline.runs import Live, command, files_holding, post, watch
+from tests.pipeline.runs import Live, command, files_holding, post, profile, watch
 from tests.pipeline.studies import rows_of
 
 SECRET = "my secret view of the climate"
@@ -47,7 +47,8 @@ def carrying(serial, original):
     "deletion", [{"id": "1", "account": "ann"}, {"account": "ann"}, {"id": "ann", "account": "ann"}]
 )
 def test_what_was_deleted_never_comes_back(live, deletion):
-    live.window([post("1", "ann", SECRET), post("2", "ann")]).window(carrying(1, "1"))
+    live.window([post("1", "ann", SECRET), post("2", "ann")])
+    live.window(carrying(1, "1"), profiles=[profile("ann", "Ann"), profile("bob", "Bob")])
     live.window(deletions=[deletion])
     live.archiver = Archiver(live.run)
     live.window([post("1", "ann", SECRET), post("3", "ann"), *carrying(2, "1")], deletions=[deletion])
@@ -57,6 +58,7 @@ def test_what_was_deleted_never_comes_back(live, deletion):
     is_one_post = deletion.get("id") == "1"
     others = {"quote1": None, "reply1": "a card", "quote2": None, "reply2": "a card"}
     assert kept == others | ({"2": None, "3": None} if is_one_post else {})
+    assert [row["account"] for row in rows_of(live.path, "profiles")] == (["ann", "bob"] if is_one_post else ["bob"])
     counts = live.run.summary().counts
     assert (counts.deletions, counts.duplicates, counts.withheld) == (1, 1, 1 if is_one_post else 2)
 
