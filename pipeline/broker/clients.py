@@ -24,7 +24,7 @@ class BrokerError(EarshotError):
     """Kafka cannot be reached or refuses what was asked."""
 
 
-class _Producer(KafkaProducer):  # type: ignore[misc]
+class _Producer(KafkaProducer):
     def flush(self, timeout: float | None = None) -> None:
         # `close` begins with a flush, and leaves the sender running if that times out.
         if timeout != 0:

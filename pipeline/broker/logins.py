@@ -23,11 +23,11 @@ _TOKEN_SERVER_SECONDS = 10
 _UNSTATED_TOKEN_SECONDS = 60
 
 
-class LoginError(errors.KafkaError):  # type: ignore[misc]
+class LoginError(errors.KafkaError):
     """This side cannot log in. The only argument is a whole message for the user."""
 
 
-class TokenServerAway(LoginError, errors.RetriableError):  # type: ignore[misc]
+class TokenServerAway(LoginError, errors.RetriableError):
     """A failure to log in that waiting may mend."""
 
 
@@ -118,7 +118,7 @@ def _authenticate(connection: socket.socket, name: str, mechanism: Any) -> None:
         mechanism.receive(ask(SaslAuthenticateRequest(auth_bytes=mechanism.auth_bytes(), version=0)).auth_bytes)
 
 
-class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
+class _Tokens(AbstractTokenProvider):
     """Gives a token for each login: from the OAuth server, or from where another program keeps a fresh one."""
 
     def __init__(self, kafka: KafkaSettings) -> None:

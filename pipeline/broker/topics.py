@@ -94,7 +94,14 @@ def check_size(kafka: KafkaSettings, k: int) -> None:
 
 def _settle(kafka: KafkaSettings, topics: Topics, k: int, *, create: bool) -> tuple[KafkaSettings, list[str]]:
     check_size(kafka, k)
-    plans, limit, warnings = _plans(kafka, topics), kafka.max_message_bytes, []
+    plans, warnings = _plans(kafka, topics), []
+
+    def fit(found: Mapping[str, Properties]) -> KafkaSettings:
+        limit = min(kafka.max_message_bytes, *(_check(plan, found[name]) for name, plan in plans.items()))
+        fitted = msgspec.structs.replace(kafka, max_message_bytes=limit)
+        check_size(fitted, k)
+        return fitted
+
     with admin(kafka) as client:
         # Asking first lets a user who may not create topics work with ones that an administrator made.
         missing = {topic["name"] for topic in client.describe_topics(list(plans)) if topic["error_code"]}
@@ -102,17 +109,15 @@ def _settle(kafka: KafkaSettings, topics: Topics, k: int, *, create: bool) -> tu
         allowed = {name: _allowed(client, plans[name]) for name in sorted(missing)}
         found = {name: _values(_create(client, plans[name], allowed[name], trial=True)) for name in allowed}
         found |= _inspect(client, [plan for name, plan in plans.items() if name not in missing])
-        for name, plan in plans.items():
-            limit = min(limit, _check(plan, found[name]))
-        fitted = msgspec.structs.replace(kafka, max_message_bytes=limit)
-        check_size(fitted, k)
+        fitted = fit(found)
         if create and missing:
             for name, properties in allowed.items():
                 _create(client, plans[name], properties, trial=False)
             client.wait_for_topics(list(missing), timeout_ms=30_000)
+            fitted = fit(_inspect(client, list(plans.values())))  # another role may have made them first
     if left_out := sorted({key for name in allowed for key in plans[name].preferred if key not in allowed[name]}):
         warnings.append(f"This Kafka forbids Earshot's {', '.join(left_out)}, so its own values apply.")
-    if limit < kafka.max_message_bytes:
+    if (limit := fitted.max_message_bytes) < kafka.max_message_bytes:
         warnings.append(
             f"Its messages may have {limit:,} bytes, so payloads over {fitted.max_payload_bytes:,} are cut."
         )

@@ -150,7 +150,7 @@ def check_url(setting: str, url: str) -> None:
 
 def _properties(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Dotted names and text values. TOML reads `linger.ms = 5`, typed without quotes, as a table within a table."""
-    properties = {}
+    properties: dict[str, str] = {}
     for key, value in table.items():
         name = prefix + key.replace("_", ".")
         if isinstance(value, Mapping):
