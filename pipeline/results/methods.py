@@ -31,6 +31,7 @@ SEEDS_FILE = "seeds.txt"
 _ALWAYS_STATED = ("window", "k", "policy", "seed", "reward", "discover")
 _PATHS = ("keywords_file", "model", "scorer", "examples", "pilot", "warm_start", "files")
 _SOURCE_TEXTS = ("type", "mode", "protocol", "files", "columns", "timezone", "date_order", "encoding", "since", "until")
+_OUR_OWN_WORDS = (*_ALWAYS_STATED, "type", "mode", "hears", "match")  # an account may be named like one of their values
 _KEYWORDS_SHOWN = 20
 _PLATFORMS = {
     "bluesky": "Bluesky's Jetstream",
@@ -66,7 +67,7 @@ class Amendment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Protocol:
+class StudyProtocol:
     """What a study was set to do."""
 
     summary: Summary
@@ -82,12 +83,20 @@ class Protocol:
         return self.settings | {change.setting: change.after for change in self.amendments}
 
     @property
+    def hears_only_own(self) -> bool:
+        """Older runs did not record `hears`, which then follows from the source's settings."""
+        kind, source = self.source.get("type"), self.source
+        filtered = kind == "bluesky" and source.get("mode", "filtered") == "filtered"
+        usual = "own" if filtered or (kind == "x" and not source.get("received")) else "all"
+        return bool(self.settings.get("hears", usual) == "own")
+
+    @property
     def period(self) -> str:
         windows = stored_windows(self.summary)
         start, end = (moment(window_start(edge, self.summary.window_seconds)) for edge in (windows.start, windows.stop))
         return f"from {start} to {end}" if windows else "for no whole window yet"
 
-    def with_names_hidden(self, hide: Callable[[str], str], seeds: list[str]) -> "Protocol":
+    def with_names_hidden(self, hide: Callable[[str], str], seeds: list[str]) -> "StudyProtocol":
         """A copy in which `hide` has been applied to all that the researcher wrote."""
 
         def hidden(value: Any) -> Any:
@@ -109,10 +118,14 @@ class Protocol:
             warnings=hidden(old.warnings),
         )
         changes = [each._replace(before=hidden(each.before), after=hidden(each.after)) for each in self.amendments]
-        return Protocol(summary, hidden(self.settings), hidden(self.source), seeds, changes, self.awaited, self.orders)
+        settings, source = (
+            {name: value if name in _OUR_OWN_WORDS else hidden(value) for name, value in table.items()}
+            for table in (self.settings, self.source)
+        )
+        return StudyProtocol(summary, settings, source, seeds, changes, self.awaited, self.orders)
 
 
-def protocol_of(run: RunDirectory, summary: Summary) -> Protocol:
+def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     amendments = amendments_of(run, summary)
     given = summary.settings | summary.topic | {change.setting: change.before for change in reversed(amendments)}
     usual = msgspec.to_builtins(Settings()) | {"warm_start": None}
@@ -130,7 +143,9 @@ def protocol_of(run: RunDirectory, summary: Summary) -> Protocol:
     amended_to = amendments[-1].start.timestamp() // summary.window_seconds if amendments else -1
     awaited = [order.time for order in orders if order.action == "amend" and order.window > amended_to]
     others = [order for order in orders if order.action != "amend"]
-    return Protocol(summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others)
+    return StudyProtocol(
+        summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others
+    )
 
 
 def amendments_of(run: RunDirectory, summary: Summary) -> list[Amendment]:
@@ -169,12 +184,12 @@ def topic_phrase(settings: dict[str, Any]) -> str | None:
     return ", ".join(parts) or None
 
 
-def methods_paragraph(protocol: Protocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> str:
+def methods_paragraph(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> str:
     """A draft for the methods section of a paper."""
     return " ".join([*_design(protocol), *_outcome(protocol, gaps, truth, missed)])
 
 
-def _design(protocol: Protocol) -> Iterator[str]:
+def _design(protocol: StudyProtocol) -> Iterator[str]:
     summary, settings, source = protocol.summary, protocol.settings, protocol.source
     tool = f"Earshot {summary.versions.get('earshot', '')}".strip()
     if source:
@@ -195,7 +210,7 @@ def _design(protocol: Protocol) -> Iterator[str]:
     candidates = [counted(len(protocol.seeds), "seed account")] if protocol.seeds else []
     candidates += [f"the accounts in {settings[name]}" for name in ("pilot", "warm_start") if name in settings]
     yield f"Its candidates were {listed([*candidates, _DISCOVERY[settings['discover']]])}."
-    received = "" if _hears_only_own(protocol) else ", and the reposts and replies that they received"
+    received = "" if protocol.hears_only_own else ", and the reposts and replies that they received"
     yield f"We captured what accounts wrote while they were followed{received}."
     if settings.get("keep_matches"):
         yield "We also kept every on-topic post, whoever wrote it."
@@ -211,14 +226,7 @@ def _design(protocol: Protocol) -> Iterator[str]:
         yield f"From {moment(change.start)}, {change}."
 
 
-def _hears_only_own(protocol: Protocol) -> bool:
-    source = protocol.source
-    filtered = source.get("type") == "bluesky" and source.get("mode", "filtered") == "filtered"
-    unbought = source.get("type") == "x" and not source.get("received") and protocol.settings.get("hears") != "all"
-    return protocol.settings.get("hears") == "own" or filtered or unbought
-
-
-def _outcome(protocol: Protocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> Iterator[str]:
+def _outcome(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> Iterator[str]:
     counts = protocol.summary.counts
     yield f"This gave {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic."
     if protocol.source or gaps.faults:
@@ -230,16 +238,14 @@ def _outcome(protocol: Protocol, gaps: Gaps, truth: Truth | None, missed: Missed
             f"a recall of {percent(total.recall)}."
         )
     elif missed and missed.heard:
-        bounds = f"{percent(missed.recall(missed.high))} to {percent(missed.recall(missed.low))}"
-        share = f"about {percent(missed.recall(missed.estimate))} (95% interval: {bounds})"
-        share = (
-            share if missed.is_firm else f"at least {percent(missed.recall(missed.high))} (a 95% interval's lower end)"
-        )
+        about, low, high = missed.recalls()
+        firm, bound = f"about {about} (95% interval: {low} to {high})", f"at least {low} (a 95% interval's lower end)"
+        share = firm if missed.is_firm else bound
         yield f"By the random slots, we heard {share} of what known accounts wrote on topic."
     yield "The sample favours accounts that often write on the topic, and is not representative of all posts on it."
 
 
-def facts_of(protocol: Protocol) -> dict[str, str]:
+def facts_of(protocol: StudyProtocol) -> dict[str, str]:
     """Every setting that bears on the result, under a label."""
     summary, settings = protocol.summary, dict(protocol.settings)
     topic = {name: settings.pop(name) for name in TopicSpec.__struct_fields__ if name in settings}
@@ -259,14 +265,14 @@ def facts_of(protocol: Protocol) -> dict[str, str]:
     return {label: value for label, value in facts.items() if value}
 
 
-def study_file(protocol: Protocol) -> str:
+def study_file(protocol: StudyProtocol) -> str:
     """The TOML with which a live study began."""
     settings = protocol.settings | ({"seeds": SEEDS_FILE} if protocol.seeds else {})
     lines = [f"{name} = {_toml(value)}" for name, value in settings.items()]
     return "\n".join([*lines, "", "[source]", *(f"{name} = {_toml(value)}" for name, value in protocol.source.items())])
 
 
-def replay_command(protocol: Protocol) -> str:
+def replay_command(protocol: StudyProtocol) -> str:
     """The command that plays a replay again."""
     words = ["earshot", "replay", *(_file_name(each.name) for each in protocol.summary.inputs), "--out=again"]
     settings = protocol.settings | _reading(protocol.summary) | ({"seeds": SEEDS_FILE} if protocol.seeds else {})

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
+from pipeline.config.wording import percent
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import add_groups, batches
 from pipeline.store.summary import Summary
@@ -97,9 +98,10 @@ class Missed(NamedTuple):
         """Whether `estimate` may be shown."""
         return self.hits >= FEWEST_HITS
 
-    def recall(self, missed: float) -> float:
-        """The share heard, of all that known accounts wrote on topic, if they wrote so many more."""
-        return self.heard / (missed + self.heard) if self.heard else 0.0
+    def recalls(self) -> tuple[str, ...]:
+        """The share heard of what known accounts wrote on topic: its estimate, and its interval's low and high ends."""
+        shares = (self.heard / max(missed + self.heard, 1) for missed in (self.estimate, self.high, self.low))
+        return tuple(f"{share:.0%}" if 0.1 <= share <= 0.99 else percent(share) for share in shares)
 
 
 @dataclass
@@ -116,7 +118,7 @@ class RandomSlots:
     heaviest_hit: float = 0.0
 
     def add(self, on_topic: Ints, chances: Floats) -> None:
-        """Take rows watched long enough. The chance is NaN where the slot was not a random one."""
+        """Take more rows. The chance is NaN where the slot was not a random one."""
         self.heard += int(on_topic.sum())
         self.heard_squares += int(np.square(on_topic).sum())
         is_random = ~np.isnan(chances)
@@ -142,8 +144,9 @@ def missed_of(run: RunDirectory, summary: Summary) -> Missed | None:
     """None if no slot was filled at random."""
     slots = RandomSlots()
     for rows in batches(run, summary, "exposure", ["reward", "on_topic", "chance"]):
-        watched = rows["reward"].is_valid().to_numpy()
-        slots.add(rows["on_topic"].to_numpy()[watched], rows["chance"].to_numpy()[watched])
+        # A slot that was watched for under half of its window does not count as a draw.
+        chances = np.where(rows["reward"].is_valid().to_numpy(), rows["chance"].to_numpy(), np.nan)
+        slots.add(rows["on_topic"].to_numpy(), chances)
     return slots.missed()
 
 

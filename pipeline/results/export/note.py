@@ -66,7 +66,7 @@ def note_for(exported: Exported, written: Sequence[Written]) -> str:
     return "\n\n".join([*sections, *_repeating(exported, protocol)]) + "\n"
 
 
-def _protocol(exported: Exported) -> methods.Protocol:
+def _protocol(exported: Exported) -> methods.StudyProtocol:
     """Without the names that the export leaves out or hides."""
     protocol = methods.protocol_of(exported.run, exported.summary)
     if exported.pseudonyms:
@@ -85,7 +85,7 @@ def _history(summary: Summary, gaps: Gaps) -> Iterator[tuple[str, str]]:
         yield "Warnings", " ".join(summary.warnings)
 
 
-def _repeating(exported: Exported, protocol: methods.Protocol) -> Iterator[str]:
+def _repeating(exported: Exported, protocol: methods.StudyProtocol) -> Iterator[str]:
     yield "## Repeating the study"
     if protocol.source:
         yield "It began with this study file, less its hosts and logins. Save it and run `earshot up` on it."

@@ -98,9 +98,8 @@ def report_page(run: RunDirectory) -> str:
             "gap_path": charts.gap_path(gaps.faults, timeline),
             "pause_path": charts.gap_path(gaps.pauses, timeline),
         }
-    page = render(__package__, "report.html", **values, wording=wording)
     # A withheld account may also be named in a gap's cause, a keyword or a setting.
-    page = profiles.unnamed(page)
+    page = render(__package__, "report.html", edit=profiles.unnamed, **values, wording=wording)
     # Markup is escaped by the template; this is for whoever prints the file, and for marks that reorder a line.
     return wording.printable(page, keep_lines=True)
 
@@ -125,7 +124,7 @@ def _over_time(
     timeline: charts.TimeAxis,
     profiles: Profiles,
     sources: pa.Table,
-    protocol: methods.Protocol,
+    protocol: methods.StudyProtocol,
 ) -> dict[str, Any]:
     windows = rows_of(run, summary, "windows")
     numbers = window_numbers(windows, summary.window_seconds)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.results.methods import Protocol
+from pipeline.results.methods import StudyProtocol
 from pipeline.results.profiles import Profiles, source_type
 from pipeline.results.rows import readable, rows_of, window_numbers
 from pipeline.store.run import RunDirectory
@@ -71,7 +71,7 @@ def latest_quote(
     return None
 
 
-def suggestions(recent: pa.Table, protocol: Protocol, profiles: Profiles) -> list[Suggestion]:
+def suggestions(recent: pa.Table, protocol: StudyProtocol, profiles: Profiles) -> list[Suggestion]:
     """Keywords that the researcher might add. Posts judged by an earlier topic would suggest what was just changed."""
     changed = [change.start for change in protocol.amendments if change.setting in TopicSpec.__struct_fields__]
     posts = recent.filter(pc.field("window_start") >= max(changed)) if changed else recent

@@ -138,6 +138,13 @@ def test_pseudonyms_take_linear_time(unit):
     assert Pseudonyms(KEY.encode(), {"repcarol"}).text(unit * 500_000 + "\nrepcarol").endswith("\n[account]")
 
 
+def test_an_account_named_like_a_setting_leaves_the_note_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    live = Live(tmp_path, ["active", "hybrid", "recording"]).window([], [watch("active")])
+    command("export", live.path, "--pseudonyms", "--out", tmp_path / "out")
+    assert 'discover = "active"' in (tmp_path / "out/README.md").read_text()
+
+
 def test_a_killed_export_leaves_nothing_behind(live, tmp_path):
     script = (
         "import os, sys; from pipeline.cli import main; from pipeline.results.export import exporting;"
