@@ -93,7 +93,7 @@ def read(posts: Any, *, drop_deleted: bool = False, **options: Any) -> "pd.DataF
         report = inspection.convert(as_paths(posts, scratch), reading, converted, drop_deleted=drop_deleted)
         frame: pd.DataFrame = pq.read_table(converted).to_pandas()
     frame.attrs["report"] = msgspec.to_builtins(report)
-    if report.rejected:
+    if report.rejected:  # the reader logs its other findings, such as texts that were cut
         first = report.first_rejected[0]
         _warn([f"{report.rejected:,} records could not be used. The first is {first.place}: {first.reason}."])
     return frame

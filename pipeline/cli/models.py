@@ -57,7 +57,7 @@ def train(
 
     from pipeline.experiments.labelled import read_labelled
     from pipeline.experiments.training import train_classifier, train_contexts
-    from pipeline.inputs.corpus import distinct_posts
+    from pipeline.inputs.inspection import distinct_posts
     from transforms.classify.models.storage import Model
 
     # Both inputs are read before anything slow is fitted, so that a mistake in either shows soon.
@@ -116,8 +116,7 @@ def preview(
     if labels and spec.examples and os.path.realpath(labels) == os.path.realpath(spec.examples):
         raise EarshotError("A topic cannot be tested on its own examples. Drop --labels for cross-validated figures.")
 
-    from pipeline.experiments.preview import Preview, check_labels
-    from pipeline.inputs.corpus import sample_posts
+    from pipeline.experiments.preview import Preview, check_labels, sample_posts
     from transforms.classify.analyser import load_analyser
 
     analyser = load_analyser(spec)

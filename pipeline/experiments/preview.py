@@ -13,13 +13,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.config.reading import ReadOptions
+from pipeline.inputs.inspection import distinct_posts
 from pipeline.store import files
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
+from policy_state.sampling import hash_texts
 from transforms.classify.analyser import Analyser
 from transforms.classify.suggestions import Suggestion, suggest
 from transforms.classify.topics.examples import read_answers
 from transforms.classify.topics.keywords import Keywords
+from transforms.posts import topic_text
 
 SAMPLE_FORMAT_VERSION = 1
 GROUPS = ("matches", "near misses", "the rest")
@@ -27,6 +31,21 @@ _POSTS_FOR_SUGGESTIONS = 50_000
 _DRAWS = 20_000
 # A spreadsheet would run a text that starts so, unless an apostrophe comes first.
 _FORMULA = re.compile(r"\A(?=\s*+[=+\-@'\uff1d\uff0b\uff0d\uff20])")
+
+
+def sample_posts(paths: Sequence[str], options: ReadOptions, limit: int) -> tuple[pa.Table, int]:
+    """At most `limit` posts in a random order that is the same every time, and the number of posts in all.
+
+    The table has `author`, and as `text` all that a topic is shown of the post.
+    """
+    sample = pa.schema({"key": pa.uint64(), "author": pa.string(), "text": pa.string()}).empty_table()
+    total = 0
+    for posts in distinct_posts(paths, options):
+        total += len(posts)
+        columns = [hash_texts(posts["id"].to_pylist()), posts["author"], topic_text(posts)]
+        sample = pa.concat_tables([sample, pa.table(columns, schema=sample.schema)])
+        sample = sample.take(np.argsort(sample["key"].to_numpy(), kind="stable")[:limit])
+    return sample.drop_columns("key"), total
 
 
 class KeywordCount(NamedTuple):
@@ -117,6 +136,8 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Accuracy:
+    """How a topic did on a labelled sample, with what a reader of the figures should know."""
+
     precision: Estimate
     recall: Estimate
     labelled: int

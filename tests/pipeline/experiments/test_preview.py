@@ -4,15 +4,18 @@ import re
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from scipy import stats
 
-from pipeline.experiments.preview import Preview, check_labels, precision_and_recall
+from pipeline.config.reading import ReadOptions
+from pipeline.experiments.preview import Preview, check_labels, precision_and_recall, sample_posts
 from policy_state.errors import EarshotError
 from tests.support import earshot
 from transforms.classify.analyser import Analyser
 from transforms.classify.spec import TopicSpec
 from transforms.classify.suggestions import suggest
+from transforms.posts import Post, post_table
 
 FLOOD = Analyser(TopicSpec(keywords=["flood"]))
 
@@ -84,6 +87,13 @@ def test_a_sample_that_cannot_be_trusted_is_refused(tmp_path, rows, message):
     (tmp_path / "sample.csv").write_text(f"label,text,drawn_from,out_of,format_version\n{rows}\n")
     with pytest.raises(EarshotError, match=message):
         check_labels(FLOOD, str(tmp_path / "sample.csv"))
+
+
+def test_preview_shows_the_topic_what_a_run_would(tmp_path):
+    post = Post("1", "ann", "look", 1_700_000_000_000_000, attached="Flood destroys homes")
+    pq.write_table(post_table([post]), tmp_path / "posts.parquet")
+    posts, _ = sample_posts([str(tmp_path / "posts.parquet")], ReadOptions(), 10)
+    assert Preview(FLOOD, posts).on_topic.tolist() == [True]
 
 
 def test_in_a_plain_sample_the_intervals_are_jeffreys():

@@ -9,8 +9,8 @@ import pytest
 from pipeline.config.reading import ReadOptions
 from pipeline.experiments.demo.network import generate
 from pipeline.experiments.labelled import read_labelled
+from pipeline.experiments.preview import sample_posts
 from pipeline.experiments.training import train_contexts
-from pipeline.inputs.corpus import sample_posts
 from policy_state.errors import EarshotError
 from tests.support import earshot, real_data
 from transforms.classify.models.storage import load_model

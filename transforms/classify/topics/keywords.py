@@ -120,7 +120,7 @@ def _word_pattern(word: str, end: str) -> str:
     """A word and what must follow it. A * takes the fewest letters that will do, and never reconsiders."""
     if word == "*":
         return rf"\w{{1,{_LONGEST_WILDCARD}}}+{end}"
-    parts = [regex.escape(part) for part in re.split(r"\*+", word)]
+    parts: list[str] = [regex.escape(part) for part in re.split(r"\*+", word)]
     parts[-1] += end
     return parts[0] + "".join(rf"(?>[\w*]{{0,{_LONGEST_WILDCARD}}}?{part})" for part in parts[1:])
 

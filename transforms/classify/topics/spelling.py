@@ -43,8 +43,11 @@ INVISIBLE = regex.compile("(?V1)[\\p{Default_Ignorable_Code_Point}--[\U000e0020-
 _ACCENT = regex.compile("(?V1)[[\\p{Mn}&&[\u0300-\u036f\u0590-\u06ff]]\u0640]")
 
 # I is the capital of both i and Turkish's dotless i, so all of them must be one letter.
-_ALIKE = str.maketrans({"\u0131": "i", "\u0130": "i"} | dict.fromkeys("\u2018\u2019\u02bc\u00b4", "'"))
-_ALIKE |= str.maketrans("\u2010\u2011", "--")
+_ALIKE = str.maketrans(
+    dict.fromkeys("\u0131\u0130", "i")
+    | dict.fromkeys("\u2018\u2019\u02bc\u00b4", "'")
+    | dict.fromkeys("\u2010\u2011", "-")
+)
 _LOOSELY_ALIKE = str.maketrans(
     {"ø": "o", "ł": "l", "đ": "d", "ħ": "h", "œ": "oe", "æ": "ae", "\u2013": "-", "\u2212": "-"}
     # Arabic's forms of alef, yeh, kaf and heh, which keyboards and writers interchange.
@@ -130,7 +133,8 @@ class Spelling(dict[int, str]):
 
 def clue_in(phrase: str) -> str:
     """The longest part of a plain phrase that a text must spell out to match it. It may be empty."""
-    return max(regex.split(r"(?V1)[\s*'&<>.#_\-\P{ccc=0}]", phrase), key=len)
+    parts: list[str] = regex.split(r"(?V1)[\s*'&<>.#_\-\P{ccc=0}]", phrase)
+    return max(parts, key=len)
 
 
 # Any but &amp;, &lt; and &gt;, which are common and which no clue holds.
@@ -141,8 +145,8 @@ _ENTITY_FOR_A_LETTER = r"&(?:#|\w{4}|[^agl\W]|a[^m]|[gl][^t])\w{0,8};"
 def _changeable() -> list[str]:
     """Every character but the ASCII ones and Hangul's syllables that `Spelling` may change."""
     everything = "".join(map(chr, [*range(0x80, 0xAC00), *range(0xF900, 0x1FC00), *range(0x2F800, 0x2FB00)]))
-    found = regex.findall(rf"(?V1)[\p{{NFKD_QC=N}}\p{{CWCF}}\p{{DI}}]|{_ACCENT.pattern[5:]}", everything)
-    return sorted({*found, *map(chr, _ALIKE), *map(chr, _LOOSELY_ALIKE)})
+    found = regex.findall(r"[\p{NFKD_QC=N}\p{Changes_When_Casefolded}\p{Default_Ignorable_Code_Point}]", everything)
+    return sorted({*found, *_ACCENT.findall(everything), *map(chr, _ALIKE), *map(chr, _LOOSELY_ALIKE)})
 
 
 @functools.cache
@@ -177,4 +181,4 @@ def _tag_apart(tag: re.Match[str]) -> str:
 
 @functools.lru_cache(maxsize=10_000)
 def _words_of_tag(tag: str) -> str:
-    return _JOINT.sub(" ", tag)
+    return str(_JOINT.sub(" ", tag))
