@@ -108,7 +108,7 @@ class Selection:
                 uri
                 for payload, post in read
                 if post and (uri := post.original or post.quoted)
-                if self._context.shows(payload.accounts, payload.time, self._followed)
+                if self._context.shows(payload.accounts, payload.time, self._followed, post.id)
             ]
         )
         return [self._originals.complete(payload, post) if post else payload for payload, post in read]

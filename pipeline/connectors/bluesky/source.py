@@ -204,7 +204,10 @@ class Bluesky(Source):
         if now - self._stepped_at > span(self._settings.patience):
             self._excused += now - self._stepped_at
         self._stepped_at, self._excused = now, min(self._excused, now - timeline.now)
-        overdue = self._is_listening and now - timeline.now - self._excused > span(self._settings.catch_up)
+        if not self._is_listening:
+            self._has_given_up = False
+            return
+        overdue = now - timeline.now - self._excused > span(self._settings.catch_up)
         if overdue and stream.is_open:
             stream.fail(stream.failure or f"Jetstream was read more than {self._settings.catch_up:g}s behind")
         if (overdue or self._has_given_up) and stream.failure and not stream.is_open:

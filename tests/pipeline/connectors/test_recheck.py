@@ -1,5 +1,6 @@
 """`earshot recheck` against both platforms' stand-ins."""
 
+import json
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -10,7 +11,7 @@ from tests.pipeline.connectors.appview import HIDDEN, Api
 from tests.pipeline.connectors.jetstream import POST, REPOST, did
 from tests.pipeline.connectors.xapi import JOBS, TOKEN, XApi, user
 from tests.pipeline.runs import Live, command, files_holding, post, watch
-from tests.pipeline.studies import rows_of
+from tests.pipeline.studies import replay, rows_of
 
 HERON, OTTER, GONE, RESTING, BANNED = (did(name) for name in ("heron", "otter", "gone", "resting", "banned"))
 LONG_AGO = datetime(2026, 1, 1, tzinfo=UTC)
@@ -107,12 +108,18 @@ def test_a_server_that_knows_nobody_does_not_empty_the_run(api, tmp_path):
     assert "100 removed" in command("recheck", live.study, "--force")
 
 
-def test_a_run_from_files_needs_its_platform_named(bluesky, api, monkeypatch):
+def test_a_replay_is_rechecked_once_its_platform_is_named(api, tmp_path):
+    posts = [post(uri(HERON, day), HERON, time=f"2026-01-0{day}T00:00:00Z") for day in (1, 2, 3)]
+    (tmp_path / "posts.jsonl").write_text("\n".join(map(json.dumps, posts)))
+    run = replay(tmp_path / "posts.jsonl", tmp_path / "run", window="1d", keywords=["climate"])
+    api.add_record(uri(HERON, 3), {"text": "on the climate"})
     with pytest.raises(EarshotError, match="--source"):
-        command("recheck", bluesky.path)
+        command("recheck", run)
     with pytest.raises(EarshotError, match="None of the run's posts"):
-        command("recheck", bluesky.path, "--source", "x", "--api", api.url)
-    assert "4 removed" in command("recheck", bluesky.path, "--source", "bluesky", "--api", api.url)
+        command("recheck", run, "--source", "x", "--api", api.url)
+    assert "1 removed" in command("recheck", run, "--source", "bluesky", "--api", api.url)
+    assert [row["id"] for row in rows_of(run, "posts")] == [uri(HERON, 3)]
+    assert [row["handle"] for row in rows_of(run, "profiles")] == ["heron.example.org"]
 
 
 @pytest.fixture
