@@ -104,7 +104,7 @@ def post_table(posts: Sequence[Sequence[object]]) -> pa.Table:
     return _table(posts, POSTS)
 
 
-def profile_table(profiles: Sequence[Profile]) -> pa.Table:
+def profile_table(profiles: Sequence[Sequence[object]]) -> pa.Table:
     return _table(profiles, PROFILES)
 
 

@@ -154,20 +154,25 @@ def lines(source: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple
 
     The line that damage interrupts is given only if `unfinished`: half a row of CSV can look whole.
     """
+    for lengths, found in line_batches(source, unfinished=unfinished):
+        yield from zip(lengths, found, strict=True)
+
+
+def line_batches(source: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[list[int], list[bytes]]]:
+    """Like `lines`, but a chunk's worth at a time."""
     held: list[bytes] = []  # the parts of a line that may go on
     length = 0
     try:
-        for chunk in source:
-            # `readlines` is several times as fast, but knows only line feeds.
-            *whole, last = (chunk.splitlines(keepends=True) if b"\r" in chunk else io.BytesIO(chunk).readlines()) or [
-                b""
-            ]
+        for chunk in filter(None, source):
+            # `readlines` is faster, but knows only line feeds.
+            *whole, last = chunk.splitlines(keepends=True) if b"\r" in chunk else io.BytesIO(chunk).readlines()
             if held and held[-1].endswith((b"\n", b"\r")) and not (held[-1].endswith(b"\r") and chunk[:1] == b"\n"):
-                yield length, b"".join(held)
+                yield [length], [b"".join(held)]
                 held, length = [], 0
             if whole:
-                yield length + len(whole[0]), b"".join([*held, whole[0]])
-                yield from zip(map(len, whole[1:]), whole[1:], strict=True)
+                lengths = list(map(len, whole))
+                lengths[0], whole[0] = length + lengths[0], b"".join([*held, whole[0]])
+                yield lengths, whole
                 held, length = [], 0
             if length > MAX_RECORD_BYTES:
                 del held[1:]
@@ -175,7 +180,7 @@ def lines(source: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple
             length += len(last)
     except Damaged:
         if length and (unfinished or held[-1].endswith((b"\n", b"\r"))):
-            yield length, b"".join(held)
+            yield [length], [b"".join(held)]
         raise
     if length:
-        yield length, b"".join(held)
+        yield [length], [b"".join(held)]

@@ -27,7 +27,7 @@ _HANDLE_HEADERS = [
     *"profile profile_url url link account_name author_name name names".split(),  # noqa: SIM905
 ]
 _HEADERS = [*_ID_HEADERS, *_HANDLE_HEADERS]
-_TOTALS = frozenset("total totals grandtotal subtotal sum count average gesamt summe totale totaal".split())  # noqa: SIM905
+_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "gesamt", "summe", "totale", "totaal"}
 _GROUP = re.compile(
     r"""(https?://)?(www\.|mobile\.)?(
           bsky\.app/(profile/[^/]+/(lists|feed)|starter-pack|starter-pack-short|start)/
@@ -111,8 +111,10 @@ def _table_column(path: str, text: str) -> list[_Cell]:
     for line, row, _ in delimited.rows(delimited.lines_of(data + b"\n"), dialect):
         if isinstance(row, Unusable):
             raise EarshotError(f"{path}, line {line}: {row}.")
-        if row and not _is_total(row, names):
+        if row:
             rows.append((line, row))
+    while rows and _is_total(rows[-1][1], names):
+        rows.pop()
     columns = {name: [(line, row.get(name, "").strip()) for line, row in rows] for name in names}
     best = min(names, key=lambda name: _flaws(name, columns[name]))
     platforms = {platform: name for name in names for platform in _PLATFORMS if _is_of(name, platform)}
@@ -136,11 +138,14 @@ def _account_columns(header: Sequence[str]) -> list[str]:
 
 
 def _is_total(row: dict[str, str], account_columns: list[str]) -> bool:
-    """Whether a row is a spreadsheet's sum: it begins with Total, and has only numbers besides."""
-    first, *rest = [cell.strip() for cell in row.values() if cell.strip()]
-    has_id = any(row.get(name, "").strip() for name in matching(account_columns, _ID_HEADERS) if row.get(name) != first)
-    is_sum = bool(rest) and all(re.fullmatch(r"[\d.,% ]+", cell) for cell in rest)
-    return plain(first) in _TOTALS and is_sum and (not has_id or first not in map(row.get, account_columns))
+    """Whether a row is a spreadsheet's sum: it says Total, has a number, and names no account."""
+    others = {name: cell.strip() for name, cell in row.items() if not _says_total(cell)}
+    has_number = any(re.match(r"\d", cell) for cell in others.values())
+    return len(others) < len(row) and has_number and not any(map(others.get, account_columns))
+
+
+def _says_total(cell: str) -> bool:
+    return cell.strip(" :").casefold() in _TOTALS
 
 
 def _flaws(name: str, column: list[_Cell]) -> tuple[bool, bool, bool, int]:
@@ -168,8 +173,9 @@ def _refuse_if_others_fit(
 
 
 def _refuse_total(path: str, cells: list[_Cell]) -> None:
-    if len(cells) > 1 and plain(cells[-1][1]) in _TOTALS and not cells[-1][1].startswith("@"):
-        raise _not_an_account(path, *cells[-1])
+    for line, cell in cells:
+        if _says_total(cell):
+            raise _not_an_account(path, line, cell)
 
 
 def _not_an_account(path: str, line: int, word: str) -> EarshotError:

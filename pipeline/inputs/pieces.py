@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice, pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ from pipeline.inputs import parquet
 from pipeline.inputs.counts import FileCount
 from pipeline.inputs.paths import File, expand
 from pipeline.inputs.roles import NoPosts, familiarity
-from pipeline.inputs.sources import InputFile, Record, open_source
+from pipeline.inputs.sources import InputFile, open_source
 from pipeline.inputs.survey import Survey, check_options, rebuilt, reconcile, survey
 from pipeline.store import files
 from policy_state.errors import EarshotError
@@ -35,7 +34,9 @@ logger = logging.getLogger(__name__)
 PIECE_BYTES = 32 * MEGABYTE
 PARQUET_PIECE_BYTES = 4 * MEGABYTE  # about as many posts
 _BLOCK_BYTES = 64 * MEGABYTE  # ends a block early when its records are huge
-_ROWS_IN_CACHE = 2000  # so many rows become Arrow at once, before they leave the processor's cache
+_HUGE_TEXT = 100_000
+_TEXT = Post._fields.index("text")
+_ROWS_AT_ONCE = 1000  # so few rows become Arrow before they leave the processor's cache
 
 
 @dataclass(frozen=True)
@@ -181,14 +182,15 @@ class _Collector:
     def __init__(self, source: InputFile) -> None:
         self.records = 0
         self._source, self._rest = source, Block()
-        self._rows: list[Any] = []  # posts that are not yet in one of the tables
-        self._tables: list[pa.Table] = []
-        self._posts = self._bytes = 0
-        self._profiles: dict[str, Profile] = {}
+        self._posts: list[twitter.Row] = []  # these two hold the rows that are not yet packed
+        self._profiles: list[twitter.Row] = []
+        self._packed: list[Block] = []
+        self._packed_posts = self._bytes = 0
 
     def room(self, block_rows: int) -> int:
         """How many more records the block can take."""
-        return 0 if self._bytes > _BLOCK_BYTES else max(0, block_rows - max(self.records, self._posts))
+        held = max(self.records, self._packed_posts + len(self._posts))
+        return 0 if self._bytes > _BLOCK_BYTES else max(0, block_rows - held)
 
     def add(self, position: int, items: Sequence[Item], shown: object) -> None:
         """Take one record's items. `shown` is what to keep of it if one is a failure."""
@@ -196,10 +198,9 @@ class _Collector:
         self._rest.skipped += not items
         for item in items:
             if isinstance(item, Post):
-                self._rows.append(item)
-                self._posts += 1
+                self._posts.append(item)
             elif isinstance(item, Profile):
-                self.add_profiles([item])
+                self._profiles.append(item)
             elif isinstance(item, Unusable):
                 self._rest.rejected.append(_rejected(self._source, position, item, shown))
                 self._bytes += len(self._rest.rejected[-1].record)
@@ -207,30 +208,31 @@ class _Collector:
                 self._rest.deletions.append(item)
             else:
                 self._rest.losses.append(item)
-        if len(self._rows) >= _ROWS_IN_CACHE or (self._rows and len(self._rows[-1][2]) > KEPT_CHARACTERS):
-            self._pack()
+        self._pack_if_due()
 
-    def add_rows(self, rows: list[Any]) -> None:
-        """Take records that each held just one post."""
-        self._rows += rows
-        self.records += len(rows)
-        self._posts += len(rows)
-        if len(self._rows) >= _ROWS_IN_CACHE or (rows and len(rows[-1][2]) > KEPT_CHARACTERS):
-            self._pack()
-
-    def add_profiles(self, profiles: Iterable[Profile]) -> None:
-        for profile in profiles:
-            if (profile.fetched or 0) >= (self._profiles.get(profile.account, profile).fetched or 0):
-                self._profiles[profile.account] = profile
+    def add_rows(self, posts: list[twitter.Row], profiles: list[twitter.Row]) -> None:
+        """Take records that each held one post."""
+        self.records += len(posts)
+        self._posts += posts
+        self._profiles += profiles
+        self._pack_if_due()
 
     def block(self) -> Block:
         self._pack()
-        posts = pa.concat_tables(self._tables).combine_chunks()
-        return replace(self._rest, posts=posts, profiles=profile_table([*self._profiles.values()]))
+        whole = Block.join([self._rest, *self._packed])
+        return replace(whole, posts=whole.posts.combine_chunks())
+
+    def _pack_if_due(self) -> None:
+        # A huge text is packed at once, so that it counts towards the block's size.
+        if len(self._posts) >= _ROWS_AT_ONCE or (self._posts and len(self._posts[-1][_TEXT]) > _HUGE_TEXT):
+            self._pack()
 
     def _pack(self) -> None:
-        self._tables.append(post_table(self._rows))
-        self._rows, self._bytes = [], self._bytes + self._tables[-1]["text"].nbytes
+        posts = post_table(self._posts)
+        self._packed.append(Block(posts, profiles=profile_table(self._profiles)))
+        self._packed_posts += len(posts)
+        self._bytes += posts.get_total_buffer_size()
+        self._posts, self._profiles = [], []
 
 
 def _blocks(source: InputFile, found: Iterable[tuple[int, Sequence[Item], object]], block_rows: int) -> Iterator[Block]:
@@ -246,32 +248,20 @@ def _blocks(source: InputFile, found: Iterable[tuple[int, Sequence[Item], object
 
 def _tweet_blocks(piece: Piece, block_rows: int) -> Iterator[Block]:
     """Read tweets many at a time, since the largest archives hold these. Any unusual line goes the usual way."""
-    records = piece.source.records(piece.start, piece.stop)
-    while True:
-        collector, reader = _Collector(piece.source), twitter.TweetReader()
-        while batch := _batch(records, collector.room(block_rows)):
-            rows = reader.rows([b"" if problem else raw for _, raw, problem in batch])
-            done = 0
-            for odd in [index for index, row in enumerate(rows) if row is None]:
-                position, raw, problem = batch[odd]
-                collector.add_rows(rows[done:odd])
-                collector.add(position, [problem] if problem else read_items(raw, piece.format), raw)
-                done = odd + 1
-            collector.add_rows(rows[done:])
-        if not collector.records:
-            return
-        collector.add_profiles(reader.profiles())
+    collector = _Collector(piece.source)
+    for positions, raws, problem in piece.source.batches(min(_ROWS_AT_ONCE, block_rows), piece.start, piece.stop):
+        if collector.room(block_rows) < len(raws):
+            yield collector.block()
+            collector = _Collector(piece.source)
+        lines, at = iter([] if problem else raws), 0
+        while at < len(raws):
+            posts, profiles = twitter.read_tweets(lines)
+            collector.add_rows(posts, profiles)
+            if (at := at + len(posts)) < len(raws):
+                collector.add(positions[at], [problem] if problem else read_items(raws[at], piece.format), raws[at])
+                at += 1
+    if collector.records:
         yield collector.block()
-
-
-def _batch(records: Iterator[Record], most: int) -> list[Record]:
-    """The next records, few enough to stay in the processor's cache."""
-    batch, size = [], 0
-    for record in islice(records, min(most, _ROWS_IN_CACHE)):
-        batch.append(record)
-        if (size := size + len(record[1])) > MEGABYTE:
-            break
-    return batch
 
 
 def _rejected(source: InputFile, position: int, problem: Unusable, shown: object) -> Rejected:

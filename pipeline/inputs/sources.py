@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, repeat
 from typing import Any
 
 from pipeline.inputs import content, parquet
@@ -14,6 +15,7 @@ from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Dama
 LARGE_BYTES = 32 * MEGABYTE  # plain JSON lines above this size are read in parallel
 
 Record = tuple[int, bytes, Unusable | None]  # where it is, its JSON, and what is already known to be wrong with it
+Batch = tuple[list[int], list[bytes], Unusable | None]
 # Where it is, its cells by name (or why it has none; None if it is empty), and what to show of it.
 Entry = tuple[int, dict[str, Any] | Unusable | None, object]
 
@@ -43,18 +45,25 @@ class InputFile:
 
     def records(self, start: int = 0, stop: int | None = None) -> Iterator[Record]:
         """The JSON records, not yet decoded. Damage to the file comes last, as one more bad record."""
-        by_bytes = self.cut_by_bytes
-        position = start if by_bytes else 1
+        for positions, raws, problem in self.batches(1000, start, stop):
+            yield from zip(positions, raws, repeat(problem))
+
+    def batches(self, most: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
+        """Like `records`, but several at a time. One that has a problem comes alone."""
+        position = start if self.cut_by_bytes else 1
         try:
             if self.container == "document":
                 for position, raw, problem in json_text.values(self.chunks()):
-                    yield position, raw, problem
+                    yield [position], [raw], problem
                 return
-            for length, line in content.lines(self.chunks(start, stop)):
-                yield position, line, Unusable(TOO_LONG) if length > MAX_RECORD_BYTES else None
-                position += length if by_bytes else 1
+            for lengths, lines in content.line_batches(self.chunks(start, stop)):
+                *positions, position = accumulate(lengths if self.cut_by_bytes else [1] * len(lines), initial=position)
+                step = most if max(lengths) <= MAX_RECORD_BYTES else 1
+                for at in range(0, len(lines), step):
+                    problem = Unusable(TOO_LONG) if lengths[at] > MAX_RECORD_BYTES else None
+                    yield positions[at : at + step], lines[at : at + step], problem
         except Damaged as damage:
-            yield position, b"", Unusable(str(damage))
+            yield [position], [b""], Unusable(str(damage))
 
     def rows(self, columns: Sequence[str] | None = None, start: int = 0, stop: int | None = None) -> Iterator[Entry]:
         """Rows with at least these columns, or with all."""

@@ -87,7 +87,7 @@ def handle(value: object) -> str | None:
         return None
     if not text.isalnum() and (profile := _PROFILE.match(text)):
         text = f"{profile['name']}@{profile['server']}" if profile["server"] else profile[profile.lastindex or 0]
-    return unicodedata.normalize("NFKC", text).removeprefix("@").lower() or None
+    return unicodedata.normalize("NFKC", text).removeprefix("@").rstrip(".").lower() or None
 
 
 def post_reference(value: object) -> str | None:

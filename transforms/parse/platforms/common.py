@@ -68,5 +68,7 @@ def attachment(texts: Iterable[str | None]) -> str | None:
 
 def head_count(value: object) -> int | None:
     """A number of followers, if the value is one."""
+    if type(value) is int and 0 <= value < 10**15:
+        return value
     digits = str(value).removesuffix(".0")
     return int(digits) if len(digits) < 16 and digits.isdecimal() else None

@@ -1,6 +1,7 @@
 """Twitter API v1.1: tweets, and the notices that its streams carried among them."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +13,7 @@ from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
 from transforms.posts import Deletion, Loss, Post, Profile
 
-Row = tuple[Any, ...]  # a `Post`'s fields
+Row = tuple[Any, ...]  # the fields of a `Post` or a `Profile`
 
 NOTICES = frozenset(
     ["delete", "limit", "disconnect", "warning", "scrub_geo", "status_withheld", "user_withheld", "friends"]
@@ -104,46 +105,27 @@ def read_tweet(raw: bytes) -> list[Item]:
     return items_of(_decode_tweet(raw))
 
 
-class TweetReader:
-    """Reads many tweets quickly, by making no `Post` of each, and only one profile of each account."""
+def read_tweets(lines: Iterable[bytes]) -> tuple[list[Row], list[Row]]:
+    """Read many lines as plain rows of `POSTS` and of `PROFILES`, which is quicker than making items of them.
 
-    def __init__(self) -> None:
-        self._users: dict[str, User] = {}
-        self._times: dict[str, int] = {}
-
-    def rows(self, lines: Iterable[bytes]) -> list[Row | None]:
-        """Each line's row of `POSTS`. None stands for an unusual line, which `read_items` may still read."""
-        rows: list[Row | None] = []
-        users, times = self._users, self._times
-        for line in lines:
-            try:
-                tweet = _decode_usual_tweet(line)
-                row = _row(tweet)
-            except (Unusable, ValueError, msgspec.DecodeError, RecursionError):
-                rows.append(None)
-                continue
-            rows.append(row)
-            _, author, _, time, _, target = row[:6]
-            if (user := tweet.user) and user.screen_name and times.get(author, 0) <= time:
-                users[author], times[author] = user, time
-            user = tweet.retweeted_status.user if tweet.retweeted_status else None
-            if user and user.screen_name and target and times.get(target, 0) <= time:
-                users[target], times[target] = user, time
-        return rows
-
-    def profiles(self) -> list[Profile]:
-        """The latest of each account so far."""
-        return [_profile(account, user, self._times[account]) for account, user in self._users.items()]
+    It stops at the first unusual line, which it has then taken from `lines` but not read.
+    """
+    posts: list[Row] = []
+    profiles: list[Row] = []
+    with suppress(Unusable, ValueError, msgspec.DecodeError, RecursionError):
+        for tweet in map(_decode_usual_tweet, lines):
+            posts.append(_row(tweet, profiles))
+    return posts, profiles
 
 
 def items_of(tweet: Tweet) -> list[Item]:
     """A tweet's post, then the profiles of its author and of the account that it retweets."""
-    post, original = Post._make(_row(tweet)), tweet.retweeted_status
-    users = [(post.author, tweet.user), (post.target, original.user if original else None)]
-    return [post, *(_profile(id, user, post.time) for id, user in users if id and user and user.screen_name)]
+    profiles: list[Row] = []
+    return [Post._make(_row(tweet, profiles)), *map(Profile._make, profiles)]
 
 
-def _row(tweet: Tweet) -> Row:
+def _row(tweet: Tweet, profiles: list[Row]) -> Row:
+    """A tweet's row. Those of the accounts that it describes are added to `profiles`."""
     # This runs for each of millions of tweets, so it calls nothing that a plain tweet does not need.
     user, original = tweet.user, tweet.retweeted_status
     post_id, author = tweet.id_str or tweet.id, (user.id_str or user.id) if user else None
@@ -169,6 +151,10 @@ def _row(tweet: Tweet) -> Row:
     if (quote := shown.quoted_status) or shown.quoted_status_id_str:
         quoted_id = post_reference(shown.quoted_status_id_str or (quote and (quote.id_str or quote.id)))
         attached = attachment([attached, _text(quote), _entities(quote)[2]]) if quote else attached
+    if user and user.screen_name:
+        profiles.append(_profile(author, user, time))
+    if target and original and original.user and original.user.screen_name:
+        profiles.append(_profile(target, original.user, time))
     return post_id, author, text, time, kind, target, original_id, language, links, hashtags, parent, root, quoted_id, attached  # fmt: skip # noqa: E501
 
 
@@ -197,8 +183,8 @@ def _entities(tweet: Tweet) -> tuple[list[str] | None, list[str] | None, str | N
     )
 
 
-def _profile(account: str, user: User, time: int) -> Profile:
-    return Profile(account, user.screen_name, user.name, user.description, head_count(user.followers_count), None, time)
+def _profile(account: str, user: User, time: int) -> Row:
+    return account, user.screen_name, user.name, user.description, head_count(user.followers_count), None, time
 
 
 def read_notice(raw: bytes) -> list[Item]:
