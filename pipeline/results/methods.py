@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
@@ -19,7 +20,8 @@ from pipeline.config.wording import counted, duration, listed, moment, percent, 
 from pipeline.results.gaps import Gaps
 from pipeline.results.recall import Missed, Truth
 from pipeline.results.rows import rows_of, stored_windows
-from pipeline.store.orders import read_orders
+from pipeline.store.names import erased
+from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Input, Summary
 from policy_state.feedback import MESSAGE_KINDS
@@ -107,10 +109,10 @@ class StudyProtocol:
             )
 
         def renamed(inputs: list[Input]) -> list[Input]:
-            return [msgspec.structs.replace(each, name=hide(_file_name(each.name))) for each in inputs]
+            return [replace(each, name=hide(_file_name(each.name))) for each in inputs]
 
         old = self.summary
-        summary = msgspec.structs.replace(
+        summary = replace(
             old,
             name=hide(old.name),
             inputs=renamed(old.inputs),
@@ -127,7 +129,9 @@ class StudyProtocol:
 
 def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     amendments = amendments_of(run, summary)
-    given = summary.settings | summary.topic | {change.setting: change.before for change in reversed(amendments)}
+    forgotten = forgotten_in(run.path)  # a `forget` that could not finish has not yet erased them from these files
+    began = {change.setting: change.before for change in reversed(amendments)}
+    given = erased(summary.settings | summary.topic | began, forgotten)
     usual = msgspec.to_builtins(Settings()) | {"warm_start": None}
     stated = {name: given.get(name, usual[name]) for name in usual if name != "seeds"}
     settings = {name: value for name, value in stated.items() if name in _ALWAYS_STATED or value != usual[name]}
@@ -142,7 +146,7 @@ def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     orders = read_orders(run.path).values()
     amended_to = amendments[-1].start.timestamp() // summary.window_seconds if amendments else -1
     awaited = [order.time for order in orders if order.action == "amend" and order.window > amended_to]
-    others = [order for order in orders if order.action != "amend"]
+    others = [replace(each, accounts=erased(each.accounts, forgotten)) for each in orders if each.action != "amend"]
     return StudyProtocol(
         summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others
     )
@@ -205,11 +209,12 @@ def _design(protocol: StudyProtocol) -> Iterator[str]:
         yield f"Posts {topic}{loosely}{threshold} counted as on topic."
     yield (
         f"Every {duration(summary.window_seconds)}, the policy “{settings['policy']}” (random seed {summary.seed}) "
-        f"chose up to {counted(settings['k'], 'account')} to follow, rewarded by {_REWARDS[settings['reward']]}."
+        f"chose up to {counted(settings['k'], 'account')} to follow, "
+        f"rewarded by {_in_words(_REWARDS, settings['reward'])}."
     )
     candidates = [counted(len(protocol.seeds), "seed account")] if protocol.seeds else []
     candidates += [f"the accounts in {settings[name]}" for name in ("pilot", "warm_start") if name in settings]
-    yield f"Its candidates were {listed([*candidates, _DISCOVERY[settings['discover']]])}."
+    yield f"Its candidates were {listed([*candidates, _in_words(_DISCOVERY, settings['discover'])])}."
     received = "" if protocol.hears_only_own else ", and the reposts and replies that they received"
     yield f"We captured what accounts wrote while they were followed{received}."
     if settings.get("keep_matches"):
@@ -224,6 +229,10 @@ def _design(protocol: StudyProtocol) -> Iterator[str]:
         yield f"Delivery stopped after {counted(budget, 'post')} in a UTC day."
     for change in protocol.amendments:
         yield f"From {moment(change.start)}, {change}."
+
+
+def _in_words(meanings: dict[str, str], value: str) -> str:
+    return meanings.get(value, value)  # `forget` may have erased a value that was also an account's name
 
 
 def _outcome(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> Iterator[str]:

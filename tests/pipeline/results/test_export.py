@@ -11,7 +11,9 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 
+from pipeline.results import lookup
 from pipeline.results.export.pseudonyms import KEY_VARIABLE, Pseudonyms
+from pipeline.store.orders import give_order
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import HOSTILE, Live, at, command, post, watch
 from tests.support import ROOT
@@ -143,6 +145,18 @@ def test_an_account_named_like_a_setting_leaves_the_note_alone(tmp_path, monkeyp
     live = Live(tmp_path, ["active", "hybrid", "recording"]).window([], [watch("active")])
     command("export", live.path, "--pseudonyms", "--out", tmp_path / "out")
     assert 'discover = "active"' in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_forget_that_cannot_be_finished_is_honoured_all_the_same(tmp_path, monkeypatch):
+    live = Live(tmp_path, [ALICE, "bob"], keywords=["climate", ALICE])
+    live.window([post("1", ALICE)], [watch(ALICE, 0.1, on_topic=1), watch("bob")], final=True)
+    command("steer", live.path, "--pin", ALICE)
+    give_order(live.run.path, "forget", [ALICE], 0)
+    monkeypatch.setattr(lookup, "finish_forgetting", lambda run: False)  # as in a folder that cannot be written to
+    command("export", live.path, "--out", tmp_path / "out")
+    command("report", live.path, "--out", tmp_path / "out/report.html")
+    said = command("sources", live.path) + command("tail", live.path, "-n", 5)
+    assert "wonderland" not in said + "".join(path.read_text() for path in (tmp_path / "out").iterdir())
 
 
 def test_a_killed_export_leaves_nothing_behind(live, tmp_path):
