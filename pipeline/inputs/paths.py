@@ -16,13 +16,12 @@ from pathlib import PurePosixPath
 from typing import IO, Any
 
 import pyarrow.parquet as pq
-from fsspec.implementations.zip import ZipFileSystem
 
 from pipeline.inputs import content
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import tables
-from transforms.parse.problems import Damaged, check_expansion
+from transforms.parse.problems import Damaged
 from transforms.posts import POSTS
 
 logger = logging.getLogger(__name__)
@@ -67,23 +66,22 @@ def _named(path: str, scratch: str) -> list[File]:
         # What the user spelled out is wanted, though it be hidden.
         spelled = inner if matches == [inner] else os.path.dirname(re.split(r"[*?[]", inner)[0])
         named = system.info(spelled or ".")["name"]
-        sizes = {name: entry["size"] for match in matches for name, entry in system.find(match, detail=True).items()}
-        shown = {name: _as_typed(system, name, path) for name in sorted(sizes) if not _hidden(name.removeprefix(named))}
-    _refuse_personal_archive(path, shown)
-    if found := _data_among(File(typed, typed, _size(typed, sizes[name])) for name, typed in shown.items()):
+        entries = {name: entry for match in matches for name, entry in system.find(match, detail=True).items()}
+        wanted = (entries[name] for name in sorted(entries) if not _hidden(name.removeprefix(named)))
+        found = [file for entry in wanted if (file := _listed(system, entry, path))]
+    _refuse_personal_archive(path, (file.name for file in found))
+    if found := _data_among(found):
         return found
     raise EarshotError(f"{path} holds no files with data.")
 
 
-def _as_typed(system: Any, name: str, typed: str) -> str:
-    """A name that fsspec found, as a URL or as a relative path if the user typed one."""
+def _listed(system: Any, entry: dict[str, Any], typed: str) -> File | None:
+    """A file that fsspec found, named by URL or by relative path as the user did. None for a link to no file."""
     if files.is_remote(typed):
-        return str(system.unstrip_protocol(name))
-    return name if os.path.isabs(typed) else os.path.relpath(name)
-
-
-def _size(path: str, listed: int) -> int:
-    return os.path.getsize(path) if os.path.islink(path) else listed
+        url = system.unstrip_protocol(entry["name"])
+        return File(url, url, entry["size"])
+    path = entry["name"] if os.path.isabs(typed) else os.path.relpath(entry["name"])
+    return File(path, path, os.path.getsize(path)) if os.path.isfile(path) else None
 
 
 def _run_at(path: str) -> str | None:
@@ -163,7 +161,7 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
     if not (is_zip or is_tar or is_old_workbook):
         return [file]
     with files.open_bytes(file.path) as stream:
-        if tables.is_workbook(stream, file.name):
+        if tables.is_workbook(stream, file.name):  # which also refuses a zip file that expands too far
             return _sheets(file, scratch)
         if depth == _MAX_ARCHIVE_DEPTH:
             raise EarshotError(f"{file.name}: archives are nested too deeply. Unpack them first.")
@@ -182,14 +180,15 @@ def _sheets(file: File, scratch: str) -> list[File]:
 
 
 def _zip_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
+    """Copy each member. fsspec's view of a zip file has only one of the members that share a name."""
     try:
-        archive = ZipFileSystem(stream, skip_instance_cache=True)
-        members = archive.find("", detail=True)
-        _refuse_personal_archive(file.name, members)
-        check_expansion(file.name, sum(member["size"] for member in members.values()), file.size)
-        wanted = (name for name in members if not _hidden(name))
-        return [_spool(content.parts(archive.open(name)), f"{file.name}/{name}", scratch) for name in wanted]
-    except (zipfile.BadZipFile, OSError, ValueError, KeyError, RuntimeError) as error:  # the last for a password
+        with zipfile.ZipFile(stream) as archive:
+            _refuse_personal_archive(file.name, archive.namelist())
+            wanted = (each for each in archive.infolist() if not each.is_dir() and not _hidden(each.filename))
+            return [
+                _spool(content.parts(archive.open(each)), f"{file.name}/{each.filename}", scratch) for each in wanted
+            ]
+    except (zipfile.BadZipFile, OSError, ValueError, RuntimeError) as error:  # the last for a password
         raise EarshotError(f"{file.name} cannot be unzipped; it may be cut off, damaged or locked: {error}.") from None
 
 

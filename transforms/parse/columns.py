@@ -53,7 +53,7 @@ _NAMES = {
         in_reply_to_account_id""",
     "replied": """in_reply_to_screen_name in_reply_to_username in_reply_to_user.username in_reply_to_user
         reply_to_screen_name reply_to_sn reply_to_user replied_user replied_to_user replied_author to_username to_user
-        parent_author reply_to in_reply_to replied_to to""",
+        parent_author reply_to in_reply_to replied_to replying_to to""",
     "root": """root conversation_id_str conversation_id thread_id to_root_post_uri record.reply.root.uri reply.root.uri
         reply_root_uri reply_root root_uri in_reply_root""",
     "quoted": """quoted_status_id_str quoted_status_id quoted_status.id_str quoted_id quoted_tweet_id quoted_tweet.id

@@ -173,7 +173,7 @@ TOOLS = (
     ),
     Tool(
         "Reddit",
-        "selftext | subreddit created_utc | link_id parent_id",
+        "selftext | subreddit created_utc | link_id parent_id | parent_id created_utc",
         """text=body|selftext|text|title selftext=selftext author=author time=created_utc root=link_id
         links=url kind= name=""",
         _mend_reddit,

@@ -221,7 +221,16 @@ def test_results_do_not_depend_on_the_cut(tmp_path, monkeypatch, form):
         assert joined == whole
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_every_member_of_a_zip_file_is_read_whatever_its_name(tmp_path):
+    with zipfile.ZipFile(tmp_path / "data", "w") as archive:
+        for name, tweet in zip(["a", "a", "/b/c"], TWEETS, strict=False):
+            archive.writestr(name, json.dumps(tweet))
+    assert ids_of(read(tmp_path / "data")) == IDS[:3]
+
+
 def test_folders_and_globs(tmp_path):
+    (tmp_path / "nowhere.json").symlink_to("gone")
     (tmp_path / "day[1]").mkdir()
     save(tmp_path / "day[1]", s.json_lines(TWEETS[:1]), "a.json")
     for name, data in {"_b.json": json.dumps(TWEETS[1]), "_SUCCESS": "", "README.md": "x", "c.json": ""}.items():
