@@ -118,7 +118,7 @@ for size in map(int, sys.stdin):
 
 
 def keywords(path: str, words: str, release: str) -> None:
-    """The release and this code take turns, so that both meet the same load; each is given its best of five."""
+    """The release and this code take turns, so that both meet the same load; each is given its best of nine."""
     texts = pq.read_table(path, columns=["text"])["text"].combine_chunks()
     exact, loose = (Analyser(TopicSpec(keywords=words.split(","), match=match)) for match in ("exact", "loose"))
     ways = {"exact": exact.analyse, "exact, naming the keywords": exact.columns, "loose": loose.analyse}
@@ -128,7 +128,7 @@ def keywords(path: str, words: str, release: str) -> None:
         for size in (100_000, 20):
             batches = [texts[at : at + size] for at in range(0, min(len(texts), 500 * size), size)]
             best = dict.fromkeys(["release", *ways], np.inf)
-            for _ in range(5):
+            for _ in range(9):
                 print(size, file=released.stdin, flush=True)
                 spent, found = released.stdout.readline().split()
                 best["release"] = min(best["release"], float(spent))

@@ -1,4 +1,8 @@
-"""JSON as collectors leave it: indented, run together, wrapped in pages, cut off, or not quite to the standard."""
+"""Read JSON as collectors leave it: indented, run together, wrapped in pages, cut off, or not quite to the standard.
+
+msgspec decodes every record. In a file that is not one record a line, the json module first finds where each ends,
+because streaming parsers such as ijson stop for good at the first broken record, and do not say on which line it is.
+"""
 
 import codecs
 import json
