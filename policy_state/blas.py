@@ -17,7 +17,8 @@ def _libraries(module: str) -> list[Any]:
 @contextmanager
 def one_thread(user: object) -> Iterator[None]:
     """Like `threadpool_limits(1)`, but cheap enough to enter in every window."""
-    before = [(library, library.get_num_threads()) for library in _libraries(type(user).__module__)]
+    libraries = _libraries(type(user).__module__)
+    before = [(library, threads) for library in libraries if (threads := library.get_num_threads()) != 1]
     for library, _ in before:
         library.set_num_threads(1)
     try:

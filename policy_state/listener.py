@@ -10,7 +10,7 @@ from policy_state import snapshot
 from policy_state.accounts import Accounts
 from policy_state.arrays import Floats, Hashes, Ints, Rows, as_builtins, no_hashes
 from policy_state.errors import EarshotError
-from policy_state.feedback import MESSAGE_KINDS, Feedback, Pilot
+from policy_state.feedback import MESSAGE_KINDS, OWN, Feedback, Pilot
 from policy_state.ranking import top_k
 from policy_state.registry import make_policy
 from policy_state.rules import KNOWN_LIMIT, MAX_K, Rules
@@ -76,6 +76,8 @@ class Listener:
 
     def steer(self, steering: Steering) -> list[str]:
         """Follow the standing orders from now on, and return the accounts that they made known."""
+        if not (self.pinned or len(steering.pinned) or len(steering.seeds) or len(steering.excluded)):
+            return []
         newly_excluded = np.setdiff1d(np.array(steering.excluded, np.uint64), self.excluded)
         if len(newly_excluded):
             self.excluded = np.union1d(self.excluded, newly_excluded)
@@ -179,8 +181,10 @@ class Listener:
         )
         self.policy.learn(feedback, self._rng(seen.window, _LEARNING))
         if dimensions := self.rules.dimensions:
-            observed = np.sort(np.concatenate([followed, sampled]))
             contexts = np.vstack([seen.contexts.reshape(len(heard), dimensions), np.zeros(dimensions)])
+            observed = np.sort(np.concatenate([followed, sampled]))
+            if seen.sample_rate and self.rules.sample_unit == "message":
+                observed = np.union1d(observed, heard[known & seen.messages[:, OWN].any(axis=1)])
             self.policy.see(observed, contexts[position[observed]])
         return discovered
 
@@ -230,7 +234,7 @@ class Listener:
         return drawn, len(drawn) / len(rest)
 
     def _sampled(self, seen: Observation, followed: Rows) -> Rows:
-        if not seen.sample_rate:
+        if not seen.sample_rate or self.rules.sample_unit == "message":
             return followed[:0]
         shown = is_sampled(self.accounts.hashes, seen.sample_rate, self.rules.seed, seen.window)
         shown[followed] = False

@@ -81,6 +81,7 @@ class Policy(ABC):
     uses_contexts: ClassVar[bool] = False  # takes them when there is a model, but can do without
     uses_items: ClassVar[bool] = False
     account_limit: ClassVar[int | None] = None
+    for_counts: ClassVar[Mapping[str, Any]] = {}  # the default parameters that differ when rewards are counts
 
     def __init__(self, params: Any, setup: Setup) -> None:
         if self.needs_contexts and not setup.dimensions:

@@ -52,5 +52,10 @@ def read_parameters(name: str, values: Mapping[str, Any]) -> Parameters:
         raise EarshotError(f"Bad parameter for the policy {name}: {error}. Its parameters: {known}.") from None
 
 
+def default_parameters(name: str, reward: str) -> dict[str, Any]:
+    """Those that the reward calls for: a count has no upper bound, which some policies assume by default."""
+    return dict(policy_type(name).for_counts) if reward == "count" else {}
+
+
 def make_policy(name: str, setup: Setup, params: Mapping[str, Any] | None = None) -> Policy:
-    return policy_type(name)(read_parameters(name, params or {}), setup)
+    return policy_type(name)(read_parameters(name, default_parameters(name, setup.reward) | dict(params or {})), setup)

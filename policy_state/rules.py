@@ -35,6 +35,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_accounts: _Positive | None = None  # stop admitting at this many
     known_limit: _Positive = KNOWN_LIMIT  # evict the least promising past this many
     sample_rate: _Share = 0.0  # asked of the source; each observation says what was really shown
+    sample_unit: Literal["account", "message"] = "account"  # whether a draw shows a whole window or one message
     random_share: _Share = 0.0
     hears: Literal["all", "own"] = "all"  # whether what an account receives is delivered, besides what it writes
     daily_posts: _Positive | None = None  # delivery stops after this many messages in a UTC day

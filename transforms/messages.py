@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policy_state.arrays import Bools, Hashes, Ints
+from policy_state.rules import Rules
 from policy_state.sampling import hash_texts, is_sampled
 from transforms.classify.analyser import Analyser
 from transforms.posts import KINDS
@@ -55,13 +56,16 @@ class Messages:
         written: Bools = listed[self.author[positions]]
         return written if hears == "own" else written | listed[self.target[positions]]
 
-    def sampled(self, positions: Ints, rate: float, seed: int, window: int, hears: str = "all") -> Bools:
-        """Which concern an account that the sample shows in this window."""
+    def sampled(self, positions: Ints, rules: Rules, window: int) -> Bools:
+        """Which the sample shows in this window: single messages, or all those of some accounts."""
+        rate, seed = rules.sample_rate, rules.seed
         if not rate:
             return np.zeros(len(positions), bool)
+        if rules.sample_unit == "message":
+            return is_sampled(hash_texts(self.column("id", positions).to_pylist()), rate, seed, window)
         author, target = self.author[positions], self.target[positions]
         by_author = is_sampled(self._hashes[author], rate, seed, window)
-        if hears == "own":
+        if rules.hears == "own":
             return by_author
         by_target = is_sampled(self._hashes[target], rate, seed, window)
         shown: Bools = by_author | (by_target & (target != self.nobody))

@@ -7,18 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from policy_state.arrays import Bools, Floats, Hashes, Ints, no_rows
-from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED, no_counts
+from policy_state.feedback import MESSAGE_KINDS, OWN, no_counts
 from transforms.messages import Messages
-
-__all__ = [
-    "OWN",
-    "RECEIVED",
-    "activity_rewards",
-    "count_rewards",
-    "novelty_rewards",
-    "sum_per_account",
-    "topic_rewards",
-]
 
 _OWN_TO_RECEIVED = 2  # a repost, column 1 for its author, is column 3 for its target
 _NOVELTY_WEIGHT = 0.1

@@ -1,83 +1,91 @@
-"""Reduce one window's feedback to a few amounts per account, whatever the reward and its weights."""
+"""Reduce messages to the few amounts that hybrid tallies for each account, whatever the reward and its weights."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from policy_state.arrays import Floats, Rows
-from policy_state.feedback import Feedback
+from policy_state.arrays import Floats, Rows, Singles
+from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED, Feedback
 from policy_state.policy import Setup
 
-_OWN, _RECEIVED = slice(0, 3), slice(3, 5)
-_REWARD_PER_MESSAGE = 0.1
-_UNPAID_RELEVANCE = 0.5  # a kind that earns nothing still hints at the account's interests
+# The first five amounts count whatever was seen of an account. The others grow only while it is watched.
+AMOUNTS = (
+    WRITTEN,
+    POSTED,
+    WRITTEN_ON_TOPIC,
+    ANSWERED,
+    ANSWERED_ON_TOPIC,
+    WATCHED_WRITTEN,
+    WATCHED_ANSWERED,
+    WATCHED_ON_TOPIC,
+    EXPOSURE,
+    DELIVERED,
+    EARNED,
+) = range(11)
+
+_KINDS = len(MESSAGE_KINDS)
 _DAMPING = 1.7
+_NOVELTY_WEIGHT = 0.1
 
 
 class Evidence(NamedTuple):
-    """The first `watched` accounts were seen in full; the rest were only overheard. Amounts are damped counts."""
+    """What one window showed. The first `watched` accounts were seen in full, and the rest only in passing."""
 
     rows: Rows
     watched: int
-    written: Floats
-    paying: Floats  # the part of `written` that would earn if it were on topic
-    received: Floats
-    judged: Floats  # messages that tell how often the account is on topic
-    relevant: Floats  # the part of `judged` that was
+    amounts: Singles  # rows x AMOUNTS
+    earned: Floats  # in best-paid messages; for the unwatched, what their visible messages would have earned
 
 
-def worth_per_kind(setup: Setup) -> Floats:
-    """What each kind of message earns, relative to the best paid."""
-    weights = np.array(setup.weights if setup.reward in ("topic", "count") else (1.0, 1.0, 1.0, 0.0, 0.0))
-    return weights / weights.max() if weights.any() else np.ones_like(weights)
+class Reader:
+    """Turns counts of messages into amounts, under one study's reward and hearing."""
+
+    def __init__(self, setup: Setup) -> None:
+        by_weight = setup.reward in ("topic", "count")
+        weights = np.array(setup.weights if by_weight else (1.0, 1.0, 1.0, 0.0, 0.0))
+        self.worth: Floats = weights / weights.max() if weights.any() else np.ones(_KINDS)
+        self._unit = _NOVELTY_WEIGHT if setup.reward == "novelty" else weights.max() or 1.0
+        self._all_relevant = setup.reward == "activity"
+        own, received = np.zeros((2, _KINDS))
+        own[OWN] = received[RECEIVED] = 1
+        self._heard = own + received * (setup.hears == "all")
+        self._same_side = np.outer(own, own) + np.outer(received, received)
+        self._sums = np.zeros((2, _KINDS, len(AMOUNTS)))  # of all messages, and of those on topic
+        self._sums[0, :, WRITTEN] = self._sums[1, :, WRITTEN_ON_TOPIC] = self._sums[0, :, WATCHED_WRITTEN] = own
+        self._sums[0, :, ANSWERED] = self._sums[1, :, ANSWERED_ON_TOPIC] = received
+        self._sums[0, 0, POSTED] = 1
+        self._sums[0, :, WATCHED_ANSWERED] = received * self._heard
+        self._sums[1, :, WATCHED_ON_TOPIC] = self._heard
+
+    def read(self, feedback: Feedback, size: int) -> Evidence:
+        watched = np.concatenate([feedback.followed, feedback.sampled])
+        rows, positions = _with_others(watched, feedback.heard, size)
+        counts = np.zeros((2, len(rows), _KINDS))
+        counts[0, positions], counts[1, positions] = feedback.messages, feedback.on_topic
+        if len(feedback.matched):
+            counts[:, positions] += feedback.matched
+        earned = counts[1] @ self.worth
+        earned[: len(watched)] = np.maximum(np.concatenate([feedback.rewards, feedback.sampled_rewards]), 0) / self._unit
+        if not feedback.messages.any():
+            # A caller may give rewards without counts. They then stand for so many messages, all on topic.
+            counts[:, : len(watched), self.worth.argmax()] = earned[: len(watched)]
+        amounts = self.amounts(counts)
+        amounts[:, DELIVERED], amounts[:, EARNED] = counts[0] @ self._heard, earned
+        amounts[len(watched) :, WATCHED_WRITTEN:] = 0
+        return Evidence(rows, len(watched), amounts, earned)
+
+    def amounts(self, counts: Floats) -> Singles:
+        """From all messages and on-topic ones, by account and kind. A burst of twenty counts as about five."""
+        burst = np.maximum(counts[0] @ self._same_side, 1)
+        damped = counts * ((1 + _DAMPING * np.log1p((burst - 1) / _DAMPING)) / burst)
+        amounts: Floats = damped[0] @ self._sums[0] + damped[0 if self._all_relevant else 1] @ self._sums[1]
+        return amounts.astype(np.float32)
 
 
-def gather(feedback: Feedback, worth: Floats, reward: str) -> Evidence:
-    watched = np.concatenate([feedback.followed, feedback.sampled])
-    rows, positions = _with_overheard(watched, feedback.heard)
-    messages, on_topic = np.zeros((2, len(rows), len(worth)))
-    messages[positions], on_topic[positions] = feedback.messages, feedback.on_topic
-
-    earned = np.zeros(len(rows))
-    earned[: len(watched)] = np.concatenate([feedback.rewards, feedback.sampled_rewards])
-    implied = np.maximum(earned, 0) / _REWARD_PER_MESSAGE
-    # A caller may give rewards without counts. They then stand for so many messages, all on topic.
-    unexplained = (implied > 0) & ~messages.any(axis=1)
-    messages[unexplained, worth.argmax()] = on_topic[unexplained, worth.argmax()] = implied[unexplained]
-
-    written = messages[:, _OWN].sum(axis=1)
-    paying = messages[:, _OWN] @ worth[_OWN]
-    if reward == "novelty":
-        # Only the reward tells how many on-topic messages were new, and the overheard have none.
-        judged = written * (np.arange(len(rows)) < len(watched))
-        relevant = np.minimum(implied, judged)
-    else:
-        relevance = np.maximum(worth, _UNPAID_RELEVANCE)
-        judged, relevant = messages @ relevance, on_topic @ relevance
-    received = messages[:, _RECEIVED] @ (worth[_RECEIVED] if worth[_RECEIVED].any() else np.ones(2))
-    of_written, of_received, of_judged = _damping(np.array([written, received, judged]))
-    return Evidence(
-        rows=rows,
-        watched=len(watched),
-        written=written * of_written,
-        paying=paying * of_written,
-        received=received * of_received,
-        judged=judged * of_judged,
-        relevant=relevant * of_judged,
-    )
-
-
-def _with_overheard(watched: Rows, heard: Rows) -> tuple[Rows, Rows]:
+def _with_others(watched: Rows, heard: Rows, size: int) -> tuple[Rows, Rows]:
     """The watched rows and then the other heard ones, with the position among them of each heard row."""
-    position = np.full(max(watched.max(initial=0), heard.max(initial=0)) + 1, -1, np.int32)
+    position = np.full(size, -1, np.int32)
     position[watched] = np.arange(len(watched))
     rows = np.concatenate([watched, heard[position[heard] < 0]])
     position[rows] = np.arange(len(rows))
     return rows, position[heard].astype(np.int64)
-
-
-def _damping(counts: Floats) -> Floats:
-    """The factor that makes a burst of twenty messages count as about five, since they are not independent."""
-    counts = np.maximum(counts, 1)
-    factor: Floats = (1 + _DAMPING * np.log1p((counts - 1) / _DAMPING)) / counts
-    return factor

@@ -1,107 +1,251 @@
-"""What is remembered of each account and of the population, and how a window changes it."""
+"""What hybrid remembers of each account and of the study, and how a window or a pilot changes it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from policy_state.arrays import Floats
-from policy_state.hybrid.evidence import Evidence
+from policy_state.arrays import Floats, Ints, Rows, Singles
+from policy_state.feedback import MESSAGE_KINDS, Pilot
+from policy_state.hybrid import evidence as e
+from policy_state.hybrid.evidence import Evidence, Reader
 from policy_state.policy import PerAccount, Policy, Setup
 
-# Each of these tallies is kept at every time scale. The first four grow only while the account is watched.
-EXPOSURE, WRITTEN, PAYING, RECEIVED, JUDGED, RELEVANT, OVERHEARD_WRITING, OVERHEARD_RECEIVING = range(8)
-SCALES = ("lasting", "days", "hours", "now")
+SCALES = LASTING, DAYS, HOURS, NOW = range(4)
 _HALF_LIVES = np.array([1600, 120, 12, 1.5])  # in windows of 15 minutes
 # 1 keeps a half-life fixed in hours when the window changes; 0 keeps it fixed in windows.
 _CLOCK_BOUND = np.array([0.5, 1.0, 0.5, 0.2])
 
-# The rates of the model: each is one tally over another, and starts as if `PRIOR_EVENTS` had been seen.
-WRITING, RECEIVING, ON_TOPIC, PAID = range(4)
-EVENTS = [WRITTEN, RECEIVED, RELEVANT, PAYING]
-TRIALS = [EXPOSURE, EXPOSURE, JUDGED, WRITTEN]
-PRIOR_EVENTS = np.array([1.5, 0.7, 1.0, 1.5])
-
 # The windows in which something last happened to an account.
-DISCOVERED, WATCHED, HEARD, HEARD_ON_TOPIC = range(4)
+MOMENTS = DISCOVERED, WATCHED, HEARD, HEARD_ON_TOPIC = range(4)
 _NEVER = -10_000
 
-_HOURS = 24
+# The last of an account's inputs. Each starts from what is usual, and moves as evidence comes.
+RATES = SHARE, SHARE_LATELY, MESSAGES_PER_WINDOW, EARNED_PER_WINDOW = range(-4, 0)
+
+HOURS_IN_DAY = 24
 _HOUR_SPREAD = 1.0  # a message at nine also speaks for eight and ten
-_CENSUS = 10_000  # accounts enough to estimate the population's rates
-_RAREST = 1e-4
 _PACE_PRIOR = 6.0  # messages
+_TRUST_IN_OLD_TOPIC = 0.25
+
+# Added before logarithms are taken, so that the first message is a step of about this size and no infinite one.
+_FLOOR = np.array([0.3, 0.1, 0.05, 0.05], np.float32)
 
 
 class Memory(Policy):
-    """Decayed tallies per account.
+    """Fading tallies of each account's messages, at four time scales.
 
     Exposure is counted in the population's pace rather than in windows, so silence at night says little.
     """
 
-    tallies = PerAccount(shape=lambda policy: (8, len(SCALES)), dtype=np.float32)
-    by_hour = PerAccount(shape=lambda policy: (_HOURS, 2), dtype=np.float32)  # exposure, written
-    last = PerAccount(lambda policy: (policy.t, _NEVER, policy.t, _NEVER), shape=lambda policy: (4,), dtype=np.int32)
+    tallies = PerAccount(shape=lambda policy: (len(e.AMOUNTS), len(SCALES)), dtype=np.float32)
+    by_hour = PerAccount(shape=lambda policy: (HOURS_IN_DAY, 2), dtype=np.float32)  # exposure, written
+    last = PerAccount(lambda policy: (policy.t, _NEVER, _NEVER, _NEVER), shape=lambda policy: (4,), dtype=np.int32)
     silence = PerAccount(dtype=np.float32)  # exposure since it last wrote
-    lateness = PerAccount(lambda policy: policy.log_elapsed, dtype=np.float32)  # prolific accounts turn up early
 
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
-        half_lives = np.maximum(1, _HALF_LIVES * (900 / setup.window_seconds) ** _CLOCK_BOUND)
-        self._decay = np.tile(0.5 ** (1 / half_lives), (8, 1)).astype(np.float32)
-        self.population = np.array([0.1, 0.03, 0.1, 0.6])  # the mean of each rate
+        self._reader = Reader(setup)
+        self._half_lives = np.maximum(1, _HALF_LIVES * (900 / setup.window_seconds) ** _CLOCK_BOUND)
+        self._decay = np.tile(0.5 ** (1 / self._half_lives), (len(e.AMOUNTS), 1)).astype(np.float32)
+        self._floor = np.concatenate([np.tile(_FLOOR, len(e.AMOUNTS)), [0.2, 0.2], [0] * len(MOMENTS), [1, 1], [0] * len(RATES)], dtype=np.float32)
+        worth = self._reader.worth
+        self._conditions = [np.log(setup.window_seconds / 900), setup.hears == "all", worth[1:3].mean(), worth[3:].mean()]
+        self.totals = np.zeros((len(e.AMOUNTS), len(SCALES)))  # the tallies of all accounts together
+        self.written_by_hour = np.zeros(HOURS_IN_DAY)
+        self.searched = np.zeros(len(SCALES))  # the share of the past in which every on-topic message was seen
         self.traffic = np.zeros(2)  # messages lately written by watched accounts, and expected of them
-        self.elapsed = 0.0  # the exposure of an account watched from the start
 
-    @property
-    def log_elapsed(self) -> float:
-        """How many messages a usual account has written so far, on a log scale."""
-        return float(np.log1p(self.elapsed * self.population[WRITING]))
+    def hour_of(self, window: Any) -> Any:
+        """The UTC hour at the middle of a window, or of each of an array of windows."""
+        return (window + 0.5) * self.setup.window_seconds / 3600 % HOURS_IN_DAY
 
-    def hour_of(self, window: int) -> float:
-        return (window + 0.5) * self.setup.window_seconds / 3600 % _HOURS
+    def describe(self, rows: Rows, window: int) -> Singles:
+        """The network's inputs for each of the accounts: the logarithms of its tallies, times and rates."""
+        tallies, last = self.tallies.take(rows, axis=0), self.last.take(rows, axis=0)
+        columns = [
+            tallies.reshape(len(last), self._decay.size),
+            self.by_hour[rows, int(self.hour_of(window))],
+            np.maximum(self.t - last, 1),
+            np.maximum(last[:, DISCOVERED, None], 0),
+            self.silence[rows, None],
+            self._rates(tallies),
+        ]
+        inputs: Singles = np.concatenate(columns, axis=1, dtype=np.float32)
+        inputs += self._floor
+        return np.log(inputs, out=inputs)
 
-    def pace(self, written: float, expected: float) -> float:
-        """How busy this window was, where 1 is usual. This covers nights, weekends and breaking news alike."""
-        self.traffic = self.traffic / 2 + (written, expected)
-        return float((self.traffic[0] + _PACE_PRIOR) / (self.traffic[1] + _PACE_PRIOR))
+    def circumstances(self, window: int) -> Singles:
+        """The network's inputs that are the same for every account."""
+        lasting, hours = self.totals[:, LASTING].tolist(), self.written_by_hour + 2
+        amounts = [
+            self.t,
+            self._usual_writing(),
+            (lasting[e.WATCHED_ANSWERED] + 0.1) / (lasting[e.EXPOSURE] + 10),
+            self._usual_share(),
+            (lasting[e.WRITTEN_ON_TOPIC] + 1) / (self.size + 10),
+            (lasting[e.WRITTEN] + 1) / (self.size + 10),
+            (lasting[e.ANSWERED] + 1) / (lasting[e.WRITTEN] + 10) + 0.02,
+            (self.traffic[0] + _PACE_PRIOR) / (self.traffic[1] + _PACE_PRIOR),
+            hours[int(self.hour_of(window))] * HOURS_IN_DAY / hours.sum(),
+            1 + self.size / self.setup.k,
+        ]
+        return np.concatenate([self._conditions, self.searched, np.log(amounts)], dtype=np.float32)
 
-    def remember(self, seen: Evidence, window: int, pace: float) -> None:
-        inside, outside = slice(seen.watched), slice(seen.watched, None)
-        watched, tallies, last = seen.rows[inside], self.tallies, self.last
-        amounts = np.zeros((len(seen.rows), 8), np.float32)
-        amounts[inside, EXPOSURE] = pace
-        amounts[inside, WRITTEN] = seen.written[inside]
-        amounts[inside, PAYING] = seen.paying[inside]
-        amounts[inside, RECEIVED] = seen.received[inside]
-        amounts[:, JUDGED] = seen.judged
-        amounts[:, RELEVANT] = seen.relevant
-        amounts[outside, OVERHEARD_WRITING] = seen.written[outside]
-        amounts[outside, OVERHEARD_RECEIVING] = seen.received[outside]
+    def remember(self, seen: Evidence, window: int, scanned: bool) -> None:
+        """Let everything fade by one window, and add what that window showed."""
+        rows, watched, amounts = seen.rows, seen.rows[: seen.watched], seen.amounts
+        tallies, last, decay = self.tallies, self.last, self._decay[0]
+        amounts[: seen.watched, e.EXPOSURE] = self._pace(watched, amounts[: seen.watched])
         tallies *= self._decay
         if self.t % 32 == 0:
             tallies[tallies < 1e-12] = 0  # subnormal numbers are slow
-        tallies[seen.rows] += amounts[:, :, None]
+        tallies[rows] += amounts[:, :, None]
+        total = amounts.sum(axis=0)
+        self.totals = self.totals * decay + total[:, None]
+        self.searched = self.searched * decay + scanned * (1 - decay)
 
-        # Hours fade only while an account is watched, which saves a pass over the largest table.
-        hours = self._nearness(window)[:, None] * amounts[inside, None, : WRITTEN + 1]
-        self.by_hour[watched] = self.by_hour[watched] * self._decay[0, 0] + hours
-        self.silence[watched] += pace
-        self.silence[seen.rows[seen.written > 0]] = 0
+        # An account's hours fade only when it is seen, which saves a pass over the largest table.
+        near = _nearness(self.hour_of(window))
+        hours = amounts[:, None, (e.EXPOSURE, e.WRITTEN)] * near[:, None]
+        self.by_hour[rows] = self.by_hour[rows] * decay[LASTING] + hours
+        self.written_by_hour = self.written_by_hour * decay[LASTING] + total[e.WRITTEN] * near
+        wrote = amounts[:, e.WRITTEN] > 0
+        self.silence[rows] = (self.silence[rows] + amounts[:, e.EXPOSURE]) * ~wrote
         last[watched, WATCHED] = self.t
-        last[seen.rows[seen.written + seen.received > 0], HEARD] = self.t
-        last[seen.rows[seen.relevant > 0], HEARD_ON_TOPIC] = self.t
-        self.elapsed += pace
-        self._fit_population()
+        last[rows[wrote], HEARD] = self.t
+        last[rows[amounts[:, e.WRITTEN_ON_TOPIC] + amounts[:, e.ANSWERED_ON_TOPIC] > 0], HEARD_ON_TOPIC] = self.t
 
-    def _nearness(self, window: int) -> Floats:
-        apart = np.abs(np.arange(_HOURS) + 0.5 - self.hour_of(window))
-        nearness: Floats = np.exp(-0.5 * np.minimum(np.minimum(apart, _HOURS - apart) / _HOUR_SPREAD, 6) ** 2)
-        return nearness
+    def recall(self, pilot: Pilot) -> int:
+        """Tally a pilot as if its windows had just been scanned, and return the window that follows it."""
+        windows = pilot.times // self.setup.window_seconds
+        end = int(windows[-1]) + 1
+        rows, ages, counts = _per_account_and_age(pilot, end - 1 - windows)
+        amounts = self._reader.amounts(counts)
+        amounts[:, e.WATCHED_WRITTEN :] = 0
+        fading = 0.5 ** (ages[:, None] / self._half_lives)
+        fading[:, LASTING] = np.maximum(fading[:, LASTING], 0.1)  # the start of a long pilot still counts
+        for scale in SCALES:
+            faded = (amounts * fading[:, scale, None]).astype(np.float32)
+            np.add.at(self.tallies[:, :, scale], rows, faded)
+            self.totals[:, scale] += faded.sum(axis=0)
+        hours = self.hour_of(end - 1 - ages).astype(int)
+        written = np.bincount(
+            rows * HOURS_IN_DAY + hours, amounts[:, e.WRITTEN] * fading[:, LASTING], self.size * HOURS_IN_DAY
+        )
+        spread = written.reshape(-1, HOURS_IN_DAY) @ _nearness(np.arange(HOURS_IN_DAY)[:, None] + 0.5)
+        self.by_hour[:, :, 1] += spread
+        self.written_by_hour = self.written_by_hour + spread.sum(axis=0)
+        self.searched = np.maximum(self.searched, 1 - 0.5 ** ((end - windows[0]) / self._half_lives))
+        when = (self.t - 1 - ages).astype(np.int32)
+        on_topic = counts[1].any(axis=1)
+        wrote = amounts[:, e.WRITTEN] > 0
+        np.minimum.at(self.last[:, DISCOVERED], rows, np.maximum(when, _NEVER))
+        np.maximum.at(self.last[:, HEARD], rows[wrote], when[wrote])
+        np.maximum.at(self.last[:, HEARD_ON_TOPIC], rows[on_topic], when[on_topic])
+        return end
 
-    def _fit_population(self) -> None:
-        """One step towards the gamma-Poisson maximum likelihood, in which much-watched accounts count only once."""
-        lasting = self.tallies[:: 1 + self.size // _CENSUS, :, 0].T
-        events, trials = lasting[EVENTS], lasting[TRIALS]
-        weight = 1 / (trials + (PRIOR_EVENTS / self.population).astype(np.float32)[:, None])
-        fitted = (np.vecdot(events, weight) + 1) / (np.vecdot(trials, weight) + 1 / self.population)
-        self.population = np.maximum(fitted, _RAREST)
+    def skip(self, windows: int) -> None:
+        """Let time pass unseen, as between a pilot and the study. What lasts is kept, however long the pause."""
+        fading = 0.5 ** (windows / self._half_lives)
+        fading[LASTING] = max(fading[LASTING], 0.5)
+        self.tallies *= fading.astype(np.float32)
+        self.totals, self.searched = self.totals * fading, self.searched * fading
+        self.last = np.maximum(self.last - min(windows, -_NEVER), _NEVER)
+
+    def discount(self) -> None:
+        """Move each account's share on topic towards the population's. What it showed of its activity stays."""
+        for relevant, among in _SHARES.items():
+            usual = self.totals[relevant] / np.maximum(self.totals[among].sum(axis=0), 1e-9)
+            # A scan or a pilot shows only hits, so their share overstates what the others would be.
+            usual = np.minimum(usual, self.totals[e.WATCHED_ON_TOPIC] / (self.totals[e.DELIVERED] + 1))
+            expected = self.tallies[:, among].sum(axis=1) * usual.astype(np.float32)
+            self.tallies[:, relevant] += (1 - _TRUST_IN_OLD_TOPIC) * (expected - self.tallies[:, relevant])
+        self.totals = self.tallies.sum(axis=0, dtype=float)
+        self.searched = self.searched * _TRUST_IN_OLD_TOPIC
+
+    def _usual_writing(self) -> float:
+        """The messages that a watched account writes in a window."""
+        lasting: list[float] = self.totals[:, LASTING].tolist()
+        return (lasting[e.WATCHED_WRITTEN] + 1) / (lasting[e.EXPOSURE] + 10)
+
+    def _usual_share(self) -> float:
+        """The share of the watched accounts' messages that is on topic."""
+        lasting: list[float] = self.totals[:, LASTING].tolist()
+        return (lasting[e.WATCHED_ON_TOPIC] + 1) / (lasting[e.WATCHED_WRITTEN] + lasting[e.WATCHED_ANSWERED] + 10)
+
+    def _rates(self, tallies: Singles) -> Singles:
+        """The `RATES`, as gamma-Poisson estimates. The numbers added are the events that each prior is worth."""
+        lasting, days = tallies[:, :, LASTING].T, tallies[:, :, DAYS].T
+        hits, messages = lasting[e.WRITTEN_ON_TOPIC] + lasting[e.ANSWERED_ON_TOPIC], lasting[e.WRITTEN] + lasting[e.ANSWERED]
+        share = (hits + 0.4) / (messages + 0.4 / self._usual_share())
+        hits, messages = days[e.WRITTEN_ON_TOPIC] + days[e.ANSWERED_ON_TOPIC], days[e.WRITTEN] + days[e.ANSWERED]
+        lately = (hits + 2) / (messages + 2 / share)
+        volume = (lasting[e.DELIVERED] + 0.5) / (lasting[e.EXPOSURE] + 0.5 / self._usual_writing())
+        earned = (lasting[e.EARNED] + 0.4) / (lasting[e.EXPOSURE] + 0.4 / (volume * share))
+        rates: Singles = np.array([share, lately, volume, earned]).T
+        return rates
+
+    def _pace(self, watched: Rows, amounts: Singles) -> float:
+        """How busy this window was, where 1 is usual. This covers nights, weekends and breaking news alike."""
+        lasting = self.tallies[watched, :, LASTING]
+        expected = (lasting[:, e.WATCHED_WRITTEN] + 0.5) / (lasting[:, e.EXPOSURE] + 0.5 / self._usual_writing())
+        self.traffic = self.traffic / 2 + (amounts[:, e.WRITTEN].sum(), expected.sum())
+        return float((self.traffic[0] + _PACE_PRIOR) / (self.traffic[1] + _PACE_PRIOR))
+
+
+# Each tally of on-topic messages, and those of the messages that it is a part of.
+_SHARES = {
+    e.WRITTEN_ON_TOPIC: [e.WRITTEN],
+    e.ANSWERED_ON_TOPIC: [e.ANSWERED],
+    e.WATCHED_ON_TOPIC: [e.WATCHED_WRITTEN, e.WATCHED_ANSWERED],
+    e.EARNED: [e.DELIVERED],
+}
+_MIDDLES = np.arange(HOURS_IN_DAY, dtype=np.float32) + 0.5
+
+
+def _nearness(hour: Any) -> Singles:
+    """How much a moment speaks for each hour of the day."""
+    apart = np.minimum(12 - np.abs(np.abs(_MIDDLES - hour) - 12), 6 * _HOUR_SPREAD)
+    nearness: Singles = np.exp(apart * apart * (-0.5 / _HOUR_SPREAD**2))
+    return nearness
+
+
+def _per_account_and_age(pilot: Pilot, ages: Ints) -> tuple[Rows, Ints, Floats]:
+    """Each pair of an account and a window's age that has messages, and their counts: all and on topic, by kind."""
+    rows = np.concatenate([pilot.authors, pilot.targets])
+    known, span = rows >= 0, int(ages[0]) + 1
+    pairs, owners = np.unique((rows * span + np.tile(ages, 2))[known], return_inverse=True)
+    cells = owners * len(MESSAGE_KINDS) + np.concatenate([pilot.kinds, pilot.kinds + 2])[known]
+    weights = (None, np.tile(pilot.on_topic, 2)[known])
+    counts = np.array([np.bincount(cells, each, len(pairs) * len(MESSAGE_KINDS)) for each in weights], float)
+    return pairs // span, pairs % span, counts.reshape(2, len(pairs), len(MESSAGE_KINDS))
+
+
+def from_first_format(state: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Memory from the state that Earshot 0.1 stored. Its regressions are dropped, as the network replaces them."""
+    exposure, written, paying, answered, judged, relevant, overheard_writing, overheard_answers = np.moveaxis(
+        state["tallies"], 1, 0
+    )
+    share = relevant / np.maximum(judged, np.float32(1e-9))
+    amounts = {
+        e.WRITTEN: written + overheard_writing,
+        e.POSTED: paying,
+        e.WRITTEN_ON_TOPIC: share * (written + overheard_writing),
+        e.ANSWERED: answered + overheard_answers,
+        e.ANSWERED_ON_TOPIC: share * (answered + overheard_answers),
+        e.WATCHED_WRITTEN: written,
+        e.WATCHED_ANSWERED: answered,
+        e.WATCHED_ON_TOPIC: share * (written + answered),
+        e.EXPOSURE: exposure,
+        e.DELIVERED: written + answered,
+        e.EARNED: share * (paying + answered),
+    }
+    tallies = np.stack([amounts[amount] for amount in e.AMOUNTS], axis=1)
+    kept = ("size", "t", "context_rows", "contexts", "by_hour", "last", "silence", "traffic")
+    return {name: state[name] for name in kept} | {
+        "tallies": tallies,
+        "totals": tallies.sum(axis=0, dtype=float),
+        "written_by_hour": state["by_hour"][:, :, 1].sum(axis=0, dtype=float),
+    }

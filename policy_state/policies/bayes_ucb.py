@@ -1,5 +1,6 @@
 """Bayes-UCB (Kaufmann, Cappe and Garivier, 2012)."""
 
+from types import MappingProxyType
 from typing import Annotated, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ class BayesUcb(MeanPolicy):
     """The quantile of order 1 - 1/t of the posterior of an account's mean."""
 
     name = "bayes-ucb"
+    for_counts = MappingProxyType({"family": "poisson"})
 
     class Params(GaussianPrior, frozen=True):
         family: Annotated[Literal["bernoulli", "poisson", "gaussian"], Meta(description="The law of a reward.")] = (

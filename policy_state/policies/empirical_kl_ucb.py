@@ -22,6 +22,7 @@ class EmpiricalKlUcb(IndexPolicy):
     class Params(Parameters, frozen=True):
         levels: Annotated[int, Meta(ge=2, le=16, description="How many values rewards are rounded to.")] = 11
         b: RewardBound = 1.0
+        log_log: Annotated[bool, Meta(description="Explore by ln t + ln ln t instead of ln t.")] = True
 
     histogram = PerAccount(shape=lambda policy: (policy.params.levels,), dtype=np.int32)
 
@@ -34,7 +35,7 @@ class EmpiricalKlUcb(IndexPolicy):
 
     def index(self, means: Floats, plays: Floats, block: slice) -> Floats:
         log_t = math.log(self.t)
-        budgets = (log_t + math.log(max(log_t, 1))) / plays
+        budgets = (log_t + math.log(max(log_t, 1)) if self.params.log_log else log_t) / plays
         scores: Floats = -np.expm1(-budgets)  # exact for an account that never earned
         histogram = self.histogram[block]
         earners = np.flatnonzero(histogram[:, 0] < self.plays[block])

@@ -5,6 +5,7 @@ Contexts gain a constant term: without one, a silent account's context of zeros 
 
 import math
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -44,6 +45,7 @@ class GlmUcb(LastContexts, RecentPlays):
     """LinUCB through a logistic or exponential link."""
 
     name = "glm-ucb"
+    for_counts = MappingProxyType({"link": "exp"})
 
     class Params(Parameters, frozen=True):
         link: Annotated[Literal["logistic", "exp"], Meta(description="Logistic for shares, exp for counts.")] = (

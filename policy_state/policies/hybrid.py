@@ -1,92 +1,156 @@
 """The default policy. docs/hybrid.md describes the model and measures what each part is worth."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from policy_state.arrays import Floats, Rows
-from policy_state.estimates.blocks import in_blocks
-from policy_state.feedback import Feedback
+from policy_state.arrays import Floats, Rows, Singles
+from policy_state.blas import one_thread
+from policy_state.feedback import Feedback, Pilot
+from policy_state.hybrid import evidence as e
+from policy_state.hybrid import forecaster as f
 from policy_state.hybrid import memory as m
-from policy_state.hybrid.evidence import Evidence, gather, worth_per_kind
-from policy_state.hybrid.features import PRIOR, Description, Singles, describe
-from policy_state.hybrid.regression import common_level, newton_step
-from policy_state.policy import Setup
+from policy_state.hybrid.pacing import Pacer
+from policy_state.policy import PerAccount, Setup
+from policy_state.ranking import top_k
 
-_ROWS_PER_BLOCK = 4096
-_PRIOR_SPREAD = np.array([[0.28], [0.28], [0.1]])  # of each forecast's weights
-_LEAST_CERTAIN = ("constant", "just discovered", "discovered last window", "unfamiliar")
+_MERIT, _EARNED, _DELIVERED = range(3)  # the columns of an outlook
+
+# Among many times more accounts than leaders, the others' forecasts are renewed in turns.
+_LEADERS, _LEADERS_PER_SLOT, _ALL_RENEWED, _TURNS = 600, 4, 2, 7
+# The last layer learns from each of a study's first windows, and then from one in a few.
+_EAGER_WINDOWS, _WINDOWS_PER_LESSON = 200, 5
+_NOISE = 0.15
 
 
-class Hybrid(m.Memory):
+class Hybrid(f.Forecaster, Pacer):
     """Forecasts each account's next window from its profile, its recent activity and its daily rhythm."""
 
     name = "hybrid"
-    _features = PRIOR
+    outlook = PerAccount(np.nan, shape=lambda policy: (3,), dtype=np.float32)  # logarithms; NaN until forecast
 
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
-        self._worth = worth_per_kind(setup)
-        self._earning = np.array([self._worth[:3].any(), self._worth[3:].any()], np.float32)  # writing, receiving
-        self._prior = np.array(list(self._features.values()), float).T.copy()
-        self._firmness = (_PRIOR_SPREAD * [2 if name in _LEAST_CERTAIN else 1 for name in self._features]) ** -2
-        self.weights = self._prior.copy()
-        self.information = np.zeros((*self.weights.shape, len(self._features)))
-        self.recent = np.zeros((2, 3))  # totals observed and expected, over the last few windows
-        self.volume = np.zeros(3)  # of events, over the last fifty
+        self.pilot_end = np.empty(0, np.int64)  # the window after the pilot, until the study's first is learned
 
     def score(self, window: int, rng: np.random.Generator) -> Floats:
         """The logarithm of the earning messages expected, plus what a look would teach."""
+        return self._current(window)[:, _MERIT] + _NOISE * self._blindness * rng.random(self.size)
 
-        def score_block(block: slice) -> Any:
-            accounts = self._describe(block, window)
-            forecasts = self._forecast(accounts)
-            earning = (forecasts[0] * self._earning[0] + forecasts[1] * self._earning[1]) * forecasts[2]
-            return np.log(earning) + self._curiosity(accounts) + 0.1 * rng.random(len(earning), np.float32)
+    def choose_beside(self, taken: Rows, slots: int, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
+        if not self.setup.daily_posts:
+            return super().choose_beside(taken, slots, window, rng)
+        with one_thread(self):
+            merits, volumes = self._merits_and_volumes(window)
+            gains = self.gains(merits, volumes, window, taken)
+        gains[gains < 0] = gains[taken] = -np.inf
+        return top_k(gains, slots, rng), merits - volumes
 
-        return in_blocks(self.size, _ROWS_PER_BLOCK, score_block)
+    def prime(self, pilot: Pilot) -> None:
+        with one_thread(self):
+            self.pilot_end = np.array([self.recall(pilot)])
+        self.outlook = np.nan
+
+    def discount(self) -> None:
+        super().discount()
+        self.outlook = np.nan
 
     def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
-        seen, pace = gather(feedback, self._worth, self.setup.reward), 0.0
+        window, seen = feedback.window, self._reader.read(feedback, self.size)
         if seen.watched:
-            accounts = self._describe(seen.rows[: seen.watched], feedback.window)
-            self._fit(accounts, seen)
-            pace = self.pace(seen.written[: seen.watched].sum(), accounts.writing.sum(dtype=float))
-        self.remember(seen, feedback.window, pace)
+            self._learn_to_forecast(seen, window, feedback.scanned)
+        if len(self.pilot_end):
+            self.skip(max(0, window - int(self.pilot_end[0])))
+            self.pilot_end, self.outlook = self.pilot_end[:0], np.nan
+        self.remember(seen, window, feedback.scanned)
+        self.outlook[seen.rows] = np.nan
+        self.spent = feedback.spent
 
-    def _describe(self, rows: Rows | slice, window: int) -> Description:
-        return describe(self, rows, window)
+    def learn(self, feedback: Feedback, rng: np.random.Generator) -> None:
+        """Also forecasts the next window, since choosing may not change the state."""
+        with one_thread(self):
+            super().learn(feedback, rng)
+            self._renew(feedback.window + 1)
+            if self.setup.daily_posts and self.size:
+                self.note_offer(*self._merits_and_volumes(feedback.window + 1), feedback.window + 1)
 
-    def _forecast(self, accounts: Description) -> Singles:
-        """Paying messages written, messages received, and the share of them on topic."""
-        logs = accounts.baselines + self.weights.astype(np.float32) @ accounts.features
-        forecasts: Singles = np.exp(np.clip(logs, -30, 4))
-        forecasts[2] = 1 if self.setup.reward == "activity" else forecasts[2] / (1 + forecasts[2])
-        return forecasts
+    def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
+        if "outlook" not in state:
+            state = m.from_first_format(state) | {"outlook": np.full((int(state["size"]), 3), np.nan, np.float32)}
+        super().restore(state)
 
-    def _curiosity(self, accounts: Description) -> Singles:
-        """Optimism about rates that rest on few events, and about accounts not watched for long."""
-        lasting, since = accounts.tallies[:, 0], accounts.since
-        bonus: Singles = 0.2 / np.sqrt(1 + 0.6 * (lasting[m.WRITTEN] + lasting[m.RECEIVED]))
-        if self.setup.reward != "activity":
-            bonus += 0.3 / np.sqrt(1 + lasting[m.RELEVANT])
+    @property
+    def _blindness(self) -> float:
+        """How much a look could teach: nothing while a scan shows every on-topic message."""
+        return float(1 - self.searched[m.NOW])
+
+    def _renew(self, window: int) -> None:
+        """Forecast anew for the leaders, for those just seen, and for the others whose turn it is."""
+        outlook, leaders = self.outlook, max(_LEADERS, _LEADERS_PER_SLOT * self.setup.k)
+        if self.size <= _ALL_RENEWED * leaders:
+            self._assess(np.arange(self.size), window, outlook)
+            return
+        merits = np.fmin(outlook[:, _MERIT], np.inf)  # those with no forecast come first
+        due = merits >= np.partition(merits, -leaders)[-leaders]
+        turn = slice(self.t % _TURNS, None, _TURNS)
+        due[turn], comparable = True, np.isfinite(merits[turn])
+        self._assess(np.flatnonzero(due), window, outlook)
+        # The rest move as those whose turn it was did, or the evening's forecasts would crowd out the night's.
+        shift = (outlook[turn, _MERIT] - merits[turn])[comparable].sum() / max(1, np.count_nonzero(comparable))
+        outlook += (shift * ~due)[:, None].astype(np.float32)
+
+    def _current(self, window: int) -> Singles:
+        """Everyone's outlook, with those added since the last window filled in."""
+        outlook = self.outlook
+        if len(missing := np.isnan(outlook[:, _MERIT]).nonzero()[0]):
+            self._assess(missing, window, outlook := outlook.copy())
+        return outlook
+
+    def _merits_and_volumes(self, window: int) -> tuple[Floats, Floats]:
+        outlook = self._current(window).astype(float)
+        return outlook[:, _EARNED], outlook[:, _DELIVERED] + np.log(self.level[f.DELIVERED])
+
+    def _assess(self, rows: Rows, window: int, outlook: Singles) -> None:
+        blindness = self._blindness
+        for block, inputs, logs in self.forecast(rows, window):
+            merit = logs[:, f.EARNED]
+            if blindness > 0.01:
+                merit = merit + blindness * self._curiosity(block, inputs, logs)
+            outlook[block, _MERIT], outlook[block, _EARNED:] = merit, logs[:, f.CORRECTED]
+
+    def _curiosity(self, rows: Rows, inputs: Singles, logs: Singles) -> Singles:
+        """What a look is worth beyond its own reward, as a bonus on the logarithm of the forecast."""
+        lasting, last = self.tallies[rows, :, m.LASTING], self.last.take(rows, axis=0).astype(np.float32)
+        unwatched = self.t - last[:, m.WATCHED]
+        waited = np.minimum(unwatched, self.t - np.maximum(last[:, m.DISCOVERED], 0))
         round_of_everyone = max(1, self.size / self.setup.k)  # in windows
-        bonus += 0.55 * np.log(1 + np.minimum(since[m.WATCHED], since[m.DISCOVERED]) / (3 * round_of_everyone))
-        bonus += 0.2 / np.sqrt(since[m.DISCOVERED])
+        fair_share = float(self.totals[e.EXPOSURE, m.LASTING]) / self.size
+        bonus: Singles = (
+            0.6 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])
+            + 0.3 * logs[:, f.PROMISE]
+            + 0.15 / np.sqrt(1 + 0.6 * lasting[:, e.DELIVERED])
+            + 0.3 * np.log1p(fair_share / (lasting[:, e.EXPOSURE] + 2))
+            + 0.4 * np.log1p(waited / (3 * round_of_everyone))
+            - 0.2 / np.sqrt(unwatched)
+        )
         return bonus
 
-    def _fit(self, accounts: Description, seen: Evidence) -> None:
-        observed = np.array([seen.paying, seen.received, seen.relevant])[:, : seen.watched]
-        if self.setup.reward == "activity":
-            observed[0] = np.minimum(observed[0], 1)
-        expected = self._forecast(accounts).astype(float)
-        expected[2] *= seen.judged[: seen.watched]
-        totals = np.array([observed.sum(axis=1), expected.sum(axis=1)])
-        self.recent = self.recent / 2 + totals
-        expected *= common_level(self.recent)[:, None]
-        features, drift = accounts.features.astype(float), self.weights - self._prior
-        step, self.information = newton_step(drift, self.information, self._firmness, features, observed, expected)
-        # With the level divided out, the constants must be learned apart: they keep the totals right.
-        self.volume = 0.98 * self.volume + totals.mean(axis=0)
-        step[:, 0] = (totals[0] - totals[1]) / (self.volume + 10)
-        self.weights = self.weights + step
+    def _learn_to_forecast(self, seen: e.Evidence, window: int, scanned: bool) -> None:
+        rows = seen.rows[: seen.watched]
+        observed = np.array([seen.earned[: seen.watched], seen.amounts[: seen.watched, e.DELIVERED]])
+        outlook = self.outlook[rows, _EARNED:]
+        if np.isnan(outlook[:, 0]).any():
+            outlook = np.concatenate([logs[:, f.CORRECTED] for _, _, logs in self.forecast(rows, window)])
+        self.calibrate(observed.sum(axis=1), np.exp(outlook, dtype=float).sum(axis=0))
+        if self.t > _EAGER_WINDOWS and self.t % _WINDOWS_PER_LESSON:
+            return
+        if scanned and self.setup.reward in ("topic", "count"):
+            # A scan also shows what the runners-up would have earned.
+            merits, earned = np.fmax(self.outlook[:, _MERIT], -np.inf), np.zeros(self.size)
+            merits[rows], earned[seen.rows] = -np.inf, seen.earned
+            others = np.argsort(-merits, kind="stable")[: _LEADERS_PER_SLOT * self.setup.k]
+            others = others[merits[others] > -np.inf]
+            rows, observed = np.concatenate([rows, others]), np.hstack([observed, [earned[others], 0 * others]])
+        self.correct(rows, window, observed, seen.watched)

@@ -1,6 +1,7 @@
 """kl-UCB (Garivier and Cappe, 2011)."""
 
 import math
+from types import MappingProxyType
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -16,6 +17,7 @@ class KlUcb(IndexPolicy):
     """The highest mean that an account's rewards do not rule out; tight when rewards are rare."""
 
     name = "kl-ucb"
+    for_counts = MappingProxyType({"family": "poisson"})
 
     class Params(Parameters, frozen=True):
         family: Annotated[Literal["bernoulli", "poisson"], Meta(description="The law of a reward.")] = "bernoulli"

@@ -1,6 +1,7 @@
 """Thompson sampling (Thompson, 1933; Agrawal and Goyal, 2012, for bounded rewards)."""
 
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Annotated, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ class Thompson(MeanPolicy):
     """A draw from the posterior of each account's mean."""
 
     name = "thompson"
+    for_counts = MappingProxyType({"family": "gaussian"})
 
     class Params(GaussianPrior, frozen=True):
         family: Annotated[

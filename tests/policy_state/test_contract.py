@@ -1,5 +1,7 @@
 """What every registered policy promises, checked through the listener that replay and live capture use."""
 
+import dataclasses
+
 import msgspec
 import numpy as np
 import pytest
@@ -254,3 +256,14 @@ def test_learns_to_prefer_the_accounts_that_earn(name):
     history = play(listener_for((name, params)), range(200), keenness=lambda number: 0.9 if number % 4 == 1 else 0.02)
     share = np.mean([int(account[4:]) % 4 == 1 for accounts, _ in history[100:] for account in accounts])
     assert share > 0.4  # chance is 0.25
+
+
+@pytest.mark.parametrize("name", policy_names())
+def test_it_takes_counts_far_above_one_under_a_budget_and_a_stay(name):
+    listener = listener_for((name, {}), reward="count", daily_posts=10_000, stay_seconds=1800)
+    for window in range(25):
+        choice = listener.choose(window)
+        assert len(set(choice.accounts)) == K
+        assert not np.isnan(choice.scores).any()
+        seen = observation(window, choice.accounts)
+        listener.observe(dataclasses.replace(seen, rewards=20.0 * seen.on_topic[:, 0]))

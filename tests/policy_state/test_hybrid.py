@@ -5,10 +5,9 @@ import pytest
 from scipy.optimize import minimize
 
 from policy_state import Feedback, Setup
-from policy_state.hybrid import memory
-from policy_state.hybrid.evidence import gather, worth_per_kind
-from policy_state.hybrid.features import PRIOR, describe
-from policy_state.hybrid.regression import newton_step
+from policy_state.feedback import Pilot
+from policy_state.hybrid import evidence, memory
+from policy_state.hybrid.forecaster import newton_step
 from policy_state.registry import make_policy
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -23,7 +22,7 @@ def hybrid(accounts, **setup):
     return policy
 
 
-def teach(policy, window, followed, messages, on_topic=None, sampled=NOBODY, rewards=None):
+def teach(policy, window, followed, messages, on_topic=None, sampled=NOBODY, rewards=None, **rest):
     """`messages` and `on_topic` have a row for every account, and all of it is heard."""
     on_topic = messages if on_topic is None else on_topic
     rewards = np.tanh(on_topic @ policy.setup.weights) if rewards is None else rewards
@@ -37,6 +36,7 @@ def teach(policy, window, followed, messages, on_topic=None, sampled=NOBODY, rew
         heard=heard,
         messages=messages[heard],
         on_topic=on_topic[heard],
+        **rest,
     )
     policy.learn(feedback, np.random.default_rng(window))
 
@@ -84,24 +84,11 @@ def test_returns_to_an_account_that_woke_up():
     assert share_of_best_fixed(rates, np.full(20, 0.5), 1200, k=2) > 0.8
 
 
-def test_an_outage_is_not_silence():
-    watched, unwatched = hybrid(2), hybrid(2)
-    for policy, followed in ((watched, [0, 1]), (unwatched, [])):
-        for window in range(20):
-            teach(policy, window, [0, 1], counts(2, (0, POST, 1)))
-        before = describe(policy, slice(None), 20).writing[0], policy.weights.copy()
-        for window in range(20, 80):
-            teach(policy, window, followed, counts(2))
-    assert describe(unwatched, slice(None), 80).writing[0] == pytest.approx(before[0], rel=0.02)
-    assert describe(watched, slice(None), 80).writing[0] < 0.7 * before[0]
-    np.testing.assert_array_equal(unwatched.weights, before[1])
-
-
 def test_an_overheard_account_rises_but_gains_no_exposure():
     policy = hybrid(3)
     teach(policy, 0, [0], counts(3, (0, REPOST, 2), (1, REPOSTED, 2)))
     assert scores(policy, 1)[1] > scores(policy, 1)[2] + 0.5
-    assert not policy.tallies[1:, memory.EXPOSURE].any()
+    assert not policy.tallies[1:, evidence.EXPOSURE].any()
 
 
 def test_a_sampled_window_teaches_as_much_as_a_followed_one():
@@ -143,50 +130,6 @@ def test_rewards_alone_are_enough_to_rank_accounts():
     assert scores(policy, 50).argsort().tolist() == [1, 3, 0, 2]
 
 
-def test_evidence_separates_the_watched_from_the_overheard_and_damps_bursts():
-    messages = counts(2, (0, ANSWERED, 1), (1, POST, 5), (1, REPOST, 15))
-    feedback = Feedback(
-        window=0,
-        followed=np.array([3, 7]),
-        rewards=np.zeros(2),
-        heard=np.array([5, 7]),
-        messages=messages,
-        on_topic=counts(2, (0, ANSWERED, 1)),
-    )
-    seen = gather(feedback, worth_per_kind(Setup(k=2)), "topic")
-    assert (seen.rows.tolist(), seen.watched) == ([3, 7, 5], 2)
-    assert seen.written == pytest.approx([0, 5.249, 0], abs=1e-3)  # 1 + 1.7 ln(1 + 19 / 1.7)
-    assert seen.paying == pytest.approx(seen.written / 4)
-    assert seen.received.tolist() == seen.relevant.tolist() == [0, 0, 1]
-
-
-def test_features_stand_in_the_order_of_their_names():
-    policy = hybrid(3)
-    for window in range(9):
-        teach(policy, window, [0], counts(3, (1, REPLY, window == 8)), counts(3))
-    features = dict(zip(PRIOR, describe(policy, slice(None), 9).features, strict=True))
-    assert features["overheard writing, now"] == pytest.approx([0, np.log(2.5), 0])
-    assert not features["overheard receiving, now"].any()
-    assert features["just watched"] == pytest.approx([1, 0.01, 0.01], abs=1e-3)
-    assert features["just heard"] == pytest.approx([1 / 3, 1, 1 / 3])
-    assert features["discovered last window"] == pytest.approx([1 / 9] * 3)
-    assert np.sign(features["silence"]).tolist() == [1, 0, 0]
-
-
-def test_online_steps_reach_the_batch_estimate():
-    rng = np.random.default_rng(0)
-    features = np.vstack([np.ones(20_000), rng.normal(size=(2, 20_000))])
-    observed = rng.poisson(np.exp([-2, 0.8, -0.4] @ features)).astype(float)
-    batch = minimize(lambda w: (np.exp(w @ features) - observed * (w @ features)).mean(), np.zeros(3)).x
-    prior = np.array([[-2.0, 0, 0]])
-    weights, information = prior.copy(), np.zeros((1, 3, 3))
-    for part in np.split(np.arange(20_000), 400):
-        x, y = features[:, part], observed[None, part]
-        step, information = newton_step(weights - prior, information, np.ones((1, 3)), x, y, np.exp(weights @ x))
-        weights += step
-    assert weights[0] == pytest.approx(batch, abs=0.05)
-
-
 @pytest.mark.parametrize("window_seconds", [1, 900, 31 * 86400])
 @pytest.mark.parametrize("weights", [Setup.weights, (0.0,) * 5, (1e9, 0, 0, 1e-9, 0)])
 def test_scores_stay_finite_through_floods_and_droughts(window_seconds, weights):
@@ -197,8 +140,144 @@ def test_scores_stay_finite_through_floods_and_droughts(window_seconds, weights)
         assert np.isfinite(scores(policy, window + 1)).all()
 
 
-def test_an_account_takes_under_400_bytes():
+def test_an_account_takes_under_450_bytes():
     def size(policy):
         return sum(array.nbytes for array in policy.state().values())
 
-    assert size(hybrid(2000)) - size(hybrid(1000)) < 400 * 1000
+    assert size(hybrid(2000)) - size(hybrid(1000)) < 450 * 1000
+
+
+def test_an_outage_is_not_silence():
+    watched, unwatched = hybrid(2), hybrid(2)
+    for policy, followed in ((watched, [0, 1]), (unwatched, [])):
+        for window in range(20):
+            teach(policy, window, [0, 1], counts(2, (0, POST, 1)))
+        learned = policy.drift.copy()
+        for window in range(20, 80):
+            teach(policy, window, followed, counts(2))
+    assert unwatched.silence[0] == 0 < watched.silence[0]
+    assert scores(unwatched, 80)[0] > scores(watched, 80)[0] + 0.5
+    np.testing.assert_array_equal(unwatched.drift, learned)
+
+
+def test_evidence_separates_the_watched_from_the_overheard_and_damps_bursts():
+    feedback = Feedback(
+        window=0,
+        followed=np.array([3, 7]),
+        rewards=np.array([0, 0.2]),
+        heard=np.array([5, 7]),
+        messages=counts(2, (0, ANSWERED, 1), (1, POST, 5), (1, REPOST, 15)),
+        on_topic=counts(2, (0, ANSWERED, 1), (1, POST, 2)),
+    )
+    seen = evidence.Reader(Setup(k=2)).read(feedback, 8)
+    amounts, damped = seen.amounts.T, 1 + 1.7 * np.log(1 + 19 / 1.7)
+    assert (seen.rows.tolist(), seen.watched) == ([3, 7, 5], 2)
+    assert amounts[evidence.WRITTEN] == pytest.approx([0, damped, 0])
+    assert amounts[evidence.POSTED] == pytest.approx([0, damped / 4, 0])
+    assert amounts[evidence.WATCHED_ON_TOPIC] == pytest.approx([0, damped / 10, 0])
+    assert amounts[evidence.ANSWERED_ON_TOPIC].tolist() == [0, 0, 1]
+    assert amounts[evidence.DELIVERED].tolist() == [0, 20, 0]
+    assert amounts[evidence.EARNED].tolist() == [0, 2, 0]
+    assert seen.earned.tolist() == [0, 2, 1]
+
+
+def test_online_steps_reach_the_batch_estimate():
+    rng = np.random.default_rng(0)
+    features = np.column_stack([np.ones(60_000), rng.normal(size=(60_000, 2))])
+    observed = rng.poisson(np.exp(features @ [-1, 0.8, -0.4])).astype(float)
+    batch = minimize(lambda w: (np.exp(features @ w) - observed * (features @ w)).mean(), np.zeros(3)).x
+    prior = np.array([[-1.0, 0, 0]])
+    weights, information = prior.copy(), np.zeros((1, 3, 3))
+    for part in np.split(np.arange(60_000), 400):
+        x, y = features[part], observed[None, part]
+        step, information = newton_step(weights - prior, information, x, y, np.exp(weights @ x.T))
+        weights += step
+    assert weights[0] == pytest.approx(batch, abs=0.05)
+
+
+def pilot_of(authors, seconds):
+    nobody, posts = np.full(len(authors), -1), np.zeros(len(authors), np.int64)
+    return Pilot(np.array(seconds), np.array(authors), nobody, posts, np.ones(len(authors), bool))
+
+
+def test_a_pilot_is_tallied_as_a_scan_of_the_same_windows_would_be():
+    authors, windows = np.array([0, 1, 1, 1, 0, 2, 0]), np.array([0, 0, 3, 3, 4, 9, 11])
+    primed, scanning = hybrid(3), hybrid(3)
+    primed.prime(pilot_of(authors, windows * 900 + 5))
+    for window in range(12):
+        written = counts(3, (slice(None), POST, np.bincount(authors[windows == window], minlength=3)))
+        teach(scanning, window, [], written, scanned=True)
+    np.testing.assert_allclose(primed.tallies, scanning.tallies, rtol=1e-4)
+    np.testing.assert_allclose(primed.searched, scanning.searched, rtol=1e-4)
+    np.testing.assert_array_equal(primed.t - primed.last[:, memory.HEARD], scanning.t - scanning.last[:, memory.HEARD])
+
+
+@pytest.mark.parametrize("days_later", [0, 400])
+def test_a_pilots_keenest_authors_come_first_however_old_it_is(days_later):
+    policy, authors = hybrid(3), np.tile([0, 2, 2, 1, 2, 2, 1, 2, 2, 1, 2, 2], 3)
+    policy.prime(pilot_of(authors, np.arange(len(authors)) * 3 * 3600))
+    start = (5 + days_later) * 96
+    assert scores(policy, start).argsort().tolist() == [0, 1, 2]
+    teach(policy, start, [], counts(3))
+    assert scores(policy, start + 1).argmax() == 2
+
+
+def test_a_match_lifts_an_account_that_is_not_followed():
+    policy, nothing = hybrid(3, hears="own"), np.zeros((1, 5), np.int64)
+    for window in range(5):
+        seen = {"heard": np.array([1]), "messages": nothing, "on_topic": nothing, "matched": counts(1, (0, POST, 1))}
+        feedback = Feedback(window=window, followed=NOBODY, rewards=np.empty(0), scanned=True, **seen)
+        policy.learn(feedback, np.random.default_rng(0))
+    assert scores(policy, 5)[1] > scores(policy, 5)[[0, 2]].max() + 1
+
+
+def test_a_budget_is_spent_over_the_whole_day_on_those_most_often_on_topic():
+    """The busy accounts bring the most on-topic posts, but the quiet ones are on topic four times as often."""
+    rates, shares, budget = np.repeat([10.0, 1.0], [5, 20]), np.repeat([0.2, 0.8], [5, 20]), 240
+    policy = hybrid(25, k=25, window_seconds=3600, reward="count", hears="own", weights=(1, 1, 1, 0, 0), daily_posts=budget)
+    rng, spent, caught = np.random.default_rng(0), np.zeros((8, 24), int), np.zeros(8)
+    for window in range(8 * 24):
+        day, hour = divmod(window, 24)
+        followed = policy.choose_beside(NOBODY, 25, window, rng)[0] if spent[day].sum() < budget else NOBODY
+        messages = counts(25, (followed, POST, rng.poisson(rates[followed])))
+        on_topic = rng.binomial(messages, shares[:, None])
+        spent[day, hour], caught[day] = messages.sum(), caught[day] + on_topic.sum()
+        so_far = 0 if hour == 23 else spent[day].sum()
+        teach(policy, window, followed, messages, on_topic, rewards=on_topic.sum(axis=1) * 1.0, spent=so_far)
+    assert spent[3:].sum(axis=1) == pytest.approx([budget] * 5, rel=0.15)
+    assert 0.3 < spent[3:, 12:].sum() / spent[3:].sum() < 0.7
+    assert caught[3:].sum() / spent[3:].sum() > 0.72
+
+
+def test_a_new_topic_weakens_what_was_learned_of_the_old_and_keeps_what_was_learned_of_activity():
+    policy = hybrid(2)
+    for window in range(50):
+        teach(policy, window, [0, 1], counts(2, (0, POST, 1), (1, POST, 1)), counts(2, (0, POST, 1)))
+    before = policy.tallies[:, :, memory.LASTING].copy()
+    policy.discount()
+    after = policy.tallies[:, :, memory.LASTING]
+    np.testing.assert_array_equal(after[:, evidence.WRITTEN], before[:, evidence.WRITTEN])
+    assert after[:, evidence.WRITTEN_ON_TOPIC] / after[:, evidence.WRITTEN] == pytest.approx([0.625, 0.375], abs=0.01)
+
+
+def test_in_a_large_population_an_account_just_overheard_is_forecast_anew_at_once():
+    policy = hybrid(3000)
+    for window in range(3):
+        teach(policy, window, [0], counts(3000))
+    teach(policy, 3, [0], counts(3000, (0, REPOST, 5), (2999, REPOSTED, 5)))
+    assert 2999 in policy.choose(4, 4, np.random.default_rng(0))[0]
+
+
+def test_the_first_releases_state_keeps_its_accounts_history():
+    tallies = np.zeros((3, 8, 4), np.float32)
+    tallies[:, 0] = [100, 60, 15, 3]  # exposure
+    tallies[:, [1, 2, 4]] = tallies[:, :1] * 0.5  # written, paying and judged
+    tallies[:, 5] = tallies[:, 4] * np.array([[0.1], [0.9], [0.0]])  # relevant
+    stored = {"size": 3, "t": 101, "context_rows": NOBODY, "contexts": np.empty((0, 0)), "traffic": np.ones(2)}
+    stored |= {"tallies": tallies, "by_hour": np.ones((3, 24, 2), np.float32), "silence": np.zeros(3, np.float32)}
+    stored |= {"last": np.tile(np.int32([1, 100, 100, 90]), (3, 1)), "weights": np.zeros((3, 32))}
+    policy = hybrid(0)
+    policy.restore({name: np.asarray(value) for name, value in stored.items()})
+    assert scores(policy, 100).argsort().tolist() == [2, 0, 1]
+    teach(policy, 100, [0, 1, 2], counts(3))
+    assert scores(policy, 101).argmax() == 1

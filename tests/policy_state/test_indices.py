@@ -191,3 +191,26 @@ def test_top_k_agrees_with_sorting(size, k, levels):
     rows = top_k(scores, k, rng())
     assert (np.diff(rows) > 0).all()
     assert np.array_equal(np.sort(scores[rows])[::-1], np.sort(scores[scores > -INF])[::-1][:k])
+
+
+def test_markov_kl_ucb_carries_its_belief_through_the_windows_not_watched():
+    policy, rng = make_policy("markov-kl-ucb", Setup(k=1)), np.random.default_rng(0)
+    policy.add(["a"])
+    for window, reward in enumerate([0, 0, 0.5, 0, 0, 0, 0.3, 0.4, 0, 0.4, None, None]):
+        watched = [] if reward is None else [reward]
+        policy.learn(Feedback(window=window, followed=np.zeros(len(watched), int), rewards=np.array(watched)), rng)
+    # It woke in 3 of 6 pairs of windows that began quiet, and stayed active in 1 of 3.
+    wakes, stays = bernoulli_upper(np.array([3 / 6, 1 / 3]), np.log(13) / np.array([6, 3]))
+    belief = 1
+    for _ in range(3):
+        belief = belief * stays + (1 - belief) * wakes
+    assert policy.score(12, rng) == pytest.approx([belief * 0.4])
+
+
+@pytest.mark.parametrize(("log_log", "level"), [(True, np.log(21) + np.log(np.log(21))), (False, np.log(21))])
+def test_empirical_kl_ucb_explores_by_the_level_asked_for(log_log, level):
+    policy, rng = make_policy("empirical-kl-ucb", Setup(k=1), {"log_log": log_log}), np.random.default_rng(0)
+    policy.add(["a"])
+    for window in range(20):
+        policy.learn(Feedback(window=window, followed=np.array([0]), rewards=np.zeros(1)), rng)
+    assert policy.score(20, rng) == pytest.approx([1 - np.exp(-level / 20)])

@@ -5,7 +5,7 @@ import pytest
 
 from policy_state import EarshotError, Listener, Rules, snapshot
 from policy_state.sampling import hash_texts, lottery
-from policy_state.window import Steering
+from policy_state.window import Observation, Steering
 
 ACCOUNTS = [f"a{number:02d}" for number in range(20)]
 
@@ -68,3 +68,42 @@ def test_damaged_or_newer_state_is_named(monkeypatch):
         newer = taught(k=1).to_bytes()
     with pytest.raises(EarshotError, match="Upgrade"):
         Listener.from_bytes(newer)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"k": 0}, {"discover": "everyone"}, {"sample_rate": float("nan")}, {"weights": (1.0,)}, {"daily_posts": 0}],
+    ids=str,
+)
+def test_rules_that_cannot_work_are_refused_when_made(mistake):
+    with pytest.raises(EarshotError, match=f"^{next(iter(mistake))} "):
+        Rules(**{"k": 1} | mistake)
+
+
+@pytest.mark.parametrize(
+    ("lesson", "message"),
+    [
+        ({"rewards": {"a": float("nan")}}, "reward of a"),
+        ({"rewards": {"a": 0}, "messages": {"a": 1}}, "Give both"),
+        ({"rewards": {"a": 0}, "messages": {"a": 1}, "on_topic": {"a": 2}}, "Give both"),
+        ({"rewards": {"a": 0}, "messages": {"a": [1, 2]}, "on_topic": {}}, "count for a"),
+        ({"rewards": {"a": 0}, "messages": {"a": -1}, "on_topic": {}}, "count for a"),
+    ],
+)
+def test_a_lesson_that_makes_no_sense_is_refused_and_teaches_nothing(lesson, message):
+    listener = Listener(Rules(k=1))
+    listener.add(["a"])
+    before = listener.to_bytes()
+    with pytest.raises(EarshotError, match=message):
+        listener.learn(0, **lesson)
+    assert listener.to_bytes() == before
+
+
+def test_a_sample_of_messages_gives_its_authors_a_context():
+    listener = Listener(Rules(k=1, policy="random", dimensions=2, sample_rate=1, sample_unit="message"))
+    listener.add(["a", "b", "c"])
+    counts = np.array([[1, 0, 0, 0, 0]])
+    seen = {"rewards": np.zeros(1), "messages": counts, "on_topic": counts, "contexts": np.array([[0.25, 0.75]])}
+    listener.observe(Observation(window=0, followed=["a"], heard=["c"], sample_rate=1, **seen))
+    assert listener.policy.context_rows.tolist() == [0, 2]
+    assert listener.policy.contexts.tolist() == [[0, 0], [0.25, 0.75]]

@@ -35,7 +35,7 @@ def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> 
         assert choice is not None
         positions = messages.in_window(window)
         followed = messages.concerning(positions, choice.accounts, rules.hears)
-        shown = followed | messages.sampled(positions, rules.sample_rate, rules.seed, window, rules.hears)
+        shown = followed | messages.sampled(positions, rules, window)
         seconds = float(rules.window_seconds)
         if rules.daily_posts:
             shown[shown], seconds = _within_budget(loop.listener, window, messages.times[positions[shown]])

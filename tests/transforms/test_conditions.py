@@ -1,0 +1,205 @@
+"""The conditions of a real study: what each one shows the policy, and that it shows nothing more."""
+
+import itertools
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from policy_state import EarshotError, Listener, Rules
+from policy_state.sampling import hash_texts
+from policy_state.window import Steering
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
+from transforms.loop import Loop
+from transforms.messages import Messages
+from transforms.posts import MICROSECONDS, POSTS, Post
+from transforms.windows.playing import play
+from transforms.windows.sorting import distinct, with_windows
+
+HOUR, DAY = 3600, 86_400
+START = 20_000 * DAY
+ON, OFF = "rain again", "lunch"
+ANALYSER = load_analyser(TopicSpec(keywords=["rain"]))
+SEEDS = [f"u{number}" for number in range(8)]
+_ids = itertools.count()
+
+
+def post(second, author, text=ON, kind="post", target=None):
+    return Post(f"p{next(_ids):06}", author, text, int((START + second) * MICROSECONDS), kind, target)
+
+
+def stream(first_hour=0, hours=60, accounts=40, per_hour=25):
+    """The higher an account's number, the more often it is on topic."""
+    rng, posts = np.random.default_rng(hours), []
+    for second in np.sort(rng.choice(hours * HOUR, hours * per_hour, replace=False)):
+        author, target = rng.integers(accounts, size=2)
+        kind = str(rng.choice(["post", "repost", "reply"]))
+        text = ON if rng.random() < (author / accounts) ** 3 else OFF
+        posts.append(post(first_hour * HOUR + second, f"u{author}", text, kind, None if kind == "post" else f"u{target}"))
+    return posts
+
+
+def messages_of(posts, length=HOUR):
+    table = pa.Table.from_pylist([each._asdict() for each in posts], POSTS)
+    table = table.append_column("on_topic", pa.nulls(len(table), pa.bool_()))  # left for `Messages` to settle
+    return Messages(with_windows(distinct(table), length))
+
+
+def opened(seeds=SEEDS, pilot=(), **rules):
+    usual = {"k": 4, "window_seconds": HOUR, "reward": "count", "discover": "interactions"}
+    loop = Loop(Listener(Rules(**usual | rules)), ANALYSER.fingerprint)
+    if pilot:
+        loop.prime(messages_of(pilot, loop.rules.window_seconds), ANALYSER)
+    loop.open(START // loop.rules.window_seconds, Steering(seeds=seeds))
+    return loop
+
+
+def played(loop, posts, windows=60):
+    first = loop.choice.window
+    return list(play(loop, messages_of(posts, loop.rules.window_seconds), range(first, first + windows), ANALYSER))
+
+
+def choices(windows):
+    return [window.choice.accounts for window in windows]
+
+
+def rewards(window):
+    return dict(zip(window.seen.heard, window.seen.rewards.tolist(), strict=True))
+
+
+CONDITIONS = {
+    "count": {},
+    "own": {"hears": "own"},
+    "pilot": {"hears": "own", "pilot": stream(-30, 24), "seeds": ()},
+    "scan": {"hears": "own", "discover": "topic", "seeds": ()},
+    "budget": {"daily_posts": 30, "k": 10},
+    "stay": {"stay_seconds": 3 * HOUR},
+    "sampled messages": {"sample_rate": 0.2, "sample_unit": "message"},
+    "everything": {"discover": "topic", "daily_posts": 30, "stay_seconds": 2 * HOUR, "sample_rate": 0.05},
+}
+each_condition = pytest.mark.parametrize("condition", CONDITIONS.values(), ids=CONDITIONS)
+
+
+def may_be_seen(each, window, rules):
+    """Worked out from the follow set alone, so that a leak in `play` cannot excuse itself."""
+    follows = set(window.choice.accounts)
+    concerned = each.author in follows or (rules.hears == "all" and each.target in follows)
+    in_time = each.time / MICROSECONDS - window.seen.window * HOUR < window.seconds
+    return (concerned and in_time) or (rules.discover == "topic" and each.text == ON)
+
+
+@each_condition
+def test_rewriting_what_the_policy_could_not_see_changes_no_choice(condition):
+    posts, loop = stream(), opened(**condition)
+    before = played(loop, posts)
+    sampled = {position for window in before for position in window.visible[~window.is_followed].tolist()}
+    assert bool(sampled) == ("sample_rate" in condition)
+    rewritten = []
+    for position, each in enumerate(posts):
+        window = before[(each.time // MICROSECONDS - START) // HOUR]
+        if position in sampled or may_be_seen(each, window, loop.rules):
+            rewritten.append(each)
+        elif position % 2:  # the others are dropped
+            text = "supper" if loop.rules.discover == "topic" else {ON: OFF, OFF: ON}[each.text]
+            rewritten.append(each._replace(text=text, kind="post", target=None))
+    assert len(rewritten) < 0.8 * len(posts)
+    assert choices(played(opened(**condition), rewritten)) == choices(before)
+    flipped = [each._replace(text={ON: OFF, OFF: ON}[each.text]) for each in posts]
+    assert choices(played(opened(**condition), flipped)) != choices(before)
+
+
+@each_condition
+def test_a_restored_loop_goes_on_as_the_original_does(condition):
+    posts, loop = stream(), opened(**condition)
+    played(loop, posts, 13)
+    restored = Loop.from_bytes(loop.to_bytes())
+    assert choices(played(restored, posts, 20)) == choices(played(loop, posts, 20))
+
+
+@pytest.mark.parametrize(("hears", "delivered", "reward"), [("all", 32, 31), ("own", 31, 30)])
+def test_count_gives_one_for_each_on_topic_message_delivered(hears, delivered, reward):
+    posts = [post(second, "ada", kind=kind, target="bob") for second in range(10) for kind in ("post", "repost", "reply")]
+    posts += [post(20, "ada", OFF), post(21, "cy", kind="reply", target="ada"), post(22, "cy")]
+    (window,) = played(opened(["ada"], hears=hears), posts, 1)
+    assert (len(window.visible), rewards(window)["ada"]) == (delivered, reward)
+
+
+def test_a_reply_heard_only_because_its_author_is_followed_earns_its_target_nothing():
+    loop = opened(["ada", "bob"], hears="own", reward="topic")
+    assert rewards(played(loop, [post(1, "bob", kind="reply", target="ada")], 1)[0]) == {"ada": 0, "bob": 0}
+
+
+def test_a_scan_finds_the_authors_and_targets_of_on_topic_messages_only():
+    posts = [post(1, "ada", kind="reply", target="bob"), post(2, "cy", OFF), post(HOUR, "ada", OFF, "reply", "dee")]
+    first, second = played(opened([], discover="topic"), posts, 2)
+    assert (first.choice.accounts, first.visible.tolist(), first.matched.tolist()) == ([], [], [0])
+    assert first.found == [("ada", "topic"), ("bob", "topic")]
+    assert (second.visible.tolist(), second.found) == ([2], [])
+
+
+def test_a_pilot_makes_its_authors_and_targets_known_and_its_keenest_come_first_if_not_all_fit():
+    pilot = [post(-9, "ada", OFF, "reply", "bob"), post(-8, "zoe"), post(-7, "zoe"), post(-6, "cy")]
+    everyone, two = (Loop(Listener(Rules(k=1, max_accounts=limit))) for limit in (None, 2))
+    assert sorted(everyone.prime(messages_of(pilot), ANALYSER)) == [(a, "pilot") for a in ("ada", "bob", "cy", "zoe")]
+    assert two.prime(messages_of(pilot), ANALYSER) == [("zoe", "pilot"), ("cy", "pilot")]
+
+
+def test_delivery_stops_with_the_days_last_post_and_starts_again_at_midnight():
+    posts = [post(second, "ada") for second in (10, HOUR + 5, HOUR + 60, HOUR + 61, 5 * HOUR, DAY + 1)]
+    windows = played(opened(["ada"], policy="random", daily_posts=3), posts, 25)
+    assert [position for window in windows for position in window.visible] == [0, 1, 2, 5]
+    assert [round(window.seconds) for window in windows] == [HOUR, 60, *[0] * 22, HOUR]
+    assert [bool(window.seen.followed) for window in windows] == [True, *[False] * 23, True]
+
+
+@pytest.mark.parametrize("hours", [1, 7, 50])
+def test_no_day_is_overspent_even_when_windows_span_midnight(hours):
+    posts = stream(hours=120)
+    windows = played(opened(policy="random", daily_posts=20, window_seconds=hours * HOUR), posts, 120 // hours + 2)
+    days = [(posts[position].time // MICROSECONDS - START) // DAY for window in windows for position in window.visible]
+    assert np.bincount(days).tolist() == [20] * 5
+
+
+@pytest.mark.parametrize("policy", ["hybrid", "random"])
+def test_a_chosen_account_stays_for_at_least_the_stay(policy):
+    sets = choices(played(opened(policy=policy, stay_seconds=int(2.5 * HOUR)), stream()))
+    spells = [
+        len(list(spell))
+        for account in set().union(*sets)
+        for followed, spell in list((key, list(run)) for key, run in itertools.groupby(account in s for s in sets))[:-1]
+        if followed
+    ]
+    assert min(spells) == 3
+    assert {len(accounts) for accounts in sets} == {4}
+
+
+def test_an_excluded_account_does_not_stay_and_leaves_no_name_behind():
+    loop = opened(stay_seconds=DAY)
+    gone = loop.choice.accounts[0]
+    loop.open(loop.choice.window + 1, Steering(excluded=hash_texts([gone]).tolist()))
+    assert gone not in loop.choice.accounts
+    assert f'"{gone}"'.encode() not in loop.to_bytes()
+
+
+def test_a_sample_of_messages_shows_that_share_and_nobodys_whole_window():
+    posts, loop = stream(), opened([], k=1, max_accounts=1, policy="static", sample_rate=0.3, sample_unit="message")
+    windows = played(loop, posts)
+    shown = sum(np.count_nonzero(~window.is_followed) for window in windows)
+    assert 0.25 < shown / len(posts) < 0.33
+    assert len(loop.listener.accounts) == 1
+
+
+def test_an_amendment_keeps_what_was_learned_and_refuses_what_would_void_it():
+    posts, loop = stream(), opened(stay_seconds=DAY, policy="cucb")
+    played(loop, posts, 10)
+    plays = loop.listener.policy.plays.copy()
+    loop.amend(msgspec.structs.replace(loop.rules, k=2, daily_posts=5), loop.topic)
+    assert loop.listener.policy.plays.tolist() == plays.tolist()
+    assert [len(accounts) for accounts in choices(played(loop, posts, 3))] == [4, 2, 2]
+    before = loop.to_bytes()
+    for change in ({"window_seconds": 60}, {"policy": "hybrid"}, {"params": {"b": 2}}):
+        with pytest.raises(EarshotError, match="cannot change"):
+            loop.amend(msgspec.structs.replace(loop.rules, **change), "another topic")
+    assert loop.to_bytes() == before
