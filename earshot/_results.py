@@ -56,11 +56,12 @@ class Run:
     def sources(self) -> "pd.DataFrame":
         """The accounts followed, ranked as by `earshot sources`, and like it without those who ask not to be shown."""
         from pipeline.results.profiles import profiles_of
-        from pipeline.results.sources import SOURCE_COLUMNS, sources_of
+        from pipeline.results.sources import SOURCE_COLUMNS, sources_of, without_accounts
 
         profiles = profiles_of(self._directory, self._summary)
-        frame: pd.DataFrame = sources_of(self._directory, self._summary, profiles).to_pandas()
-        return frame.loc[~frame["account"].isin(profiles.withheld), list(SOURCE_COLUMNS)]
+        shown = without_accounts(sources_of(self._directory, self._summary, profiles), profiles.withheld)
+        frame: pd.DataFrame = shown.select(list(SOURCE_COLUMNS)).to_pandas()
+        return frame
 
     def __getattr__(self, name: str) -> "pd.DataFrame":
         if name.startswith("_") or name not in self._schemas:

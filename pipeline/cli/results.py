@@ -91,13 +91,13 @@ def sources(
     """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
     from pipeline.results.lookup import open_run
     from pipeline.results.profiles import profiles_of
-    from pipeline.results.sources import SOURCE_COLUMNS, sources_of
+    from pipeline.results.sources import SOURCE_COLUMNS, sources_of, without_accounts
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
-    ranked = sources_of(opened.run, opened.summary, profiles).select(list(SOURCE_COLUMNS)).to_pylist()
-    allowed = [row for row in ranked if include_withheld or row["account"] not in profiles.withheld]
-    shown = allowed[: top or (None if as_json else 20)]
+    ranked = sources_of(opened.run, opened.summary, profiles)
+    allowed = ranked if include_withheld else without_accounts(ranked, profiles.withheld)
+    shown = allowed.select(list(SOURCE_COLUMNS))[: top or (None if as_json else 20)].to_pylist()
     if as_json:
         _print_json(shown)
     elif not ranked:
@@ -106,7 +106,7 @@ def sources(
         headings = ["Rank", "Rate (95% interval)", "On topic", "Posts", "Hours", "Received", "Account"]
         _print_columns([headings, *map(_source_cells, shown)])
         stdout.print(
-            f"{len(shown):,} of {counted(len(ranked), 'account')}, ranked by the interval's lower end. "
+            f"{len(shown):,} of {counted(len(allowed), 'account')}, ranked by the interval's lower end. "
             "`earshot export RUN --table sources` gives them all.",
             soft_wrap=True,
         )

@@ -1,5 +1,7 @@
 """Rank the accounts that a run followed by how often they write on its topic."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,7 +45,17 @@ def sources_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Ta
     about = profiles.of(ranked["account"])
     for name in ("handle", "name", "followers", "url"):
         ranked = ranked.append_column(name, about[name])
-    return ranked.append_column("rank", pa.array(np.arange(1, len(ranked) + 1)))
+    return _ranked(ranked)
+
+
+def without_accounts(sources: pa.Table, accounts: Collection[str]) -> pa.Table:
+    """The other sources, ranked among themselves, so that no rank is skipped."""
+    kept = sources.filter(~pc.field("account").isin(pa.array(accounts, pa.string())))
+    return _ranked(kept.drop_columns("rank"))
+
+
+def _ranked(sources: pa.Table) -> pa.Table:
+    return sources.append_column("rank", pa.array(np.arange(1, len(sources) + 1)))
 
 
 def rate_phrase(on_topic: int, per_hour: float, low: float, high: float) -> str:

@@ -134,10 +134,12 @@ def closing_lines(run: RunDirectory) -> str:
     counts, truth = summary.counts, truth_of(run, summary)
     windows, k = counted(counts.windows, "window"), protocol_of(run, summary).settings_now["k"]
     done = f"Played {counted(counts.read, 'post')} in {windows}" if summary.mode == "replay" else f"Ran for {windows}"
+    # Fewer than k are known at the end if few were found, or if orders have since excluded them.
+    among = f"{k:,} of {counted(counts.accounts, 'known account')}" if counts.accounts >= k else counted(k, "account")
     lines = [
         f"{done}; {counted(counts.duplicates, 'duplicate')} dropped, {counted(counts.rejected, 'record')} rejected, "
         f"{gaps_of(run, summary)}.",
-        f"Following up to {k:,} of {counted(counts.accounts, 'known account')}, {summary.settings['policy']} "
+        f"Following up to {among}, {summary.settings['policy']} "
         f"captured {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic.",
     ]
     if truth:

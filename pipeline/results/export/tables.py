@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pipeline.results.export.pseudonyms import IDENTIFYING, Pseudonyms
 from pipeline.results.methods import amendments_of
 from pipeline.results.profiles import Profiles
-from pipeline.results.sources import SOURCE_COLUMNS, sources_of
+from pipeline.results.sources import SOURCE_COLUMNS, sources_of, without_accounts
 from pipeline.store.erasure import without
 from pipeline.store.names import Names
 from pipeline.store.run import RunDirectory
@@ -64,7 +64,7 @@ class Exported:
 
     def _stored(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         if table == "sources":
-            yield sources_of(self.run, self.summary, self.profiles)
+            yield without_accounts(sources_of(self.run, self.summary, self.profiles), self.left_out)
         elif table == "profiles":
             yield self.profiles.of(self._followed())
         elif table == "amendments":  # with files by their names alone

@@ -136,6 +136,11 @@ def test_a_gap_in_some_accounts_costs_only_their_share(tmp_path):
     assert state_of(live).seconds_lost == LENGTH / 4 + LENGTH
 
 
+@pytest.mark.parametrize(("known", "said"), [("", "3 accounts,"), ("ab", "3 accounts,"), ("abcd", "3 of 4 known")])
+def test_the_closing_line_never_follows_more_than_are_known(known, said, tmp_path):
+    assert f"Following up to {said}" in closing_lines(Live(tmp_path, list(known)).window(final=True).run)
+
+
 def test_gaps_are_counted_one_way_everywhere(tmp_path):
     live = Live(tmp_path, ["a"])
     for window in range(5):

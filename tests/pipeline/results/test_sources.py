@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+import earshot
 from pipeline.broker import clients
 from pipeline.broker.topics import ensure_topics
 from pipeline.results import watching
@@ -137,6 +138,15 @@ def test_an_account_that_asks_not_to_be_shown_is_not_named_or_quoted(live):
     page = Page(live.path)
     assert not re.search("vole|ratty|whispered", page.source + command("sources", live.path), re.IGNORECASE)
     assert "[withheld] It asks not to be shown in public. 8.0 an hour" in page.text
+
+
+def test_leaving_it_out_skips_no_rank(live, tmp_path):
+    everyone = json.loads(command("sources", live.path, "--json", "--include-withheld"))
+    assert [(row["rank"], row["account"]) for row in everyone] == list(enumerate([SHY, HERON, OTTER, NAMELESS], 1))
+    command("export", live.path, "--table", "sources", "--out", tmp_path / "sources.csv")
+    printed = pd.DataFrame(json.loads(command("sources", live.path, "--json")))
+    for shown in (printed, pd.read_csv(tmp_path / "sources.csv"), earshot.open(live.path).sources):
+        assert shown[["rank", "account"]].to_numpy().tolist() == [[1, HERON], [2, OTTER], [3, NAMELESS]]
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl", "ids", "graphml"])
