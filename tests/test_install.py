@@ -2,12 +2,19 @@ import subprocess
 import sys
 import venv
 
+import pytest
+
 from tests.support import ROOT
 from tests.wheel import installed, pip_install, site_packages  # noqa: F401 (a fixture)
 
 
+@pytest.fixture(autouse=True)
+def away_from_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def assert_demo_runs(bin_folder, folder):
-    where = [bin_folder / "python", "-c", "import pipeline; print(pipeline.__file__)"]
+    where = [bin_folder / "python", "-c", "import earshot; print(earshot.__file__)"]
     assert str(bin_folder.parent) in subprocess.check_output(where, cwd=folder, text=True)
     done = subprocess.run([bin_folder / "earshot", "demo", "--out", "demo"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

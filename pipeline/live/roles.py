@@ -50,7 +50,7 @@ def capture(study: Study) -> None:
         )
         source = source_of(study, context)
         # Closing saves the source's place and tidies the platform, and both are now the successor's.
-        stack.callback(lambda: lease.lost or source.close())
+        stack.callback(lambda: None if lease.lost else source.close())
         posts = stack.enter_context(closing(PostsWriter(kafka, topics.posts, tail, lease.confirm)))
         control = stack.enter_context(closing(ForgetfulReader(kafka, topics.control, study)))
         orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
