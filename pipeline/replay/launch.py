@@ -44,7 +44,9 @@ def replay(
         run.make_room(overwrite=False)
     with files.scratch_folder() as scratch:
         recording = Recording.open(paths, reading, scratch)
-        _refuse_input_inside(run, [piece.path for piece in recording.pieces] + [*filter(None, [settings.pilot])])
+        # The pieces of an archive or of a run's own posts are copies, so the paths as given are checked too.
+        found = [piece.path for piece in recording.pieces]
+        _refuse_input_inside(run, [*paths, *found, *filter(None, [settings.pilot])])
         pilot = prime(loop, settings, reading)
         summary = new_summary(settings, "replay", run.path.rstrip("/").rpartition("/")[2])
         summary.inputs, summary.pilot = recording.inputs(), pilot.inputs if pilot else []
@@ -73,7 +75,7 @@ def replay(
 
 def _refuse_input_inside(run: RunDirectory, paths: Sequence[str]) -> None:
     def as_folder(path: str) -> str:
-        return files.join(path if files.is_remote(path) else os.path.realpath(path), "")
+        return files.join(path if files.is_remote(path) else os.path.realpath(os.path.expanduser(path)), "")
 
     for path in paths:
         if as_folder(path).startswith(as_folder(run.path)):
