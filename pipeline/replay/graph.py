@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.metrics import Metrics
 from apache_beam.pvalue import AsList, AsSingleton
 
@@ -48,7 +49,8 @@ class ReadPosts(beam.PTransform):
 
     def expand(self, begin: beam.pvalue.PBegin) -> Any:
         pieces = begin | "Pieces" >> beam.Create(range(len(self._replay.recording.pieces)))
-        return pieces | "Read" >> beam.FlatMap(_read, self._replay).with_outputs("rest", main="posts")
+        read = beam.FlatMap(_read, self._replay).with_output_types(pa.Table)
+        return pieces | "Read" >> read.with_outputs("rest", main="posts")
 
 
 class ShuffleOnDisk(beam.PTransform):

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import apache_beam as beam
 import msgspec
+import pyarrow as pa
 from apache_beam.coders import BytesCoder
 from apache_beam.metrics import Metrics
 from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateSpec
@@ -52,7 +53,7 @@ class ChooseAccounts(beam.PTransform):
     def expand(self, blocks: beam.PCollection) -> Any:
         blocks = blocks | "Sort" >> self._sort if self._sort else blocks
         # One key, because each choice depends on the one before.
-        keyed = blocks | "Key" >> beam.Map(lambda block: (b"policy", block)).with_output_types(tuple[bytes, Any])
+        keyed = blocks | "Key" >> beam.Map(lambda block: (b"policy", block)).with_output_types(tuple[bytes, pa.Table])
         outputs = keyed | "Policy" >> beam.ParDo(ChooseFn(self._chooser)).with_outputs("rows", main="chosen")
         if self._window_seconds is None:
             return outputs

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import apache_beam as beam
+import pyarrow as pa
 from apache_beam.pvalue import AsSingleton
 
 from transforms.windows.sorting import SPAN_POSTS, Outline, Span, as_span, by_id, by_span, reconciled
@@ -71,8 +72,9 @@ class SortByWindow(beam.PTransform):
             blocks
             | "Split by id" >> beam.Map(by_id, self._buckets)
             | "Group by id" >> self._shuffle(in_order=False)
-            | "Reconcile" >> beam.MapTuple(lambda _, parts: reconciled(parts))
-            | "Split by span" >> beam.Map(lambda posts, known: by_span(posts, known, length), spans)
+            | "Reconcile" >> beam.MapTuple(lambda _, parts: reconciled(parts)).with_output_types(pa.Table)
+            | "Split by span" >> beam.Map(by_span, spans, length)
             | "Group by span" >> self._shuffle(in_order=True)
-            | "Sort spans" >> beam.Map(lambda group, known: as_span(group[0], group[1], known), spans)
+            | "Sort spans"
+            >> beam.Map(lambda group, known: as_span(group[0], group[1], known), spans).with_output_types(pa.Table)
         )

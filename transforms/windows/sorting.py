@@ -119,29 +119,35 @@ class Outline:
         return spans
 
 
-def by_id(block: pa.Table, buckets: int) -> dict[int, pa.Table]:
+class Parts(dict[int, pa.Table]):
+    """A table's rows, split by the key that they are to be grouped under."""
+
+
+def by_id(block: pa.Table, buckets: int) -> Parts:
     """Split a block so that the copies of a post, and the posts that need something of it, share a bucket."""
     block = as_posts(block).replace_schema_metadata(block.schema.metadata)
-    block = with_column(block, "lends_only", pa.repeat(False, len(block)))
-    if buckets == 1:
-        return {0: block}
     lender = lender_of(block)
+    block = with_column(with_column(block, "lender", lender), "lends_only", pa.repeat(False, len(block)))
+    if buckets == 1:
+        return Parts({0: block})
     keys = pc.coalesce(lender, block["id"])
     # A quote or a reply may go to another post's bucket, while others need it in its own.
     away = block.filter(pc.and_(lender.is_valid(), pc.not_equal(block["kind"], "repost")))
     if len(away):
         block = pa.concat_tables([block, with_column(away, "lends_only", pa.repeat(True, len(away)))])
         keys = pa.chunked_array([*keys.chunks, *away["id"].chunks])
-    return {key: part for key, part in enumerate(_split(block, _checksums(keys) % buckets, buckets)) if len(part)}
+    parts = _split(block, _checksums(keys) % buckets, buckets)
+    return Parts((key, part) for key, part in enumerate(parts) if len(part))
 
 
 def reconciled(parts: Iterable[pa.Table]) -> pa.Table:
     """One bucket's posts, each once, with what their records left to another post."""
     known = pa.concat_tables(parts)
-    posts = known.filter(~pc.field("lends_only")).drop_columns("lends_only")
-    wanted = lender_of(posts)
-    if wanted.null_count < len(posts):
-        lenders = distinct(known.filter(pc.field("id").isin(wanted.drop_null()) & (pc.field("kind") != "repost")))
+    posts = known.filter(pc.invert(known["lends_only"])) if pc.any(known["lends_only"]).as_py() else known
+    wanted, posts = posts["lender"], posts.drop_columns(["lender", "lends_only"])
+    lends = pc.and_(pc.is_in(known["id"], value_set=wanted.drop_null()), pc.not_equal(known["kind"], "repost"))
+    if pc.any(lends).as_py():
+        lenders = distinct(known.filter(lends))
         rows = pc.index_in(wanted, value_set=lenders["id"])
         filled = completed(posts.filter(rows.is_valid()), lenders.take(rows.drop_null()))
         if how := label_of(posts, Classification):
@@ -150,11 +156,11 @@ def reconciled(parts: Iterable[pa.Table]) -> pa.Table:
     return distinct(posts) if pc.count_distinct(posts["id"]).as_py() < len(posts) else posts
 
 
-def by_span(posts: pa.Table, spans: Sequence[Span], window_seconds: int) -> dict[int, pa.Table]:
+def by_span(posts: pa.Table, spans: Sequence[Span], window_seconds: int) -> Parts:
     """Split posts by the start of their span. Every span gets a part, so that one left with no post is played too."""
     posts, starts = with_windows(posts, window_seconds), [span.start for span in spans]
     places = np.searchsorted(starts, posts["window"].to_numpy(), "right") - 1
-    return dict(zip(starts, _split(posts, places, len(spans)), strict=True))
+    return Parts(zip(starts, _split(posts, places, len(spans)), strict=True))
 
 
 def as_span(start: int, parts: Iterable[pa.Table], spans: Sequence[Span]) -> pa.Table:
