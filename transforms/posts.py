@@ -109,8 +109,10 @@ def profile_table(profiles: Sequence[Sequence[object]]) -> pa.Table:
 
 
 def _table(rows: Sequence[Sequence[object]], schema: pa.Schema) -> pa.Table:
-    # Arrow takes tuples as a struct several times faster than Python can turn rows into columns.
-    return pa.table(pa.chunked_array(pa.array(rows, pa.struct(schema))).flatten(), schema=schema)
+    if not rows:
+        return schema.empty_table()
+    columns = zip(zip(*rows, strict=True), schema.types, strict=True)
+    return pa.table([pa.array(values, kind) for values, kind in columns], schema=schema)
 
 
 def as_posts(table: pa.Table) -> pa.Table:

@@ -8,28 +8,14 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from pipeline.runners import options
 from pipeline.runners.base import JobOptions, Runner
-from pipeline.runners.dataflow import DataflowRunner
-from pipeline.runners.flink import FlinkRunner
-from pipeline.runners.local import LocalRunner
 from policy_state.errors import EarshotError
-
-# Beam's DirectRunner is a switch that may download Prism. Here it always means the runner in this process.
-_RUNNERS: dict[str, type[Runner]] = {
-    "local": LocalRunner,
-    "direct": LocalRunner,
-    "fnapi": LocalRunner,
-    "flink": FlinkRunner,
-    "dataflow": DataflowRunner,
-}
 
 
 @contextmanager
 def open_runner(arguments: Sequence[str], *, job: str, streaming: bool, workers: int = 1) -> Iterator[Runner]:
     """A runner with an empty pipeline. `workers` is the number of processes for a local batch job."""
     known, unparsed = options.parse(arguments)
-    kind = _RUNNERS.get((known.runner or "local").rpartition(".")[2].lower().removesuffix("runner"))
-    if kind is None:
-        raise EarshotError(f"Earshot does not run on {known.runner}. Use --runner local, flink or dataflow.")
+    kind = _runner_type(known.runner or "local")
     # The strictest rule for a name is Dataflow's: lower-case letters, digits and dashes, from a letter on.
     name = known.job_name or "-".join(["earshot", *re.findall("[a-z0-9]+", job.lower().removeprefix("earshot"))])
     defaults = kind.streaming_defaults if streaming else ()
@@ -39,3 +25,22 @@ def open_runner(arguments: Sequence[str], *, job: str, streaming: bool, workers:
             JobOptions(name=name, streaming=streaming, workers=workers, options=beam_options, unparsed=unparsed),
             cleanup,
         )
+
+
+def _runner_type(name: str) -> type[Runner]:
+    """Imports only the one asked for, so that a local replay and its workers never load Kafka's clients."""
+    match name.rpartition(".")[2].lower().removesuffix("runner"):
+        # Beam's DirectRunner is a switch that may download Prism. Here it always means the runner in this process.
+        case "local" | "direct" | "fnapi":
+            from pipeline.runners.local import LocalRunner
+
+            return LocalRunner
+        case "flink":
+            from pipeline.runners.flink import FlinkRunner
+
+            return FlinkRunner
+        case "dataflow":
+            from pipeline.runners.dataflow import DataflowRunner
+
+            return DataflowRunner
+    raise EarshotError(f"Earshot does not run on {name}. Use --runner local, flink or dataflow.")

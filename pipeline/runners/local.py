@@ -10,7 +10,6 @@ from apache_beam.runners.portability.fn_api_runner import fn_runner
 from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import failures, options, patches, workers
 from pipeline.runners.base import JobOptions, Runner
-from pipeline.runners.local_kafka import ReadTopic, WriteTopic
 
 
 class LocalRunner(Runner):
@@ -39,9 +38,13 @@ class LocalRunner(Runner):
         self.pipeline = self._new_pipeline(fn_runner.FnApiRunner(default_environment=environment))
 
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
+        from pipeline.runners.local_kafka import ReadTopic  # slow to import, and a replay has no need of it
+
         return ReadTopic(kafka, topic, since_ms)
 
     def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
+        from pipeline.runners.local_kafka import WriteTopic
+
         return beam.ParDo(WriteTopic(kafka, topic))
 
     def _execute(self, reported: failures.Reported) -> None:

@@ -19,12 +19,15 @@ from apache_beam.runners.worker import sdk_worker_main
 from apache_beam.transforms.environments import Environment, python_sdk_capabilities
 
 from pipeline.broker.jvm import LOOPBACK
-from pipeline.config.allocation import tune_allocation
 from pipeline.runners import failures
 from policy_state.errors import EarshotError
 
 # Beam logs warnings when imported, and every step of a worker's life.
-_PROGRAM = f"import logging; logging.disable(logging.WARNING); from {__name__} import serve; serve()"
+_PROGRAM = (
+    "import logging; logging.disable(logging.WARNING); "
+    "from pipeline.config.allocation import tune_allocation; tune_allocation(); "
+    f"from {__name__} import serve; serve()"
+)
 _URN = "earshot:env:worker:v1"
 
 
@@ -46,7 +49,6 @@ class WorkerEnvironment(Environment):
 
 def serve() -> None:
     """The life of a worker process."""
-    tune_allocation()
     with failures.intercepted():
         sdk_worker_main.main([])
 

@@ -2,15 +2,17 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from scipy import sparse
 
 from transforms.classify.cleaning import words_of
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _MAX_REMEMBERED = 300_000
 _LONGEST_REMEMBERED = 60
@@ -29,10 +31,12 @@ class Bags(NamedTuple):
         kept = np.flatnonzero(wanted)
         return type(self)(np.searchsorted(kept, self.offsets).astype(np.int32), self.ids[kept])
 
-    def counts(self, width: int) -> sparse.csr_array:
+    def counts(self, width: int) -> "csr_array":
         """A row for each text, with its columns in order, so that sums over a row have a fixed order too."""
+        from scipy.sparse import csr_array  # slow to import, and keywords have no need of it
+
         ones = np.ones(len(self.ids), np.float32)
-        matrix = sparse.csr_array((ones, self.ids.copy(), self.offsets.copy()), shape=(len(self.offsets) - 1, width))
+        matrix = csr_array((ones, self.ids.copy(), self.offsets.copy()), shape=(len(self.offsets) - 1, width))
         matrix.sum_duplicates()
         return matrix
 

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from policy_state.arrays import Floats, Ints
 
@@ -71,9 +70,11 @@ class ContextModel:
 
     def _infer(self, offsets: Ints, terms: Ints, counts: NDArray[np.float32]) -> NDArray[np.float32]:
         """The variational E-step of Hoffman, Blei and Bach (2010). It avoids BLAS, whose sums vary with the batch."""
+        from scipy.sparse import csr_array  # slow to import, and keywords have no need of it
+
         weights = self._scaled_weights[terms]
         lengths = np.diff(offsets)
-        shares = sparse.csr_array((counts.copy(), np.arange(len(terms)), offsets), shape=(len(lengths), len(terms)))
+        shares = csr_array((counts.copy(), np.arange(len(terms)), offsets), shape=(len(lengths), len(terms)))
         theta = np.ones((len(lengths), self.dimensions), np.float32)
         for _ in range(STEPS):
             np.divide(counts, np.einsum("nk,nk->n", theta.repeat(lengths, axis=0), weights), out=shares.data)
