@@ -179,13 +179,13 @@ class Keywords:
             self._refuse_hopeless()
 
     def scores(self, texts: pa.Array) -> Floats:
-        found, places = self._search(texts, exclude=True)
-        return np.where(np.fromiter(map(bool, found), bool), self.threshold, -np.inf)[places]
+        _, bounds, places = self._search(texts, exclude=True)
+        return np.where(np.diff(bounds), self.threshold, -np.inf)[places]
 
     def matched(self, texts: pa.Array, *, exclude: bool = True) -> pa.ListArray:
         """The names of the keywords that each text matches. Unless `exclude` is off, an excluded text has none."""
-        found, places = self._search(texts, exclude)
-        return pa.array(found, KEYWORDS).take(places)
+        names, bounds, places = self._search(texts, exclude)
+        return pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), pa.array(names, pa.string())).take(places)
 
     def widened(self, *, loose: bool = False, apart: bool = False, inside: bool = False) -> "Keywords":
         """Keywords that match more, for finding near misses: `loose`ly, by any one term, or `inside` longer words."""
@@ -196,17 +196,21 @@ class Keywords:
             wanted = [Keyword(term, (f"{star}{term}{star}",), (), excludes=False) for term in terms]
         return Keywords(wanted, loose=self.loose or loose, check=False)
 
-    def _search(self, texts: pa.Array, exclude: bool) -> tuple[list[list[str]], Ints]:
-        """Some lists of names, and for each text the place of its list among them."""
+    def _search(self, texts: pa.Array, exclude: bool) -> tuple[list[str], list[int], Ints]:
+        """Some lists of names laid end to end, their bounds, and for each text the place of its list among them."""
         rows = np.arange(len(texts))
         if len(texts) >= _WORTH_SIEVING:
             # Arrow's regular expressions are fast, but know neither normalisation nor words beyond ASCII.
             rows = pc.indices_nonzero(pc.match_substring_regex(texts, self._sieve)).to_numpy()
         candidates = texts.take(rows).dictionary_encode()  # reposts repeat their texts
-        found = [self._names_in(text, exclude) for text in candidates.dictionary.to_pylist()]
-        places = np.full(len(texts), len(found))
+        names: list[str] = []
+        bounds = [0]
+        for text in candidates.dictionary.to_pylist():
+            names += self._names_in(text, exclude)
+            bounds.append(len(names))
+        places = np.full(len(texts), len(candidates.dictionary))
         places[rows] = candidates.indices.to_numpy()
-        return [*found, []], places
+        return names, [*bounds, len(names)], places
 
     @cached_property
     def _sieve(self) -> str:
