@@ -7,7 +7,7 @@ from pipeline.config.settings import Settings
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import delimited
-from transforms.parse.columns import USUAL_NAMES, listed, matching, plain
+from transforms.parse.columns import USUAL_NAMES, listed, matching, plain, says_total
 from transforms.parse.identifiers import handle, identifier, rounded_example
 from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Unusable, quoted
 from transforms.parse.tables import as_text
@@ -27,7 +27,6 @@ _HANDLE_HEADERS = [
     *"profile profile_url url link account_name author_name name names".split(),  # noqa: SIM905
 ]
 _HEADERS = [*_ID_HEADERS, *_HANDLE_HEADERS]
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "gesamt", "summe", "totale", "totaal"}
 _GROUP = re.compile(
     r"""(https?://)?(www\.|mobile\.)?(
           bsky\.app/(profile/[^/]+/(lists|feed)|starter-pack|starter-pack-short|start)/
@@ -139,13 +138,9 @@ def _account_columns(header: Sequence[str]) -> list[str]:
 
 def _is_total(row: dict[str, str], account_columns: list[str]) -> bool:
     """Whether a row is a spreadsheet's sum: it says Total, has a number, and names no account."""
-    others = {name: cell.strip() for name, cell in row.items() if not _says_total(cell)}
+    others = {name: cell.strip() for name, cell in row.items() if not says_total(cell)}
     has_number = any(re.match(r"\d", cell) for cell in others.values())
     return len(others) < len(row) and has_number and not any(map(others.get, account_columns))
-
-
-def _says_total(cell: str) -> bool:
-    return cell.strip(" :").casefold() in _TOTALS
 
 
 def _flaws(name: str, column: list[_Cell]) -> tuple[bool, bool, bool, int]:
@@ -174,7 +169,7 @@ def _refuse_if_others_fit(
 
 def _refuse_total(path: str, cells: list[_Cell]) -> None:
     for line, cell in cells:
-        if _says_total(cell):
+        if says_total(cell):
             raise _not_an_account(path, line, cell)
 
 

@@ -248,6 +248,7 @@ def test_a_keyword_file_means_what_the_flag_means(tmp_path):
         (b"wort,anzahl\nflut,12\nregen,7", "line 1.*table"),
         (b"keyword,exclude\nflood,pub", "line 1.*'keyword' and 'exclude'"),
         (b"keyword,note\nflood,rain,wet", "line 2.*more columns"),
+        (b"keyword,hits\nflood,12\nrain,7\nTotal,19", "line 4.*total"),
         (b"flood\n#NAME?", "line 2.*spreadsheet"),
         (b'keywords = ["flood", "rain"]', "line 1"),
         (b'[\n"flood",\n"@nasa"]', "line 3.*never match"),
@@ -264,6 +265,14 @@ def test_a_bad_keyword_file_is_explained(tmp_path, content, message):
     (tmp_path / "words.txt").write_bytes(content)
     with pytest.raises(EarshotError, match=message):
         Analyser(TopicSpec(keywords_file=str(tmp_path / "words.txt")))
+
+
+@pytest.mark.parametrize(
+    "content", ["keyword,hits\nTotal,3\nshell,7", "keyword,note\nshell,oil\nTotal,oil", "shell\nTotal"]
+)
+def test_total_is_a_keyword_where_it_can_be_no_sum(tmp_path, content):
+    (tmp_path / "words.csv").write_text(content)
+    assert Analyser(TopicSpec(keywords_file=str(tmp_path / "words.csv"))).keywords.names == ["shell", "total"]
 
 
 def test_the_longest_list_of_keywords_works():

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from policy_state.errors import EarshotError
 from transforms.classify.files import read_file
 from transforms.classify.topics.keywords import MAX_KEYWORDS, parse_keyword
+from transforms.parse.columns import says_total
 from transforms.parse.tables import as_text
 
 _MAX_BYTES = 2 << 20
@@ -127,6 +128,9 @@ def _column(header: list[str], lines: list[_Line], separator: str) -> list[_Line
         if any(cell.strip() for cell in cells[len(header) :]):
             raise EarshotError(f"line {number} has more columns than the header on line {lines[0][0]}.")
         found += [(number, part) for cell in cells[column : column + 1] for part in cell.splitlines()]
+    # It may as well be the oil company, so it is not dropped in silence either.
+    if len(found) > 1 and says_total(found[-1][1]) and any(re.match(r"[\d=]", cell) for cell in cells):
+        raise EarshotError(f"line {found[-1][0]} looks like a total. Remove it or, if it is a keyword, move it up.")
     return found
 
 
