@@ -4,11 +4,15 @@ import json
 import signal
 import subprocess
 from collections import Counter
+from contextlib import closing
 
 import pytest
 from jsonschema import Draft202012Validator
 
+from pipeline.broker.topics import ensure_topics
+from pipeline.connectors.posts_topic import PostsWriter, read_tail
 from tests.pipeline.studies import (
+    WINDOW_SECONDS,
     congress_recording,
     control_sets,
     follow_sets,
@@ -23,6 +27,7 @@ from tests.pipeline.studies import (
     write_study,
 )
 from tests.support import ROOT, earshot, real_data
+from transforms.windows.wire import Watched
 
 pytestmark = pytest.mark.kafka
 
@@ -65,7 +70,7 @@ def test_follow_sets_equal_those_of_replay(policy, broker, recording, model, tmp
 
     counts = summary_of(tmp_path / "run")["counts"]
     assert counts["rejected"] == 1
-    assert counts["duplicates"] > 0
+    assert summary_of(replayed)["counts"]["duplicates"] > counts["duplicates"] == 0  # the source plays each id once
     assert counts["gaps"] == 0
     assert any(row["followed"] and not row["posts"] for row in rows_of(tmp_path / "run", "windows"))
     records = read_topic(broker, topics_of(study).posts)
@@ -106,6 +111,24 @@ def test_a_study_from_a_topic_alone_gives_the_choices_of_replay(more, broker, re
     unstored = [post["text"].lower() for post in posts if post["id"] not in stored]
     assert bool(unstored) != bool(more)
     assert all(any(word in text for word in TOPIC["keywords"]) for text in unstored)
+
+
+def test_a_post_that_a_connector_sends_again_is_stored_once_and_counted(broker, tmp_path):
+    (tmp_path / "seeds.txt").write_text("ann\n")
+    study = write_study(tmp_path, broker, {"type": "external"}, keywords=["flood"], k=1, seeds="seeds.txt")
+    topics, run = topics_of(study), tmp_path / "run"
+    ensure_topics(broker, topics)
+    with running("up", study), closing(PostsWriter(broker, topics.posts, read_tail(broker, topics.posts))) as posts:
+        posts.seal(window=100, window_seconds=WINDOW_SECONDS, opening=True)
+        for window, ids in enumerate(["112", "3", "", "", "14"], 101):
+            start, end = (edge * WINDOW_SECONDS * 10**6 for edge in (window, window + 1))
+            for id_ in ids:
+                post = {"id": id_, "author": "ann", "text": "flood", "time": "2024-03-01T12:00:00Z"}
+                posts.write(json.dumps(post).encode(), type="payload", window=window, why="followed", time=start)
+            posts.seal(window=window, window_seconds=WINDOW_SECONDS, watched=[Watched(["ann"], [(start, end)])])
+        wait_for(lambda: windows_archived(run) == 5, "the windows")
+    assert [row["id"] for row in rows_of(run, "posts")] == ["1", "2", "3", "4"]
+    assert summary_of(run)["counts"]["duplicates"] == 2
 
 
 def test_the_notices_in_a_recording_are_applied(broker, tmp_path):
