@@ -36,7 +36,6 @@ PARQUET_PIECE_BYTES = 4 * MEGABYTE  # about as many posts
 _BLOCK_BYTES = 64 * MEGABYTE  # ends a block early when its records are huge
 _HUGE_TEXT = 100_000
 _TEXT = Post._fields.index("text")
-_FETCHED = Profile._fields.index("fetched")
 _ROWS_AT_ONCE = 1000  # so few rows become Arrow before they leave the processor's cache
 
 
@@ -183,9 +182,9 @@ class _Collector:
     def __init__(self, source: InputFile) -> None:
         self.records = 0
         self._source, self._rest = source, Block()
-        self._posts: list[twitter.Row] = []  # those not yet packed
-        self._packed: list[pa.Table] = []
-        self._profiles: dict[str, twitter.Row] = {}  # each account's latest
+        self._posts: list[twitter.Row] = []  # these two hold the rows that are not yet packed
+        self._profiles: list[twitter.Row] = []
+        self._packed: list[Block] = []
         self._packed_posts = self._bytes = 0
 
     def room(self, block_rows: int) -> int:
@@ -201,7 +200,7 @@ class _Collector:
             if isinstance(item, Post):
                 self._posts.append(item)
             elif isinstance(item, Profile):
-                self._note_profiles([item])
+                self._profiles.append(item)
             elif isinstance(item, Unusable):
                 self._rest.rejected.append(_rejected(self._source, position, item, shown))
                 self._bytes += len(self._rest.rejected[-1].record)
@@ -215,20 +214,13 @@ class _Collector:
         """Take records that each held one post."""
         self.records += len(posts)
         self._posts += posts
-        self._note_profiles(profiles)
+        self._profiles += profiles
         self._pack_if_due()
 
     def block(self) -> Block:
         self._pack()
-        posts = pa.concat_tables(self._packed).combine_chunks()
-        return replace(self._rest, posts=posts, profiles=profile_table(list(self._profiles.values())))
-
-    def _note_profiles(self, profiles: Iterable[twitter.Row]) -> None:
-        latest = self._profiles
-        for profile in profiles:
-            known = latest.get(profile[0])
-            if known is None or (known[_FETCHED] or 0) <= (profile[_FETCHED] or 0):
-                latest[profile[0]] = profile
+        whole = Block.join([self._rest, *self._packed])
+        return replace(whole, posts=whole.posts.combine_chunks())
 
     def _pack_if_due(self) -> None:
         # A huge text is packed at once, so that it counts towards the block's size.
@@ -237,10 +229,10 @@ class _Collector:
 
     def _pack(self) -> None:
         posts = post_table(self._posts)
-        self._packed.append(posts)
+        self._packed.append(Block(posts, profiles=profile_table(self._profiles)))
         self._packed_posts += len(posts)
         self._bytes += posts.get_total_buffer_size()
-        self._posts = []
+        self._posts, self._profiles = [], []
 
 
 def _blocks(source: InputFile, found: Iterable[tuple[int, Sequence[Item], object]], block_rows: int) -> Iterator[Block]:
