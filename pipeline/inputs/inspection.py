@@ -20,8 +20,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from pipeline.config.reading import ReadOptions
+from pipeline.inputs.blocks import read_piece
 from pipeline.inputs.counts import FileCount
-from pipeline.inputs.pieces import Piece, plan, read_piece
+from pipeline.inputs.pieces import Piece, plan
 from pipeline.store import files
 from pipeline.store.deletions import Deleted
 from pipeline.store.tables import table_of

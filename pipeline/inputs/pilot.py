@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted, moment
-from pipeline.inputs.sort import Recording
+from pipeline.inputs.recording import Recording
 from pipeline.store import files
 from pipeline.store.summary import Input
 from policy_state.errors import EarshotError

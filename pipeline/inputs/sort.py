@@ -1,127 +1,18 @@
-"""Read a recording, and put it in window order through a scratch folder, so that memory does not limit its size."""
+"""Put a recording in window order through a scratch folder, so that memory does not limit its size."""
 
-import hashlib
 import os
 import pickle
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.wording import counted, moment
-from pipeline.inputs.counts import FileCount
-from pipeline.inputs.pieces import Piece, plan, read_piece
-from pipeline.store import files
-from pipeline.store.summary import Input
+from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest
 from policy_state.errors import EarshotError
-from transforms.parse.problems import quoted
-from transforms.posts import MICROSECONDS, POSTS, Block
-from transforms.windows.sorting import MAX_BUCKETS, Outline, Span, as_span, by_id, by_span, reconciled
-
-NOTHING_IN_PERIOD = "No post lies between --since and --until."
-
-_BYTES_PER_BUCKET = 32 << 20
-_STRAY_SHARE = 0.01  # at most this share of the posts, at either end, can be strays
-_STRAY_WINDOWS = 5000  # fewer empty windows than this take too little time to stop for
-
-
-class Rest(NamedTuple):
-    """What one block of a file held apart from the posts to be played."""
-
-    name: str  # sorts in the order of reading
-    file: str
-    counts: FileCount
-    outside: int  # posts left out by --since and --until
-    block: Block
-
-    def brief(self) -> tuple[str, str, FileCount]:
-        """Only what `check_files` needs."""
-        return self.name, self.file, self.counts
-
-
-@dataclass(frozen=True)
-class Recording:
-    """Files of posts, recognised and cut into pieces that separate processes can read."""
-
-    pieces: list[Piece]
-    options: ReplayOptions
-
-    @classmethod
-    def open(cls, paths: Sequence[str], options: ReplayOptions, scratch: str) -> "Recording":
-        options.period()
-        return cls(plan(paths, options, scratch), options)
-
-    @property
-    def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
-
-    @property
-    def buckets(self) -> int:
-        """How many groups the ids are split into, so that one group's posts fit in memory."""
-        return min(MAX_BUCKETS, 1 + self.size // _BYTES_PER_BUCKET)
-
-    def read(self, index: int) -> Iterator[tuple[pa.Table, Rest]]:
-        """One piece's posts within the period, a block at a time. Even an empty piece gives a block."""
-        piece, (since, until) = self.pieces[index], self.options.period()
-        blocks = read_piece(piece, self.options.batch_size)
-        for number, block in enumerate(chain([next(blocks, Block())], blocks)):
-            posts = block.posts.filter(pc.field("time") >= since) if since else block.posts
-            posts = posts.filter(pc.field("time") < until) if until else posts
-            (counts := FileCount()).add(block)
-            outside, rest = len(block.posts) - len(posts), replace(block, posts=POSTS.empty_table())
-            yield posts, Rest(f"{index:06d}-{number:06d}", piece.name, counts, outside, rest)
-
-    def check_files(self, briefs: Iterable[tuple[str, str, FileCount]]) -> list[str]:
-        """Refuse the recording if one of its files held nothing usable. Otherwise, return what to warn of."""
-        totals = {piece.name: FileCount() for piece in self.pieces}
-        for _, file, counts in sorted(briefs, key=lambda brief: brief[0]):
-            totals[file].merge(counts)
-        return [f"{file}: {warning}" for file, total in totals.items() for warning in total.check(file)]
-
-    def refuse_strays(self, outline: Outline, window_seconds: int) -> None:
-        """Refuse a few posts that lie far from all the others, unless the user has chosen that end of the period."""
-        windows, sizes = np.array(sorted(outline.sizes.items()), np.int64).reshape(-1, 2).T
-        if sizes.sum() < 10:
-            return
-        ignored = max(1, int(_STRAY_SHARE * sizes.sum()))
-        first, last = np.searchsorted(np.cumsum(sizes), [ignored, sizes.sum() - ignored - 1], "right")
-        voids = np.flatnonzero(np.diff(windows) > max(_STRAY_WINDOWS, windows[last] - windows[first]))
-        if len(early := voids[voids < first]) and not self.options.since:
-            edge, flag, strays = windows[early[-1] + 1], "--since", sizes[: early[-1] + 1].sum()
-            named = [end for end in outline.ends if end[0] < edge * window_seconds * MICROSECONDS]
-            empty = edge - windows[0]
-        elif len(late := voids[voids >= last]) and not self.options.until:
-            edge, flag, strays = windows[late[0]] + 1, "--until", sizes[late[0] + 1 :].sum()
-            named = [end for end in outline.ends if end[0] >= edge * window_seconds * MICROSECONDS]
-            empty = windows[-1] + 1 - edge
-        else:
-            return
-        examples = ", ".join(
-            f"{quoted(id_)} of {moment(datetime.fromtimestamp(time / MICROSECONDS, UTC))}" for time, id_ in named
-        )
-        raise EarshotError(
-            f"The dates of {counted(int(strays), 'post')} lie far from all the others: {examples}. That would add "
-            f"{empty:,} almost empty windows. Leave them out with "
-            f"{flag} {datetime.fromtimestamp(int(edge) * window_seconds, UTC):%Y-%m-%dT%H:%M:%S}, "
-            f"or give {flag} a date that keeps them."
-        )
-
-    def inputs(self) -> list[Input]:
-        """Each file's name, format and checksum."""
-        inputs = []
-        for piece in {piece.path: piece for piece in self.pieces}.values():
-            with files.open_bytes(piece.path) as file:
-                digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
-            inputs.append(Input(name=piece.name, format=piece.format, sha256=digest.hexdigest()))
-        return sorted(inputs, key=lambda entry: entry.name)
+from transforms.windows.sorting import Outline, Span, as_span, by_id, by_span, reconciled
 
 
 class Spilled(NamedTuple):

@@ -10,7 +10,8 @@ import pyarrow as pa
 from apache_beam.metrics import Metrics
 from apache_beam.pvalue import AsList, AsSingleton
 
-from pipeline.inputs.sort import Rest, Spilled, grouped, spill
+from pipeline.inputs.recording import Rest
+from pipeline.inputs.sort import Spilled, grouped, spill
 from pipeline.replay.writing import Replay, finish_run, write_rows
 from transforms.beam import ChooseAccounts, ClassifyPosts
 from transforms.beam.sorting import Gather, Shuffle, SortByWindow

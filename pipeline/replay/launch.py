@@ -12,7 +12,7 @@ from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import prime
-from pipeline.inputs.sort import Recording
+from pipeline.inputs.recording import Recording
 from pipeline.replay.graph import add_replay
 from pipeline.replay.writing import Progress, Replay
 from pipeline.results.report.page import write_report

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from pipeline.config.reading import ReadOptions
 from pipeline.inputs import content, pieces, sources
+from pipeline.inputs.blocks import read_piece
 from policy_state.errors import EarshotError
 from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ids_of, read, save
@@ -196,7 +197,7 @@ def test_values_do_not_depend_on_the_chunks(records, size):
 def in_pieces(path, block_rows):
     planned = pickle.loads(pickle.dumps(pieces.plan([str(path)], ReadOptions(), str(path.parent))))
     assert sum(piece.size for piece in planned) == path.stat().st_size
-    blocks = [block for piece in planned for block in pieces.read_piece(piece, block_rows)]
+    blocks = [block for piece in planned for block in read_piece(piece, block_rows)]
     assert max(len(block.posts) for block in blocks) <= block_rows
     return len(planned), Block.join(blocks)
 

@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from pipeline.config.reading import ReadOptions
-from pipeline.inputs.pieces import read_blocks
+from pipeline.config.reading import ReplayOptions
+from pipeline.inputs.recording import Recording
+from pipeline.store.files import scratch_folder
 from transforms.posts import Block, Post
 
 NOON = 1_709_294_400_000_000  # 2024-03-01 12:00 UTC
@@ -66,7 +68,12 @@ def save(folder, content, name="data"):
 
 
 def read(*paths, **options):
-    return Block.join(read_blocks(list(map(str, paths)), ReadOptions(**options)))
+    """All that a replay finds in the files, duplicates included."""
+    with scratch_folder() as scratch:
+        recording = Recording.open(list(map(str, paths)), ReplayOptions(**options), scratch)
+        found = [each for index in range(len(recording.pieces)) for each in recording.read(index)]
+    recording.check_files(rest.brief() for _, rest in found)
+    return Block.join(replace(rest.block, posts=posts) for posts, rest in found)
 
 
 def posts_of(block):
