@@ -25,7 +25,8 @@ from transforms.windows.sorting import MAX_BUCKETS, Outline
 
 NOTHING_IN_PERIOD = "No post lies between --since and --until."
 
-_BYTES_PER_BUCKET = 32 << 20
+_BYTES_PER_BUCKET = 96 << 20  # of plain text
+_PACKING = 3  # a compressed byte, or one of Parquet, counts for this many
 _STRAY_SHARE = 0.01  # at most this share of the posts, at either end, can be strays
 _STRAY_WINDOWS = 5000  # fewer empty windows than this take too little time to stop for
 
@@ -63,7 +64,8 @@ class Recording:
     @property
     def buckets(self) -> int:
         """How many groups the ids are split into, so that one group's posts fit in memory."""
-        return min(MAX_BUCKETS, 1 + self.size // _BYTES_PER_BUCKET)
+        packed = (piece.size for piece in self.pieces if piece.source.compression or piece.format == "parquet")
+        return min(MAX_BUCKETS, 1 + (self.size + (_PACKING - 1) * sum(packed)) // _BYTES_PER_BUCKET)
 
     def read(self, index: int) -> Iterator[tuple[pa.Table, Rest]]:
         """One piece's posts within the period, a block at a time. Even an empty piece gives a block."""
