@@ -1,62 +1,127 @@
-"""Named replays of the public streams, for benchmarks that measure yield."""
+"""Studies of public streams under the conditions of real ones, for the benchmarks that fit and measure `hybrid`."""
 
-from contextlib import contextmanager
-from itertools import islice
+import dataclasses
+from functools import cache
+from typing import NamedTuple
 
-from pipeline.config.reading import ReplayOptions
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+import earshot
+from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
-from pipeline.experiments.compare.prepared import prepare
+from pipeline.experiments.compare import rivals
+from policy_state.listener import DAY
+from policy_state.window import Steering
+from transforms.classify.analyser import load_analyser
+from transforms.messages import Messages
+from transforms.windows.playing import play
+from transforms.windows.sorting import with_windows
 
-FILES = {
-    "congress": "congress.parquet",
-    "trolls": "trolls.parquet",
-    "forum": "forum.parquet",
-    "uk": "uk-election.jsonl.zst",
+FILES = {name: f"{name}.parquet" for name in ("congress", "trolls", "forum", "london", "feeds")}
+FILES["uk"] = "uk-election.jsonl.zst"
+
+
+class Case(NamedTuple):
+    stream: str
+    keywords: str
+    window: str
+    k: int
+
+
+# The network was never fitted on these topics.
+CASES = {
+    "congress-covid": Case("congress", "covid,covid19,coronavirus,pandemic,vaccine", "15m", 50),
+    "congress-climate": Case("congress", "climate,energy,wildfire,wildfires,environment", "1h", 20),
+    "trolls-election": Case("trolls", "trump,clinton,hillary,obama,election", "15m", 20),
+    "forum-essays": Case("forum", "essay,essays,application,deadline,admission", "1h", 100),
+    "london-schools": Case("london", "school,schools,teachers", "3h", 100),
+    "feeds-gaza": Case("feeds", "israel,gaza,hamas", "2h", 10),
 }
 
-# Each case is named after its stream, and has keywords, a window and k. Without keywords, activity is what earns.
-GROUPS = {
-    "headline": {
-        "congress-covid": ("covid,covid19,coronavirus,pandemic,vaccine", "15m", 50),
-        "congress-climate": ("climate,energy,wildfire,wildfires,environment", "1h", 20),
-        "trolls-election": ("trump,clinton,hillary,obama,election", "15m", 20),
-        "forum-essays": ("essay,essays,application,deadline,admission", "1h", 100),
-    },
-    # No constant of the hybrid policy was chosen on these, or on the headline cases.
-    "held-out": {
-        "congress-guns": ("gun,violence,police,justice", "15m", 20),
-        "congress-schools": ("students,school,schools,education", "3h", 30),
-        "congress-abroad": ("china,iran,israel,foreign", "30m", 15),
-        "trolls-music": ("music,love,video,song", "10m", 40),
-        "trolls-germany": ("merkel,deutschland,berlin", "1h", 5),
-        "trolls-crime": ("shooting,killed,crash,fire", "5m", 15),
-        "forum-universities": ("harvard,yale,stanford,mit,princeton", "15m", 40),
-        "forum-careers": ("job,internship,career,work", "4h", 100),
-        "forum-activity": ("", "1h", 50),
-        "uk-labour": ("labour,miliband", "100s", 50),
-    },
-    # Quick ones, with topics and settings that were used in choosing the constants.
-    "development": {
-        "congress-health": ("healthcare,aca,medicare,insurance,medicaid", "2h", 50),
-        "congress-farms": ("farmers,rural,agriculture,broadband", "1h", 40),
-        "trolls-sport": ("game,nfl,sports,football,baseball", "1h", 30),
-        "forum-aid": ("financial,aid,scholarship,loan,money", "2h", 200),
-        "uk-scotland": ("snp,sturgeon,scotland", "100s", 100),
-    },
+# Each condition's settings, and what a researcher would do there instead.
+CONDITIONS = {
+    "seeds": ({"discover": "interactions"}, rivals.Snowball),
+    "pilot": ({"discover": "interactions", "hears": "own"}, rivals.FrozenList),
+    "budget": ({"discover": "interactions", "hears": "own"}, rivals.FrozenList),
+    "scan": ({"discover": "topic", "hears": "own"}, rivals.RecentLeaders),
+    "open": ({"discover": "active"}, None),
 }
-CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
+_SEEDS, _SLOTS_UNDER_BUDGET = 10, 10
 
 
-def stream_of(name):
-    return name.partition("-")[0]
+@cache
+def posts_of(folder, stream):
+    posts = pa.Table.from_pandas(earshot.read(folder / FILES[stream]), preserve_index=False).sort_by("time")
+    texts = {name: posts[name].cast(pa.string()) for name in ("id", "author", "kind", "target", "text")}
+    return pa.table(texts | {"time": posts["time"]})
 
 
-@contextmanager
-def opened(name, streams, model=None):
-    """Gives the featurised case, its settings, and the reward of its best fixed set."""
-    keywords, window, k = CASES[name]
-    topic = {"keywords": keywords.split(",")} if keywords else {"reward": "activity"}
-    settings = Settings(window=window, k=k, model=model, **topic)
-    path = str(streams / FILES[stream_of(name)])
-    with prepare([path], settings, ReplayOptions(workers=1), terms=bool(model)) as arena:
-        yield arena, settings, sum(islice(arena.hindsight(settings, [k]).earnings.values(), k))
+@cache
+def judged(folder, stream, keywords):
+    posts = posts_of(folder, stream)
+    on_topic = pa.array(earshot.topic(keywords.split(","))(posts["text"]), pa.bool_())
+    return posts.drop_columns("text").append_column("on_topic", on_topic)
+
+
+class Study:
+    """The first tenth of the posts is the past, which gives the seeds or the pilot. The rest is played."""
+
+    def __init__(self, posts, case, condition, **changes):
+        fixed, self.rival = CONDITIONS[condition]
+        given = {"keywords": case.keywords.split(","), "window": case.window, "k": case.k, "reward": "count"}
+        self.settings = self.rivals_settings = Settings(**given | fixed | changes)
+        posts = with_windows(posts, self.settings.window_seconds)
+        first, last = posts["window"][0].as_py(), posts["window"][-1].as_py()
+        self.windows = range(first + (last - first) // 10 + 1, last + 1)
+        self.messages = Messages(posts.filter(pc.field("window") >= self.windows.start))
+        hits = Messages(posts.filter((pc.field("window") < self.windows.start) & pc.field("on_topic")))
+        self.pilot = hits if condition in ("pilot", "budget") else None
+        authors = np.random.default_rng(0).permutation(hits.authors(np.arange(len(hits)))).tolist()
+        self.seeds = authors[:_SEEDS] if condition == "seeds" else []
+        self.on_topic = self.messages.table["on_topic"].to_numpy()
+        if condition == "budget":
+            # As much as the frozen list would spend on an average day.
+            panel = self.rival(self.settings, [], hits).panel
+            cost = self.messages.concerning(np.arange(len(self.messages)), panel, "own").sum()
+            days = (
+                1 + last * self.settings.window_seconds // DAY - self.windows[0] * self.settings.window_seconds // DAY
+            )
+            self.rivals_settings = replace(self.settings, daily_posts=int(cost // days + 1))
+            self.settings = replace(self.rivals_settings, k=_SLOTS_UNDER_BUDGET * case.k)
+
+    def start(self, policy=None, **changes):
+        """A loop that is open at the first window. `policy` makes a stand-in from hybrid's parameters and setup."""
+        loop = new_loop(replace(self.settings, **changes))
+        if policy:
+            loop.listener.policy = policy(loop.listener.policy.params, loop.listener.policy.setup)
+        if self.pilot:
+            loop.prime(self.pilot, load_analyser(self.settings))
+        loop.open(self.windows.start, Steering(seeds=self.seeds))
+        return loop
+
+    def play(self, loop, windows=None):
+        return play(loop, self.messages, windows or self.windows, load_analyser(self.settings))
+
+    def recall(self, policy=None, **changes):
+        """The share of the on-topic messages that the follow sets bring."""
+        return self.recall_of(self.play(self.start(policy, **changes)))
+
+    def rivals_recall(self, rival=None):
+        chooser = (rival or self.rival)(self.rivals_settings, self.seeds, self.pilot)
+        loop = new_loop(replace(self.rivals_settings, policy="random", max_accounts=1))  # only to enforce the rules
+        loop.open(self.windows.start, Steering())
+
+        def played():
+            for window in self.windows:
+                loop.choice = dataclasses.replace(loop.choice, accounts=chooser.choose(window))
+                (one,) = self.play(loop, range(window, window + 1))
+                chooser.see(window, self.messages, self.on_topic, one.visible)
+                yield one
+
+        return self.recall_of(played())
+
+    def recall_of(self, played):
+        return sum(self.on_topic[one.visible[one.is_followed]].sum() for one in played) / self.on_topic.sum()

@@ -1,157 +1,167 @@
-"""Measure the hybrid policy on public streams, as a share of what the best fixed set in hindsight earns.
+"""Measure `hybrid` on public streams, under the conditions of real studies. cases.py defines the cases.
 
-    python benchmarks/hybrid.py STREAMS EXPERIMENT CASE_OR_GROUP... [--seeds N] [--model MODEL]
+    python benchmarks/hybrid.py STREAMS EXPERIMENT [CASE or CONDITION]... [--seeds N] [--held-out WORK]
 
-STREAMS is the folder of the files named in cases.py. The experiments:
+    rivals      recall beside that of what a researcher would do instead, and of a weekly search
+    ablations   recall without each of hybrid's parts, relative to the whole
+    stay        recall and turnover when accounts are kept for longer
+    sampling    recall at rising sample rates
+    hindsight   reward as a share of the best fixed set's, when every account is known as soon as it writes
 
-    alone       hybrid
-    baselines   hybrid beside greedy and a tuned CUCBV
-    rivals      every other policy that needs no contexts or, with --model, every one that does
-    ablations   hybrid without each of its parts
-    sampling    hybrid at rising sample rates
-    contexts    hybrid with and without LDA contexts; needs a --model trained on another stream
+With --held-out, each case is played by the network that fit_hybrid.py fitted, in WORK, without that case's stream.
 """
 
 import argparse
+from itertools import islice, pairwise, product
 from pathlib import Path
 
 import numpy as np
-from cases import CASES, GROUPS, opened
+from cases import CASES, CONDITIONS, FILES, Study, judged
 from msgspec.structs import replace
 
-from pipeline.config.rules import new_loop
-from policy_state import EarshotError, PerAccount, policy_names
-from policy_state.hybrid import memory
-from policy_state.hybrid.features import PRIOR
+from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import Settings
+from pipeline.experiments.compare.prepared import prepare
+from pipeline.experiments.compare.rivals import WeeklySearch
+from policy_state.hybrid import forecaster
 from policy_state.policies.hybrid import Hybrid
-from policy_state.registry import policy_type
-
-
-def without_features(*words):
-    dropped = [any(word in name for word in words) for name in PRIOR]
-
-    class Ablated(Hybrid):
-        def _describe(self, rows, window):
-            accounts = super()._describe(rows, window)
-            accounts.features[dropped] = 0
-            return accounts
-
-    return Ablated
-
-
-class Deaf(Hybrid):
-    def remember(self, seen, window, pace):
-        watched = {name: value[: seen.watched] for name, value in seen._asdict().items() if name != "watched"}
-        super().remember(seen._replace(**watched), window, pace)
 
 
 class Frozen(Hybrid):
-    def _fit(self, accounts, seen):
+    """learning in the study"""
+
+    def correct(self, rows, window, observed, watched):
         pass
 
 
 class Incurious(Hybrid):
-    def _curiosity(self, accounts):
+    """curiosity"""
+
+    def _curiosity(self, rows, inputs, logs):
         return 0
 
 
-class Steady(Hybrid):
-    def pace(self, written, expected):
-        return 1.0
+class Unprimed(Hybrid):
+    """the pilot as evidence"""
+
+    def prime(self, pilot):
+        pass
 
 
-class WithContexts(Hybrid):
-    """Learns which LDA topics go with on-topic messages, and adds an account's leaning to them as a feature."""
+class Deaf(Hybrid):
+    """what is seen of unwatched accounts"""
 
-    _features = PRIOR | {"leaning": (0, 0, 0.5)}
-    leaning = PerAccount(shape=lambda policy: (2,))  # the sum of its windows' lifts, and their number
-
-    def __init__(self, params, setup):
-        super().__init__(params, setup)
-        self.themes = np.zeros((2, setup.dimensions))  # relevant and judged messages, by LDA topic
-
-    def see(self, rows, contexts):
-        wrote = contexts.any(axis=1)
-        rows, contexts = rows[wrote], contexts[wrote]
-        relevant, judged = self.themes
-        usual = (relevant.sum() + 1) / (judged.sum() + 10)
-        lifts = contexts @ ((relevant + 1) / (judged * usual + 1))
-        self.leaning[rows] = 0.98 * self.leaning[rows] + np.column_stack([lifts, np.ones(len(rows))])
-        self.themes += self.tallies[rows][:, [memory.RELEVANT, memory.JUDGED], -1].T @ contexts
-
-    def _describe(self, rows, window):
-        accounts, (lifts, windows) = super()._describe(rows, window), self.leaning[rows].T
-        leaning = np.log((lifts + 1) / (windows + 1)).astype(np.float32)
-        return accounts._replace(features=np.vstack([accounts.features, leaning]))
+    def remember(self, seen, window, scanned):
+        watched = {name: value[: seen.watched] for name, value in seen._asdict().items() if name != "watched"}
+        super().remember(seen._replace(**watched), window, scanned)
 
 
-def variants(experiment, model):
-    """By label: changes to the case's settings, or a class that stands in for the hybrid policy."""
-    if experiment == "rivals":
-        names = [name for name in policy_names() if policy_type(name).needs_contexts == bool(model)]
-        return {name: {"policy": name} for name in names if name != "hybrid"}
-    others = {
-        "alone": {},
-        "baselines": {
-            "greedy": {"policy": "epsilon-greedy", "set": {"c": 0}},
-            "cucbv c=0.01": {"policy": "cucbv", "set": {"c": 0.01}},
-        },
-        "ablations": {
-            "no learned weights": Frozen,
-            "no curiosity": Incurious,
-            "no overhearing": Deaf,
-            "no pace": Steady,
-            "no hour of day": without_features("hour of day"),
-            "no recency": without_features(", days", ", hours", ", now", "just watched", "just heard", "silence"),
-            "no time of discovery": without_features("discovered"),
-        },
-        "sampling": {f"sample rate {rate}": {"sample_rate": rate} for rate in (0.02, 0.1, 0.5)},
-        "contexts": {"with contexts": WithContexts},
-    }
-    return {"hybrid": {}} | others[experiment]
+class Timeless(Hybrid):
+    """the hour of day"""
+
+    def hour_of(self, window):
+        return 0 * window + 0.5
 
 
-def reward_of(variant, arena, settings):
-    if isinstance(variant, dict):
-        return arena.play(replace(settings, **variant)).reward
-    # A listener passes contexts on only if its rules came from a policy that takes them.
-    loop = new_loop(replace(settings, policy="linucb") if variant is WithContexts else settings)
-    loop.listener.policy = variant(Hybrid.Params(), loop.listener.policy.setup)
-    return arena.play(settings, loop).reward
+class Cold(Hybrid):
+    """the topic's heat"""
+
+    heat = 1.0
 
 
-def line(label, shares):
-    error = f" ± {np.std(shares, ddof=1) / np.sqrt(len(shares)):.3f}" if len(shares) > 1 else ""
-    return f"  {label:24}{np.mean(shares):.3f}{error}"
+class Spendthrift(Hybrid):
+    """a price on posts"""
+
+    def _price(self, offer, window):
+        return -100.0
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("streams", type=Path)
-    parser.add_argument("experiment", choices=["alone", "baselines", "rivals", "ablations", "sampling", "contexts"])
-    parser.add_argument("cases", nargs="+", choices=[*GROUPS, *CASES], metavar="CASE_OR_GROUP")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--model")
-    options = parser.parse_args()
-    names = [name for given in options.cases for name in GROUPS.get(given, [given])]
-    contenders = variants(options.experiment, options.model)
-    shares = {label: [] for label in contenders}
-    for name in names:
-        print(name, flush=True)
-        with opened(name, options.streams, options.model) as (arena, settings, best_fixed):
-            for label, variant in contenders.items():
-                try:
-                    rewards = [reward_of(variant, arena, replace(settings, seed=seed)) for seed in range(options.seeds)]
-                except EarshotError as error:
-                    print(f"  {label:24}{error}")
-                    continue
-                shares[label].append(np.array(rewards) / best_fixed)
-                print(line(label, shares[label][-1]), flush=True)
-    print("mean of the cases, ± the standard error over seeds")
-    for label, per_case in shares.items():
-        if len(per_case) == len(names):
-            print(line(label, np.mean(per_case, axis=0)))
+def row(*cells):
+    print("|", " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def geometric_mean(values):
+    return np.exp(np.log(np.maximum(values, 1e-3)).mean(axis=0))
+
+
+def chosen_cases(options):
+    for name in [name for name in CASES if name in options.chosen] or CASES:
+        if options.held_out:
+            path = options.held_out / f"without-{CASES[name].stream}.npz"
+            forecaster.fitted = dict(np.load(path)).copy
+        yield name, CASES[name]
+
+
+def table(options, columns, measure):
+    """A row for each case in each condition, and the condition's geometric means."""
+    row("Condition", "Case", *columns)
+    usual = [name for name, (_, rival) in CONDITIONS.items() if rival]
+    for condition in [name for name in CONDITIONS if name in options.chosen] or usual:
+        rows = []
+        for name, case in chosen_cases(options):
+            rows.append(measure(Study(judged(options.streams, case.stream, case.keywords), case, condition)))
+            row(condition, name, *rows[-1])
+        row(condition, "geometric mean", *geometric_mean(rows))
+
+
+def recall(options, study, policy=None, **changes):
+    return np.mean([study.recall(policy, seed=seed, **changes) for seed in range(options.seeds)])
+
+
+def rivals(options):
+    def measure(study):
+        ours, theirs = recall(options, study), study.rivals_recall()
+        return ours, theirs, ours / theirs, study.rivals_recall(WeeklySearch)
+
+    table(options, ["hybrid", "Rival", "Ratio", "Weekly search"], measure)
+
+
+def ablations(options):
+    parts = [Deaf, Unprimed, Spendthrift, Incurious, Frozen, Timeless, Cold]
+
+    def measure(study):
+        whole = recall(options, study)
+        idle = {Unprimed: not study.pilot, Spendthrift: not study.settings.daily_posts}
+        return [1.0 if idle.get(part) else recall(options, study, part) / whole for part in parts]
+
+    table(options, [f"Without {part.__doc__}" for part in parts], measure)
+
+
+def stay(options):
+    stays = [None, "6h", "1d"]
+
+    def measure(study):
+        runs = [list(study.play(study.start(stay=length))) for length in stays]
+        recalls = [study.recall_of(played) for played in runs]
+        sets = [[set(one.choice.accounts) for one in played] for played in runs]
+        return recalls + [np.mean([len(new - old) / len(new) for old, new in pairwise(own) if new]) for own in sets]
+
+    table(options, [f"{what}, stay {length}" for what, length in product(("Recall", "Turnover"), stays)], measure)
+
+
+def sampling(options):
+    rates = (0, 0.02, 0.1, 0.5)
+    table(options, rates, lambda study: [recall(options, study, sample_rate=rate) for rate in rates])
+
+
+def hindsight(options):
+    row("Case", "Share of the best fixed set")
+    for name, case in chosen_cases(options):
+        settings = Settings(keywords=case.keywords.split(","), window=case.window, k=case.k)
+        with prepare([str(options.streams / FILES[case.stream])], settings, ReplayOptions(), terms=False) as replay:
+            best = sum(islice(replay.hindsight(settings, [case.k]).earnings.values(), case.k))
+            row(name, np.mean([replay.play(replace(settings, seed=n)).reward for n in range(options.seeds)]) / best)
 
 
 if __name__ == "__main__":
-    main()
+    experiments = {experiment.__name__: experiment for experiment in (rivals, ablations, stay, sampling, hindsight)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("streams", type=Path)
+    parser.add_argument("experiment", choices=experiments)
+    parser.add_argument("chosen", nargs="*", metavar="CASE or CONDITION")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--held-out", type=Path)
+    given = parser.parse_args()
+    if unknown := set(given.chosen) - {*CASES, *CONDITIONS}:
+        parser.error(f"{', '.join(unknown)}: choose among {', '.join([*CASES, *CONDITIONS])}")
+    experiments[given.experiment](given)

@@ -22,7 +22,7 @@ CORRECTED = slice(2)
 _ROWS_PER_BLOCK = 2048
 _FIRMNESS = 50.0  # the precision of the prior on each weight of the last layer
 _MEMORY = 0.5 ** (1 / 2000)  # per step; what is forgotten returns to the prior
-_OVERDISPERSION = 0.35
+OVERDISPERSION = 0.35
 _LEVEL_PRIOR = 6.0  # events
 
 
@@ -43,6 +43,7 @@ class Forecaster(Memory):
         super().__init__(params, setup)
         weights = fitted()
         self.first, self.first_bias, self.shared = weights["inputs"], weights["first_bias"], weights["circumstances"]
+        self.familiar = weights["familiar"]  # the least and the most of each circumstance that it was fitted on
         self.second, self.second_bias = weights["second"], weights["second_bias"]
         self.output, self.output_bias = weights["last"], weights["last_bias"].astype(float)
         width = len(self.output)
@@ -83,7 +84,7 @@ class Forecaster(Memory):
         self.output_bias[CORRECTED] -= step @ centre
 
     def _bias(self, window: int) -> Singles:
-        bias: Singles = self.circumstances(window) @ self.shared + self.first_bias
+        bias: Singles = self.circumstances(window).clip(*self.familiar) @ self.shared + self.first_bias
         return bias
 
     def _hidden(self, inputs: Singles, bias: Singles) -> Singles:
@@ -108,7 +109,7 @@ def newton_step(
     `features` has a row for each account. The other arrays have a row for each regression, and `drift` is how far its
     weights are from their prior.
     """
-    trust = 1 / (1 + _OVERDISPERSION * expected)
+    trust = 1 / (1 + OVERDISPERSION * expected)
     # Leaning the curvature towards what was observed keeps a surprise from throwing the weights.
     curvature = trust * (0.7 * expected + 0.3 * observed)
     information = _MEMORY * information + (features.T * curvature[:, None]) @ features

@@ -44,7 +44,9 @@ class Pacer(Memory):
         covered = _overlap(start, end) + _overlap(start - HOURS_IN_DAY, end - HOURS_IN_DAY)
         self.hours_seen = self.hours_seen * np.exp(-covered / _DAYS_REMEMBERED) + covered
         hours = np.flatnonzero(covered)
-        self.usual_offer[hours] += (covered[hours] / self.hours_seen[hours])[:, None] * (offer - self.usual_offer[hours])
+        self.usual_offer[hours] += (covered[hours] / self.hours_seen[hours])[:, None] * (
+            offer - self.usual_offer[hours]
+        )
 
     def _offer(self, merits: Floats, volumes: Floats, taken: Rows) -> Floats:
         """The messages expected at each price from the best k accounts. Those `taken` are bought at any price."""

@@ -19,10 +19,11 @@ from policy_state.ranking import top_k
 _MERIT, _EARNED, _DELIVERED = range(3)  # the columns of an outlook
 
 # Among many times more accounts than leaders, the others' forecasts are renewed in turns.
-_LEADERS, _LEADERS_PER_SLOT, _ALL_RENEWED, _TURNS = 600, 4, 2, 7
+_LEADERS, _LEADERS_PER_SLOT, _ALL_RENEWED, _TURNS = 200, 4, 2, 7
 # The last layer learns from each of a study's first windows, and then from one in a few.
 _EAGER_WINDOWS, _WINDOWS_PER_LESSON = 200, 5
-_NOISE = 0.15
+_NOISE = 0.15  # so that accounts which look alike take turns
+_OPTIMISM = 0.4  # about the share on topic of an account from which few posts have been bought
 
 
 class Hybrid(f.Forecaster, Pacer):
@@ -110,7 +111,8 @@ class Hybrid(f.Forecaster, Pacer):
 
     def _merits_and_volumes(self, window: int) -> tuple[Floats, Floats]:
         outlook = self._current(window).astype(float)
-        return outlook[:, _EARNED], outlook[:, _DELIVERED] + np.log(self.level[f.DELIVERED])
+        optimism = _OPTIMISM / np.sqrt(1 + 0.3 * self.tallies[:, e.DELIVERED, m.LASTING])
+        return outlook[:, _EARNED] + optimism, outlook[:, _DELIVERED] + np.log(self.level[f.DELIVERED])
 
     def _assess(self, rows: Rows, window: int, outlook: Singles) -> None:
         blindness = self._blindness
@@ -122,18 +124,17 @@ class Hybrid(f.Forecaster, Pacer):
 
     def _curiosity(self, rows: Rows, inputs: Singles, logs: Singles) -> Singles:
         """What a look is worth beyond its own reward, as a bonus on the logarithm of the forecast."""
-        lasting, last = self.tallies[rows, :, m.LASTING], self.last.take(rows, axis=0).astype(np.float32)
+        exposure, last = self.tallies[rows, e.EXPOSURE, m.LASTING], self.last.take(rows, axis=0).astype(np.float32)
         unwatched = self.t - last[:, m.WATCHED]
         waited = np.minimum(unwatched, self.t - np.maximum(last[:, m.DISCOVERED], 0))
         round_of_everyone = max(1, self.size / self.setup.k)  # in windows
         fair_share = float(self.totals[e.EXPOSURE, m.LASTING]) / self.size
         bonus: Singles = (
-            0.6 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])
-            + 0.3 * logs[:, f.PROMISE]
-            + 0.15 / np.sqrt(1 + 0.6 * lasting[:, e.DELIVERED])
-            + 0.3 * np.log1p(fair_share / (lasting[:, e.EXPOSURE] + 2))
-            + 0.4 * np.log1p(waited / (3 * round_of_everyone))
-            - 0.2 / np.sqrt(unwatched)
+            0.6 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])  # its record may beat the forecast
+            + 0.35 * logs[:, f.PROMISE]  # a hit would lead to more
+            + 0.3 * np.log1p(fair_share / (exposure + 2))  # it has had less than its turn
+            + 0.55 * np.log1p(waited / (3 * round_of_everyone))  # it may have changed
+            - 0.25 / np.sqrt(unwatched)  # it was only just seen
         )
         return bonus
 

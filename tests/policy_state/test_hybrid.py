@@ -234,7 +234,9 @@ def test_a_match_lifts_an_account_that_is_not_followed():
 def test_a_budget_is_spent_over_the_whole_day_on_those_most_often_on_topic():
     """The busy accounts bring the most on-topic posts, but the quiet ones are on topic four times as often."""
     rates, shares, budget = np.repeat([10.0, 1.0], [5, 20]), np.repeat([0.2, 0.8], [5, 20]), 240
-    policy = hybrid(25, k=25, window_seconds=3600, reward="count", hears="own", weights=(1, 1, 1, 0, 0), daily_posts=budget)
+    policy = hybrid(
+        25, k=25, window_seconds=3600, reward="count", hears="own", weights=(1, 1, 1, 0, 0), daily_posts=budget
+    )
     rng, spent, caught = np.random.default_rng(0), np.zeros((8, 24), int), np.zeros(8)
     for window in range(8 * 24):
         day, hour = divmod(window, 24)

@@ -37,7 +37,9 @@ def stream(first_hour=0, hours=60, accounts=40, per_hour=25):
         author, target = rng.integers(accounts, size=2)
         kind = str(rng.choice(["post", "repost", "reply"]))
         text = ON if rng.random() < (author / accounts) ** 3 else OFF
-        posts.append(post(first_hour * HOUR + second, f"u{author}", text, kind, None if kind == "post" else f"u{target}"))
+        posts.append(
+            post(first_hour * HOUR + second, f"u{author}", text, kind, None if kind == "post" else f"u{target}")
+        )
     return posts
 
 
@@ -120,7 +122,9 @@ def test_a_restored_loop_goes_on_as_the_original_does(condition):
 
 @pytest.mark.parametrize(("hears", "delivered", "reward"), [("all", 32, 31), ("own", 31, 30)])
 def test_count_gives_one_for_each_on_topic_message_delivered(hears, delivered, reward):
-    posts = [post(second, "ada", kind=kind, target="bob") for second in range(10) for kind in ("post", "repost", "reply")]
+    posts = [
+        post(second, "ada", kind=kind, target="bob") for second in range(10) for kind in ("post", "repost", "reply")
+    ]
     posts += [post(20, "ada", OFF), post(21, "cy", kind="reply", target="ada"), post(22, "cy")]
     (window,) = played(opened(["ada"], hears=hears), posts, 1)
     assert (len(window.visible), rewards(window)["ada"]) == (delivered, reward)
