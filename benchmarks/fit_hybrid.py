@@ -8,6 +8,7 @@ policy_state/hybrid/. With --without, WORK/without-STREAM.npz is also fitted, to
 """
 
 import argparse
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -148,9 +149,7 @@ def fit(studies, rng):
     inputs -= mean
     inputs /= spread
     sizes = [inputs.shape[1], *_WIDTHS, len(f.FORECASTS)]
-    layers = [
-        (rng.normal(size=shape) / np.sqrt(shape[0])).astype("f4") for shape in zip(sizes, sizes[1:], strict=False)
-    ]
+    layers = [(rng.normal(size=shape) / np.sqrt(shape[0])).astype("f4") for shape in pairwise(sizes)]
     biases = [*(np.zeros(width, "f4") for width in _WIDTHS), np.full(len(f.FORECASTS), -2, "f4")]
     moments = [np.zeros((2, *array.shape), "f4") for array in layers + biases]
     batches = [

@@ -245,7 +245,7 @@ class Listener:
             return self.add(seen.active)
         if self.rules.discover == "topic":
             relevant = seen.on_topic + seen.matched if len(seen.matched) else seen.on_topic
-            return self.add([seen.heard[index] for index in np.flatnonzero(relevant.any(axis=1))])
+            return self.add([seen.heard[index] for index in np.flatnonzero(relevant.any(axis=1)).tolist()])
         met = self._eligible(seen.heard)
         cap = max(1, self.rules.k // 5) if self.rules.newcomers is None else self.rules.newcomers
         if len(met) > cap:

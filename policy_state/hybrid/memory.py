@@ -50,8 +50,8 @@ class Memory(Policy):
         self._reader = Reader(setup)
         self._half_lives = np.maximum(1, _HALF_LIVES * (900 / setup.window_seconds) ** _CLOCK_BOUND)
         self._decay = np.tile(0.5 ** (1 / self._half_lives), (len(e.AMOUNTS), 1)).astype(np.float32)
-        floors = [np.tile(_FLOOR, len(e.AMOUNTS)), [0.2, 0.2], [0] * len(MOMENTS), [1, 1], [0] * len(RATES)]
-        self._floor = np.concatenate(floors, dtype=np.float32)
+        floors = [*np.tile(_FLOOR, len(e.AMOUNTS)), 0.2, 0.2, *[0] * len(MOMENTS), 1, 1, *[0] * len(RATES)]
+        self._floor = np.array(floors, np.float32)
         worth = self._reader.worth
         self._conditions = [
             np.log(setup.window_seconds / 900),

@@ -172,7 +172,7 @@ def test_a_chosen_account_stays_for_at_least_the_stay(policy):
     spells = [
         len(list(spell))
         for account in set().union(*sets)
-        for followed, spell in list((key, list(run)) for key, run in itertools.groupby(account in s for s in sets))[:-1]
+        for followed, spell in [(key, list(run)) for key, run in itertools.groupby(account in s for s in sets)][:-1]
         if followed
     ]
     assert min(spells) == 3

@@ -145,7 +145,7 @@ def _draw_sweep(
     axes: Axes, comparison: Comparison, drawn: Drawn, points_of: Callable[[Entry], list[tuple[int, str, Run]]]
 ) -> None:
     """Each entry's runs against a setting. A point is the setting's value, its name, and the run."""
-    ticks = {}
+    ticks: dict[int, str] = {}
     for entry, style in drawn:
         points = sorted((place, getattr(run, comparison.measure)) for place, _, run in points_of(entry))
         axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=_short(entry.label), **style)

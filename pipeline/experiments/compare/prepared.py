@@ -67,7 +67,8 @@ class PreparedReplay:
         """Exactly what `earshot replay` would catch with these settings, or what a rival would under the same rules."""
         loop, analyser = loop or new_loop(settings), load_analyser(settings)
         pilot = self.pilot.messages(settings.window_seconds) if self.pilot else None
-        chooser = rival and rival(settings, self.seeds, pilot and Messages(pilot.table.filter(pc.field("on_topic"))))
+        hits = Messages(pilot.table.filter(pc.field("on_topic"))) if pilot else None
+        chooser = rival(settings, self.seeds, hits) if rival else None
         if pilot and not chooser:
             loop.prime(pilot, analyser)
         loop.open(self.layout.windows.start, Steering(seeds=self.seeds))
