@@ -2,9 +2,9 @@
 
     python benchmarks/fit_hybrid.py STREAMS WORK [--studies N] [--without STREAM]...
 
-Random studies of the public streams are played by the present `hybrid`. What it remembered of some accounts is kept
-in WORK, beside what they went on to do, and WORK/weights.npz is fitted to that. To use the file, copy it to
-policy_state/hybrid/. With --without, WORK/without-STREAM.npz is also fitted, to the other streams alone.
+Random studies of the public streams, and of invented ones, are played by the present `hybrid`. What it remembered of
+some accounts is kept in WORK, beside what they went on to do, and WORK/weights.npz is fitted to that. To use the file,
+copy it to policy_state/hybrid/. With --without, WORK/without-STREAM.npz is also fitted, to the other streams alone.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from scipy import sparse
 from pipeline.config.settings import seconds_in
 from policy_state.hybrid import forecaster as f
 from policy_state.hybrid import memory as m
+from policy_state.listener import DAY
 from policy_state.ranking import top_k
 from transforms.posts import MICROSECONDS
 
@@ -37,29 +38,29 @@ TOPICS = {
     "police,arrested,murder china,chinese polsce,polski,pis climate,weather,storm deal,deals,price india,pakistan",
     "uk": "labour,miliband snp,sturgeon,scotland ukip,farage cameron,tories,tory",
 }
-WINDOWS = dict.fromkeys(TOPICS, ("5m", "15m", "15m", "30m", "1h", "1h", "2h", "4h", "8h", "1d"))
-WINDOWS |= {"london": ("15m", "1h", "2h", "3h", "6h", "1d"), "uk": ("20s", "60s", "100s")}
-STREAM_ODDS = np.array([4, 4, 4, 3, 4, 1]) / 20
+USUAL_WINDOWS = ("5m", "15m", "15m", "30m", "1h", "1h", "2h", "4h", "8h", "1d")
+WINDOWS = {"london": ("15m", "1h", "2h", "3h", "6h", "1d"), "uk": ("20s", "60s", "100s")}
+STREAM_ODDS = dict.fromkeys(["congress", "trolls", "forum", "feeds", "invented"], 0.17) | {"london": 0.11, "uk": 0.04}
 CONDITION_ODDS = {"seeds": 0.2, "pilot": 0.22, "budget": 0.13, "scan": 0.23, "open": 0.22}
 _LONGEST, _MOMENTS, _EXAMPLES, _AHEAD = 1200, 250, 6000, 24  # windows; windows and accounts kept of a study; windows
-_WIDTHS, _EPOCHS, _BATCH = (48, 32), 12, 1024
+_WIDTHS, _EPOCHS, _BATCH = (64, 32), 16, 1024
 _LOSS_WEIGHTS = np.float32([1, 0.3, 0.3])  # of the forecasts
 
 
 def random_study(folder, rng):
-    stream = str(rng.choice(list(TOPICS), p=STREAM_ODDS))
-    case = Case(stream, str(rng.choice(TOPICS[stream].split())), str(rng.choice(WINDOWS[stream])), 1)
-    posts = reshaped(judged(folder, stream, case.keywords), rng)
-    length = seconds_in(case.window) * MICROSECONDS
-    times = posts["time"].cast(pa.int64()).to_numpy()
-    span = min(times[-1] - times[0], length * rng.integers(_LONGEST // 4, _LONGEST))
-    start = times[0] + rng.random() * (times[-1] - times[0] - span)
-    posts = posts.filter((times >= start) & (times <= start + span))
+    stream = str(rng.choice(list(STREAM_ODDS), p=list(STREAM_ODDS.values())))
+    window = str(rng.choice(WINDOWS.get(stream, USUAL_WINDOWS)))
+    length, windows = seconds_in(window) * MICROSECONDS, rng.integers(_LONGEST // 4, _LONGEST)
+    if stream == "invented":
+        case, posts = Case(stream, "unused", window, 1), invented(length, windows, rng)
+    else:
+        case = Case(stream, str(rng.choice(TOPICS[stream].split())), window, 1)
+        posts = reshaped(judged(folder, stream, case.keywords), length * windows, rng)
     authors = len(posts["author"].unique())
     case = case._replace(k=max(2, round(min(authors / 6, 400) * 12 ** -rng.random())))
     condition, changes = str(rng.choice(list(CONDITION_ODDS), p=list(CONDITION_ODDS.values()))), {}
-    if rng.random() < (0.7 if condition == "open" else 0.15):
-        changes["reward"] = "topic" if rng.random() < 0.9 else "activity"
+    if rng.random() < (0.7 if condition == "open" else 0.2):
+        changes["reward"] = "topic" if rng.random() < 0.85 else "activity"
     if condition != "budget" and rng.random() < 0.2:
         changes["hears"] = str(rng.choice(["all", "own"]))
     if condition in ("open", "seeds") and rng.random() < 0.12:
@@ -67,8 +68,8 @@ def random_study(folder, rng):
     return stream, Study(posts, case, condition, **changes)
 
 
-def reshaped(posts, rng):
-    """Another community made from the same posts, so that six streams stand for many."""
+def reshaped(posts, span, rng):
+    """Another community made from a stretch of the same posts, so that six streams stand for many."""
     authors = pc.dictionary_encode(posts["author"].combine_chunks())
     if rng.random() < 0.4:  # fewer accounts
         posts = posts.filter((rng.random(len(authors.dictionary)) < rng.uniform(0.2, 0.8))[authors.indices])
@@ -77,7 +78,37 @@ def reshaped(posts, rng):
     if rng.random() < 0.08:  # steady ones, with no bursts or rhythm
         times = posts["time"]
         posts = posts.take(rng.permutation(len(posts))).drop_columns("time").append_column("time", times)
-    return posts
+    times = posts["time"].cast(pa.int64()).to_numpy()
+    start = times[0] + rng.random() * max(0, times[-1] - times[0] - span)
+    return posts.filter((times >= start) & (times <= start + span))
+
+
+def invented(length, windows, rng):
+    """A community of a sort that the public streams lack: very busy or very quiet, alike or unequal, in shifts."""
+    usual_rate = 10 ** rng.uniform(-2, 1.7)  # messages of one account in one window
+    size = int(np.clip(10 ** rng.uniform(4, 5.6) / windows / usual_rate, 20, 3000))
+    rates = rng.lognormal(0, rng.choice([0.1, 0.7, 1.5]), size)
+    turns = np.arange(windows)[:, None] * length / (DAY * MICROSECONDS) + rng.random(size) * rng.random()
+    rates = rates * np.exp(rng.choice([0, 1, 3]) * np.cos(2 * np.pi * turns))
+    if rng.random() < 0.5:  # each account falls silent and wakes again
+        switches = rng.random((windows, size)) < 10 ** rng.uniform(-3, -1)
+        rates *= (switches.cumsum(axis=0) + rng.integers(2, size=size)) % 2
+    counts = rng.poisson(rates * (usual_rate / rates.mean())).ravel()
+    window, author = np.divmod(np.repeat(np.arange(len(counts)), counts), size)
+    usual_share, likeness = 10 ** rng.uniform(-1.7, -0.3), 10 ** rng.uniform(-0.3, 1.3)
+    shares = rng.beta(likeness * usual_share, likeness * (1 - usual_share), size)
+    kind = rng.choice(3, len(author), p=rng.dirichlet([2, 0.7, 0.7]))
+    target = rng.choice(size, len(author), p=rng.dirichlet(np.ones(size)))
+    kind[target == author] = 0
+    columns = {
+        "id": np.arange(len(author)).astype(str),
+        "author": author.astype(str),
+        "kind": np.array(["post", "repost", "reply"])[kind],
+        "target": pa.array(target.astype(str), mask=kind == 0),
+        "time": pa.array(((window + rng.random(len(author))) * length).astype(int), pa.timestamp("us", "UTC")),
+        "on_topic": rng.random(len(author)) < shares[np.where(kind == 0, author, target)],
+    }
+    return pa.table(columns).sort_by("time")
 
 
 def truth(study, policy):
@@ -145,12 +176,13 @@ def fit(studies, rng):
     weights = np.concatenate([loss_weights(study) for study in studies], dtype="f4")
     shared = len(f.fitted()["circumstances"])
     familiar = np.array([inputs[:, -shared:].min(axis=0), inputs[:, -shared:].max(axis=0)])
+    offsets = np.pad(inputs[:, :-shared][:, f.OWN_RATES], ((0, 0), (0, 1)))
     mean, spread = inputs.mean(axis=0), inputs.std(axis=0) + 0.05
     inputs -= mean
     inputs /= spread
     sizes = [inputs.shape[1], *_WIDTHS, len(f.FORECASTS)]
     layers = [(rng.normal(size=shape) / np.sqrt(shape[0])).astype("f4") for shape in pairwise(sizes)]
-    biases = [*(np.zeros(width, "f4") for width in _WIDTHS), np.full(len(f.FORECASTS), -2, "f4")]
+    biases = [np.zeros(size, "f4") for size in sizes[1:]]
     moments = [np.zeros((2, *array.shape), "f4") for array in layers + biases]
     batches = [
         batch for _ in range(_EPOCHS) for batch in np.array_split(rng.permutation(len(inputs)), len(inputs) // _BATCH)
@@ -159,7 +191,7 @@ def fit(studies, rng):
         given = inputs[batch]
         # Exact circumstances would let the network tell the streams apart, and learn each by heart.
         given[:, -shared:] += 0.3 * rng.standard_normal((len(batch), shared), "f4")
-        gradients = backward(layers, biases, given, outcomes[batch], weights[batch])
+        gradients = backward(layers, biases, given, offsets[batch], outcomes[batch], weights[batch])
         rate = 0.004 * min((step + 1) / 300, 1 - step / len(batches))
         for array, gradient, (first, second) in zip(layers + biases, gradients, moments, strict=True):
             first += 0.1 * (gradient - first)
@@ -178,12 +210,12 @@ def fit(studies, rng):
     }
 
 
-def backward(layers, biases, inputs, outcomes, weights):
+def backward(layers, biases, inputs, offsets, outcomes, weights):
     """The gradients of the layers, and then of the biases."""
     values = [inputs]
     for layer, bias in zip(layers[:-1], biases, strict=False):
         values.append(np.maximum(values[-1] @ layer + bias, 0))
-    expected = np.exp(np.minimum(values[-1] @ layers[-1] + biases[-1], 8))
+    expected = np.exp(np.minimum(values[-1] @ layers[-1] + biases[-1] + offsets, 8))
     errors = [weights * np.maximum((expected - outcomes) / (1 + f.OVERDISPERSION * expected), -12)]
     for layer, value in zip(layers[:0:-1], values[:0:-1], strict=True):
         errors.insert(0, (errors[0] @ layer.T) * (value > 0))
@@ -194,7 +226,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("streams", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--studies", type=int, default=400)
+    parser.add_argument("--studies", type=int, default=600)
     parser.add_argument("--without", action="append", default=[], choices=TOPICS)
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)

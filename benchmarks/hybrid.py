@@ -63,12 +63,6 @@ class Timeless(Hybrid):
         return 0 * window + 0.5
 
 
-class Cold(Hybrid):
-    """the topic's heat"""
-
-    heat = 1.0
-
-
 class Spendthrift(Hybrid):
     """a price on posts"""
 
@@ -117,7 +111,7 @@ def rivals(options):
 
 
 def ablations(options):
-    parts = [Deaf, Unprimed, Spendthrift, Incurious, Frozen, Timeless, Cold]
+    parts = [Deaf, Unprimed, Spendthrift, Incurious, Frozen, Timeless]
 
     def measure(study):
         whole = recall(options, study)

@@ -9,7 +9,6 @@ from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED, Feedback
 from policy_state.policy import Setup
 
 # The first five amounts count whatever was seen of an account. The others grow only while it is watched.
-# Exposure is time, in the population's pace. Chances are messages, each counted by how hot the topic then was.
 AMOUNTS = (
     WRITTEN,
     POSTED,
@@ -22,8 +21,7 @@ AMOUNTS = (
     EXPOSURE,
     DELIVERED,
     EARNED,
-    CHANCES,
-) = range(12)
+) = range(11)
 
 _KINDS = len(MESSAGE_KINDS)
 _DAMPING = 1.7
@@ -67,9 +65,8 @@ class Reader:
         if len(feedback.matched):
             counts[:, positions] += feedback.matched
         earned = counts[1] @ self.worth
-        earned[: len(watched)] = (
-            np.maximum(np.concatenate([feedback.rewards, feedback.sampled_rewards]), 0) / self._unit
-        )
+        rewards = np.concatenate([feedback.rewards, feedback.sampled_rewards])
+        earned[: len(watched)] = np.maximum(rewards, 0) / self._unit
         if not feedback.messages.any():
             # A caller may give rewards without counts. They then stand for so many messages, all on topic.
             counts[:, : len(watched), self.worth.argmax()] = earned[: len(watched)]

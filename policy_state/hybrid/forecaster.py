@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from policy_state.arrays import Floats, Rows, Singles
-from policy_state.hybrid.memory import Memory
+from policy_state.hybrid.memory import EARNED_PER_WINDOW, Memory
 from policy_state.policy import Setup
 
 # The network gives a logarithm of each. In a study, only the first two are corrected by what happens.
@@ -18,6 +18,8 @@ FORECASTS = (
     PROMISE,  # the share of the 24 windows after that in which the account earns, supposing that it does in the next
 ) = range(3)
 CORRECTED = slice(2)
+# Those two are the account's own long-run rates, plus the network's output. So they stay sensible on a strange stream.
+OWN_RATES = slice(EARNED_PER_WINDOW, None)
 
 _ROWS_PER_BLOCK = 2048
 _FIRMNESS = 50.0  # the precision of the prior on each weight of the last layer
@@ -64,7 +66,7 @@ class Forecaster(Memory):
         for start in range(0, len(rows), _ROWS_PER_BLOCK):
             block = rows[start : start + _ROWS_PER_BLOCK]
             inputs = self.describe(block, window)
-            yield block, inputs, self._read_out(self._hidden(inputs, bias))
+            yield block, inputs, self._read_out(inputs, self._hidden(inputs, bias))
 
     def calibrate(self, observed: Floats, expected: Floats) -> None:
         """Keep the totals right, given what the watched accounts were to earn and deliver and what they did."""
@@ -74,8 +76,9 @@ class Forecaster(Memory):
 
     def correct(self, rows: Rows, window: int, observed: Floats, watched: int) -> None:
         """Learn who is ahead of whom. Of the rows after the first `watched`, only the earnings were seen."""
-        hidden = self._hidden(self.describe(rows, window), self._bias(window))
-        expected = np.exp(self._read_out(hidden).T[CORRECTED], dtype=float) * self.level[:, None]
+        inputs = self.describe(rows, window)
+        hidden = self._hidden(inputs, self._bias(window))
+        expected = np.exp(self._read_out(inputs, hidden).T[CORRECTED], dtype=float) * self.level[:, None]
         expected[DELIVERED, watched:] = 0
         centre = expected[EARNED] @ hidden / expected[EARNED].sum()
         drift = self.drift[CORRECTED]
@@ -95,8 +98,9 @@ class Forecaster(Memory):
         np.maximum(second, 0, out=second)
         return second
 
-    def _read_out(self, hidden: Singles) -> Singles:
+    def _read_out(self, inputs: Singles, hidden: Singles) -> Singles:
         logs: Singles = hidden @ (self.output + self.drift.T.astype(np.float32)) + self.output_bias.astype(np.float32)
+        logs[:, CORRECTED] += inputs[:, OWN_RATES]
         np.minimum(np.maximum(logs, -30, out=logs), 12, out=logs)
         return logs
 

@@ -22,11 +22,11 @@ MOMENTS = DISCOVERED, WATCHED, HEARD, HEARD_ON_TOPIC = range(4)
 _NEVER = -10_000
 
 # The last of an account's inputs. Each starts from what is usual, and moves as evidence comes.
-RATES = SHARE, SHARE_LATELY, SHARE_WATCHED, MESSAGES_PER_WINDOW, EARNED_PER_WINDOW = range(-5, 0)
+RATES = SHARE, SHARE_LATELY, EARNED_PER_WINDOW, MESSAGES_PER_WINDOW = range(-4, 0)
 
 HOURS_IN_DAY = 24
 _HOUR_SPREAD = 1.0  # a message at nine also speaks for eight and ten
-_PACE_PRIOR, _HEAT_PRIOR = 6.0, 4.0  # messages
+_PACE_PRIOR = 6.0  # messages
 _TRUST_IN_OLD_TOPIC = 0.25
 
 # Added before logarithms are taken, so that the first message is a step of about this size and no infinite one.
@@ -36,8 +36,7 @@ _FLOOR = np.array([0.3, 0.1, 0.05, 0.05], np.float32)
 class Memory(Policy):
     """Fading tallies of each account's messages, at four time scales.
 
-    Exposure is counted in the population's pace rather than in windows, so silence at night says little. Likewise,
-    a message that was off topic before the news broke says little.
+    Exposure is counted in the population's pace rather than in windows, so silence at night says little.
     """
 
     tallies = PerAccount(shape=lambda policy: (len(e.AMOUNTS), len(SCALES)), dtype=np.float32)
@@ -53,22 +52,12 @@ class Memory(Policy):
         floors = [*np.tile(_FLOOR, len(e.AMOUNTS)), 0.2, 0.2, *[0] * len(MOMENTS), 1, 1, *[0] * len(RATES)]
         self._floor = np.array(floors, np.float32)
         worth = self._reader.worth
-        self._conditions = [
-            np.log(setup.window_seconds / 900),
-            setup.hears == "all",
-            worth[1:3].mean(),
-            worth[3:].mean(),
-        ]
+        length = np.log(setup.window_seconds / 900)
+        self._conditions = [length, setup.hears == "all", worth[1:3].mean(), worth[3:].mean()]
         self.totals = np.zeros((len(e.AMOUNTS), len(SCALES)))  # the tallies of all accounts together
         self.written_by_hour = np.zeros(HOURS_IN_DAY)
         self.searched = np.zeros(len(SCALES))  # the share of the past in which every on-topic message was seen
         self.traffic = np.zeros(2)  # messages lately written by watched accounts, and expected of them
-        self.interest = np.zeros(2)  # the same for their on-topic messages
-
-    @property
-    def heat(self) -> float:
-        """How much more often than usual the watched accounts are on topic just now."""
-        return float((self.interest[0] + _HEAT_PRIOR) / (self.interest[1] + _HEAT_PRIOR))
 
     def hour_of(self, window: Any) -> Any:
         """The UTC hour at the middle of a window, or of each of an array of windows."""
@@ -91,7 +80,7 @@ class Memory(Policy):
 
     def circumstances(self, window: int) -> Singles:
         """The network's inputs that are the same for every account."""
-        (lasting, days), hours = self.totals.T[:HOURS].tolist(), self.written_by_hour + 2
+        lasting, hours = self.totals[:, LASTING].tolist(), self.written_by_hour + 2
         amounts = [
             self.t,
             self._usual_writing(),
@@ -101,8 +90,6 @@ class Memory(Policy):
             (lasting[e.WRITTEN] + 1) / (self.size + 10),
             (lasting[e.ANSWERED] + 1) / (lasting[e.WRITTEN] + 10) + 0.02,
             (self.traffic[0] + _PACE_PRIOR) / (self.traffic[1] + _PACE_PRIOR),
-            self.heat,
-            (days[e.CHANCES] + 10) / (days[e.WATCHED_WRITTEN] + days[e.WATCHED_ANSWERED] + 10),
             hours[int(self.hour_of(window))] * HOURS_IN_DAY / hours.sum(),
             1 + self.size / self.setup.k,
         ]
@@ -113,7 +100,6 @@ class Memory(Policy):
         rows, watched, amounts = seen.rows, seen.rows[: seen.watched], seen.amounts
         tallies, last, decay = self.tallies, self.last, self._decay[0]
         amounts[: seen.watched, e.EXPOSURE] = self._pace(watched, amounts[: seen.watched])
-        amounts[: seen.watched, e.CHANCES] = self._chances(watched, amounts[: seen.watched])
         tallies *= self._decay
         if self.t % 32 == 0:
             tallies[tallies < 1e-12] = 0  # subnormal numbers are slow
@@ -193,31 +179,15 @@ class Memory(Policy):
 
     def _rates(self, tallies: Singles) -> Singles:
         """The `RATES`, as gamma-Poisson estimates. The numbers added are the events that each prior is worth."""
-        lasting, days = tallies[:, :, LASTING].T, tallies[:, :, DAYS].T
-        hits, messages = (
-            lasting[e.WRITTEN_ON_TOPIC] + lasting[e.ANSWERED_ON_TOPIC],
-            lasting[e.WRITTEN] + lasting[e.ANSWERED],
-        )
-        share = (hits + 0.4) / (messages + 0.4 / self._usual_share())
-        hits, messages = days[e.WRITTEN_ON_TOPIC] + days[e.ANSWERED_ON_TOPIC], days[e.WRITTEN] + days[e.ANSWERED]
-        lately = (hits + 2) / (messages + 2 / share)
+        lasting = tallies[:, :, LASTING].T
+        hits = tallies[:, e.WRITTEN_ON_TOPIC] + tallies[:, e.ANSWERED_ON_TOPIC]
+        messages = tallies[:, e.WRITTEN] + tallies[:, e.ANSWERED]
+        share = (hits[:, LASTING] + 0.4) / (messages[:, LASTING] + 0.4 / self._usual_share())
+        lately = (hits[:, DAYS] + 2) / (messages[:, DAYS] + 2 / share)
         volume = (lasting[e.DELIVERED] + 0.5) / (lasting[e.EXPOSURE] + 0.5 / self._usual_writing())
         earned = (lasting[e.EARNED] + 0.4) / (lasting[e.EXPOSURE] + 0.4 / (volume * share))
-        rates: Singles = np.array([share, lately, self._watched_share(lasting), volume, earned]).T
+        rates: Singles = np.array([share, lately, earned, volume]).T
         return rates
-
-    def _watched_share(self, lasting: Singles) -> Singles:
-        """The accounts' shares on topic when the topic is as hot as usual. `lasting` has a row for each amount."""
-        hits, chances = self.totals[[e.WATCHED_ON_TOPIC, e.CHANCES], LASTING].tolist()
-        share: Singles = (lasting[e.WATCHED_ON_TOPIC] + 1) / (lasting[e.CHANCES] + (chances + 10) / (hits + 1))
-        return share
-
-    def _chances(self, watched: Rows, amounts: Singles) -> Singles:
-        messages = amounts[:, e.WATCHED_WRITTEN] + amounts[:, e.WATCHED_ANSWERED]
-        expected = messages @ self._watched_share(self.tallies[watched, :, LASTING].T)
-        self.interest = self.interest * self._decay[0, HOURS] + (amounts[:, e.WATCHED_ON_TOPIC].sum(), expected)
-        chances: Singles = messages * self.heat
-        return chances
 
     def _pace(self, watched: Rows, amounts: Singles) -> float:
         """How busy this window was, where 1 is usual. This covers nights, weekends and breaking news alike."""
@@ -273,7 +243,6 @@ def from_first_format(state: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[An
         e.EXPOSURE: exposure,
         e.DELIVERED: written + answered,
         e.EARNED: share * (paying + answered),
-        e.CHANCES: written + answered,
     }
     tallies = np.stack([amounts[amount] for amount in e.AMOUNTS], axis=1)
     kept = ("size", "t", "context_rows", "contexts", "by_hour", "last", "silence", "traffic")

@@ -133,7 +133,7 @@ class Hybrid(f.Forecaster, Pacer):
             0.6 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])  # its record may beat the forecast
             + 0.35 * logs[:, f.PROMISE]  # a hit would lead to more
             + 0.3 * np.log1p(fair_share / (exposure + 2))  # it has had less than its turn
-            + 0.55 * np.log1p(waited / (3 * round_of_everyone))  # it may have changed
+            + 0.45 * np.log1p(waited / (3 * round_of_everyone))  # it may have changed
             - 0.25 / np.sqrt(unwatched)  # it was only just seen
         )
         return bonus

@@ -215,8 +215,8 @@ def test_a_pilot_is_tallied_as_a_scan_of_the_same_windows_would_be():
 @pytest.mark.parametrize("days_later", [0, 400])
 def test_a_pilots_keenest_authors_come_first_however_old_it_is(days_later):
     policy, authors = hybrid(3), np.tile([0, 2, 2, 1, 2, 2, 1, 2, 2, 1, 2, 2], 3)
-    policy.prime(pilot_of(authors, np.arange(len(authors)) * 3 * 3600))
-    start = (5 + days_later) * 96
+    policy.prime(pilot_of(authors, np.arange(len(authors)) * 86400))  # all at one hour, so no rhythm decides
+    start = (36 + days_later) * 96
     assert scores(policy, start).argsort().tolist() == [0, 1, 2]
     teach(policy, start, [], counts(3))
     assert scores(policy, start + 1).argmax() == 2
