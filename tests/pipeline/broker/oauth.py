@@ -1,4 +1,4 @@
-"""An OAuth server on loopback, whose unsigned tokens Kafka's default validator checks for scope and expiry."""
+"""An OAuth server on loopback, whose signed tokens are for the audience that their scope names."""
 
 import base64
 import json
@@ -8,11 +8,27 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote_plus
 
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import padding, rsa
+
+_KEY = rsa.generate_private_key(65537, 2048)
+
+
+def _encoded(data):
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def public_keys():
+    """The JSON Web Key Set with which a broker checks the tokens."""
+    modulus = _encoded(_KEY.public_key().public_numbers().n.to_bytes(256))
+    return json.dumps({"keys": [{"kty": "RSA", "kid": "only", "n": modulus, "e": "AQAB"}]})
+
 
 def token_for(subject, scope="kafka", seconds=3600):
-    claims = {"sub": subject, "scope": scope, "iat": int(time.time()) - 10, "exp": int(time.time()) + seconds}
-    parts = [base64.urlsafe_b64encode(json.dumps(part).encode()).rstrip(b"=") for part in ({"alg": "none"}, claims)]
-    return b".".join([*parts, b""]).decode()
+    now = int(time.time())
+    claims = {"sub": subject, "scope": scope, "aud": scope, "iat": now - 10, "exp": now + seconds}
+    signed = ".".join(_encoded(json.dumps(part).encode()) for part in ({"alg": "RS256", "kid": "only"}, claims))
+    return f"{signed}.{_encoded(_KEY.sign(signed.encode(), padding.PKCS1v15(), hashes.SHA256()))}"
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from pipeline.broker.topics import Topics, check_topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.runners.kafka_io import java_settings
 from tests.deploy import toy
-from tests.pipeline.broker.oauth import token_for, token_server
+from tests.pipeline.broker.oauth import public_keys, token_for, token_server
 from tests.pipeline.studies import wait_for
 from tests.support import earshot
 
@@ -64,12 +64,14 @@ def documented_rights(user):
 
 
 @contextmanager
-def policy_on_class_path(folder):
+def broker_reading(folder):
+    """Let a broker that starts now take its policy for new topics, and the keys of the OAuth server, from a folder."""
     jars = str(jvm.jars(POM) / "*")
     subprocess.run(["javac", "-cp", jars, "-d", folder, Path(__file__).with_name("ManagedPolicy.java")], check=True)
-    command = jvm.java_command
+    command, keys = jvm.java_command, (folder / "keys.json").as_uri()
+    options = ["-cp", f"{jars}{os.pathsep}{folder}", f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={keys}"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jvm, "java_command", lambda *given: [*command(*given), "-cp", f"{jars}{os.pathsep}{folder}"])
+        patch.setattr(jvm, "java_command", lambda *given: [*command(*given), *options])
         yield
 
 
@@ -86,6 +88,7 @@ def secured(java, tokens, tmp_path_factory):
     for name in ("broker", "client"):
         write_identity(folder, name)
     (folder / "password").write_text(PASSWORD + "\r\n")
+    (folder / "keys.json").write_text(public_keys())
     ports = dict(zip(("LOCAL", "CONTROLLER", "SASL", "SASLTLS", "MUTUAL", "OAUTH"), jvm.free_ports(6), strict=True))
     users = f'{MODULES}.plain.PlainLoginModule required user_ada="{PASSWORD}" user_guest="{PASSWORD}";'
     properties = {
@@ -99,10 +102,13 @@ def secured(java, tokens, tmp_path_factory):
         "listener.name.sasltls.sasl.enabled.mechanisms": "SCRAM-SHA-512",
         "listener.name.sasltls.scram-sha-512.sasl.jaas.config": f"{MODULES}.scram.ScramLoginModule required;",
         "listener.name.oauth.sasl.enabled.mechanisms": "OAUTHBEARER",
-        "listener.name.oauth.oauthbearer.sasl.jaas.config": (
-            f"{MODULES}.oauthbearer.OAuthBearerLoginModule required "
-            'unsecuredLoginStringClaim_sub="broker" unsecuredValidatorRequiredScope="kafka";'
+        "listener.name.oauth.oauthbearer.sasl.jaas.config": f"{MODULES}.oauthbearer.OAuthBearerLoginModule required;",
+        "listener.name.oauth.oauthbearer.sasl.server.callback.handler.class": (
+            f"{MODULES}.oauthbearer.OAuthBearerValidatorCallbackHandler"
         ),
+        "sasl.oauthbearer.jwks.endpoint.url": (folder / "keys.json").as_uri(),
+        "sasl.oauthbearer.expected.audience": "kafka",
+        "sasl.oauthbearer.clock.skew.seconds": "0",
         "listener.name.oauth.oauthbearer.connections.max.reauth.ms": "3600000",
         "create.topic.policy.class.name": "ManagedPolicy",
         "listener.name.mutual.ssl.client.auth": "required",
@@ -118,7 +124,7 @@ def secured(java, tokens, tmp_path_factory):
     (folder / "token").write_text(token_for("ada") + "\n")
     oauth = {"servers": servers["OAUTH"], "sasl": "OAUTHBEARER", **tls}
     with ExitStack() as stack:
-        with policy_on_class_path(folder):
+        with broker_reading(folder):
             local = stack.enter_context(LocalBroker(folder / "kafka", ports["LOCAL"], properties=properties))
         with clients.admin(local.settings) as admin:
             admin.alter_user_scram_credentials(
@@ -174,7 +180,7 @@ def test_a_record_goes_there_and_back(secured, login):
         ("plain", {"password_env": "UNSET_SECRET"}, "UNSET_SECRET holds no Kafka password"),
         ("scram", {"password_file": "/absent"}, "Cannot read kafka.password_file /absent"),
         ("oauth", {"password_env": "WRONG_SECRET"}, r"gave no token to the client ada \(status 401"),
-        ("oauth", {"scope": "other"}, "refused the OAUTHBEARER login.*insufficient_scope"),
+        ("oauth", {"scope": "other"}, "refused the OAUTHBEARER login.*invalid_token"),
         ("token", {"password_env": "OLD_TOKEN", "password_file": None}, "refused the OAUTHBEARER login"),
         ("plain", {"username": "guest"}, "guest is not authorised"),
         ("plain", {"sasl": "SCRAM-SHA-256"}, "does not take SASL SCRAM-SHA-256"),
