@@ -81,6 +81,17 @@ def wait_until_capturing(run, since):
     wait_for(is_capturing, "the study to recover")
 
 
+def wait_until_in_charge(up, study):
+    """The parts of a killed `up` take a moment to notice, and a kill that hit one of them would cause no outage."""
+
+    def is_in_charge():
+        with suppress(psutil.NoSuchProcess):
+            parts = [part_of(study, role) for role in ("capture", "run", "archive")]
+            return all(part and part.ppid() == up.pid for part in parts)
+
+    wait_for(is_in_charge, "`up` to start its own parts")
+
+
 def now():
     return time.strftime("%Y-%m-%dT%H:%M:%S.999", time.gmtime())
 
@@ -120,6 +131,7 @@ def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_p
     with a_reader(run):
         for number in range(rounds):
             with running("up", study, preexec_fn=in_the_background) as up:
+                wait_until_in_charge(up, study)
                 wait_until_capturing(run, now())
                 if number == 0:
                     command("steer", study, "--pin", PINNED)
