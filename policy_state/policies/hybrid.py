@@ -124,17 +124,13 @@ class Hybrid(f.Forecaster, Pacer):
 
     def _curiosity(self, rows: Rows, inputs: Singles, logs: Singles) -> Singles:
         """What a look is worth beyond its own reward, as a bonus on the logarithm of the forecast."""
-        exposure, last = self.tallies[rows, e.EXPOSURE, m.LASTING], self.last.take(rows, axis=0).astype(np.float32)
-        unwatched = self.t - last[:, m.WATCHED]
-        waited = np.minimum(unwatched, self.t - np.maximum(last[:, m.DISCOVERED], 0))
+        last = self.last.take(rows, axis=0)
+        waited = self.t - np.maximum(np.maximum(last[:, m.WATCHED], last[:, m.DISCOVERED]), 0).astype(np.float32)
         round_of_everyone = max(1, self.size / self.setup.k)  # in windows
-        fair_share = float(self.totals[e.EXPOSURE, m.LASTING]) / self.size
         bonus: Singles = (
-            0.6 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])  # its record may beat the forecast
-            + 0.35 * logs[:, f.PROMISE]  # a hit would lead to more
-            + 0.3 * np.log1p(fair_share / (exposure + 2))  # it has had less than its turn
+            0.45 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])  # its record may beat the forecast
+            + 0.4 * logs[:, f.PROMISE]  # a hit would lead to more
             + 0.45 * np.log1p(waited / (3 * round_of_everyone))  # it may have changed
-            - 0.25 / np.sqrt(unwatched)  # it was only just seen
         )
         return bonus
 
