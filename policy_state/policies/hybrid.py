@@ -20,8 +20,8 @@ _MERIT, _EARNED, _DELIVERED = range(3)  # the columns of an outlook
 
 # Among many times more accounts than leaders, the others' forecasts are renewed in turns.
 _LEADERS, _LEADERS_PER_SLOT, _ALL_RENEWED, _TURNS = 200, 4, 2, 7
-# The last layer learns from each of a study's first windows, and then from one in a few.
-_EAGER_WINDOWS, _WINDOWS_PER_LESSON = 200, 5
+# The last layer learns from each of a study's first windows, and then hourly, but from at least one in five.
+_EAGER_WINDOWS, _LONGEST_BREAK = 200, 5
 _NOISE = 0.15  # so that accounts which look alike take turns
 _OPTIMISM = 0.4  # about the share on topic of an account from which few posts have been bought
 
@@ -124,12 +124,14 @@ class Hybrid(f.Forecaster, Pacer):
 
     def _curiosity(self, rows: Rows, inputs: Singles, logs: Singles) -> Singles:
         """What a look is worth beyond its own reward, as a bonus on the logarithm of the forecast."""
-        last = self.last.take(rows, axis=0)
+        exposure, last = self.tallies[rows, e.EXPOSURE, m.LASTING], self.last.take(rows, axis=0)
         waited = self.t - np.maximum(np.maximum(last[:, m.WATCHED], last[:, m.DISCOVERED]), 0).astype(np.float32)
         round_of_everyone = max(1, self.size / self.setup.k)  # in windows
+        fair_share = float(self.totals[e.EXPOSURE, m.LASTING]) / self.size
         bonus: Singles = (
             0.45 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])  # its record may beat the forecast
             + 0.4 * logs[:, f.PROMISE]  # a hit would lead to more
+            + 0.4 * np.log1p(fair_share / (exposure + 1) ** 2)  # it has hardly been tried
             + 0.45 * np.log1p(waited / (3 * round_of_everyone))  # it may have changed
         )
         return bonus
@@ -141,7 +143,7 @@ class Hybrid(f.Forecaster, Pacer):
         if np.isnan(outlook[:, 0]).any():
             outlook = np.concatenate([logs[:, f.CORRECTED] for _, _, logs in self.forecast(rows, window)])
         self.calibrate(observed.sum(axis=1), np.exp(outlook, dtype=float).sum(axis=0))
-        if self.t > _EAGER_WINDOWS and self.t % _WINDOWS_PER_LESSON:
+        if self.t > _EAGER_WINDOWS and self.t % min(_LONGEST_BREAK, max(1, 3600 // self.setup.window_seconds)):
             return
         if scanned and self.setup.reward in ("topic", "count"):
             # A scan also shows what the runners-up would have earned.
