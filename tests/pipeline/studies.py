@@ -48,9 +48,9 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def stopped_study(folder):
-    """A study of a synthetic recording as the first release left it on Ctrl-C. topics.json has Kafka's records."""
-    with zipfile.ZipFile(ROOT / "tests" / "stored" / "stopped-live-1.zip") as archive:
+def stopped_study(folder, version=1):
+    """A study of a synthetic recording as a release left it on Ctrl-C. topics.json has Kafka's records."""
+    with zipfile.ZipFile(ROOT / "tests" / "stored" / f"stopped-live-{version}.zip") as archive:
         archive.extractall(folder)
     return folder / "study.toml"
 

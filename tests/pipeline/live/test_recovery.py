@@ -274,6 +274,24 @@ def test_a_study_that_the_first_release_stopped_resumes(kafka_kept, broker, tmp_
     assert_each_window_was_learned_once(run)
 
 
+def test_a_study_stopped_at_the_second_format_resumes(broker, tmp_path):
+    """It has a pilot, a stay and a budget, and was amended, steered and told to forget a7."""
+    study, run = stopped_study(tmp_path, 2), tmp_path / "run"
+    edit(study, "[kafka]", f'[kafka]\nservers = "{broker.servers}"')
+    records = json.loads((tmp_path / "topics.json").read_text())
+    del records["events"]  # only other programs read these
+    restore_topics(broker, topics_of(study), records)
+    before = {table: rows_of(run, table) for table in ("posts", "exposure", "windows", "amendments")}
+    earshot("up", study)
+
+    for table, rows in before.items():
+        assert rows_of(run, table)[: len(rows)] == rows
+    sets = list(follow_sets(run).values())
+    assert (len(before["windows"]), len(sets)) == (19, 60)
+    assert all("a0" in accounts and "a7" not in accounts for accounts in sets[19:])
+    earshot("verify", run)
+
+
 def restore_topics(broker, topics, records):
     ensure_topics(broker, topics)
     with closing(clients.producer(broker)) as writer:

@@ -27,11 +27,19 @@ from transforms.windows.orders import steering_for
 from transforms.windows.wire import Control
 
 POSTS_SENT = ["0-0", "0-1", "0-2", "1-0", "1-1", "1-2", "2-0", "2-1", "3-0"]
+POSTS_STORED = {"v1": 131, "v2": 166}
+# Models and messages are still at their first format. The stopped studies hold the messages that were added since.
+first_format = pytest.mark.parametrize("version", ["v1"], indirect=True)
 
 
-@pytest.fixture(params=sorted((ROOT / "tests" / "stored").glob("v*.zip")), ids=lambda path: path.stem)
-def stored(request, tmp_path):
-    with zipfile.ZipFile(request.param) as archive:
+@pytest.fixture(params=sorted(path.stem for path in (ROOT / "tests" / "stored").glob("v*.zip")))
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(version, tmp_path):
+    with zipfile.ZipFile(ROOT / "tests" / "stored" / f"{version}.zip") as archive:
         archive.extractall(tmp_path)
     return tmp_path
 
@@ -41,15 +49,15 @@ def test_the_published_schemas_are_those_in_use():
     assert published == json.loads(json.dumps(schemas()))
 
 
-def test_a_run_opens_whole(stored):
+def test_a_run_opens_whole(stored, version):
     run = RunDirectory(str(stored / "run"))
-    assert len(run.read("posts")) == run.summary().counts.posts == 131
+    assert len(run.read("posts")) == run.summary().counts.posts == POSTS_STORED[version]
     assert sum(run.read("exposure")["reward"].to_pylist()) == pytest.approx(run.summary().total_reward)
     steering = steering_for(read_orders(run.path).values(), 0)
     assert (steering.pinned, len(steering.excluded)) == (["a1"], 1)
     earshot("report", run.path)
     earshot("export", run.path, "--format", "ids", "--out", stored / "ids.txt")
-    assert len((stored / "ids.txt").read_text().split()) == 131
+    assert len((stored / "ids.txt").read_text().split()) == POSTS_STORED[version]
 
 
 def test_a_study_file_opens_and_still_fits_its_state(stored):
@@ -67,6 +75,13 @@ def test_every_policys_state_carries_on(stored):
         assert (len(listener.choose(5).accounts), listener.policy.t) == (2, 6), path.stem
 
 
+@pytest.mark.parametrize("version", ["v2"], indirect=True)
+def test_a_labelled_sample_opens(stored):
+    printed = earshot("preview", "--labels", stored / "sample.csv", "--keywords", "flood").stdout
+    assert "By your 30 labels\n  Precision: 1.00" in printed
+
+
+@first_format
 def test_a_model_opens(stored):
     analyser = load_analyser(TopicSpec(model=str(stored / "model.npz"), topic="water"))
     on_topic, terms = analyser.analyse(pa.array(["flood lunch", "cats lunch"]), terms=True)
@@ -74,6 +89,7 @@ def test_a_model_opens(stored):
     assert analyser.contexts(terms, np.arange(2), 2).sum(axis=1) == pytest.approx(1)
 
 
+@first_format
 def test_messages_are_understood(stored):
     records = [(key.encode(), value.encode()) for key, value in json.loads((stored / "posts-topic.json").read_text())]
     assert [row["id"] for row in Job(stored / "job").feed(records).rows("posts")] == POSTS_SENT
