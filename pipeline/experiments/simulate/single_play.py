@@ -63,6 +63,7 @@ POISSON = Experiment(
                 "cucbv": policy("cucbv", b=_CAP),
                 "kl-ucb bernoulli": policy("kl-ucb", b=_CAP),
                 "empirical-kl-ucb": policy("empirical-kl-ucb", b=_CAP),
+                "empirical-kl-ucb ln t": policy("empirical-kl-ucb", b=_CAP, log_log=False),
                 "kl-ucb poisson": policy("kl-ucb", family="poisson"),
                 "bayes-ucb poisson": policy("bayes-ucb", family="poisson"),
             },
