@@ -1,5 +1,6 @@
 """`earshot compare`."""
 
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -54,7 +55,9 @@ def compare(
         comparison = run_contest(paths, settings, reading, show=show, **msgspec.structs.asdict(contest))
 
     (first, *figures), rows = page.table(comparison)
-    grid = Table(Column(first, overflow="fold"), *(Column(heading, justify="right") for heading in figures), box=None)
+    # With narrow headings, the table fits in 80 columns.
+    columns = [Column(textwrap.fill(heading, 9), justify="right", no_wrap=True) for heading in figures]
+    grid = Table(Column(first, overflow="fold"), *columns, box=None, pad_edge=False, collapse_padding=True)
     for entry, cells in rows:
         grid.add_row(printable(entry.label), *cells, style=None if entry.role in ("policy", "rival") else "dim")
     stdout.print(grid)

@@ -150,7 +150,7 @@ def _draw_sweep(
         points = sorted((place, getattr(run, comparison.measure)) for place, _, run in points_of(entry))
         axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=_short(entry.label), **style)
         ticks |= {place: name for place, name, _ in points_of(entry)}
-    axes.set(xscale="log", ylabel=_TITLES[comparison.measure], ylim=(0, None))
+    axes.set(xscale="log", ylabel=_TITLES[comparison.measure], ylim=(0, 1.05 * axes.dataLim.ymax or None))
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.minorticks_off()
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
