@@ -109,8 +109,8 @@ class Study:
         """The share of the on-topic messages that the follow sets bring."""
         return self.recall_of(self.play(self.start(policy, **changes)))
 
-    def rivals_recall(self, rival=None):
-        chooser = (rival or self.rival)(self.rivals_settings, self.seeds, self.pilot)
+    def rivals_recall(self, rival, seed):
+        chooser = rival(replace(self.rivals_settings, seed=seed), self.seeds, self.pilot)
         loop = new_loop(replace(self.rivals_settings, policy="random", max_accounts=1))  # only to enforce the rules
         loop.open(self.windows.start, Steering())
 

@@ -104,8 +104,9 @@ def recall(options, study, policy=None, **changes):
 
 def rivals(options):
     def measure(study):
-        ours, theirs = recall(options, study), study.rivals_recall()
-        return ours, theirs, ours / theirs, study.rivals_recall(WeeklySearch)
+        ours, seeds = recall(options, study), range(options.seeds)
+        theirs, weekly = (np.mean([study.rivals_recall(one, n) for n in seeds]) for one in (study.rival, WeeklySearch))
+        return ours, theirs, ours / theirs, weekly
 
     table(options, ["hybrid", "Rival", "Ratio", "Weekly search"], measure)
 
