@@ -82,11 +82,11 @@ RELATIONAL_LARGE = Experiment(
         Setting(
             label=f"{scaling}, k=100",
             world=partial(relational, accounts=200, scaling=scaling),
-            windows=windows,
+            windows=10_000,
             k=100,
-            players=_state_ts(dimensions, history=200) | _RELATIONAL_BASELINES,
+            players=_state_ts([5, 10, 20, 30], history=200) | _RELATIONAL_BASELINES,
         )
-        for scaling, windows, dimensions in (("radius", 1000, [5, 10, 20, 30]), ("norm", 10_000, [5, 10]))
+        for scaling in ("radius", "norm")
     ],
 )
 
