@@ -3,7 +3,7 @@
 name: earshot
 
 x-earshot: &earshot
-  image: earshot:0.1.0
+  image: earshot:0.2.0
   pull_policy: never
   init: true
   restart: unless-stopped
