@@ -89,7 +89,7 @@ def test_simulate_writes_a_table_and_a_plot_and_keeps_them(tmp_path):
     (setting,) = json.loads((out / "results.json").read_text())["settings"]
     totals = [np.array(setting["totals_by_seed"][line["policy"]]) for line in lines]
 
-    assert (len(lines), setting["windows"], len(totals[0])) == (6, 60, 3)
+    assert (len(lines), setting["windows"], len(totals[0])) == (7, 60, 3)
     assert [float(line["mean"]) for line in lines] == pytest.approx(sorted(map(np.mean, totals)))
     assert float(lines[0]["standard_error"]) == pytest.approx(sem(totals[0]))
     assert float(lines[0]["gap_standard_error"]) == pytest.approx(sem(totals[1] - totals[0]))
