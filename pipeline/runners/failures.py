@@ -61,10 +61,12 @@ def intercepted() -> Iterator[Reported]:
     reported = Reported()
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(reported)
-    report = threading.excepthook
+    report, earlier = threading.excepthook, set(threading.enumerate())
+    lingering: set[threading.Thread] | None = None  # once the job is over, its threads that have yet to notice
 
     def report_unless_hung_up(failure: threading.ExceptHookArgs) -> None:
-        if not isinstance(failure.exc_value, grpc.RpcError):
+        is_the_jobs = lingering is None or failure.thread in lingering
+        if not (is_the_jobs and isinstance(failure.exc_value, grpc.RpcError)):
             report(failure)
 
     threading.excepthook = report_unless_hung_up
@@ -72,7 +74,9 @@ def intercepted() -> Iterator[Reported]:
         with patches.quiet_workers():
             yield reported
     finally:
-        threading.excepthook = report
+        lingering = set(threading.enumerate()) - earlier
+        if not lingering:
+            threading.excepthook = report
         for name in _LOGGERS:
             logging.getLogger(name).removeFilter(reported)
 
