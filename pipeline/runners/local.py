@@ -48,5 +48,9 @@ class LocalRunner(Runner):
         return beam.ParDo(WriteTopic(kafka, topic))
 
     def _execute(self, reported: failures.Reported) -> None:
-        with patches.grpc_on_loopback(), patches.metrics_dropped() if self._job.streaming else nullcontext():
+        with (
+            patches.grpc_on_loopback(),
+            patches.bundles_untimed(),
+            patches.metrics_dropped() if self._job.streaming else nullcontext(),
+        ):
             self.pipeline.run().wait_until_finish()

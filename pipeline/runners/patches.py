@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 from apache_beam.runners.portability.fn_api_runner import fn_runner
-from apache_beam.runners.worker import sdk_worker
+from apache_beam.runners.worker import sdk_worker, statesampler
 
 from pipeline.broker.jvm import LOOPBACK
 
@@ -32,6 +32,22 @@ def grpc_on_loopback() -> AbstractContextManager[None]:
 def metrics_dropped() -> AbstractContextManager[None]:
     """Keep an endless job's memory flat. Beam's local runner holds every bundle's metrics until the job ends."""
     return _replaced(fn_runner, "consolidate_monitoring_infos", lambda _: [])
+
+
+def bundles_untimed() -> AbstractContextManager[None]:
+    """Let Ctrl-C end the process. Beam times each bundle from a new thread, which Python waits for at exit.
+
+    An interrupt that comes as the thread starts leaves it running for ever. Earshot reads none of the times.
+    """
+
+    class Untimed(statesampler.StateSampler):
+        def start(self) -> None:
+            statesampler.set_current_tracker(self)  # through which counters find their step
+
+        def stop_if_still_running(self) -> None:
+            statesampler.set_current_tracker(None)
+
+    return _replaced(statesampler, "StateSampler", Untimed)
 
 
 def quiet_workers() -> AbstractContextManager[None]:

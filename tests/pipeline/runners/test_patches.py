@@ -1,5 +1,6 @@
 """Each patch beside the library's own behaviour. If the second half of a test fails, the patch can go."""
 
+import threading
 from contextlib import nullcontext
 
 import apache_beam as beam
@@ -57,6 +58,22 @@ def test_the_local_runner_holds_the_metrics_of_every_bundle_unless_they_are_drop
     with patches.metrics_dropped():
         assert bundles_remembered() == 0
     assert bundles_remembered() == 5
+
+
+def test_beam_times_a_bundle_from_a_thread_that_python_waits_for_unless_bundles_are_untimed():
+    def count_threads(_):
+        beam.metrics.Metrics.counter("test", "threads").inc(sum(not thread.daemon for thread in threading.enumerate()))
+
+    def threads_in_a_bundle():
+        pipeline = beam.Pipeline(fn_runner.FnApiRunner())
+        _ = pipeline | beam.Impulse() | beam.Map(count_threads)
+        (counter,) = pipeline.run().metrics().query()["counters"]
+        return counter.committed
+
+    before = sum(not thread.daemon for thread in threading.enumerate())
+    with patches.bundles_untimed():
+        assert threads_in_a_bundle() == before
+    assert threads_in_a_bundle() == before + 1
 
 
 def test_a_worker_prints_its_failure_unless_it_is_quieted(capsys, caplog):

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
@@ -18,6 +19,7 @@ from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.runners import local_kafka, open_runner
 from policy_state.errors import EarshotError
 from tests.deploy import toy
+from tests.support import ROOT
 
 
 def run_batch(function, elements=(1,), workers=1):
@@ -92,6 +94,31 @@ def test_ctrl_c_does_not_wait_for_busy_workers(capfd):
         run_batch(interrupt, workers=2)
     assert psutil.Process().children() == before
     assert "Traceback" not in capfd.readouterr().err
+
+
+INTERRUPT_EACH_THREAD_START = """
+import contextlib, itertools, threading
+from tests.pipeline.runners.test_runners import run_batch
+
+def start(thread, really=threading.Thread.start):
+    really(thread)
+    if next(starts) == unlucky:
+        raise KeyboardInterrupt
+
+threading.Thread.start = start
+for unlucky in itertools.count():
+    starts = itertools.count()
+    with contextlib.suppress(KeyboardInterrupt):
+        run_batch(str)
+        break
+print(unlucky)
+"""
+
+
+def test_the_process_ends_whichever_thread_was_starting_when_ctrl_c_came():
+    command = [sys.executable, "-c", INTERRUPT_EACH_THREAD_START]
+    interrupted = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, timeout=90, check=True).stdout
+    assert int(interrupted) > 0
 
 
 def test_a_killed_worker_fails_the_job():
