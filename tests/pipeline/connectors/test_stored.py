@@ -1,0 +1,53 @@
+"""Each source carries on from the file that it left in a run's connector folder, whichever release wrote it."""
+
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+
+from pipeline.connectors import recording
+from pipeline.connectors.kafka.partitions import Bookmarks
+from pipeline.connectors.source import Tick
+from pipeline.connectors.x import budget
+from tests.pipeline.connectors.jetstream import Network, did
+from tests.pipeline.connectors.rig import source_in
+from tests.support import ROOT
+from transforms.posts import MICROSECONDS
+
+NEW_YEAR = 1_767_225_600  # of 2026, which is the time in every sample
+STOPPED = NEW_YEAR * MICROSECONDS
+
+
+@pytest.fixture(params=sorted((ROOT / "tests" / "stored").glob("connector-*")), ids=lambda folder: folder.name)
+def run(request, tmp_path):
+    shutil.copytree(request.param, tmp_path / "run" / "connector")
+    return tmp_path / "run"
+
+
+def test_x_remembers_what_the_day_has_cost(run, monkeypatch):
+    monkeypatch.setattr(budget, "present", lambda: STOPPED + 3600 * MICROSECONDS)
+    assert budget.Budget(str(run), 1000).left == 600
+
+
+def test_a_topic_resumes_at_the_offsets_of_its_last_seal(run):
+    assert Bookmarks(str(run), "firehose").resume(STOPPED) == {0: (5, 9, STOPPED), 1: (7, 7, STOPPED)}
+
+
+def test_a_recordings_clock_has_run_on(run, tmp_path, monkeypatch):
+    posts = [{"id": str(n), "author": "ann", "text": "rain", "time": NEW_YEAR + 100 * n} for n in range(10)]
+    (tmp_path / "posts.jsonl").write_text("\n".join(map(json.dumps, posts)))
+    monkeypatch.setattr(recording.time, "time", lambda: NEW_YEAR + 30)
+    table = {"type": "recording", "files": "posts.jsonl", "speed": 10}
+    with source_in(tmp_path, table, resume_at=STOPPED) as source:
+        assert source.poll(0) == [Tick(STOPPED + 300 * MICROSECONDS)]
+
+
+def test_bluesky_keeps_its_cursor_and_when_its_set_was_chosen(run, tmp_path):
+    bookmark = run / "connector" / "bluesky.json"
+    stored = json.loads(bookmark.read_text())
+    bookmark.write_text(json.dumps(stored, indent=1))  # so that being written anew shows
+    with closing(Network([])) as network, source_in(tmp_path, network.settings(), resume_at=STOPPED) as source:
+        source.follow(frozenset([did("heron")]))
+    assert "\n" not in bookmark.read_text()
+    assert json.loads(bookmark.read_text()).items() >= stored.items()
