@@ -13,6 +13,7 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from pipeline.config.settings import Settings, seconds_in
 from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run
 from pipeline.experiments.compare.rivals import METHODS
+from pipeline.results.methods import topic_phrase
 from pipeline.results.pages import render
 from pipeline.results.pages.figures import COLOURS, INK, MUTED, chart, inline_svg, svg_file
 from pipeline.store import files
@@ -55,6 +56,7 @@ def write_files(comparison: Comparison, folder: str) -> None:
         "pipeline.experiments.compare",
         "compare.html",
         comparison=comparison,
+        topic=topic_phrase(comparison.settings),
         headings=headings,
         rows=rows,
         measure=_TITLES[comparison.measure],

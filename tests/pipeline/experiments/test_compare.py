@@ -170,7 +170,7 @@ def test_the_command_agrees_with_replay_and_writes_an_inert_page(tmp_path):
 
     page = (out / "compare.html").read_text()
     assert page.count("<svg") == 5
-    assert "&lt;script&gt;" in page
+    assert "Posts matching “rain” or “&lt;script&gt;$x^{”" in page
     assert "<script" not in page + (out / "compare.svg").read_text()
     assert set(re.findall(r'(?:href|src)="([^#][^"]*)"', page)) == {"data:,"}
 
