@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.pipeline.connectors.loopback import sitecustomize
+from tests.pipeline.connectors.rig import Rig
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +16,8 @@ def only_loopback(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("no_proxy", "*")
     yield
     assert not record.exists(), f"tried to reach {record.read_text()}"
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)

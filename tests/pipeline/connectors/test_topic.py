@@ -14,7 +14,7 @@ from pipeline.broker.local import LocalBroker
 from pipeline.connectors.kafka.partitions import Fetched, Partition, Place
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.feed import Feed
-from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
+from tests.pipeline.connectors.rig import also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
 
@@ -25,11 +25,6 @@ TALKERS = A, B, C = ["heron", "otter", "coot"]
 def feed(broker):
     with closing(Feed(broker, TALKERS)) as feed:
         yield feed
-
-
-@pytest.fixture
-def rig(tmp_path):
-    return Rig(tmp_path)
 
 
 def test_a_bookmark_holds_when_timestamps_are_out_of_order():

@@ -18,7 +18,7 @@ from pipeline.connectors.x import budget
 from pipeline.connectors.x.api import Api, Waits
 from pipeline.connectors.x.rules import StreamRules, pack, rule_for
 from policy_state.errors import EarshotError
-from tests.pipeline.connectors.rig import Rig, also_through_up, source_in, stored_bytes
+from tests.pipeline.connectors.rig import also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.connectors.xapi import RULES, STREAM, TOKEN, XApi, problem, user
 from tests.pipeline.studies import wait_for
@@ -38,11 +38,6 @@ def api(monkeypatch, caplog, tmp_path):
         yield api
     assert not any(TOKEN in record.getMessage() for record in caplog.get_records("call"))
     assert TOKEN.encode() not in stored_bytes(tmp_path)
-
-
-@pytest.fixture
-def rig(tmp_path):
-    return Rig(tmp_path)
 
 
 @pytest.fixture

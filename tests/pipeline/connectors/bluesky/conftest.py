@@ -1,0 +1,14 @@
+"""Jetstream's stand-in, with its talkers already talking."""
+
+from contextlib import closing
+
+import pytest
+
+from tests.pipeline.connectors.bluesky.support import TALKERS
+from tests.pipeline.connectors.jetstream import Network
+
+
+@pytest.fixture
+def network():
+    with closing(Network(TALKERS)) as network:
+        yield network
