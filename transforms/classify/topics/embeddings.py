@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
-from threadpoolctl import threadpool_limits
 
 from policy_state.arrays import Bools, Floats
+from policy_state.blas import one_thread
 from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec
 from transforms.classify.topics.embedder import Embedder
@@ -52,7 +52,7 @@ class Learned:
         sizes = np.array([len(yes), len(no)])
         targets = np.repeat([0.5, -0.5], sizes)
         ridge = np.diag(np.repeat(2 * sizes / sizes.sum(), sizes))  # the rarer answer is fitted more closely
-        with threadpool_limits(1):  # every worker fits this for itself, and all must get the same bits
+        with one_thread(self):  # every worker fits this for itself, and all must get the same bits
             inverse = np.linalg.inv(_kernel(self._examples @ self._examples.T) + ridge)
             self._weights = inverse @ targets
         # A rare answer's new texts score far below its examples. So the more uneven the answers, the further the
