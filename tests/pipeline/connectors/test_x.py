@@ -117,6 +117,7 @@ def test_a_429_is_a_gap_and_is_waited_out(api, rig):
         wait_for(lambda: sum(route == STREAM for _, route, _ in api.requests) == 2, "a second try", 20)
         api.refusals.clear()
         rig.wait_until([A])
+        rig.wait_until([A])  # a whole window, since the rest of the first can be shorter than the margins
     rig.assert_true(api.published, MARGIN)
     tries = [moment for _, route, moment in api.requests if route == STREAM]
     first, second = [later - earlier for earlier, later in pairwise(tries)][:2]
