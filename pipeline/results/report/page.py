@@ -24,7 +24,6 @@ from pipeline.results.sources import rate_phrase, sources_of
 from pipeline.results.status import status_of
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
 
 _log = logging.getLogger(__name__)
@@ -78,7 +77,7 @@ def report_page(run: RunDirectory) -> str:
         "topic": methods.topic_phrase(protocol.settings_now),
         "methods": methods.methods_paragraph(protocol, gaps, truth, missed),
         "facts": methods.facts_of(protocol),
-        "delivered": _delivered(run, summary),
+        "delivered": _delivered(summary, truth),
         "truth": truth,
         "by_day": truth and _by_day(truth),
         "missed": missed,
@@ -104,12 +103,13 @@ def report_page(run: RunDirectory) -> str:
     return wording.printable(page, keep_lines=True)
 
 
-def _delivered(run: RunDirectory, summary: Summary) -> tuple[int, int]:
+def _delivered(summary: Summary, truth: Truth | None) -> tuple[int, int]:
     """The posts that following brought in, and those of them on topic. Kept matches cost no slot and no budget."""
     posts, on_topic = summary.counts.posts, summary.counts.on_topic
-    if not summary.settings.get("keep_matches"):
+    if not (truth and summary.settings.get("keep_matches")):
         return posts, on_topic
-    matched = sum(len(rows.filter(pc.field("why") == "matched")) for rows in batches(run, summary, "posts", ["why"]))
+    # The totals are as captured, so the matches are not counted in `posts`, from which deletions take rows.
+    matched = truth.total.on_topic - truth.total.caught
     return posts - matched, on_topic - matched
 
 

@@ -174,6 +174,18 @@ def test_few_hits_give_a_bound_and_no_point_figure(hits, said, unsaid, tmp_path)
     assert ("about 75% recall" in text, "at least" in text) == (hits == 5, hits < 5)
 
 
+def test_a_removed_match_is_not_credited_to_following(tmp_path):
+    live = Live(tmp_path, ["a"], discover="topic", keep_matches=True)
+    posts = [post("1", "a"), post("2", "passerby", why="matched"), post("3", "stranger", why="matched")]
+    live.window(posts, [watch("a")], truth=[{"day": at(0), "kind": "post", "caught": 1, "on_topic": 3}])
+    live.window(final=True)
+    before = Page(live.path).text
+    command("forget", live.path, "passerby")
+    for text in (before, Page(live.path).text):
+        assert "3 on-topic posts captured, 1 of them by following" in text
+        assert " 1 posts delivered" in text
+
+
 def test_caught_is_set_against_true(tmp_path):
     def row(day, caught, on_topic, language="en", kind="post", keyword=None):
         when = datetime(2027, 1, day, tzinfo=UTC)
