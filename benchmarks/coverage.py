@@ -18,7 +18,7 @@ from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.prepared import prepare
-from pipeline.results.recall import LEVEL, RandomSlots
+from pipeline.results.coverage import LEVEL, RandomSlots
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages

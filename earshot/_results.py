@@ -56,7 +56,7 @@ class Run:
     def sources(self) -> "pd.DataFrame":
         """The accounts followed, ranked as by `earshot sources`, and like it without those who ask not to be shown."""
         from pipeline.results.profiles import profiles_of
-        from pipeline.results.sources import SOURCE_COLUMNS, sources_of, without_accounts
+        from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_accounts
 
         profiles = profiles_of(self._directory, self._summary)
         shown = without_accounts(sources_of(self._directory, self._summary, profiles), profiles.withheld)

@@ -91,7 +91,7 @@ def sources(
     """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
     from pipeline.results.lookup import open_run
     from pipeline.results.profiles import profiles_of
-    from pipeline.results.sources import SOURCE_COLUMNS, sources_of, without_accounts
+    from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_accounts
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
@@ -168,7 +168,7 @@ def export(
 ) -> None:
     """Copy a run's tables for other tools, with a note of its methods and a data dictionary."""
     from pipeline.results.export import exporting
-    from pipeline.results.export.pseudonyms import read_key
+    from pipeline.results.export.tables import read_key
     from pipeline.results.lookup import open_run
 
     opened, extension = open_run(run, whole=True), out.rpartition(".")[2].lower()
@@ -220,7 +220,7 @@ def _print_columns(rows: list[list[str]]) -> None:
 
 
 def _source_cells(row: dict[str, Any]) -> list[str]:
-    from pipeline.results.sources import rate_phrase
+    from pipeline.results.ranking import rate_phrase
 
     return [
         f"{row['rank']:,}",
@@ -270,7 +270,7 @@ def _status_lines(found: "Status") -> list[tuple[str, str]]:
 
 
 def _story_lines(story: "Story") -> list[tuple[str, str]]:
-    from pipeline.results.sources import rate_phrase
+    from pipeline.results.ranking import rate_phrase
 
     followers = None if story.followers is None else counted(story.followers, "follower")
     profile = {

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
-from pipeline.results.gaps import Gaps
-from pipeline.results.recall import Missed, Truth
+from pipeline.results.coverage import Gaps, Missed, Truth
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store.names import erased
 from pipeline.store.orders import forgotten_in, read_orders

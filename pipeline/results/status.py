@@ -11,9 +11,8 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from pipeline.config.wording import counted, duration, moment, percent, printable
-from pipeline.results.gaps import Gaps, Interruption, gaps_of
+from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
 from pipeline.results.methods import protocol_of
-from pipeline.results.recall import truth_of
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store import files
 from pipeline.store.run import RunDirectory

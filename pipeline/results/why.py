@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from pipeline.config.wording import counted, moment, window_start
 from pipeline.results.profiles import Profiles, profiles_of
+from pipeline.results.ranking import add_exposure, with_rates
 from pipeline.results.rows import rows_of
-from pipeline.results.sources import add_exposure, with_rates
 from pipeline.results.status import last_follow_set
 from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.orders import read_orders

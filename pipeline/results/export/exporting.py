@@ -2,24 +2,127 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.config.wording import counted
-from pipeline.results.export import formats, graph
-from pipeline.results.export.note import Written, note_for
-from pipeline.results.export.pseudonyms import Pseudonyms
-from pipeline.results.export.tables import Exported
+from pipeline.config.wording import counted, moment, printable
+from pipeline.results import methods
+from pipeline.results.coverage import Gaps, gaps_of, missed_of, truth_of
+from pipeline.results.export import formats
+from pipeline.results.export.tables import Exported, Pseudonyms
 from pipeline.results.profiles import profiles_of
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
+
+_BIAS = """\
+**This is not a random sample.** Earshot listened to a limited number of accounts at a time, and kept choosing those
+that wrote most on its topic. Only the `exposure` table tells a silent account from one that was not watched."""
+
+_CSV = """\
+The CSV is UTF-8, and a list is a JSON array. An apostrophe is put before any value that a spreadsheet would run as a
+formula, round or take for a date, and before any that starts with an apostrophe: remove one leading apostrophe to get
+the value back. Control characters are spelled as codes, such as `\\x1b` and `\\u202e`. Where a text itself had such a
+code, its backslash is `\\x5c`."""
+
+_PSEUDONYMS = """\
+Accounts, post ids, mentions, addresses and links are replaced by keyed pseudonyms (HMAC-SHA-256; the key's fingerprint
+is `{}`). Raw payloads, handles, names, descriptions and counts of followers are left out. This is not anonymity:
+searching for a text finds its author."""
+
+_WITHHELD = """\
+{} asked not to be shown to people who are not logged in (`!no-unauthenticated`). Their posts, reposts of them and
+their rows are left out, and their names are erased from other posts. The totals above still count them."""
+
+_WITHHELD_KEPT = """\
+**This export includes {} that asked not to be shown to people who are not logged in** (`!no-unauthenticated`).
+The `profiles` table marks them. Do not publish their names or posts."""
+
+
+class Written(NamedTuple):
+    name: str
+    holds: str
+    sha256: str
+    columns: dict[str, str]  # each with its meaning
+
+
+def note_for(exported: Exported, written: Sequence[Written]) -> str:
+    run, summary, pseudonyms = exported.run, exported.summary, exported.pseudonyms
+    protocol, gaps, truth = _protocol(exported), gaps_of(run, summary), truth_of(run, summary)
+    paragraph = methods.methods_paragraph(protocol, gaps, truth, None if truth else missed_of(run, summary))
+    facts = {"Study": protocol.summary.name, "Period": protocol.period} | methods.facts_of(protocol)
+    facts |= dict(_history(protocol.summary, gaps))
+    sections = ["# An export from Earshot", _BIAS]
+    sections += ["## Methods", _block(textwrap.wrap(paragraph, 116, break_long_words=False, break_on_hyphens=False))]
+    sections += ["## Provenance", _block(f"{label + ':':<16}{value}" for label, value in facts.items())]
+    if any(file.holds.endswith("as CSV") for file in written):
+        sections.append(_CSV)
+    if pseudonyms:
+        sections.append(_PSEUDONYMS.format(pseudonyms.fingerprint))
+    if withheld := len(exported.profiles.withheld):
+        sections.append((_WITHHELD if exported.left_out else _WITHHELD_KEPT).format(counted(withheld, "account")))
+    sections.append("## Data dictionary")
+    for file in written:
+        rows = "\n".join(f"| `{column}` | {meaning} |" for column, meaning in file.columns.items())
+        sections += [f"### `{printable(file.name)}`", f"{file.holds}. SHA-256: `{file.sha256}`."]
+        sections.append(f"| Column | Meaning |\n|---|---|\n{rows}")
+    return "\n\n".join([*sections, *_repeating(exported, protocol)]) + "\n"
+
+
+def _protocol(exported: Exported) -> methods.StudyProtocol:
+    """Without the names that the export leaves out or hides."""
+    protocol = methods.protocol_of(exported.run, exported.summary)
+    if exported.pseudonyms:
+        protocol.settings.pop("set", None)  # a policy's parameters may list accounts
+    return protocol.with_names_hidden(exported.text, exported.accounts(protocol.seeds))
+
+
+def _history(summary: Summary, gaps: Gaps) -> Iterator[tuple[str, str]]:
+    counts = summary.counts
+    yield "Exported", moment(datetime.now(UTC)) + ("" if summary.finished else ", before the run had ended")
+    yield "Captured", f"{counted(counts.posts, 'post')}, {counts.on_topic:,} on topic, before any were deleted"
+    yield "Gaps", str(gaps)
+    yield "Left out", f"{counted(counts.rejected, 'unusable record')}, {counted(counts.duplicates, 'duplicate')}"
+    yield "Deletions", f"{counts.deletions:,} reported by the platform, all applied; it may not have reported all"
+    if summary.warnings:
+        yield "Warnings", " ".join(summary.warnings)
+
+
+def _repeating(exported: Exported, protocol: methods.StudyProtocol) -> Iterator[str]:
+    yield "## Repeating the study"
+    if protocol.source:
+        yield "It began with this study file, less its hosts and logins. Save it and run `earshot up` on it."
+        yield _block(methods.study_file(protocol).split("\n"))
+    else:
+        yield "Run this beside the files that it names. Their checksums are above."
+        yield _block([methods.replay_command(protocol)])
+    if protocol.amendments:
+        yield "### Amendments"
+        yield _block(f"{moment(change.start)}: {change}" for change in protocol.amendments)
+    for given in protocol.awaited:
+        yield f"The amendment given on {moment(given)} has not taken effect yet."
+    if orders := protocol.orders:
+        yield "### Steering"
+        yield _block(
+            f"{moment(order.time)}: {order.action} {', '.join(exported.accounts(order.accounts))}" for order in orders
+        )
+    if protocol.seeds:
+        yield f"### `{methods.SEEDS_FILE}`"
+        yield _block(protocol.seeds)
+
+
+def _block(lines: Iterable[str]) -> str:
+    """Indented, so that nothing that a user wrote is taken for markup."""
+    return "\n".join(f"    {printable(line)}".rstrip() for line in lines)
+
 
 EXPORTED_TABLES = ("posts", "sources", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth")
 _ENCODERS = {"csv": formats.as_csv, "jsonl": formats.as_jsonl, "ids": formats.as_ids}
@@ -110,7 +213,7 @@ def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str)
             yield rows
 
     if form == "graphml":
-        network = graph.graph_of(exported)
+        network = formats.graph_of(exported)
         chunks, meanings = network.as_graphml(), network.meanings
     else:
         meanings = exported.columns(table, raw=form == "jsonl")  # a payload is too long for a cell

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,18 +13,21 @@ import pyarrow.compute as pc
 
 from pipeline.config import wording
 from pipeline.results import methods
-from pipeline.results.gaps import gaps_of
+from pipeline.results.coverage import FEWEST_HITS, Truth, gaps_of, missed_of, truth_of
+from pipeline.results.methods import StudyProtocol
 from pipeline.results.pages import render
-from pipeline.results.profiles import Profiles, profiles_of
-from pipeline.results.recall import FEWEST_HITS, Truth, missed_of, truth_of
-from pipeline.results.report import charts, quoting
-from pipeline.results.report.following import following_of
-from pipeline.results.rows import rows_of, stored_windows, window_numbers
-from pipeline.results.sources import rate_phrase, sources_of
+from pipeline.results.profiles import Profiles, profiles_of, source_type
+from pipeline.results.ranking import rate_phrase, sources_of
+from pipeline.results.report import charts
+from pipeline.results.report.charts import following_of
+from pipeline.results.rows import readable, rows_of, stored_windows, window_numbers
 from pipeline.results.status import status_of
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
+from policy_state.sampling import hash_texts
+from transforms.classify.spec import TopicSpec
+from transforms.classify.suggestions import Suggestion, suggest
 
 _log = logging.getLogger(__name__)
 
@@ -131,12 +134,12 @@ def _over_time(
     posts, on_topic = (
         timeline.total(numbers, windows[name].to_numpy()) / timeline.sizes for name in ("posts", "on_topic")
     )
-    recent = quoting.recent_posts(run, summary, windows)
+    recent = recent_posts(run, summary, windows)
     values = {
         "timeline": timeline,
         "time_labels": charts.time_labels(timeline),
         "yield_chart": charts.areas(posts, on_topic),
-        "suggestions": quoting.suggestions(recent, protocol, profiles),
+        "suggestions": suggestions(recent, protocol, profiles),
     }
     if not len(sources):
         return values
@@ -149,7 +152,7 @@ def _over_time(
         "turnover_chart": charts.areas(100 * following.turnover),
         "concentration": list(_concentration(sources)),
         "productive": len(productive),
-        "top": [source | {"quote": quoting.latest_quote(run, summary, profiles, source, recent)} for source in top],
+        "top": [source | {"quote": latest_quote(run, summary, profiles, source, recent)} for source in top],
     }
 
 
@@ -161,3 +164,69 @@ def _concentration(sources: pa.Table) -> Iterator[tuple[int, float, float]]:
     posts, hours = np.cumsum(writers["on_topic"].to_numpy()), np.cumsum(writers["hours"].to_numpy())
     for count in [*(10**power for power in range(math.ceil(math.log10(len(writers))))), len(writers)]:
         yield count, posts[count - 1] / posts[-1], hours[count - 1] / pc.sum(sources["hours"]).as_py()
+
+
+_RECENT_POSTS = 20_000
+_QUOTE_LENGTH = 280
+_COLUMNS = [
+    "id",
+    "author",
+    "text",
+    "time",
+    "kind",
+    "original",
+    "quoted",
+    "attached",
+    "on_topic",
+    "window_start",
+]
+
+
+class Quote(NamedTuple):
+    text: str
+    time: datetime
+    url: str | None
+    mark: str  # the hash of its id, by which a deletion can tell that the page quotes it
+
+
+def recent_posts(run: RunDirectory, summary: Summary, windows: pa.Table) -> pa.Table:
+    """The latest posts, as many as are quick to go through. `windows` is the run's table of that name."""
+    numbers = window_numbers(windows, summary.window_seconds)
+    later = np.cumsum(windows["posts"].to_numpy()[::-1])
+    wanted = numbers[-1 - np.searchsorted(later, _RECENT_POSTS) :]
+    span = range(wanted[0], wanted[-1] + 1) if len(wanted) else range(0)
+    return rows_of(run, summary, "posts", _COLUMNS, windows=span)[-_RECENT_POSTS:]
+
+
+def latest_quote(
+    run: RunDirectory, summary: Summary, profiles: Profiles, source: dict[str, Any], recent: pa.Table
+) -> Quote | None:
+    """An on-topic post in a source's own words. A repost has someone else's, who may ask not to be quoted."""
+    account, last = source["account"], source["last_on_topic"]
+    # On Bluesky, an account's wish is unknown until its profile has been fetched.
+    unasked = source_type(summary) == "bluesky" and account not in profiles.places
+    if last is None or unasked or account in profiles.withheld:
+        return None
+    its_own = (pc.field("author") == account) & pc.field("on_topic") & (pc.field("kind") != "repost")
+    posts = recent.filter(its_own)
+    if not len(posts):
+        posts = rows_of(run, summary, "posts", _COLUMNS, windows=range(last, last + 1), where=its_own)
+    posts = posts.sort_by([("time", "descending")])
+    for post in posts.append_column("url", profiles.post_urls(posts)).to_pylist():
+        # A link card or an image's description may be all there is; but a quoted post is again someone else's.
+        attached = None if post["quoted"] else post["attached"]
+        if text := readable(profiles.unnamed(" — ".join(filter(None, [post["text"], attached])))):
+            shown = text if len(text) <= _QUOTE_LENGTH else text[:_QUOTE_LENGTH] + "…"
+            return Quote(shown, post["time"], post["url"], f"{hash_texts([post['id']])[0]:016x}")
+    return None
+
+
+def suggestions(recent: pa.Table, protocol: StudyProtocol, profiles: Profiles) -> list[Suggestion]:
+    """Keywords that the researcher might add. Posts judged by an earlier topic would suggest what was just changed."""
+    changed = [change.start for change in protocol.amendments if change.setting in TopicSpec.__struct_fields__]
+    posts = recent.filter(pc.field("window_start") >= max(changed)) if changed else recent
+    posts = posts.filter(~pc.field("author").isin(pa.array(profiles.withheld, pa.string())))
+    settings = protocol.settings_now
+    if settings.get("keywords_file"):  # an older run, which did not keep its keywords
+        return []
+    return suggest(posts, settings.get("keywords", []), loose=settings.get("match") == "loose")

@@ -13,12 +13,11 @@ import numpy as np
 import pytest
 from scipy.special import rel_entr
 
+from pipeline.results.coverage import RandomSlots
 from pipeline.results.profiles import profiles_of
-from pipeline.results.recall import RandomSlots
+from pipeline.results.ranking import sources_of
 from pipeline.results.report import page
-from pipeline.results.report.charts import TimeAxis
-from pipeline.results.report.following import following_of
-from pipeline.results.sources import sources_of
+from pipeline.results.report.charts import TimeAxis, following_of
 from pipeline.results.status import closing_lines, status_of
 from pipeline.results.why import reward_interval
 from pipeline.store import scanning

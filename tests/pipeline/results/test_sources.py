@@ -15,10 +15,10 @@ import earshot
 from pipeline.broker import clients
 from pipeline.broker.topics import ensure_topics
 from pipeline.results import watching
-from pipeline.results.export.pseudonyms import KEY_VARIABLE, Pseudonyms
+from pipeline.results.export.tables import KEY_VARIABLE, Pseudonyms
 from pipeline.results.lookup import open_run
 from pipeline.results.profiles import NOT_IN_PUBLIC, Profiles
-from pipeline.results.sources import with_rates
+from pipeline.results.ranking import with_rates
 from pipeline.store.tables import TABLES
 from tests.pipeline.runs import FIRST, Live, Page, at, command, gap, post, profile, watch
 from tests.pipeline.studies import topics_of

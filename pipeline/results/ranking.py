@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config.wording import rate
+from pipeline.results.coverage import FEWEST_HITS, gamma_interval
 from pipeline.results.profiles import Profiles
-from pipeline.results.recall import FEWEST_HITS, gamma_interval
 from pipeline.results.rows import window_numbers
 from pipeline.store.run import RunDirectory
 from pipeline.store.scanning import add_groups, batches
