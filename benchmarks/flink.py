@@ -30,7 +30,7 @@ from pipeline.connectors.control_topic import ControlReader
 from pipeline.connectors.posts_topic import PostsWriter, read_tail
 from pipeline.connectors.registry import load_study
 from pipeline.live.preparation import connect
-from pipeline.runners.flink_cluster import LocalFlink
+from pipeline.runners.flink import LocalFlink
 from pipeline.store.checkpoints import save_checkpoint
 from transforms.windows.wire import Watched
 

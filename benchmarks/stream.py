@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.experiments.demo.network import generate
+from pipeline.experiments.network import generate
 from transforms.posts import KINDS, MICROSECONDS, TIMESTAMP
 
 ACCOUNTS = 5000

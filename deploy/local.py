@@ -13,7 +13,7 @@ from policy_state.errors import EarshotError
 
 
 def serve(folder: Path, kafka_port: int, flink_port: int) -> None:
-    from pipeline.runners.flink_cluster import LocalFlink  # Beam logs when imported, so not before logging is set up
+    from pipeline.runners.flink import LocalFlink  # Beam logs when imported, so not before logging is set up
 
     with LocalBroker(folder / "kafka", kafka_port) as kafka, LocalFlink(folder / "flink", flink_port) as flink:
         print(f'Kafka is ready. In the study file:  [kafka] servers = "{kafka.settings.servers}"')

@@ -36,7 +36,7 @@ def demo(
 
 
 def _live_demo(folder: str, overwrite: bool, seed: int) -> None:
-    from pipeline.experiments.demo.live import DAYS, STUDY, run_live_demo
+    from pipeline.experiments.demo.run import DAYS, STUDY, run_live_demo
     from pipeline.results.status import closing_lines
 
     if files.is_remote(folder):

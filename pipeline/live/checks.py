@@ -14,8 +14,7 @@ from pipeline.config.study import Study
 from pipeline.config.wording import counted
 from pipeline.connectors.opening import source_of
 from pipeline.inputs.pilot import prime
-from pipeline.live.preparation import broker_of, check_history, seeds_of, starting_state
-from pipeline.live.resuming import running_marker
+from pipeline.live.preparation import broker_of, check_history, running_marker, seeds_of, starting_state
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError

@@ -21,8 +21,15 @@ from pipeline.live.amending import as_started, stored_state
 from pipeline.live.archiver import Archiver
 from pipeline.live.events import open_sink
 from pipeline.live.metrics import serve_metrics
-from pipeline.live.preparation import connect, prepare_run
-from pipeline.live.resuming import ForgetfulReader, last_watched, noting_outages, resumed_tail, unforgotten
+from pipeline.live.preparation import (
+    ForgetfulReader,
+    connect,
+    last_watched,
+    noting_outages,
+    prepare_run,
+    resumed_tail,
+    unforgotten,
+)
 from pipeline.results.report.page import Refresher
 from pipeline.results.status import progress_line
 from pipeline.store.run import RunDirectory

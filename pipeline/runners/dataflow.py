@@ -10,9 +10,9 @@ from apache_beam.options.pipeline_options import DebugOptions, SetupOptions, Tes
 
 from pipeline.broker import jvm
 from pipeline.config.kafka import KafkaSettings
-from pipeline.runners import failures, kafka_io, options
+from pipeline.runners import base, java
 from pipeline.runners.base import JobOptions, Runner
-from pipeline.runners.services import POM, JavaServices
+from pipeline.runners.java import POM, JavaServices
 from policy_state.errors import EarshotError
 
 # Left out, Beam would ask gcloud for a region, create a bucket, and start workers that lack Earshot.
@@ -25,7 +25,7 @@ class DataflowRunner(Runner):
         from apache_beam.runners.dataflow import dataflow_runner  # slow, and of no use to the other runners
 
         super().__init__(job, cleanup)
-        options.refuse_unknown(job.unparsed)
+        base.refuse_unknown(job.unparsed)
         given = job.options.get_all_options()
         if missing := [f"--{name}" for name in _REQUIRED if not given[name]]:
             raise EarshotError(f"Dataflow needs {', '.join(missing)}. See docs/deployment.md.")
@@ -34,16 +34,16 @@ class DataflowRunner(Runner):
         job.options.view_as(SetupOptions).sdk_location = "container"
         job.options.view_as(SetupOptions).save_main_session = False
         job.options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
-        self._starts: list[kafka_io.Start] = []
+        self._starts: list[java.Start] = []
         self._services: JavaServices | None = None
         self.pipeline = self._new_pipeline(dataflow_runner.DataflowRunner())
 
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
-        self._starts.append(kafka_io.Start(kafka, topic, since_ms))
-        return kafka_io.Read(self._starts[-1], self._expansion_service())
+        self._starts.append(java.Start(kafka, topic, since_ms))
+        return java.Read(self._starts[-1], self._expansion_service())
 
     def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
-        return kafka_io.Write(kafka, topic, self._expansion_service())
+        return java.Write(kafka, topic, self._expansion_service())
 
     def _expansion_service(self) -> str:
         if self._services is None:
@@ -55,7 +55,7 @@ class DataflowRunner(Runner):
             self._cleanup.callback(self._services.close)
         return self._services.expansion_service
 
-    def _execute(self, reported: failures.Reported) -> None:
+    def _execute(self, reported: base.Reported) -> None:
         try:
             importlib.import_module("apache_beam.runners.dataflow.internal.apiclient")
         except ImportError:

@@ -1,17 +1,21 @@
 """Apache Flink, through Beam's portable runner: a cluster named by --flink_master, or one inside the job server."""
 
+import functools
 import hashlib
 import itertools
+import json
 import logging
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, Self
 
 import apache_beam as beam
 import grpc
+import httpx
 from apache_beam.options.pipeline_options import (
     DebugOptions,
     FlinkRunnerOptions,
@@ -26,11 +30,138 @@ from apache_beam.runners.runner import PipelineState
 from pipeline.broker import jvm
 from pipeline.broker.clients import partitions_of
 from pipeline.config.kafka import KafkaSettings
-from pipeline.runners import failures, flink_cluster, kafka_io, options
+from pipeline.runners import base, java
 from pipeline.runners.base import JobOptions, Runner
+from pipeline.runners.java import POM, JavaProcess, JavaServices
 from pipeline.runners.patches import grpc_on_loopback
-from pipeline.runners.services import POM, JavaServices
 from policy_state.errors import EarshotError
+
+ON_LOOPBACK = dict.fromkeys(
+    [
+        "jobmanager.bind-host",
+        "jobmanager.rpc.address",
+        "rest.address",
+        "rest.bind-address",
+        "taskmanager.bind-host",
+        "taskmanager.host",
+    ],
+    jvm.LOOPBACK,
+)
+_ENDED = ("CANCELED", "FAILED", "FINISHED")
+
+
+def write_config(folder: Path, settings: Mapping[str, object]) -> None:
+    (folder / "config.yaml").write_text(json.dumps(settings, indent=1))  # JSON is YAML
+
+
+def ask(master: str, path: str, method: str = "GET") -> Any:
+    """Call Flink's REST interface at HOST:PORT."""
+    try:
+        return _client().request(method, f"http://{master}{path}").raise_for_status().json()
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise EarshotError(f"Flink does not answer at {master} ({error}). Check --flink_master.") from None
+
+
+@functools.cache
+def _client() -> httpx.Client:
+    """Shared, because a new client loads every trusted certificate, and a job is asked after each second."""
+    return httpx.Client(timeout=30, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+def cancel_jobs(master: str, name: str) -> None:
+    """Cancel the jobs of this name, and wait until they have ended."""
+    deadline = time.monotonic() + 240  # Flink gives a stuck task three minutes
+    while jobs := _open_jobs(master, name):
+        if time.monotonic() > deadline:
+            raise EarshotError(f"The Flink job {name} at {master} does not end when cancelled.")
+        for job in jobs:
+            if job["state"] not in ("CANCELLING", "FAILING"):
+                ask(master, f"/jobs/{job['jid']}?mode=cancel", "PATCH")
+        time.sleep(0.2)
+
+
+def last_failure(master: str, name: str) -> tuple[int, str] | None:
+    """When a job that has not ended last had to restart, and the innermost cause."""
+    for job in _open_jobs(master, name):
+        for entry in ask(master, f"/jobs/{job['jid']}/exceptions?maxExceptions=1")["exceptionHistory"]["entries"]:
+            return entry["timestamp"], entry["stacktrace"].rpartition("Caused by: ")[2].partition("\n\tat ")[0]
+    return None
+
+
+def _open_jobs(master: str, name: str) -> list[dict[str, Any]]:
+    return [job for job in ask(master, "/jobs/overview")["jobs"] if job["name"] == name and job["state"] not in _ENDED]
+
+
+class LocalFlink:
+    """One job manager and one task manager, each a process, with checkpoints and logs in `folder`."""
+
+    def __init__(self, folder: Path | str, port: int | None = None, *, slots: int = 4, heap_mb: int = 1024) -> None:
+        self.folder = Path(folder).resolve()
+        spare_port, self._rpc_port = jvm.free_ports(2)
+        self._port = port or spare_port
+        self._slots, self._heap_mb = slots, heap_mb
+        self.master = f"{jvm.LOOPBACK}:{self._port}"
+        self.processes: dict[str, JavaProcess] = {}
+
+    def __enter__(self) -> Self:
+        if not jvm.is_free(self._port):
+            raise EarshotError(f"Flink needs port {self._port}, which is in use. Choose another.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_config(self.folder, self._settings())
+        try:
+            self._spawn("jobmanager", "entrypoint.StandaloneSessionClusterEntrypoint", 512)
+            self.start_task_manager()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in reversed(self.processes.values()):
+            process.close()
+
+    def start_task_manager(self) -> None:
+        """Also replaces one that has died."""
+        if dead := self.processes.get("taskmanager"):
+            dead.close()
+        self._spawn("taskmanager", "taskexecutor.TaskManagerRunner", self._heap_mb)
+        self.processes["jobmanager"].wait_until(lambda: self._count_slots() is not None)
+        self.processes["taskmanager"].wait_until(lambda: bool(self._count_slots()))
+
+    def _count_slots(self) -> int | None:
+        """None while the job manager is starting: its port opens first, and answers 503 until it has a leader."""
+        try:
+            return int(ask(self.master, "/overview")["slots-total"])
+        except EarshotError:
+            return None
+
+    def _spawn(self, role: str, main_class: str, heap_mb: int) -> None:
+        arguments = [f"org.apache.flink.runtime.{main_class}", "--configDir", str(self.folder)]
+        self.processes[role] = JavaProcess(role, self.folder, arguments, heap_mb=heap_mb)
+
+    def _settings(self) -> dict[str, object]:
+        return {
+            **ON_LOOPBACK,
+            "rest.port": self._port,
+            "jobmanager.rpc.port": self._rpc_port,
+            "web.submit.enable": False,
+            "execution.checkpointing.dir": (self.folder / "checkpoints").as_uri(),
+            "heartbeat.interval": "2 s",
+            "taskmanager.numberOfTaskSlots": self._slots,
+            # Flink's start-up scripts would work these out.
+            "taskmanager.cpu.cores": 1,
+            "taskmanager.memory.framework.heap.size": "128m",
+            "taskmanager.memory.framework.off-heap.size": "128m",
+            "taskmanager.memory.task.heap.size": f"{self._heap_mb - 128}m",
+            "taskmanager.memory.task.off-heap.size": "0m",
+            "taskmanager.memory.managed.size": "256m",
+            "taskmanager.memory.network.min": "128m",
+            "taskmanager.memory.network.max": "128m",
+            "taskmanager.memory.jvm-metaspace.size": "256m",
+            "taskmanager.memory.jvm-overhead.min": "192m",
+            "taskmanager.memory.jvm-overhead.max": "192m",
+        }
+
 
 _JOB_SETTINGS = {
     # Only whole blocks pass between tasks, so each is sent at once, and no thread has to wake up to flush them.
@@ -57,7 +188,7 @@ class FlinkRunner(Runner):
 
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         super().__init__(job, cleanup)
-        self._starts: list[kafka_io.Start] = []
+        self._starts: list[java.Start] = []
         master = job.options.view_as(FlinkRunnerOptions).flink_master.removeprefix("http://").rstrip("/")
         self._master = None if master in ("[auto]", "[local]") else master
         if self._master:
@@ -65,22 +196,22 @@ class FlinkRunner(Runner):
         endpoint = self._start_services(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="earshot-"))))
         if job.unparsed:
             self._services.wait()
-            options.refuse_unknown(job.unparsed, _options_of_job_server(endpoint))
+            base.refuse_unknown(job.unparsed, _options_of_job_server(endpoint))
         self._configure(endpoint)
         self.pipeline = self._new_pipeline(PortableRunner())
 
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
-        self._starts.append(kafka_io.Start(kafka, topic, since_ms))
-        return kafka_io.Read(self._starts[-1], self._services.expansion_service)
+        self._starts.append(java.Start(kafka, topic, since_ms))
+        return java.Read(self._starts[-1], self._services.expansion_service)
 
     def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
-        return kafka_io.Write(kafka, topic, self._services.expansion_service)
+        return java.Write(kafka, topic, self._services.expansion_service)
 
     def _start_services(self, folder: Path) -> str:
         settings: dict[str, object] = dict(_JOB_SETTINGS) if self._job.streaming else {"restart-strategy.type": "none"}
         if self._master is None:
-            settings |= flink_cluster.ON_LOOPBACK | {"execution.checkpointing.dir": (folder / "checkpoints").as_uri()}
-        flink_cluster.write_config(folder, settings)
+            settings |= ON_LOOPBACK | {"execution.checkpointing.dir": (folder / "checkpoints").as_uri()}
+        write_config(folder, settings)
         job_port, artifact_port = jvm.free_ports(2)
         expansion = [
             "--defaultEnvironmentType=EMBEDDED",
@@ -110,7 +241,7 @@ class FlinkRunner(Runner):
         beam_options.view_as(SetupOptions).sdk_location = "container"
         beam_options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
 
-    def _execute(self, reported: failures.Reported) -> None:
+    def _execute(self, reported: base.Reported) -> None:
         # A job outlives a launcher that was killed, so the next launcher must know its name, and no other study's.
         sources = " ".join(f"{start.kafka.servers}/{start.topic}" for start in self._starts) or uuid.uuid4().hex
         name = f"{self._job.name}-{hashlib.sha256(sources.encode()).hexdigest()[:8]}"
@@ -119,7 +250,7 @@ class FlinkRunner(Runner):
         counts = [len(partitions_of(start.kafka, start.topic)) for start in self._starts]
         flink.parallelism = parallelism_for(counts, flink.parallelism if flink.parallelism > 0 else None)
         if self._master:
-            flink_cluster.cancel_jobs(self._master, name)
+            cancel_jobs(self._master, name)
         for start in self._starts:
             start.commit()
         self._services.wait()
@@ -137,14 +268,14 @@ class FlinkRunner(Runner):
             reported.silence()
             self._end(name)
 
-    def _follow(self, result: beam.runners.runner.PipelineResult, name: str, reported: failures.Reported) -> None:
+    def _follow(self, result: beam.runners.runner.PipelineResult, name: str, reported: base.Reported) -> None:
         told = None
         # Flink would restart a job again and again over a mistake that only the user can mend.
         while not PipelineState.is_terminal(state := result.state) and reported.message is None:
             time.sleep(1)
             if self._master and self._job.streaming and (failure := self._last_failure(name)) and failure != told:
                 told = failure
-                if cause := failures.cause_in(failure[1]):  # from a worker in another process
+                if cause := base.cause_in(failure[1]):  # from a worker in another process
                     raise EarshotError(cause)
                 log.warning("Flink is restarting the job from its last checkpoint, after: %s", failure[1])
         reported.silence()
@@ -153,19 +284,19 @@ class FlinkRunner(Runner):
         try:
             result.wait_until_finish()
         except RuntimeError as error:
-            cause = failures.mendable_cause(error) or f"The Flink job ended as {state}: {str(error).split(': ', 1)[-1]}"
+            cause = base.mendable_cause(error) or f"The Flink job ended as {state}: {str(error).split(': ', 1)[-1]}"
             raise EarshotError(cause) from None
 
     def _last_failure(self, name: str) -> tuple[int, str] | None:
         with suppress(EarshotError):  # a job manager may be away for a while
-            return flink_cluster.last_failure(str(self._master), name)
+            return last_failure(str(self._master), name)
         return None
 
     def _end(self, name: str) -> None:
         self._services.close()  # first, or a job that is still being submitted would slip past
         if self._master:
             try:
-                flink_cluster.cancel_jobs(self._master, name)
+                cancel_jobs(self._master, name)
             except EarshotError as error:
                 log.warning("The job %s may still be running. %s", name, error)
 
@@ -189,7 +320,7 @@ def parallelism_for(partition_counts: Sequence[int], asked: int | None) -> int:
 
 
 def _check_version(master: str) -> None:
-    version = flink_cluster.ask(master, "/config").get("flink-version", "unknown")
+    version = ask(master, "/config").get("flink-version", "unknown")
     if not version.startswith("2.0."):
         raise EarshotError(f"The cluster at {master} runs Flink {version}, and Earshot's jars need Flink 2.0.")
 

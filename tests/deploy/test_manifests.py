@@ -15,8 +15,8 @@ from prometheus_client import CollectorRegistry, Gauge, start_http_server
 from pipeline.broker import jvm
 from pipeline.broker.local import POM as KAFKA_POM
 from pipeline.cli import COMMANDS
-from pipeline.runners import options
-from pipeline.runners.services import POM as BEAM_POM
+from pipeline.runners import base as options
+from pipeline.runners.java import POM as BEAM_POM
 from tests.support import ROOT
 
 DEPLOY = ROOT / "deploy"

@@ -13,7 +13,7 @@ import pytest
 
 import earshot
 import policy_state
-from pipeline.experiments.demo.network import generate
+from pipeline.experiments.network import generate
 from tests import support
 from tests.wheel import installed  # noqa: F401 (a fixture)
 

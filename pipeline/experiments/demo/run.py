@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
-from pipeline.experiments.demo.network import START, generate
-from pipeline.experiments.demo.vocabulary import SUBJECTS
+from pipeline.connectors.registry import load_study
 from pipeline.experiments.labelled import split_examples
+from pipeline.experiments.network import START, SUBJECTS, generate
 from pipeline.experiments.training import HeldOut, train_classifier, train_contexts
+from pipeline.live.supervisor import up
 from pipeline.replay.launch import ShowProgress, replay
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
@@ -77,3 +78,34 @@ def _train(posts: pa.Table, path: str, seed: int) -> HeldOut | None:
     classifier, held_out = train_classifier(split_examples(examples, "the synthetic network", seed), seed)
     files.write(path, Model(classifier, train_contexts([posts], len(SUBJECTS), seed=seed)).to_bytes())
     return held_out
+
+
+DAYS = 4
+STUDY, _BROKER = "demo.toml", "demo.kafka"
+_SETTINGS = f"""\
+# A study that starts from its topic alone. It keeps every match, and the whole timelines of a changing panel.
+keywords = ["climate", "emissions", "carbon", "warming", "solar"]
+discover = "topic"
+keep_matches = true
+k = 30
+window = "1h"
+out = "{RUN}"
+
+[source]
+type = "recording"  # invented posts, played as fast as the loop takes them
+files = "{STREAM}"
+"""
+
+
+def run_live_demo(folder: str, *, overwrite: bool, seed: int) -> RunDirectory:
+    """Write the recording and a study file into a folder, and run `earshot up` on them."""
+    require_room(folder, {STREAM, STUDY, RUN, _BROKER}, overwrite=overwrite)
+    for name in (RUN, _BROKER):
+        files.delete(files.join(folder, name))
+    with files.replacing(files.join(folder, STREAM)) as file:
+        pq.write_table(generate(days=DAYS, seed=seed).drop_columns("subject"), file)
+    path = files.join(folder, STUDY)
+    files.write(path, _SETTINGS.encode())
+    study = load_study(path)
+    up(path, study, [])
+    return RunDirectory(study.out)

@@ -24,7 +24,7 @@ from pipeline.broker.clients import BrokerError
 from pipeline.broker.local import POM, LocalBroker
 from pipeline.broker.topics import Topics, check_topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
-from pipeline.runners.kafka_io import java_settings
+from pipeline.runners.java import java_settings
 from tests.deploy import toy
 from tests.pipeline.broker.oauth import public_keys, token_for, token_server
 from tests.pipeline.studies import wait_for

@@ -12,7 +12,7 @@ from pipeline.connectors.capture import Capture
 from pipeline.connectors.posts_topic import Tail
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.source import SourceContext
-from pipeline.live.resuming import last_watched
+from pipeline.live.preparation import last_watched
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
 from transforms.parse.records import parse_record

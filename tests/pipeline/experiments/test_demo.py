@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from pipeline.experiments.demo.network import generate
+from pipeline.experiments.network import generate
 from tests.support import earshot
 
 

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.config.reading import ReadOptions
-from pipeline.experiments.demo.network import generate
 from pipeline.experiments.labelled import read_labelled
+from pipeline.experiments.network import generate
 from pipeline.experiments.preview import sample_posts
 from pipeline.experiments.training import train_contexts
 from policy_state.errors import EarshotError

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.connectors.registry import load_study
-from pipeline.experiments.demo.network import generate
+from pipeline.experiments.network import generate
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
 from pipeline.results.forgetting.forget import forget

@@ -9,8 +9,7 @@ import pytest
 
 from pipeline.broker import jvm
 from pipeline.runners import open_runner
-from pipeline.runners.flink import parallelism_for
-from pipeline.runners.flink_cluster import LocalFlink, ask
+from pipeline.runners.flink import LocalFlink, ask, parallelism_for
 from policy_state.errors import EarshotError
 from tests.deploy import toy
 from tests.pipeline.studies import (

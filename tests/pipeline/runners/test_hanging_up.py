@@ -2,7 +2,7 @@ import threading
 
 import grpc
 
-from pipeline.runners import failures
+from pipeline.runners import base
 
 
 def test_a_worker_that_hangs_up_after_its_job_is_quiet_but_a_strangers_thread_is_not(monkeypatch):
@@ -14,7 +14,7 @@ def test_a_worker_that_hangs_up_after_its_job_is_quiet_but_a_strangers_thread_is
         raise grpc.RpcError
 
     worker, stranger = (threading.Thread(target=hang_up, name=name) for name in ("worker", "stranger"))
-    with failures.intercepted():
+    with base.intercepted():
         worker.start()
     stranger.start()
     over.set()

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import digamma
 from Stemmer import Stemmer
 
-from pipeline.experiments.demo.network import generate
+from pipeline.experiments.network import generate
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser
 from transforms.classify.cleaning import words_of
