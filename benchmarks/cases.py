@@ -17,7 +17,7 @@ from policy_state.listener import DAY
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
-from transforms.windows.playing import play
+from transforms.windows.recorded import play
 from transforms.windows.sorting import with_windows
 
 FILES = {name: f"{name}.parquet" for name in ("congress", "trolls", "forum", "london", "feeds")}

@@ -26,7 +26,7 @@ from policy_state.sampling import hash_texts, is_sampled
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
-from transforms.windows.playing import play
+from transforms.windows.recorded import play
 
 USUAL_K = {"congress": 50, "trolls": 20, "forum": 100}
 CONTEXTS_FROM = {"congress": "trolls", "trolls": "congress", "forum": "congress"}  # never the stream replayed

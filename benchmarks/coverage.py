@@ -22,7 +22,7 @@ from pipeline.results.coverage import LEVEL, RandomSlots
 from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
-from transforms.windows.playing import play
+from transforms.windows.recorded import play
 
 
 def on_topic_authors(messages, windows, analyser):

@@ -24,6 +24,7 @@ import pyarrow as pa
 from pipeline.config.rules import new_loop
 from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
+from pipeline.live.graph import results_of
 from pipeline.results.report.page import Refresher
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.run import RunDirectory, new_summary
@@ -31,7 +32,6 @@ from pipeline.store.summary import Progress
 from pipeline.store.tables import TABLES, conform
 from policy_state.window import Steering
 from transforms.posts import MICROSECONDS
-from transforms.windows.results import results_of
 from transforms.windows.wire import Outcome
 
 FIRST, LENGTH, K, POSTS, SHARED = 17_000_000, 100, 50, 20, 100

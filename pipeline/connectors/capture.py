@@ -1,6 +1,6 @@
 """The connector's loop: pass on what concerns the study, and seal each window with the truth about it.
 
-These are replay's rules (transforms/windows/playing.py), applied to a stream, so that both see the same messages.
+These are replay's rules (transforms/windows/recorded.py), applied to a stream, so that both see the same messages.
 """
 
 import dataclasses

@@ -1,10 +1,12 @@
 """The Beam streaming pipeline of a study: posts topic in; control and results topics out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from hashlib import sha256
 
 import apache_beam as beam
 import msgspec
+import pyarrow as pa
 
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
@@ -13,14 +15,14 @@ from pipeline.runners import Runner
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.tables import conform
 from policy_state.errors import EarshotError
+from transforms import ipc
 from transforms.beam import ChooseAccounts, ClassifyPosts, ParsePosts
 from transforms.classify.analyser import Analyser
 from transforms.loop import Loop
 from transforms.windows.orders import in_run
-from transforms.windows.results import results_of
 from transforms.windows.sealed import ClosedRows, SealedChooser
 from transforms.windows.state import Chosen, LoopKeeper
-from transforms.windows.wire import Control
+from transforms.windows.wire import Control, Outcome, Result
 
 Record = tuple[bytes, bytes]
 
@@ -60,3 +62,31 @@ def _resume(run: str, analyser: Analyser) -> Loop:
     if (loop := load_checkpoint(run)) is None:
         raise EarshotError(f"The pipeline's workers find no state in {run}. They must all reach that folder.")
     return loop
+
+
+def results_of(
+    run: str, window: int | None, outcome: Outcome, tables: Mapping[str, pa.Table], max_message_bytes: int
+) -> list[Result]:
+    room = max_message_bytes * 2 // 3  # base64 adds a third, and the rest of the message a little
+    parts: list[dict[str, bytes]] = [{}]
+    for name, table in tables.items():
+        for encoded in _slices(table, room):
+            if name in parts[-1] or (parts[-1] and sum(map(len, parts[-1].values())) + len(encoded) > room):
+                parts.append({})
+            parts[-1][name] = encoded
+    attempt = sha256(msgspec.msgpack.encode(parts)).hexdigest()[:16]
+    return [
+        Result(run=run, window=window, attempt=attempt, part=index, parts=len(parts), outcome=outcome, tables=part)
+        for index, part in enumerate(parts)
+    ]
+
+
+def _slices(table: pa.Table, room: int) -> Iterator[bytes]:
+    """The table, encoded in pieces that fit. One that is far too large is halved without trying."""
+    if table.nbytes <= 3 * room or len(table) == 1:
+        encoded = ipc.to_bytes(table)
+        if len(encoded) <= room or len(table) == 1:
+            yield encoded
+            return
+    yield from _slices(table.slice(0, len(table) // 2), room)
+    yield from _slices(table.slice(len(table) // 2), room)

@@ -1,22 +1,169 @@
 """The Beam batch pipeline of a replay."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
+import pyarrow.compute as pc
 from apache_beam.metrics import Metrics
 from apache_beam.pvalue import AsList, AsSingleton
 
-from pipeline.inputs.recording import Rest
+from pipeline.config.settings import Settings
+from pipeline.config.wording import counted
+from pipeline.inputs.pilot import Pilot, refuse_overlap
+from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest
 from pipeline.inputs.sort import Spilled, grouped, spill
-from pipeline.replay.writing import Replay, finish_run, write_rows
+from pipeline.store.checkpoints import save_checkpoint
+from pipeline.store.deletions import apply_deletions
+from pipeline.store.run import RunDirectory, add_up, window_part
+from pipeline.store.scanning import batches
+from pipeline.store.summary import Summary
+from pipeline.store.tables import conform, table_of
+from policy_state.errors import EarshotError
 from transforms.beam import ChooseAccounts, ClassifyPosts
 from transforms.beam.sorting import Gather, Shuffle, SortByWindow
-from transforms.windows.recorded import RecordedChooser
+from transforms.classify.analyser import Analyser, load_analyser
+from transforms.classify.spec import TopicSpec
+from transforms.loop import Loop
+from transforms.posts import MICROSECONDS, Block
+from transforms.windows.recorded import PlayedRows, RecordedChooser
+from transforms.windows.sorting import Outline
 from transforms.windows.state import LoopKeeper
+
+_COUNTED = ("windows", "truth")  # the small tables, from which the summary's totals come
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The share done of each stage. Workers may be other processes, so they report through a file, if they reach it."""
+
+    path: Path | None = None
+
+    def add(self, stage: str, share: float) -> None:
+        if self.path:
+            with self.path.open("a") as file:
+                file.write(f"{stage} {share}\n")
+
+    def read(self) -> dict[str, float]:
+        done: dict[str, float] = defaultdict(float)
+        for line in self.path.read_text().split("\n")[:-1] if self.path and self.path.exists() else []:
+            stage, share = line.split()
+            done[stage] += float(share)
+        return done
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """One replay, as it is sent to its workers."""
+
+    recording: Recording
+    settings: Settings
+    topic: TopicSpec  # frozen
+    terms: bool  # whether the policy takes contexts
+    pilot: Pilot | None
+    loop: bytes  # before the first window
+    run: RunDirectory
+    summary: Summary  # before anything is counted
+    progress: Progress
+
+    def check(self, outline: Outline) -> None:
+        self.recording.refuse_strays(outline, self.settings.window_seconds)
+        if outline.ends:
+            refuse_overlap(self.pilot, outline.ends[0][0])
+
+    def start(self, analyser: Analyser) -> Loop:
+        return Loop.from_bytes(self.loop)
+
+    def save(self, loop: Loop, encoded: bytes) -> None:
+        save_checkpoint(self.run.path, loop, encoded)
+
+
+def write_rows(replay: Replay, rows: PlayedRows) -> PlayedRows:
+    """Store some windows, and return only what `finish_run` needs of them. A retry writes the same files again."""
+    run, span = replay.run, rows.span
+    if rows.windows.start == span.first_window:
+        run.create(_summary(replay, [rows._replace(tables={})]))
+    run.append(window_part(rows.windows.start), rows.tables)
+    replay.progress.add("playing", len(rows.windows) / (span.last_window + 1 - span.first_window))
+    return rows._replace(tables={name: conform(name, rows.tables[name]) for name in _COUNTED if name in rows.tables})
+
+
+def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Rest], warnings: list[str]) -> None:
+    """Store everything in the input that was not a post, and write the summary's totals."""
+    if not (played := sorted(written, key=lambda rows: rows.windows.start)):
+        raise EarshotError(NOTHING_IN_PERIOD)
+    run, summary = replay.run, _summary(replay, played)
+    run.write_summary(summary)
+    followed = _followed(run, summary)
+    notices = {}
+    for rest in rests:
+        rejected = {"rejected": table_of("rejected", rest.block.rejected)}
+        run.append(rest.name, rejected)
+        add_up(summary, rejected)
+        summary.counts.outside += rest.outside
+        profiles = rest.block.profiles.filter(pc.field("account").isin(followed))
+        notices[rest.name] = replace(rest.block, rejected=[], profiles=profiles)
+    whole = Block.join(notices[name] for name in sorted(notices))
+    tables = {
+        "deletions": table_of("deletions", whole.deletions),
+        "gaps": table_of("gaps", [(loss.time, loss.time, loss.cause, True) for loss in whole.losses]),
+        "profiles": whole.profiles,
+    }
+    run.append(window_part(played[0].windows.start), tables)
+    add_up(summary, tables)
+    summary.counts.skipped = whole.skipped
+    run.write_summary(summary)
+    apply_deletions(run, tables["deletions"])
+    summary.warnings = [
+        *dict.fromkeys(note for piece in replay.recording.pieces for note in piece.notes),
+        *warnings,
+        *(replay.pilot.warnings if replay.pilot else []),
+        *_warnings(summary, load_analyser(replay.topic), played[0].span.absent_seeds),
+    ]
+    summary.finished = True
+    run.write_summary(summary)
+
+
+def _summary(replay: Replay, played: Sequence[PlayedRows]) -> Summary:
+    summary, span = copy.deepcopy(replay.summary), played[0].span
+    summary.first_window, summary.last_window = span.first_window, span.last_window
+    for rows in played:
+        add_up(summary, rows.tables)
+        summary.counts.read += rows.posts
+    summary.counts.duplicates = (
+        sum({rows.span.start: rows.span.copies for rows in played}.values()) - summary.counts.read
+    )
+    return summary
+
+
+def _followed(run: RunDirectory, summary: Summary) -> pa.Array:
+    accounts = [rows["account"].unique() for rows in batches(run, summary, "exposure", ["account"])]
+    return pa.chunked_array(accounts, pa.string()).unique()
+
+
+def _warnings(summary: Summary, analyser: Analyser, absent_seeds: int) -> Iterator[str]:
+    assert summary.first_window is not None
+    assert summary.last_window is not None
+    length = summary.window_seconds * MICROSECONDS
+    if analyser.overlaps(summary.first_window * length, (summary.last_window + 1) * length):
+        yield "The model's corpus overlaps this stream in time, so the result may flatter the policy."
+    if summary.counts.rejected:
+        yield f"{counted(summary.counts.rejected, 'record')} could not be used; rejected/ has each with its reason."
+    if summary.counts.windows == 1:
+        yield "All posts fall in one window, so there was nothing to learn. Use a shorter --window."
+    elif not summary.counts.posts:
+        yield "Nothing was captured. Check that the seeds are written as the stream writes its authors."
+    elif analyser.has_topic and not summary.counts.on_topic:
+        yield "No captured message was on topic. `earshot preview` shows what the topic matches."
+    yield from analyser.warnings
+    if absent_seeds:
+        yield f"{absent_seeds:,} of the seeds never appear in the stream, as author or as target."
 
 
 def add_replay(pipeline: beam.Pipeline, replay: Replay, seeds: Sequence[str], scratch: str | None) -> None:

@@ -13,8 +13,7 @@ from pipeline.config.settings import Settings
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import prime
 from pipeline.inputs.recording import Recording
-from pipeline.replay.graph import add_replay
-from pipeline.replay.writing import Progress, Replay
+from pipeline.replay.graph import Progress, Replay, add_replay
 from pipeline.results.report.page import write_report
 from pipeline.runners import Runner, open_runner
 from pipeline.store import files

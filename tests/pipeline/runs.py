@@ -14,13 +14,13 @@ from pipeline.cli import build_app
 from pipeline.config.rules import new_loop
 from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
+from pipeline.live.graph import results_of
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.summary import Progress
 from pipeline.store.tables import TABLES
 from policy_state.window import Steering
 from tests.pipeline.studies import write_study
-from transforms.windows.results import results_of
 from transforms.windows.wire import Outcome
 
 FIRST = 2_000_000  # the first window

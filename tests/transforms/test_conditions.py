@@ -15,7 +15,7 @@ from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS, POSTS, Post
-from transforms.windows.playing import play
+from transforms.windows.recorded import play
 from transforms.windows.sorting import distinct, with_windows
 
 HOUR, DAY = 3600, 86_400

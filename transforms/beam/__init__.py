@@ -1,8 +1,7 @@
 """Beam wrappers of the transforms. The names listed here are public."""
 
-from transforms.beam.blocks import ClassifyPosts, ParsePosts, SumRewards
-from transforms.beam.choosing import ChooseAccounts
-from transforms.beam.coding import register_coders
+from transforms.beam.sorting import register_coders
+from transforms.beam.steps import ChooseAccounts, ClassifyPosts, ParsePosts, SumRewards
 
 __all__ = ["ChooseAccounts", "ClassifyPosts", "ParsePosts", "SumRewards"]
 

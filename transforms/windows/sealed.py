@@ -18,12 +18,11 @@ from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Found, Loop
 from transforms.posts import MICROSECONDS, Rejected
-from transforms.windows.arrivals import Arrivals, Notices, reject
+from transforms.windows.arrivals import Arrivals, Notices, Tally, reject
 from transforms.windows.closing import close_window, seal_of
 from transforms.windows.ledger import Ledger, rows_of
 from transforms.windows.orders import AMENDABLE, Order, in_run, steering_for
 from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
-from transforms.windows.tally import Tally
 from transforms.windows.wire import Outcome
 
 # A restart takes the steps since the last snapshot again, so one is made after this long or this many.

@@ -28,7 +28,7 @@ from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.loop import Loop
 from transforms.messages import Messages
-from transforms.windows.playing import play
+from transforms.windows.recorded import play
 from transforms.windows.sorting import Span
 
 _POINTS_PER_CURVE = 200

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from pipeline.live import archiver as archiving
+from pipeline.live import graph
 from pipeline.live.archiver import Archiver
 from pipeline.store.changes import Change
 from pipeline.store.deletions import record_deletions
@@ -13,7 +14,6 @@ from pipeline.store.summary import Progress, Summary
 from pipeline.store.tables import TABLES, table_of
 from policy_state import EarshotError
 from transforms import ipc
-from transforms.windows import results
 from transforms.windows.wire import Outcome, Result
 
 NOON = datetime(2024, 3, 1, 12, tzinfo=UTC)
@@ -27,8 +27,7 @@ def messages(window, posts=(), deleted=(), **outcome):
         "windows": table_of("windows", [] if outcome.get("opening") else [(NOON, 1, 1, len(posts), len(posts), 0.5)]),
     }
     return [
-        msgspec.json.encode(result)
-        for result in results.results_of("study", window, Outcome(**outcome), tables, 1 << 20)
+        msgspec.json.encode(result) for result in graph.results_of("study", window, Outcome(**outcome), tables, 1 << 20)
     ]
 
 
