@@ -60,12 +60,12 @@ class _Member(msgspec.Struct):
     subject: Actor
 
 
-class _Post(msgspec.Struct):
+class _FeedPost(msgspec.Struct):
     author: Actor
 
 
 class _FeedItem(msgspec.Struct):
-    post: _Post
+    post: _FeedPost
 
 
 class _Page(msgspec.Struct):

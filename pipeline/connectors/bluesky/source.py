@@ -16,7 +16,7 @@ from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
 from pipeline.connectors.bluesky.session import Session
 from pipeline.connectors.bluesky.settings import BlueskySettings
-from pipeline.connectors.bluesky.stream import Progress, Stream
+from pipeline.connectors.bluesky.stream import Reach, Stream
 from pipeline.connectors.remote import RETRIES
 from pipeline.connectors.source import Event, Payload, Source, SourceContext
 from pipeline.connectors.timeline import Timeline, present, span
@@ -175,7 +175,7 @@ class Bluesky(Source):
             accounts = None if self.sees_everyone else self._accounts
             stream.open_if_due(accounts, timeline.now, replays=self._needs_history)
 
-    def _report(self, progress: Progress) -> None:
+    def _report(self, progress: Reach) -> None:
         """Move the timeline on as far as the stream can be vouched for, but not past a change of set."""
         assert self._accounts is not None
         timeline = self._timeline

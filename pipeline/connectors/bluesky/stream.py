@@ -18,7 +18,7 @@ from pipeline.connectors.timeline import present, span
 _log = logging.getLogger(__name__)
 
 
-class Progress(NamedTuple):
+class Reach(NamedTuple):
     """How far the stream can be vouched for. Nothing was heard before `begins`."""
 
     begins: int
@@ -55,10 +55,10 @@ class Stream:
         if self._session is None and present() >= self._retry_at:
             self._session = Session(self._settings, self.cursors, accounts, start, replays=replays)
 
-    def progress(self, now: int) -> Progress:
+    def progress(self, now: int) -> Reach:
         """Collect what the session has heard, and tell how far that goes."""
         if (session := self._session) is None:
-            return Progress(now, now, [])
+            return Reach(now, now, [])
         down = [line for line in session.lines if line.failure]
         # Do without some connections only once every host has been asked for all of them.
         bearable = self._back_off.failures >= len(self._settings.servers) and len(down) < len(session.lines)
@@ -70,13 +70,13 @@ class Stream:
         if session.is_misplaced:  # asked last, so that it covers all that was read above
             self.close()
             self.turn_to(session.host)
-            return Progress(now, now, [])
+            return Reach(now, now, [])
         self._waiting += session.take()
         if until > now and not self._broken:
             self.failure = None
             if not down:
                 self._back_off.reset()
-        return Progress(begins, until, down)
+        return Reach(begins, until, down)
 
     def take_before(self, until: int) -> list[Frame]:
         """Hand over the frames up to a moment, in order of time and without any that was taken before."""
@@ -91,7 +91,7 @@ class Stream:
         self._seen = {key: moment for key, moment in self._seen.items() if moment >= horizon}
         return fresh
 
-    def mend(self, progress: Progress) -> None:
+    def mend(self, progress: Reach) -> None:
         """End the session if it has failed, or if it is time to ask again for the connections that it lacks."""
         if self._session is None:
             return

@@ -30,7 +30,7 @@ class _Job(msgspec.Struct):
     download_url: str = ""
 
 
-class _Answer(msgspec.Struct):
+class _JobAnswer(msgspec.Struct):
     data: _Job
 
 
@@ -39,7 +39,7 @@ def recheck(settings: XSettings, folder: str, ids: Sequence[str]) -> Iterator[Fi
     if not (asked := set(filter(is_id, ids))):
         return
     with closing(Api(settings, folder)) as api:
-        results = _Client(api, settings).results(sorted(asked))
+        results = _JobClient(api, settings).results(sorted(asked))
     try:
         items = [item for line in results.splitlines() if line.strip() for item in read_compliance(line)]
     except (Unusable, msgspec.DecodeError, UnicodeError):
@@ -48,21 +48,21 @@ def recheck(settings: XSettings, folder: str, ids: Sequence[str]) -> Iterator[Fi
     yield Findings(len(asked), [Deletion(each, None) for each in sorted(gone & asked)])
 
 
-class _Client:
+class _JobClient:
     """Takes one job from its start to its results."""
 
     def __init__(self, api: Api, settings: XSettings) -> None:
         self._api, self._settings = api, settings
 
     def results(self, ids: Sequence[str]) -> bytes:
-        created = job = self._retrying(lambda: self._api.ask("POST", _JOBS, _Answer, json={"type": "tweets"})).data
+        created = job = self._retrying(lambda: self._api.ask("POST", _JOBS, _JobAnswer, json={"type": "tweets"})).data
         path = f"{_JOBS}/{job.id}"
         try:
             self._transfer("PUT", job.upload_url, content="\n".join(ids) + "\n", headers={"Content-Type": "text/plain"})
             _log.info("Waiting for X to check %d posts.", len(ids))
             while job.status not in ("complete", "failed", "expired"):
                 time.sleep(self._settings.patience)
-                job = self._retrying(lambda: self._api.ask("GET", path, _Answer)).data
+                job = self._retrying(lambda: self._api.ask("GET", path, _JobAnswer)).data
         except BaseException:  # an unfinished job would keep X from taking the next
             with suppress(EarshotError):
                 self._api.ask("DELETE", path, msgspec.Raw)
