@@ -85,7 +85,7 @@ def obvious(stream: str, model: str, out: str) -> None:
     from pipeline.config.allocation import tune_allocation
     from pipeline.config.rules import new_loop
     from pipeline.config.settings import Settings
-    from policy_state.window import Observation
+    from policy_state.feedback import Observation
     from transforms.parse.records import parse_record
     from transforms.posts import KINDS, MICROSECONDS
     from transforms.rewards import topic_rewards

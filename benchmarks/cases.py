@@ -13,8 +13,8 @@ import earshot
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare import rivals
+from policy_state.feedback import Steering
 from policy_state.listener import DAY
-from policy_state.window import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
 from transforms.windows.recorded import play

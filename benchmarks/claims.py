@@ -22,8 +22,8 @@ from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.prepared import prepare
 from pipeline.experiments.simulate.output import standard_error
-from policy_state.sampling import hash_texts, is_sampled
-from policy_state.window import Steering
+from policy_state.accounts import hash_texts, is_sampled
+from policy_state.feedback import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
 from transforms.windows.recorded import play

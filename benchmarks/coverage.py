@@ -19,7 +19,7 @@ from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.prepared import prepare
 from pipeline.results.coverage import LEVEL, RandomSlots
-from policy_state.window import Steering
+from policy_state.feedback import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.messages import Messages
 from transforms.windows.recorded import play

@@ -18,10 +18,10 @@ from cases import Case, Study, judged
 from scipy import sparse
 
 from pipeline.config.settings import seconds_in
+from policy_state.arrays import top_k
 from policy_state.hybrid import forecaster as f
 from policy_state.hybrid import memory as m
 from policy_state.listener import DAY
-from policy_state.ranking import top_k
 from transforms.posts import MICROSECONDS
 
 TOPICS = {

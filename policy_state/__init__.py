@@ -1,12 +1,11 @@
 """Bandit policies that choose k of a growing set of accounts. The names listed here are public."""
 
 from policy_state.errors import EarshotError
-from policy_state.feedback import Feedback
+from policy_state.feedback import Choice, Feedback
 from policy_state.listener import Listener
 from policy_state.policy import Parameters, PerAccount, Policy, Setup
 from policy_state.registry import policy_names
 from policy_state.rules import Rules
-from policy_state.window import Choice
 
 __all__ = [
     "Choice",

@@ -7,15 +7,12 @@ import msgspec
 import numpy as np
 
 from policy_state import snapshot
-from policy_state.accounts import Accounts
-from policy_state.arrays import Floats, Hashes, Ints, Rows, as_builtins, no_hashes
+from policy_state.accounts import Accounts, hash_texts, is_sampled, lottery
+from policy_state.arrays import Floats, Hashes, Ints, Rows, as_builtins, no_hashes, top_k
 from policy_state.errors import EarshotError
-from policy_state.feedback import MESSAGE_KINDS, OWN, Feedback, Pilot
-from policy_state.ranking import top_k
+from policy_state.feedback import MESSAGE_KINDS, OWN, Choice, Feedback, Observation, Pilot, Steering
 from policy_state.registry import make_policy
 from policy_state.rules import KNOWN_LIMIT, MAX_K, Rules
-from policy_state.sampling import hash_texts, is_sampled, lottery
-from policy_state.window import Choice, Observation, Steering
 
 __all__ = ["DAY", "KNOWN_LIMIT", "MAX_K", "Listener", "Rules"]
 

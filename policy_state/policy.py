@@ -10,11 +10,9 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from policy_state.arrays import Floats, Rows, no_rows
-from policy_state.blas import one_thread
+from policy_state.arrays import Floats, Rows, no_rows, one_thread, top_k
 from policy_state.errors import EarshotError
 from policy_state.feedback import Feedback, Pilot
-from policy_state.ranking import top_k
 
 
 class Parameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

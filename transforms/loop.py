@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from policy_state import snapshot
+from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Floats, Hashes, Ints, no_hashes, no_rows
-from policy_state.feedback import Pilot
+from policy_state.feedback import Choice, Observation, Pilot, Steering
 from policy_state.listener import DAY, Listener
 from policy_state.rules import Rules
-from policy_state.sampling import hash_texts
-from policy_state.window import Choice, Observation, Steering
 from transforms import rewards
 from transforms.classify.analyser import Analyser
 from transforms.classify.cleaning import items_of

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from policy_state.accounts import hash_texts, is_sampled
 from policy_state.arrays import Bools, Hashes, Ints
 from policy_state.rules import Rules
-from policy_state.sampling import hash_texts, is_sampled
 from transforms.classify.analyser import Analyser
 from transforms.posts import KINDS
 

@@ -21,8 +21,8 @@ from pipeline.connectors.posts_topic import PostsWriter
 from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, SourceContext, Watching
 from pipeline.connectors.steering import amended
 from pipeline.connectors.watch import Watch
+from policy_state.accounts import hash_texts, is_sampled
 from policy_state.errors import EarshotError
-from policy_state.sampling import hash_texts, is_sampled
 from transforms.classify.analyser import load_analyser
 from transforms.posts import MICROSECONDS, Post
 from transforms.windows.sorting import MAX_WINDOWS

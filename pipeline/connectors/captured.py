@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from pipeline.store import files
+from policy_state.accounts import hash_texts
 from policy_state.arrays import Hashes
-from policy_state.sampling import hash_texts
 
 _SAVE_SECONDS = 5.0
 _MOST_RECENT = 20_000  # hashes in the small file, which is rewritten often, before they join the large one

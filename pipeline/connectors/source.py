@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from policy_state.sampling import hash_texts, is_sampled
+from policy_state.accounts import hash_texts, is_sampled
 from transforms.parse.records import Unusable, parse_record
 from transforms.posts import MICROSECONDS, Post, Profile
 

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from pipeline.config.reading import ReadOptions
 from pipeline.inputs.inspection import distinct_posts
 from pipeline.store import files
+from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
-from policy_state.sampling import hash_texts
 from transforms.classify.analyser import Analyser
 from transforms.classify.suggestions import Suggestion, suggest
 from transforms.classify.topics.examples import read_answers

@@ -29,9 +29,9 @@ from pipeline.store.orders import forgotten_in, give_order, read_orders
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.summary import Progress
 from pipeline.store.tables import table_of
+from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
-from policy_state.sampling import hash_texts
 from transforms.loop import Loop
 from transforms.posts import MICROSECONDS, Profile
 from transforms.windows.wire import Control, Gap, Seal

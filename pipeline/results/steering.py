@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from pipeline.results.lookup import Opened
 from pipeline.store.orders import give_order, read_orders
+from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
-from policy_state.sampling import hash_texts
 from transforms.windows.orders import Action, steering_for
 
 

@@ -30,8 +30,8 @@ from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES, conform
+from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
-from policy_state.sampling import hash_texts
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.spec import TopicSpec
 from transforms.windows.arrivals import parse_arrivals

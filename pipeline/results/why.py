@@ -18,8 +18,8 @@ from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
+from policy_state.accounts import hash_texts
 from policy_state.estimates.divergences import bernoulli_upper
-from policy_state.sampling import hash_texts
 from transforms.windows.orders import Order, forgotten
 
 RISK = 0.05

@@ -19,8 +19,8 @@ import pyarrow.compute as pc
 
 from pipeline.store import files
 from pipeline.store.record import Damaged, File, Part, Record, open_file, read_part
+from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Hashes, no_hashes
-from policy_state.sampling import hash_texts
 
 INDEXED = {"posts": ["id", "author", "kind", "target", "original", "quoted"], "deletions": ["id", "account"]}
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from policy_state.sampling import hash_texts
+from policy_state.accounts import hash_texts
 
 ERASED = "[forgotten]"
 SHORTEST_UNMARKED = 6  # a shorter name could be any word or number, so it counts only where marked as an account

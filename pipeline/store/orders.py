@@ -9,7 +9,7 @@ import msgspec
 
 from pipeline.store import files
 from pipeline.store.record import RECORD, Damaged, read_record
-from policy_state.sampling import hash_texts
+from policy_state.accounts import hash_texts
 from transforms.windows.orders import Action, Order, forgotten
 
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z]+\.json")  # anything else there, such as desktop.ini, is not ours

@@ -23,8 +23,7 @@ from pipeline.store.summary import Progress, Summary
 from pipeline.store.tables import TABLES
 from policy_state.arrays import Ints
 from policy_state.errors import EarshotError
-from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED
-from policy_state.window import Observation
+from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED, Observation
 from transforms.classify.analyser import Analyser, frozen, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop

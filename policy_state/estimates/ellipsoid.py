@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import lapack
 
-from policy_state.arrays import Floats
-from policy_state.estimates.blocks import in_blocks
+from policy_state.arrays import Floats, in_blocks
 
 ROWS_PER_BLOCK = 1024
 

@@ -4,8 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from policy_state.arrays import Floats
-from policy_state.estimates.blocks import in_blocks
+from policy_state.arrays import Floats, in_blocks
 from policy_state.feedback import Feedback
 from policy_state.policy import PerAccount, Policy
 

@@ -5,11 +5,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from policy_state.arrays import Floats, Rows
+from policy_state.arrays import Floats, Rows, top_k
 from policy_state.estimates.bounds import NonNegative, Positive
 from policy_state.estimates.means import IndexPolicy
 from policy_state.policy import Parameters
-from policy_state.ranking import top_k
 
 
 class EpsilonGreedy(IndexPolicy):

@@ -12,8 +12,7 @@ import numpy as np
 from msgspec import Meta
 from scipy.special import expit
 
-from policy_state.arrays import Floats, Rows
-from policy_state.estimates.blocks import in_blocks
+from policy_state.arrays import Floats, Rows, in_blocks
 from policy_state.estimates.bounds import Exploration, Ridge
 from policy_state.estimates.ellipsoid import ROWS_PER_BLOCK, Ellipsoid
 from policy_state.estimates.last_contexts import LastContexts

@@ -12,8 +12,7 @@ from msgspec import Meta
 from scipy.special import ndtri
 from scipy.stats import qmc
 
-from policy_state.arrays import Floats, Rows
-from policy_state.estimates.blocks import in_blocks
+from policy_state.arrays import Floats, Rows, in_blocks
 from policy_state.estimates.bounds import Delta, Exploration, NoiseVariance, Positive
 from policy_state.estimates.ellipsoid import ROWS_PER_BLOCK, Ellipsoid
 from policy_state.estimates.last_contexts import LastContexts

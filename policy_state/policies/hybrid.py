@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from policy_state.arrays import Floats, Rows, Singles
-from policy_state.blas import one_thread
+from policy_state.arrays import Floats, Rows, Singles, one_thread, top_k
 from policy_state.feedback import Feedback, Pilot
 from policy_state.hybrid import evidence as e
 from policy_state.hybrid import forecaster as f
 from policy_state.hybrid import memory as m
 from policy_state.hybrid.pacing import Pacer
 from policy_state.policy import PerAccount, Setup
-from policy_state.ranking import top_k
 
 _MERIT, _EARNED, _DELIVERED = range(3)  # the columns of an outlook
 

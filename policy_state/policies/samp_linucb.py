@@ -10,8 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from policy_state.arrays import Floats, Rows
-from policy_state.blas import one_thread
+from policy_state.arrays import Floats, Rows, one_thread
 from policy_state.estimates.bounds import Delta, NoiseVariance, NonNegative, Positive, Ridge, WeightBound
 from policy_state.estimates.ellipsoid import Ellipsoid
 from policy_state.estimates.means import MeanPolicy

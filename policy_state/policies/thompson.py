@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
-from policy_state.arrays import Floats
-from policy_state.estimates.blocks import in_blocks
+from policy_state.arrays import Floats, in_blocks
 from policy_state.estimates.bounds import Positive
 from policy_state.estimates.means import ROWS_PER_BLOCK, MeanPolicy
 from policy_state.estimates.posteriors import GaussianPrior, gaussian_posterior

@@ -19,7 +19,7 @@ from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.summary import Progress
 from pipeline.store.tables import TABLES
-from policy_state.window import Steering
+from policy_state.feedback import Steering
 from tests.pipeline.studies import write_study
 from transforms.windows.wire import Outcome
 

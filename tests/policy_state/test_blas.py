@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 from threadpoolctl import ThreadpoolController
 
-from policy_state.blas import one_thread
+from policy_state.arrays import one_thread
 
 
 class User:

@@ -9,9 +9,9 @@ from scipy.stats import chisquare
 from threadpoolctl import threadpool_limits
 
 from policy_state import EarshotError, Feedback, Listener, Rules, Setup, policy_names
+from policy_state.accounts import hash_texts
+from policy_state.feedback import Observation, Steering
 from policy_state.registry import make_policy, policy_type
-from policy_state.sampling import hash_texts
-from policy_state.window import Observation, Steering
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from policy_state import EarshotError, Listener, Rules, snapshot
-from policy_state.sampling import hash_texts, lottery
-from policy_state.window import Observation, Steering
+from policy_state.accounts import hash_texts, lottery
+from policy_state.feedback import Observation, Steering
 
 ACCOUNTS = [f"a{number:02d}" for number in range(20)]
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from policy_state import Listener, Rules
+from policy_state.feedback import Observation, Steering
 from policy_state.registry import policy_names, policy_type
-from policy_state.window import Observation, Steering
 
 STORED = Path(__file__).parents[1] / "stored" / "choices-1.json"
 ACCOUNTS, WINDOWS, DIMENSIONS = 30, 60, 3

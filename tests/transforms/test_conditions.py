@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 from policy_state import EarshotError, Listener, Rules
-from policy_state.sampling import hash_texts
-from policy_state.window import Steering
+from policy_state.accounts import hash_texts
+from policy_state.feedback import Steering
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Ints
-from policy_state.sampling import hash_texts
 from transforms.blocks import label_of, labelled
 from transforms.parse.records import Unusable, parse_record
 from transforms.posts import Deletion, Loss, Post, Profile, Rejected, post_table

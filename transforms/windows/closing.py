@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policy_state.arrays import Ints
-from policy_state.window import Choice
+from policy_state.feedback import Choice
 from transforms.blocks import with_column
 from transforms.classify.analyser import Analyser
 from transforms.loop import Found, Loop

@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from policy_state.arrays import Bools, Ints
-from policy_state.feedback import OWN, RECEIVED
+from policy_state.feedback import OWN, RECEIVED, Choice, Observation
 from policy_state.listener import DAY
-from policy_state.window import Choice, Observation
 from transforms.blocks import with_column
 from transforms.classify.analyser import Analyser
 from transforms.loop import Found

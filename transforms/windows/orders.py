@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from policy_state.sampling import hash_texts
-from policy_state.window import Steering
+from policy_state.accounts import hash_texts
+from policy_state.feedback import Steering
 from transforms.classify.spec import PATH_FIELDS, TopicSpec
 
 Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend"]

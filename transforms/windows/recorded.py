@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from policy_state.arrays import Bools, Ints
+from policy_state.feedback import Choice, Observation, Steering
 from policy_state.listener import DAY, Listener
-from policy_state.window import Choice, Observation, Steering
 from transforms import ipc
 from transforms.blocks import analyser_of, classification_of, classify_posts, label_of
 from transforms.classify.analyser import Analyser

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from policy_state import snapshot
 from policy_state.arrays import Bools, Hashes
 from policy_state.errors import EarshotError
-from policy_state.window import Observation, Steering
+from policy_state.feedback import Observation, Steering
 from transforms.classify.analyser import Analyser
 from transforms.loop import Found, Loop
 

@@ -23,7 +23,7 @@ from pipeline.inputs.recording import Recording
 from pipeline.inputs.sort import SortedRecording, put_in_order
 from pipeline.store import files
 from policy_state.arrays import Floats, Ints
-from policy_state.window import Steering
+from policy_state.feedback import Steering
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.loop import Loop

@@ -8,9 +8,8 @@ import numpy as np
 
 from pipeline.config.settings import Settings
 from policy_state.accounts import Accounts
-from policy_state.arrays import Bools, Floats, Ints
+from policy_state.arrays import Bools, Floats, Ints, top_k
 from policy_state.listener import DAY
-from policy_state.ranking import top_k
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
 

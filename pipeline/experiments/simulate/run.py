@@ -5,21 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.experiments.simulate import contextual, recurrent, single_play
+from pipeline.experiments.simulate import published
 from pipeline.experiments.simulate.experiment import Experiment, Setting, outcomes
 from policy_state.arrays import Floats
 from policy_state.errors import EarshotError
 
 EXPERIMENTS = {
-    "noisy-profiles": contextual.NOISY_PROFILES,
-    "hidden-contexts": contextual.HIDDEN_CONTEXTS,
-    "relational": recurrent.RELATIONAL,
-    "relational-large": recurrent.RELATIONAL_LARGE,
-    "periodic": recurrent.PERIODIC,
-    "periodic-mixed": recurrent.PERIODIC_MIXED,
-    "periodic-small": recurrent.PERIODIC_SMALL,
-    "poisson": single_play.POISSON,
-    "discovery": single_play.DISCOVERY,
+    "noisy-profiles": published.NOISY_PROFILES,
+    "hidden-contexts": published.HIDDEN_CONTEXTS,
+    "relational": published.RELATIONAL,
+    "relational-large": published.RELATIONAL_LARGE,
+    "periodic": published.PERIODIC,
+    "periodic-mixed": published.PERIODIC_MIXED,
+    "periodic-small": published.PERIODIC_SMALL,
+    "poisson": published.POISSON,
+    "discovery": published.DISCOVERY,
 }
 _CURVE_POINTS = 200
 

@@ -14,7 +14,7 @@ from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
 from pipeline.store.names import erased, recognise
 from pipeline.store.record import Damaged
 from pipeline.store.run import RunDirectory
-from policy_state.window import Steering
+from policy_state.feedback import Steering
 from transforms.windows.orders import Order
 
 

@@ -25,7 +25,7 @@ from pipeline.results.status import status_of
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
-from policy_state.sampling import hash_texts
+from policy_state.accounts import hash_texts
 from transforms.classify.spec import TopicSpec
 from transforms.classify.suggestions import Suggestion, suggest
 

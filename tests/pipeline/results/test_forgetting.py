@@ -17,8 +17,8 @@ from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.names import ERASED, Names, recognise
 from pipeline.store.orders import give_order
 from pipeline.store.tables import TABLES
+from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
-from policy_state.sampling import hash_texts
 from tests.pipeline.runs import Live, at, command, files_holding, post, profile, watch
 from tests.pipeline.store.killing import Killed, killed_at
 from tests.pipeline.studies import (

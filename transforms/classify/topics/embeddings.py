@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from policy_state.arrays import Bools, Floats
-from policy_state.blas import one_thread
+from policy_state.arrays import Bools, Floats, one_thread
 from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec
 from transforms.classify.topics.embedder import Embedder

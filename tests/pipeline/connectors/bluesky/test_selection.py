@@ -3,7 +3,7 @@
 import json
 
 from pipeline.connectors.bluesky import selection
-from policy_state.sampling import hash_texts, is_sampled
+from policy_state.accounts import hash_texts, is_sampled
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, D, E, F, table
 from tests.pipeline.connectors.jetstream import LIKE, POST, did, link_card, quoting
 from tests.pipeline.connectors.rig import Rig, stored_bytes
