@@ -26,9 +26,8 @@ from stream import read_texts
 from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import Topics
 from pipeline.config.rules import new_loop
-from pipeline.connectors.control_topic import ControlReader
-from pipeline.connectors.posts_topic import PostsWriter, read_tail
 from pipeline.connectors.registry import load_study
+from pipeline.connectors.topics import ControlReader, PostsWriter, read_tail
 from pipeline.live.preparation import connect
 from pipeline.runners.flink import LocalFlink
 from pipeline.store.checkpoints import save_checkpoint

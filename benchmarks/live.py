@@ -28,11 +28,9 @@ from pipeline.broker.topics import Topics
 from pipeline.config.allocation import tune_allocation
 from pipeline.config.rules import new_loop
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.control_topic import ControlReader
-from pipeline.connectors.opening import context_of
-from pipeline.connectors.posts_topic import PostsWriter, read_tail
-from pipeline.connectors.registry import load_study
+from pipeline.connectors.registry import context_of, load_study
 from pipeline.connectors.source import Event, Finished, Payload, Source, Tick, Watching
+from pipeline.connectors.topics import ControlReader, PostsWriter, read_tail
 from pipeline.live.preparation import connect
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.run import RunDirectory

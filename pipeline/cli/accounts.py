@@ -36,7 +36,8 @@ def seeds(
     api: Api = None,
 ) -> None:
     """Draft a seeds file to review, from a profile search, a starter pack, a list, a feed or files of posts."""
-    from pipeline.connectors.bluesky import BlueskySettings, groups
+    from pipeline.connectors.bluesky import BlueskySettings
+    from pipeline.connectors.bluesky import appview as groups
     from pipeline.connectors.bluesky.appview import AppView
     from pipeline.connectors.remote import RETRIES
     from pipeline.connectors.seeds import authors_in, seeds_file

@@ -5,28 +5,206 @@ These are replay's rules (transforms/windows/recorded.py), applied to a stream, 
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from threading import Event as Flag
 
 import msgspec
+import numpy as np
 
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted
 from pipeline.connectors.budget import DailyBudget
-from pipeline.connectors.captured import CapturedAccounts
-from pipeline.connectors.control_topic import ControlReader
-from pipeline.connectors.matches import Matcher
-from pipeline.connectors.posts_topic import PostsWriter
 from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, SourceContext, Watching
-from pipeline.connectors.steering import amended
-from pipeline.connectors.watch import Watch
+from pipeline.connectors.topics import ControlReader, PostsWriter, amended
+from pipeline.store import files
 from policy_state.accounts import hash_texts, is_sampled
+from policy_state.arrays import Hashes
 from policy_state.errors import EarshotError
-from transforms.classify.analyser import load_analyser
-from transforms.posts import MICROSECONDS, Post
+from transforms.classify.analyser import Analyser, load_analyser
+from transforms.posts import MICROSECONDS, Deletion, Post, post_table, topic_text
 from transforms.windows.sorting import MAX_WINDOWS
-from transforms.windows.wire import BUDGET_SPENT, Control, Why
+from transforms.windows.wire import BUDGET_SPENT, Control, Gap, Watched, Why
+
+Span = tuple[int, int]
+
+
+class Watch:
+    """Turns a source's changes of state into each window's watched spans and gaps."""
+
+    def __init__(self, state: Watching | Interrupted) -> None:
+        self._state = state
+        self._recorded_until = state.time
+        self._pause = Gap(0, 0, "")
+        self._spans: list[tuple[Span, frozenset[str]]] = []
+        self._gaps: list[Gap] = []
+
+    @property
+    def accounts(self) -> frozenset[str] | None:
+        """Those that the source is delivering, or None while it is interrupted."""
+        return self._state.accounts if isinstance(self._state, Watching) else None
+
+    def change(self, state: Watching | Interrupted) -> None:
+        if state._replace(time=0) != self._state._replace(time=0):
+            self._record_until(state.time)
+            self._state = state
+
+    def pause(self, start: int, end: int, cause: str) -> None:
+        """Count nobody as watched from `start` until `end`, though the source delivers. This ends an earlier pause."""
+        self._record_until(start)
+        self._pause = Gap(start, end, cause)
+
+    def note_delay(self, start: int, end: int, cause: str) -> None:
+        self._gaps.append(Gap(start, end, cause, lost=False))
+
+    def cut(self, end: int) -> tuple[list[Watched], list[Gap]]:
+        """Hand over all that happened since the last cut. The present state carries on."""
+        self._record_until(end)
+        spans_of: dict[str, list[Span]] = defaultdict(list)
+        for (start, stop), accounts in self._spans:
+            for account in accounts:
+                spans = spans_of[account]
+                if spans and spans[-1][1] == start:
+                    spans[-1] = (spans[-1][0], stop)
+                else:
+                    spans.append((start, stop))
+        groups = defaultdict(list)
+        for account in sorted(spans_of):
+            groups[tuple(spans_of[account])].append(account)
+        gaps, self._gaps, self._spans = self._gaps, [], []
+        return [Watched(accounts, list(spans)) for spans, accounts in groups.items()], gaps
+
+    def _record_until(self, end: int) -> None:
+        start, state = self._recorded_until, self._state
+        self._recorded_until = max(start, end)
+        if isinstance(state, Watching) and start < (paused_until := min(end, self._pause.end)):
+            self._gaps.append(Gap(start, paused_until, self._pause.cause))
+            start = paused_until
+        if end <= start:
+            return
+        if isinstance(state, Watching):
+            self._spans.append(((start, end), state.accounts))
+            if state.trouble:
+                self._gaps.append(Gap(start, end, state.trouble))
+        else:
+            self._gaps.append(Gap(start, end, state.cause))
+
+
+_SAVE_SECONDS = 5.0
+_MOST_RECENT = 20_000  # hashes in the small file, which is rewritten often, before they join the large one
+
+
+class CapturedAccounts:
+    """Remembers accounts by their hashes alone, so that forgetting one leaves its id in no file."""
+
+    def __init__(self, run: str) -> None:
+        self._older_path = files.join(run, "connector", "heard-older.v1")
+        self._recent_path = files.join(run, "connector", "heard-recent.v1")
+        self._older, self._recent = _load(self._older_path), set(_load(self._recent_path).tolist())
+        self._unsaved = False
+        self._saved_at = time.monotonic()
+
+    def remember(self, accounts: Iterable[str]) -> None:
+        if new := [code for code in hash_texts(accounts).tolist() if not self._has(code)]:
+            self._recent.update(new)
+            self._unsaved = True
+        if time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self.save()
+
+    def remembers(self, account: str) -> bool:
+        return self._has(hash_texts([account]).item())
+
+    def save(self) -> None:
+        self._saved_at = time.monotonic()
+        if not self._unsaved:
+            return
+        if len(self._recent) > _MOST_RECENT:
+            self._older = np.union1d(self._older, np.fromiter(self._recent, "<u8"))
+            files.write(self._older_path, self._older.tobytes())
+            self._recent = set()
+        files.write(self._recent_path, np.fromiter(self._recent, "<u8").tobytes())
+        self._unsaved = False
+
+    def _has(self, code: int) -> bool:
+        if code in self._recent:
+            return True
+        place = self._older.searchsorted(np.uint64(code))
+        return bool(place < len(self._older) and int(self._older[place]) == code)
+
+
+def _load(path: str) -> Hashes:
+    return np.frombuffer(files.read(path) if files.exists(path) else b"", "<u8")
+
+
+_MATCHES_KEPT = 100_000
+
+
+class Matcher:
+    """Judges posts as the pipeline will. It remembers recent matches, for reposts and quotes that lack their text."""
+
+    def __init__(self, analyser: Analyser) -> None:
+        self.analyser = analyser
+        self._recent: OrderedDict[str, Post] = OrderedDict()
+
+    def matches(self, payloads: Sequence[Payload]) -> dict[int, Payload]:
+        """The on-topic payloads by their positions, with any text that had to be added to them."""
+        posts = self._posts_in(payloads)
+        found = self._on_topic(posts, {position: payloads[position] for position in posts})
+        completed = {
+            position: payload
+            for position, post in posts.items()
+            if position not in found and (payload := self._completed(payloads[position], post))
+        }
+        return found | self._on_topic(posts, completed)
+
+    def _posts_in(self, payloads: Sequence[Payload]) -> dict[int, Post]:
+        posts: dict[int, Post] = {}
+        for position, payload in enumerate(payloads):
+            for item in payload.items():
+                if isinstance(item, Post) and payload.accounts:
+                    posts.setdefault(position, item)
+                elif isinstance(item, Deletion) and item.id:
+                    self._recent.pop(item.id, None)
+        return posts
+
+    def _completed(self, payload: Payload, post: Post) -> Payload | None:
+        """The payload with the text of the recent match that it reposts or quotes, if it needs that."""
+        if payload.text or payload.attached:
+            return None
+        if not post.text and (original := self._recent.get(post.original or "")):
+            return payload._replace(text=original.text, attached=original.attached)
+        if (quoted := self._recent.get(post.quoted or "")) and not (
+            quoted.text and quoted.text in (post.attached or "")
+        ):
+            return payload._replace(attached="\n".join(filter(None, [quoted.text, quoted.attached])))
+        return None
+
+    def _on_topic(self, posts: Mapping[int, Post], payloads: Mapping[int, Payload]) -> dict[int, Payload]:
+        if not payloads:
+            return {}
+        whole = [_as_stored(posts[position], payload) for position, payload in payloads.items()]
+        is_on_topic = self.analyser.scores(topic_text(post_table(whole))) >= self.analyser.threshold
+        found = {}
+        for (position, payload), post, is_match in zip(payloads.items(), whole, is_on_topic.tolist(), strict=True):
+            if is_match:
+                found[position] = payload
+                self._remember(post)
+        return found
+
+    def _remember(self, post: Post) -> None:
+        if post.kind != "repost":
+            self._recent[post.id] = post
+            if len(self._recent) > _MATCHES_KEPT:
+                self._recent.popitem(last=False)
+
+
+def _as_stored(post: Post, payload: Payload) -> Post:
+    if not (payload.text or payload.attached):
+        return post
+    attached = "\n".join(filter(None, [post.attached, payload.attached]))
+    return post._replace(text=post.text or payload.text or "", attached=attached or None)
+
 
 _POLL_SECONDS = 0.05
 _STALL_SECONDS = 2.0

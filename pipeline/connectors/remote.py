@@ -8,9 +8,32 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
+from pipeline.connectors.source import Event, Interrupted, Payload, Tick, Watching
 from policy_state.errors import EarshotError
 from transforms.parse.problems import quoted
-from transforms.posts import Deletion, Profile
+from transforms.posts import MICROSECONDS, Deletion, Profile
+
+LONGEST_REQUEST = 3600.0  # a server's wish is honoured up to this, so that one wrong header cannot stop a study
+
+
+class BackOff:
+    """Pauses that start at `first` seconds and double, or grow by `step`, up to `longest`."""
+
+    def __init__(self, first: float, longest: float, step: float | None = None) -> None:
+        self._first, self._longest, self._step = first, longest, step
+        self._next, self.failures = first, 0
+
+    def pause(self, at_least: float = 0) -> float:
+        """Count a failure, and return the seconds to wait. `at_least` is what the server asked for."""
+        pause = min(self._next, self._longest)
+        self._next = pause + (self._step or pause)
+        self.failures += 1
+        return max(pause, min(at_least, LONGEST_REQUEST))
+
+    def reset(self) -> None:
+        """Start again from the first pause, after a success."""
+        self._next, self.failures = self._first, 0
+
 
 T = TypeVar("T")
 
@@ -74,3 +97,60 @@ def require_found(platform: str, missing: Sequence[str]) -> None:
         more = f" and {len(missing) - _NAMES_SHOWN:,} more" if len(missing) > _NAMES_SHOWN else ""
         names = ", ".join(map(quoted, missing[:_NAMES_SHOWN]))
         raise EarshotError(f"{platform} has no account named {names}{more}. Correct or remove each, or give its id.")
+
+
+def present() -> int:
+    """This machine's time, in microseconds since the epoch."""
+    return time.time_ns() // 1000
+
+
+def span(seconds: float) -> int:
+    """A length of time in microseconds."""
+    return round(seconds * MICROSECONDS)
+
+
+class Timeline:
+    """Keeps a source's events in order of time until `poll` hands them over.
+
+    `now` is the last moment that is accounted for. It never goes back, and changes of state take effect at it.
+    """
+
+    def __init__(self, resume_at: int | None) -> None:
+        # After a clean stop, the last sealed window may not be over yet.
+        self.now = min(resume_at or present(), present())
+        self._state: Watching | Interrupted | None = None
+        self._events: list[Event] = []
+
+    def watch(self, accounts: frozenset[str], *troubles: str | None) -> None:
+        self._change(Watching(self.now, accounts, "; ".join(filter(None, troubles)) or None))
+
+    def interrupt(self, cause: str) -> None:
+        self._change(Interrupted(self.now, cause))
+
+    def add(self, payload: Payload) -> None:
+        self._events.append(payload)
+        self.advance(payload.time)
+
+    def advance(self, moment: int) -> None:
+        self.now = max(self.now, moment)
+
+    def take(self) -> list[Event]:
+        events, self._events = self._events, []
+        return [*events, Tick(self.now)]
+
+    def _change(self, state: Watching | Interrupted) -> None:
+        if self._state and self._state._replace(time=state.time) == state:
+            return
+        before, after = _fault(self._state), _fault(state)
+        if after and after != before:
+            _log.warning("A gap begins: %s.", after)
+        elif before and not after:
+            _log.info("The gap has ended.")
+        self._state = state
+        self._events.append(state)
+
+
+def _fault(state: Watching | Interrupted | None) -> str | None:
+    if isinstance(state, Interrupted):
+        return state.cause
+    return state.trouble if state else None

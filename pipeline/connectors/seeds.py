@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from pipeline.config.reading import ReadOptions
 from pipeline.config.wording import counted, printable
-from pipeline.connectors.bluesky.appview import is_hidden
-from pipeline.connectors.bluesky.groups import Group
+from pipeline.connectors.bluesky.appview import Group, is_hidden
 from pipeline.inputs.inspection import distinct_posts
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec

@@ -17,7 +17,7 @@ from pipeline.broker.topics import check_size
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.config.study import Study
-from pipeline.connectors.opening import as_heard
+from pipeline.connectors.registry import as_heard
 from pipeline.results.lookup import Opened
 from pipeline.results.steering import pinned_accounts
 from pipeline.store import files

@@ -12,7 +12,7 @@ from pipeline.broker.topics import Topics, check_size, check_topics
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
 from pipeline.config.wording import counted
-from pipeline.connectors.opening import source_of
+from pipeline.connectors.registry import source_of
 from pipeline.inputs.pilot import prime
 from pipeline.live.preparation import broker_of, check_history, running_marker, seeds_of, starting_state
 from pipeline.store import files

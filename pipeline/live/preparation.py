@@ -16,10 +16,8 @@ from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
-from pipeline.connectors.control_topic import ControlReader
-from pipeline.connectors.opening import as_heard, source_of
-from pipeline.connectors.posts_topic import PostsWriter, Tail, read_tail
-from pipeline.connectors.steering import OrderRelay, in_pieces
+from pipeline.connectors.registry import as_heard, source_of
+from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, Tail, in_pieces, read_tail
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import Pilot, prime
 from pipeline.live.amending import differences, keep_starting_topic, kept_topic, require_unchanged, stored_state

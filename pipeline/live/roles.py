@@ -14,9 +14,8 @@ from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.opening import context_of, source_of
-from pipeline.connectors.posts_topic import PostsWriter
-from pipeline.connectors.steering import OrderRelay
+from pipeline.connectors.registry import context_of, source_of
+from pipeline.connectors.topics import OrderRelay, PostsWriter
 from pipeline.live.amending import as_started, stored_state
 from pipeline.live.archiver import Archiver
 from pipeline.live.events import open_sink

@@ -15,9 +15,9 @@ from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
-from pipeline.connectors.backoff import BackOff
-from pipeline.connectors.opening import source_of
-from pipeline.connectors.posts_topic import read_tail
+from pipeline.connectors.registry import source_of
+from pipeline.connectors.remote import BackOff
+from pipeline.connectors.topics import read_tail
 from pipeline.live.preparation import connect, prepare_run, seeds_of, starting_state
 from pipeline.live.roles import STOP_SECONDS, SUPERVISED, stop_flag
 from pipeline.results.report.page import write_report

@@ -8,8 +8,7 @@ import msgspec
 import pyarrow.compute as pc
 
 from pipeline.config.study import Study
-from pipeline.connectors.opening import source_of
-from pipeline.connectors.registry import load_study
+from pipeline.connectors.registry import load_study, source_of
 from pipeline.results.forgetting.forget import finish_forgetting
 from pipeline.results.profiles import profiles_of
 from pipeline.store import files

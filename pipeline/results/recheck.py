@@ -11,13 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.connectors.bluesky import BlueskySettings
-from pipeline.connectors.bluesky import recheck as bluesky
+from pipeline.connectors.bluesky import appview as bluesky
 from pipeline.connectors.bluesky.appview import is_hidden
 from pipeline.connectors.bluesky.profiles import accounts_in
-from pipeline.connectors.remote import Findings
-from pipeline.connectors.timeline import present, span
+from pipeline.connectors.remote import Findings, present, span
 from pipeline.connectors.x import XSettings
-from pipeline.connectors.x import recheck as x
+from pipeline.connectors.x import api as x
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
 from pipeline.store import scanning

@@ -20,7 +20,7 @@ from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
 from pipeline.config.wording import window_start
-from pipeline.connectors.control_topic import ControlReader
+from pipeline.connectors.topics import ControlReader
 from pipeline.results.lookup import Opened
 from pipeline.results.profiles import Profiles, profiles_of
 from pipeline.results.rows import readable, rows_of, stored_windows

@@ -7,10 +7,9 @@ from collections import OrderedDict, deque
 from contextlib import closing
 from itertools import chain, islice
 
-from pipeline.connectors.backoff import BackOff
 from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal, is_hidden
 from pipeline.connectors.bluesky.settings import BlueskySettings
-from pipeline.connectors.remote import TransientError
+from pipeline.connectors.remote import BackOff, TransientError
 from pipeline.store import scanning
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError

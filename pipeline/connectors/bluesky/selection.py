@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from pipeline.connectors.backoff import BackOff
 from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
 from pipeline.connectors.bluesky.protocol import Frame
 from pipeline.connectors.bluesky.settings import BlueskySettings
-from pipeline.connectors.remote import TransientError, batches
+from pipeline.connectors.remote import BackOff, TransientError, batches, span
 from pipeline.connectors.source import Payload, SourceContext, accounts_of
-from pipeline.connectors.timeline import span
 from transforms.parse.records import Unusable, parse_record
 from transforms.parse.times import parse_time
 from transforms.posts import Deletion, Post

@@ -9,17 +9,15 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from pipeline.config.wording import counted
-from pipeline.connectors.bluesky import groups, protocol
+from pipeline.connectors.bluesky import appview as groups
+from pipeline.connectors.bluesky import protocol
 from pipeline.connectors.bluesky.appview import AppView, is_hidden
-from pipeline.connectors.bluesky.cursors import Cursors, Mark
 from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
-from pipeline.connectors.bluesky.session import Session
 from pipeline.connectors.bluesky.settings import BlueskySettings
-from pipeline.connectors.bluesky.stream import Reach, Stream
-from pipeline.connectors.remote import RETRIES
+from pipeline.connectors.bluesky.stream import Cursors, Mark, Reach, Session, Stream
+from pipeline.connectors.remote import RETRIES, Timeline, present, span
 from pipeline.connectors.source import Event, Payload, Source, SourceContext
-from pipeline.connectors.timeline import Timeline, present, span
 from pipeline.store import files
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory

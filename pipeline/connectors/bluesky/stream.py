@@ -5,15 +5,231 @@ nobody could say from when it held; a cursor says so exactly.
 """
 
 import logging
+import queue
+import threading
+import time
+from bisect import bisect_right
 from collections.abc import Hashable
+from contextlib import suppress
+from http import HTTPStatus
 from typing import NamedTuple
 
-from pipeline.connectors.backoff import LONGEST_REQUEST, BackOff
-from pipeline.connectors.bluesky.cursors import Cursors
-from pipeline.connectors.bluesky.protocol import Frame
-from pipeline.connectors.bluesky.session import Line, Session
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from pipeline.connectors.bluesky import protocol
+from pipeline.connectors.bluesky.protocol import Frame, Request, Signal
 from pipeline.connectors.bluesky.settings import BlueskySettings
-from pipeline.connectors.timeline import present, span
+from pipeline.connectors.remote import LONGEST_REQUEST, BackOff, present, span
+from transforms.parse.problems import MAX_RECORD_BYTES, Unusable, quoted
+from transforms.posts import MICROSECONDS
+
+_LONGEST_DETOUR = 3600 * MICROSECONDS  # an older number would bring more surplus than a time does
+
+
+class Mark(NamedTuple):
+    """An event's time, and its sequence number on one host."""
+
+    time: int
+    seq: int
+
+
+class Cursors:
+    """One host's sequence numbers, noted `spacing` microseconds apart by the thread that reads its events."""
+
+    def __init__(self, host: str, spacing: int) -> None:
+        self.host, self._spacing = host, spacing
+        self._marks: list[Mark] = []
+        self._lock = threading.Lock()
+
+    def note(self, moment: int, seq: int) -> None:
+        with self._lock:
+            if not self._marks or moment >= self._marks[-1].time + self._spacing:
+                self._marks.append(Mark(moment, seq))
+
+    def at(self, moment: int) -> int:
+        """The cursor that brings everything from a moment on: a number if one is known, or else the moment."""
+        with self._lock:
+            count = self._count_until(moment)
+            mark = self._marks[count - 1] if count else None
+        return mark.seq if mark and moment - mark.time < _LONGEST_DETOUR else moment
+
+    def keep_from(self, moment: int) -> Mark | None:
+        """Forget what is not needed to resume at this moment or later, and return the mark that serves it."""
+        with self._lock:
+            if not (count := self._count_until(moment)):
+                return None
+            del self._marks[: count - 1]
+            return self._marks[0]
+
+    def _count_until(self, moment: int) -> int:
+        return bisect_right(self._marks, moment, key=lambda mark: mark.time)
+
+
+_QUEUED_FRAMES = 20_000
+_SLOWEST_REPLAY = 10  # times real time; nothing tells when a quiet connection has caught up
+
+
+class _Dead(Exception):
+    """Ends a connection. The message completes a sentence that begins with the host."""
+
+
+class Session:
+    """The connections that hear `accounts` from `start` on. With None it hears everyone, and is its own pulse.
+
+    With `replays` false it asks for no history, and hears from whenever the pulse's first event comes.
+    """
+
+    def __init__(
+        self, settings: BlueskySettings, cursors: Cursors, accounts: frozenset[str] | None, start: int, *, replays: bool
+    ) -> None:
+        self.settings, self.cursors, self.start, self.replays = settings, cursors, start, replays
+        self.floor = start - span(settings.rewind)  # earlier events are surplus
+        self.opened_at = present()
+        self.closing = threading.Event()
+        self.frames: queue.Queue[Frame] = queue.Queue(_QUEUED_FRAMES)
+        self.host, cursor = cursors.host, cursors.at(self.floor)
+        self._by_number = replays and cursor != self.floor
+        self._collections = protocol.COLLECTIONS if accounts is None else protocol.PULSE_COLLECTIONS
+        self.pulse = Line(self, frozenset(), delivers=accounts is None)
+        self.lines = [
+            Line(self, group, delivers=True) for group in protocol.groups(settings, self.host, accounts or ())
+        ]
+        for line in (self.pulse, *self.lines):
+            line.start()
+
+    def request(self, accounts: frozenset[str]) -> Request:
+        """How to open a connection. The pulse goes first, and so finds the sequence number for the others."""
+        if not accounts:
+            cursor = self.cursors.at(self.floor) if self.replays else None
+            return protocol.unfiltered(self.settings, self.host, cursor, self._collections)
+        moment = self.floor if self.replays else self.pulse.first or self.floor
+        return protocol.filtered(self.settings, self.host, self.cursors.at(moment), accounts)
+
+    @property
+    def is_misplaced(self) -> bool:
+        """Whether the sequence number led elsewhere: it has expired, or another server now has this host's name."""
+        starts_late = self.pulse.first is not None and self.pulse.first > self.start
+        return self._by_number and (starts_late or self.pulse.status == HTTPStatus.BAD_REQUEST)
+
+    @property
+    def history_begins(self) -> int:
+        """From when the host delivers: after `start` if it no longer holds that moment, which v1 does not say."""
+        first = max(self.pulse.first or 0, self.start)
+        is_late = not self.replays or self.pulse.outdated or first > self.start + span(self.settings.rewind)
+        return first if is_late else self.start
+
+    def take(self) -> list[Frame]:
+        return [self.frames.get() for _ in range(self.frames.qsize())]
+
+    def close(self) -> None:
+        """End the connections, waiting a moment so that they do not count against a limit beside the next ones."""
+        self.closing.set()
+        deadline = time.monotonic() + 3 * self.settings.beat
+        for line in (self.pulse, *self.lines):
+            line.join(max(0, deadline - time.monotonic()))
+
+
+class Line(threading.Thread):
+    """One connection. Everything before `reached` is in the session's queue."""
+
+    def __init__(self, session: Session, accounts: frozenset[str], *, delivers: bool) -> None:
+        super().__init__(daemon=True)
+        self._session, self._delivers = session, delivers
+        self._patience, self._beat = session.settings.patience, session.settings.beat
+        self.accounts = accounts  # none for the pulse
+        self.reached = session.start
+        self.first: int | None = None  # the time of its first event, surplus or not
+        self.has_arrived = False  # whether it is past the surplus
+        self.status: int | None = None  # of a refusal
+        self.outdated = False
+        self.retry_after = 0
+        self.failure: str | None = None
+
+    def run(self) -> None:
+        # Causes are stored, so they never repeat a URL or a server's free text, which may name accounts.
+        cause = "could not be read"
+        try:
+            # The pulse goes first, so that it is not the one refused by a limit on connections.
+            while self.accounts and not self._session.pulse.has_arrived:
+                if self._session.closing.wait(self._beat / 10):
+                    return
+            if self._session.is_misplaced:
+                return
+            request = self._session.request(self.accounts)
+            with connect(
+                request.url,
+                open_timeout=self._patience,
+                close_timeout=self._beat,
+                ping_interval=None,
+                max_size=MAX_RECORD_BYTES,
+            ) as socket:
+                if request.hello:
+                    socket.send(request.hello)
+                self._listen(socket)
+        except _Dead as error:
+            cause = str(error)
+        except InvalidStatus as error:
+            self.status = error.response.status_code
+            cause = f"refused the connection with HTTP {self.status}"
+            with suppress(LookupError, ValueError):
+                self.retry_after = int(error.response.headers["Retry-After"])
+        except ConnectionClosed as error:
+            cause = f"closed the connection with code {error.rcvd.code}" if error.rcvd else "dropped the connection"
+        except (OSError, WebSocketException) as error:
+            cause = f"is unreachable ({getattr(error, 'strerror', None) or type(error).__name__})"
+        finally:
+            self.failure = f"{self._session.host} {cause}"
+
+    def _listen(self, socket: ClientConnection) -> None:
+        connected_at = heard_at = present()
+        pong, vouched_for = None, 0
+        while not self._session.closing.is_set():
+            # Noted before the wait: only then does a timeout show that what came before the pong has been read.
+            answered = pong is not None and pong.is_set()
+            try:
+                raw = socket.recv(self._beat, decode=False)
+            except TimeoutError:
+                if answered:
+                    self.reached, heard_at, pong = max(self.reached, vouched_for), present(), None
+                if present() - heard_at > span(self._patience):
+                    raise _Dead(f"sent nothing for {self._patience:g}s") from None
+                if self.accounts and pong is None:
+                    replayed = self._session.start + _SLOWEST_REPLAY * (present() - connected_at)
+                    vouched_for, pong = min(self._session.pulse.reached, replayed), socket.ping()
+            else:
+                self._receive(raw)
+                heard_at = present()
+
+    def _receive(self, raw: bytes) -> None:
+        try:
+            frame = protocol.read_frame(raw)
+        except Unusable:
+            if self.has_arrived or self.first is None:
+                self._deliver(Frame(self.reached, raw))
+            return
+        if isinstance(frame, Signal):
+            if frame.is_error:
+                raise _Dead(f"closed the connection with {quoted(frame.name)}")
+            self.outdated |= frame.name == "OutdatedCursor"
+            return
+        moment = min(frame.time, present())  # one absurd time must not close the windows to come
+        if frame.seq and not self.accounts:
+            self._session.cursors.note(moment, frame.seq)
+        self.first = self.first or moment
+        if moment < self._session.floor:  # a time cursor can bring an hour too much
+            return
+        self.has_arrived = True
+        if frame.kind != "other":
+            self._deliver(frame if frame.time < moment + span(self._patience) else frame._replace(time=moment))
+        self.reached = max(self.reached, moment)
+
+    def _deliver(self, frame: Frame) -> None:
+        while self._delivers and not self._session.closing.is_set():
+            with suppress(queue.Full):
+                self._session.frames.put(frame, timeout=self._beat)
+                return
+
 
 _log = logging.getLogger(__name__)
 

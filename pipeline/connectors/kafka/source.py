@@ -16,8 +16,8 @@ from pipeline.config.study import beside
 from pipeline.connectors.kafka import decoding
 from pipeline.connectors.kafka.partitions import Bookmarks, Fetched, Partition, Place
 from pipeline.connectors.kafka.records import Failure, Failures, KeyRole, TopicReader
+from pipeline.connectors.remote import Timeline, present, span
 from pipeline.connectors.source import Event, Source, SourceContext, SourceSettings
-from pipeline.connectors.timeline import Timeline, present, span
 from policy_state.errors import EarshotError
 from transforms.classify.topics.scorer import load_function
 from transforms.posts import MICROSECONDS

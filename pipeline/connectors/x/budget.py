@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from pipeline.connectors.timeline import present, span
+from pipeline.connectors.remote import present, span
 from pipeline.store import files
 from policy_state.errors import EarshotError
 

@@ -11,9 +11,8 @@ from contextlib import suppress
 import msgspec
 
 from pipeline.config.wording import counted
-from pipeline.connectors.remote import TransientError
+from pipeline.connectors.remote import Timeline, TransientError, present, span
 from pipeline.connectors.source import Event, Payload, Source, SourceContext, accounts_of
-from pipeline.connectors.timeline import Timeline, present, span
 from pipeline.connectors.x.api import Api
 from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import StreamRules, pack

@@ -13,9 +13,8 @@ import httpx
 import msgspec
 
 from pipeline.config.wording import counted
-from pipeline.connectors.remote import TransientError
+from pipeline.connectors.remote import TransientError, present
 from pipeline.connectors.source import SourceContext
-from pipeline.connectors.timeline import present
 from pipeline.connectors.x.api import USER_FIELDS, Api, Problem, Waits, is_id
 from pipeline.connectors.x.budget import Budget
 from pipeline.connectors.x.rules import StreamRules

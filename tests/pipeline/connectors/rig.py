@@ -9,9 +9,9 @@ import pytest
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.posts_topic import Tail
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.source import SourceContext
+from pipeline.connectors.topics import Tail
 from pipeline.live.preparation import last_watched
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for

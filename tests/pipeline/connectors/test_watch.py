@@ -1,5 +1,5 @@
+from pipeline.connectors.capture import Watch
 from pipeline.connectors.source import Interrupted, Watching
-from pipeline.connectors.watch import Watch
 from transforms.windows.wire import Gap, Watched
 
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from pipeline.connectors.registry import load_study
-from pipeline.connectors.steering import amended, in_pieces
+from pipeline.connectors.topics import amended, in_pieces
 from pipeline.live.amending import as_started
 from pipeline.live.preparation import starting_state
 from pipeline.store.orders import give_order, read_orders

@@ -7,8 +7,8 @@ import pytest
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.posts_topic import Tail
 from pipeline.connectors.source import Finished, Payload, Source, SourceContext, Tick, Watching, accounts_of
+from pipeline.connectors.topics import Tail
 from tests.pipeline.connectors.rig import Sealed, stored_bytes
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, Deletion, Post

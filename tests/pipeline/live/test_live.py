@@ -10,7 +10,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from pipeline.broker.topics import ensure_topics
-from pipeline.connectors.posts_topic import PostsWriter, read_tail
+from pipeline.connectors.topics import PostsWriter, read_tail
 from tests.pipeline.studies import (
     WINDOW_SECONDS,
     congress_recording,

@@ -24,7 +24,7 @@ from pipeline.broker.jvm import free_ports
 from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import ensure_topics
 from pipeline.config.kafka import KafkaSettings
-from pipeline.connectors.posts_topic import PostsWriter, read_tail
+from pipeline.connectors.topics import PostsWriter, read_tail
 from pipeline.store.checkpoints import checkpoint_paths
 from pipeline.store.run import RunDirectory
 from tests.pipeline.runs import command

@@ -9,9 +9,8 @@ import pytest
 
 from pipeline.connectors import bluesky
 from pipeline.connectors.bluesky import protocol
-from pipeline.connectors.bluesky.cursors import Cursors
-from pipeline.connectors.bluesky.session import Session
 from pipeline.connectors.bluesky.source import Bluesky
+from pipeline.connectors.bluesky.stream import Cursors, Session
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, table
 from tests.pipeline.connectors.jetstream import GATE, SEQUENCE_LIMIT
 from tests.pipeline.connectors.rig import also_through_up

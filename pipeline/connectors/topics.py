@@ -1,19 +1,27 @@
 """The connector's side of the posts topic: write records and seals, and find where an earlier connector stopped."""
 
+import logging
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import msgspec
 from kafka import KafkaConsumer, TopicPartition
+from msgspec.structs import asdict, replace
 
 from pipeline.broker import clients
 from pipeline.broker.clients import confirm, read_until
 from pipeline.config.kafka import KafkaSettings
-from transforms.windows.wire import RecordKey, Seal
+from pipeline.config.settings import Settings
+from pipeline.store import files
+from pipeline.store.orders import order_names, read_order
+from policy_state.errors import EarshotError
+from transforms.windows.orders import Order, in_run
+from transforms.windows.wire import Control, RecordKey, Seal
 
 _UNACKNOWLEDGED_RECORDS = 20_000
 _RECORDS_PER_PARTITION_TURN = 200  # runs of records on one partition batch and compress better
@@ -141,3 +149,94 @@ class PostsWriter:
         """Never decreases, because a restarted pipeline finds its place by timestamp."""
         self._timestamp = max(self._timestamp, time.time_ns() // 1_000_000)
         return self._timestamp
+
+
+_log = logging.getLogger(__name__)
+
+
+class ControlReader:
+    def __init__(self, kafka: KafkaSettings, topic: str, study: str) -> None:
+        self._kafka, self._study = kafka, study
+        self._reader = clients.consumer(kafka, topic)
+        self.newest: Control | None = None
+        # A restarted pipeline repeats older sets, so the last message need not be the newest.
+        with clients.explained(kafka):
+            for partition, end in self._reader.end_offsets(list(self._reader.assignment())).items():
+                for record in read_until(self._reader, partition, end):
+                    self._consider(record)
+
+    def poll(self, timeout: float) -> None:
+        with clients.explained(self._kafka):
+            for records in self._reader.poll(timeout_ms=1000 * timeout).values():
+                for record in records:
+                    self._consider(record)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _consider(self, record: Any) -> None:
+        try:
+            control = msgspec.json.decode(record.value or b"", type=Control)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            _log.warning("Ignoring message %d of the control topic: %s", record.offset, error)
+            return
+        if control.run == self._study and (self.newest is None or control.window > self.newest.window):
+            self.newest = control
+
+
+S = TypeVar("S", bound=Settings)
+
+
+_ACCOUNTS_PER_RECORD = 1000
+
+
+class OrderRelay:
+    """Sends each filed order to the pipeline. A new relay sends them all again, and the pipeline obeys each once."""
+
+    def __init__(self, kafka: KafkaSettings, topic: str, run: str) -> None:
+        self._kafka, self._topic, self._run = kafka, topic, run
+        self._producer = clients.producer(kafka)
+        self._handled: set[str] = set()
+
+    def send_new(self) -> None:
+        """Return once every order filed so far is in the log."""
+        for name in order_names(self._run):
+            if name not in self._handled:
+                self._send(files.join(self._run, "steering", name))
+                self._handled.add(name)
+
+    def close(self) -> None:
+        clients.abandon(self._producer)
+
+    def _send(self, path: str) -> None:
+        try:
+            order = read_order(path)
+        except EarshotError as error:  # one bad file must not stop the capture
+            _log.warning("An order is not obeyed: %s", error)
+            return
+        values = [msgspec.json.encode(piece) for piece in in_pieces(order)]
+        if max(map(len, values)) > self._kafka.max_payload_bytes:
+            _log.warning("An order is not obeyed: %s is larger than a message to Kafka may be.", path)
+            return
+        key = msgspec.json.encode(RecordKey(type="order", window=order.window))
+        with clients.explained(self._kafka):
+            sent = [self._producer.send(self._topic, value, key, partition=0) for value in values]
+        clients.confirm(self._kafka, self._producer, sent)
+
+
+def in_pieces(order: Order) -> Iterator[Order]:
+    """An order as orders that each fit a message. They are a microsecond apart, as the time identifies an order."""
+    for index, start in enumerate(range(0, max(len(order.accounts), len(order.digests), 1), _ACCOUNTS_PER_RECORD)):
+        piece = slice(start, start + _ACCOUNTS_PER_RECORD)
+        time = order.time + timedelta(microseconds=index)
+        yield replace(order, time=time, accounts=order.accounts[piece], digests=order.digests[piece])
+
+
+def amended(settings: S, run: str, amendment: str) -> S:
+    """The settings with the topic, k and budget of the amendment of this id."""
+    if (name := f"{amendment}.json") not in order_names(run):
+        _log.warning("The connector cannot follow the amendment %r, which is not in the run's steering/.", amendment)
+        return settings
+    order = read_order(files.join(run, "steering", name))
+    changes = {key: order.changes[key] for key in ("k", "daily_posts") if key in order.changes}
+    return replace(settings, **changes, **(asdict(in_run(order.topic, run)) if order.topic else {}))
