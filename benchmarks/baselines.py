@@ -53,8 +53,8 @@ class PerPost:
         from sklearn.svm import LinearSVC
         from Stemmer import Stemmer
 
-        from transforms.classify.cleaning import words_of
-        from transforms.classify.models.storage import load_model
+        from transforms.classify.trained import load_model
+        from transforms.classify.words import words_of
 
         model = load_model(path)
         classifier, contexts = model.classifier, model.contexts

@@ -24,11 +24,11 @@ import pyarrow.parquet as pq
 from sklearn.metrics import average_precision_score, precision_recall_fscore_support
 from threadpoolctl import threadpool_limits
 
+from transforms.classify import trained as contexts
 from transforms.classify.analyser import Analyser
-from transforms.classify.models import contexts
+from transforms.classify.embedder import Embedder
+from transforms.classify.meaning import Learned, Similar
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics.embedder import Embedder
-from transforms.classify.topics.embeddings import Learned, Similar
 
 EXAMPLES, DRAWS = 200, 10
 # Each label's description, and the nearest classes of 20 Newsgroups.

@@ -16,7 +16,7 @@ from policy_state.listener import DAY, Listener
 from policy_state.rules import Rules
 from transforms import rewards
 from transforms.classify.analyser import Analyser
-from transforms.classify.cleaning import items_of
+from transforms.classify.words import items_of
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
 from transforms.windows.orders import OrderBook

@@ -58,7 +58,7 @@ def train(
     from pipeline.experiments.labelled import read_labelled
     from pipeline.experiments.training import train_classifier, train_contexts
     from pipeline.inputs.inspection import distinct_posts
-    from transforms.classify.models.storage import Model
+    from transforms.classify.trained import Model
 
     # Both inputs are read before anything slow is fitted, so that a mistake in either shows soon.
     examples = read_labelled(labelled, text_column, label_column, seed, options.encoding) if labelled else None

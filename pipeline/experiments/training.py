@@ -9,11 +9,8 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from pipeline.experiments.labelled import Example, Labelled
-from transforms.classify.models.classifier import Classifier
-from transforms.classify.models.contexts import ContextModel
-from transforms.classify.models.fitting import Corpus, as_classifier, as_context_model, fit_lda, fit_svm
-from transforms.classify.models.storage import Model
-from transforms.classify.topics.trained import Vocabulary
+from transforms.classify.fitting import Corpus, as_classifier, as_context_model, fit_lda, fit_svm
+from transforms.classify.trained import Classifier, ContextModel, Model, Vocabulary
 
 log = logging.getLogger(__name__)
 

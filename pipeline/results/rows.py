@@ -11,7 +11,7 @@ from pipeline.store.scanning import batches
 from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES
 from policy_state.arrays import Bools, Ints
-from transforms.classify.cleaning import ENTITY
+from transforms.classify.words import ENTITY
 from transforms.posts import MICROSECONDS
 
 

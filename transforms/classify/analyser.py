@@ -11,14 +11,12 @@ import pyarrow.compute as pc
 
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.models.storage import Model, load_model
+from transforms.classify.keywords import KEYWORDS, Keywords
+from transforms.classify.meaning import Examples
+from transforms.classify.scored import Remembered, Scorer, Sieved, Topic, digest
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics.embeddings import Examples
-from transforms.classify.topics.keywords import KEYWORDS, Keywords
 from transforms.classify.topics.lists import read_keywords
-from transforms.classify.topics.scorer import Scorer
-from transforms.classify.topics.topic import Remembered, Sieved, Topic, digest
-from transforms.classify.topics.trained import TrainedTopic, Vocabulary
+from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 
 TERMS = pa.list_(pa.int16())
 _TEXTS_AT_ONCE = 32_768  # bounds the memory that tokens take

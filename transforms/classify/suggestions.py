@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policy_state.arrays import Ints
-from transforms.classify.topics.keywords import Keywords
+from transforms.classify.keywords import Keywords
 from transforms.posts import topic_text
 
 _FEWEST_POSTS, _FEWEST_AUTHORS = 5, 3  # fewer would suggest accidents, or one account's slogan

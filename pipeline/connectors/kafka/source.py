@@ -19,7 +19,7 @@ from pipeline.connectors.kafka.records import Failure, Failures, KeyRole, TopicR
 from pipeline.connectors.remote import Timeline, present, span
 from pipeline.connectors.source import Event, Source, SourceContext, SourceSettings
 from policy_state.errors import EarshotError
-from transforms.classify.topics.scorer import load_function
+from transforms.classify.scored import load_function
 from transforms.posts import MICROSECONDS
 
 _log = logging.getLogger(__name__)

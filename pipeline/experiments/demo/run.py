@@ -21,7 +21,7 @@ from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
-from transforms.classify.models.storage import Model
+from transforms.classify.trained import Model
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from pipeline.experiments.preview import sample_posts
 from pipeline.experiments.training import train_contexts
 from policy_state.errors import EarshotError
 from tests.support import earshot, real_data
-from transforms.classify.models.storage import load_model
+from transforms.classify.trained import load_model
 from transforms.posts import Post, post_table
 
 

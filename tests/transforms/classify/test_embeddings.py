@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 from policy_state.errors import EarshotError
+from transforms.classify import embedder
 from transforms.classify.analyser import Analyser
+from transforms.classify.meaning import Learned
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics import embedder
-from transforms.classify.topics.embeddings import Learned
 
 SPACE = ["The rover landed on Mars", "A rocket launched three satellites into orbit", "Astronomers found a galaxy"]
 OTHER = ["Bake the bread for an hour", "What a goal in the last minute!", "My landlord raised the rent again"]

@@ -12,7 +12,7 @@ from policy_state.errors import EarshotError
 from tests.support import real_data
 from transforms.classify.analyser import Analyser, frozen, load_analyser
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics.spelling import BREAK, Spelling, _changeable, clue_in
+from transforms.classify.spelling import BREAK, Spelling, _changeable, clue_in
 
 
 def on_topic(texts, **spec):

@@ -10,12 +10,13 @@ from Stemmer import Stemmer
 
 from pipeline.experiments.network import generate
 from policy_state.errors import EarshotError
+from transforms.classify import fitting
+from transforms.classify import trained as contexts
+from transforms.classify import trained as storage
 from transforms.classify.analyser import Analyser
-from transforms.classify.cleaning import words_of
-from transforms.classify.models import contexts, fitting, storage
-from transforms.classify.models.storage import Model, load_model
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics.trained import Vocabulary
+from transforms.classify.trained import Model, Vocabulary, load_model
+from transforms.classify.words import words_of
 from transforms.posts import Post, post_table
 
 DAY = 86_400_000_000

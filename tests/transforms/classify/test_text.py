@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transforms.classify import encoding
-from transforms.classify.cleaning import items_of, words_of
-from transforms.classify.encoding import Encoder
+from transforms.classify import words as encoding
+from transforms.classify.words import Encoder, items_of, words_of
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import pyarrow as pa
 import pytest
 
 from policy_state.errors import EarshotError
+from transforms.classify import scored as caching
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics import topic as caching
 
 
 def on_topic(texts, **spec):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from policy_state.errors import EarshotError
 from transforms.classify.files import read_file
-from transforms.classify.topics.keywords import MAX_KEYWORDS, parse_keyword
+from transforms.classify.keywords import MAX_KEYWORDS, parse_keyword
 from transforms.parse.columns import says_total
 from transforms.parse.tables import as_text
 

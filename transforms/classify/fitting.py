@@ -20,10 +20,8 @@ from Stemmer import Stemmer
 
 from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.cleaning import words_of
-from transforms.classify.encoding import Encoder
-from transforms.classify.models.classifier import Classifier
-from transforms.classify.models.contexts import ContextModel
+from transforms.classify.trained import Classifier, ContextModel
+from transforms.classify.words import Encoder, words_of
 from transforms.posts import MICROSECONDS
 
 # The marks of reposts and quotes, and what is left of contractions, say nothing of a topic either.

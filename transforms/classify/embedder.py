@@ -12,8 +12,8 @@ import platformdirs
 from numpy.typing import NDArray
 
 from policy_state.errors import EarshotError
-from transforms.classify.cleaning import LINK, clean
-from transforms.classify.topics.topic import text_key
+from transforms.classify.scored import text_key
+from transforms.classify.words import LINK, clean
 
 MAX_TOKENS = 128
 MAX_CACHED = 250_000  # about 500 MB

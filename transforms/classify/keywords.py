@@ -13,9 +13,9 @@ import regex
 
 from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.cleaning import fold
-from transforms.classify.topics.spelling import BREAK, INVISIBLE, LETTER, Spelling, clue_in
-from transforms.classify.topics.topic import digest
+from transforms.classify.scored import digest
+from transforms.classify.spelling import BREAK, INVISIBLE, LETTER, Spelling, clue_in
+from transforms.classify.words import fold
 
 MAX_KEYWORDS = 2000
 MAX_KEYWORD_LENGTH = 200

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import regex
 
-from transforms.classify.cleaning import ENTITY
+from transforms.classify.words import ENTITY
 
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no space between words, and Korean none before particles.
 # U+30FC only lengthens the letter before it, whatever its script.

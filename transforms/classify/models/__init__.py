@@ -1,1 +1,0 @@
-"""What `earshot train` makes: a classifier and a context model, stored as plain data."""
