@@ -25,8 +25,7 @@ from pipeline.connectors.source import (
     Watching,
     accounts_of,
 )
-from pipeline.inputs.recording import Recording
-from pipeline.inputs.sort import SortedRecording, put_in_order
+from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, POSTS, PROFILES, Deletion, Loss, Post, Profile, latest_profiles

@@ -15,7 +15,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from policy_state.accounts import hash_texts, is_sampled
-from transforms.parse.records import Unusable, parse_record
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record
 from transforms.posts import MICROSECONDS, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write

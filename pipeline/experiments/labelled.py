@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from pipeline.inputs.tables import read_columns
+from pipeline.inputs.lists import read_columns
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.classify.topics.examples import LABEL_COLUMNS, TEXT_COLUMNS

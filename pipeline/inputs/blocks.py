@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.inputs import parquet
+from pipeline.inputs.containers import InputFile, parquet_batches, parquet_rows, plain_posts
 from pipeline.inputs.pieces import Piece
-from pipeline.inputs.sources import InputFile
+from pipeline.inputs.survey import Rebuilt
 from transforms.parse.layout import Layout
 from transforms.parse.platforms import twitter
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import KEPT_CHARACTERS, MEGABYTE, Unusable
-from transforms.parse.rebuilt import Rebuilt
 from transforms.parse.records import read_items
 from transforms.posts import Block, Deletion, Post, Profile, Rejected, post_table, profile_table
 
@@ -26,20 +25,20 @@ _ROWS_AT_ONCE = 1000  # so few rows become Arrow before they leave the processor
 
 def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Block]:
     """The piece's records in order, duplicates included."""
-    source, layout = piece.source, piece.layout
-    if isinstance(layout, Layout) and layout.canonical and source.container == "parquet":
+    opened, layout = piece.opened, piece.layout
+    if isinstance(layout, Layout) and layout.canonical and opened.container == "parquet":
         yield from _parquet_blocks(piece, layout, block_rows)
     elif layout:
-        rows = source.rows(layout.needed, piece.start, piece.stop)
-        yield from _blocks(source, ((at, _row_items(layout, row), shown) for at, row, shown in rows), block_rows)
+        rows = opened.rows(layout.needed, piece.start, piece.stop)
+        yield from _blocks(opened, ((at, _row_items(layout, row), shown) for at, row, shown in rows), block_rows)
     elif piece.format == "twitter-v1":
         yield from _tweet_blocks(piece, block_rows)
     else:
-        records = source.records(piece.start, piece.stop)
+        records = opened.records(piece.start, piece.stop)
         found = ((at, [problem] if problem else read_items(raw, piece.format), raw) for at, raw, problem in records)
-        yield from _blocks(source, found, block_rows)
-    if source.file.damage and piece.stop is None:
-        yield Block(rejected=[Rejected(f"{piece.name}, the end", source.file.damage, "")])
+        yield from _blocks(opened, found, block_rows)
+    if opened.file.damage and piece.stop is None:
+        yield Block(rejected=[Rejected(f"{piece.name}, the end", opened.file.damage, "")])
 
 
 def _row_items(layout: Layout | Rebuilt, row: dict[str, object] | Unusable | None) -> Sequence[Item]:
@@ -49,9 +48,9 @@ def _row_items(layout: Layout | Rebuilt, row: dict[str, object] | Unusable | Non
 class _Collector:
     """Sorts what records held into a block."""
 
-    def __init__(self, source: InputFile) -> None:
+    def __init__(self, opened: InputFile) -> None:
         self.records = 0
-        self._source, self._rest = source, Block()
+        self._source, self._rest = opened, Block()
         self._posts: list[twitter.Row] = []  # these two hold the rows that are not yet packed
         self._profiles: list[twitter.Row] = []
         self._packed: list[Block] = []
@@ -105,24 +104,24 @@ class _Collector:
         self._posts, self._profiles = [], []
 
 
-def _blocks(source: InputFile, found: Iterable[tuple[int, Sequence[Item], object]], block_rows: int) -> Iterator[Block]:
-    collector = _Collector(source)
+def _blocks(opened: InputFile, found: Iterable[tuple[int, Sequence[Item], object]], block_rows: int) -> Iterator[Block]:
+    collector = _Collector(opened)
     for position, items, shown in found:
         collector.add(position, items, shown)
         if not collector.room(block_rows):
             yield collector.block()
-            collector = _Collector(source)
+            collector = _Collector(opened)
     if collector.records:
         yield collector.block()
 
 
 def _tweet_blocks(piece: Piece, block_rows: int) -> Iterator[Block]:
     """Read tweets many at a time, since the largest archives hold these. Any unusual line goes the usual way."""
-    collector = _Collector(piece.source)
-    for positions, raws, problem in piece.source.batches(min(_ROWS_AT_ONCE, block_rows), piece.start, piece.stop):
+    collector = _Collector(piece.opened)
+    for positions, raws, problem in piece.opened.batches(min(_ROWS_AT_ONCE, block_rows), piece.start, piece.stop):
         if collector.room(block_rows) < len(raws):
             yield collector.block()
-            collector = _Collector(piece.source)
+            collector = _Collector(piece.opened)
         lines, at = iter([] if problem else raws), 0
         while at < len(raws):
             posts, profiles = twitter.read_tweets(lines)
@@ -134,26 +133,26 @@ def _tweet_blocks(piece: Piece, block_rows: int) -> Iterator[Block]:
         yield collector.block()
 
 
-def _rejected(source: InputFile, position: int, problem: Unusable, shown: object) -> Rejected:
+def _rejected(opened: InputFile, position: int, problem: Unusable, shown: object) -> Rejected:
     record = shown[:KEPT_CHARACTERS].decode(errors="backslashreplace") if isinstance(shown, bytes) else str(shown)
-    texts = (source.place(position), str(problem), record[:KEPT_CHARACTERS].rstrip("\r\n"))
+    texts = (opened.place(position), str(problem), record[:KEPT_CHARACTERS].rstrip("\r\n"))
     return Rejected(*(text.encode(errors="backslashreplace").decode() for text in texts))
 
 
 def _parquet_blocks(piece: Piece, layout: Layout, block_rows: int) -> Iterator[Block]:
     """Read a canonical table a column at a time, and only its odd rows one by one."""
-    source = piece.source
-    for first, table in parquet.batches(source.file, layout.needed, block_rows, piece.start, piece.stop):
+    opened = piece.opened
+    for first, table in parquet_batches(opened.file, layout.needed, block_rows, piece.start, piece.stop):
         if isinstance(table, Unusable):
-            yield Block(rejected=[_rejected(source, first, table, "")])
+            yield Block(rejected=[_rejected(opened, first, table, "")])
             continue
-        posts, plain = parquet.plain_posts(table, layout) or (None, pa.repeat(False, len(table)))
+        posts, plain = plain_posts(table, layout) or (None, pa.repeat(False, len(table)))
         if posts is not None and pc.all(plain).as_py():
             yield Block(posts)
             continue
         plain = np.asarray(plain)
-        odd, mended, collector = np.flatnonzero(~plain), [], _Collector(source)
-        for index, (row, shown) in zip(odd.tolist(), parquet.rows(table.take(odd)), strict=True):
+        odd, mended, collector = np.flatnonzero(~plain), [], _Collector(opened)
+        for index, (row, shown) in zip(odd.tolist(), parquet_rows(table.take(odd)), strict=True):
             collector.add(first + index, items := _row_items(layout, row), shown)
             if isinstance(items[0], Post):
                 mended.append(index)

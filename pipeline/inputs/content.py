@@ -141,29 +141,29 @@ def _zstd(file: BinaryIO) -> Iterator[bytes]:
         raise EOFError
 
 
-def as_utf8(source: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+def as_utf8(stream: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     try:
-        for text in codecs.iterdecode(source, encoding, "surrogateescape"):
+        for text in codecs.iterdecode(stream, encoding, "surrogateescape"):
             yield text.encode(errors="surrogateescape")
     except UnicodeError:
         raise Damaged(f"the text is not {encoding} from about here on") from None
 
 
-def lines(source: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[int, bytes]]:
+def lines(stream: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[int, bytes]]:
     """Each line's length, and the line with its ending. Of a line over the limit only the start is kept.
 
     The line that damage interrupts is given only if `unfinished`: half a row of CSV can look whole.
     """
-    for lengths, found in line_batches(source, unfinished=unfinished):
+    for lengths, found in line_batches(stream, unfinished=unfinished):
         yield from zip(lengths, found, strict=True)
 
 
-def line_batches(source: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[list[int], list[bytes]]]:
+def line_batches(stream: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[list[int], list[bytes]]]:
     """Like `lines`, but a chunk's worth at a time."""
     held: list[bytes] = []  # the parts of a line that may go on
     length = 0
     try:
-        for chunk in filter(None, source):
+        for chunk in filter(None, stream):
             # `readlines` is faster, but knows only line feeds.
             *whole, last = chunk.splitlines(keepends=True) if b"\r" in chunk else io.BytesIO(chunk).readlines()
             if held and held[-1].endswith((b"\n", b"\r")) and not (held[-1].endswith(b"\r") and chunk[:1] == b"\n"):

@@ -1,16 +1,18 @@
 """Read a list of accounts, as people type or save one. What may not be an account is refused with its line."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pipeline.config.settings import Settings
+from pipeline.inputs import content
+from pipeline.inputs.paths import expand
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import delimited
 from transforms.parse.columns import USUAL_NAMES, listed, matching, plain, says_total
-from transforms.parse.identifiers import handle, identifier, rounded_example
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Unusable, quoted
-from transforms.parse.tables import as_text
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, Unusable, quoted
+from transforms.parse.tables import as_text, table_columns
+from transforms.parse.values import handle, identifier, rounded_example
 
 _PLATFORMS = "twitter x bluesky bsky mastodon reddit".split()  # noqa: SIM905
 _ID_HEADERS = [
@@ -230,3 +232,23 @@ def _account(path: str, line: int, cell: str) -> str | None:
             "Write one account a line, and start comments with #."
         )
     return account
+
+
+def read_columns(
+    path: str, wanted: Mapping[str, Sequence[str]], encoding: str | None = None, optional: Collection[str] = ()
+) -> dict[str, list[str]]:
+    """Like `table_columns`, but also for a folder, an archive or a compressed file."""
+    parts, workbooks = [], set()
+    with files.scratch_folder() as scratch:
+        for file in expand([path], scratch):
+            if file.workbook and file.workbook in workbooks:
+                continue
+            workbooks.add(file.workbook)
+            try:
+                data = b"".join(content.chunks(file.path, file.name, content.compression_of(file.path)))
+                if file.damage:
+                    raise Damaged(file.damage)
+            except Damaged as damage:
+                raise EarshotError(f"{file.name}: {damage}.") from None
+            parts.append(table_columns(data, file.name, wanted, None if file.workbook else encoding, optional))
+    return {key: [cell for part in parts for cell in part[key]] for key in wanted if all(key in part for part in parts)}

@@ -8,16 +8,18 @@ from functools import partial
 from itertools import islice, pairwise
 
 from pipeline.config.reading import ReadOptions
-from pipeline.inputs import parquet
+from pipeline.inputs.containers import (
+    InputFile,
+    describe_parquet,
+    open_input,
+)
 from pipeline.inputs.paths import File, expand
 from pipeline.inputs.roles import NoPosts, familiarity
-from pipeline.inputs.sources import InputFile, open_source
-from pipeline.inputs.survey import Survey, check_options, rebuilt, reconcile, survey
+from pipeline.inputs.survey import Rebuilt, Survey, as_platform, check_options, reconcile, survey
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse.layout import Layout
 from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE
-from transforms.parse.rebuilt import Rebuilt
 from transforms.parse.records import platforms_in
 from transforms.parse.tables import refuse_by_name
 
@@ -35,7 +37,7 @@ class Piece:
     name: str  # of the file, as shown to users
     format: str
     size: int  # bytes on disk
-    source: InputFile
+    opened: InputFile
     layout: Layout | Rebuilt | None = None  # tables have one
     notes: tuple[str, ...] = ()
     start: int = 0  # a byte of JSON lines, or a row group of Parquet
@@ -48,8 +50,8 @@ def plan(paths: Sequence[str], options: ReadOptions, scratch: str) -> list[Piece
     found = _recognise_all(expand(paths, scratch), options)
     reconcile([known for _, known in found if isinstance(known, Survey)])
     pieces = []
-    for source, known in found:
-        whole = Piece(source.file.path, source.file.name, _format(source, known), source.file.size, source)
+    for opened, known in found:
+        whole = Piece(opened.file.path, opened.file.name, _format(opened, known), opened.file.size, opened)
         if isinstance(known, Rebuilt):
             whole = replace(whole, layout=known)
         elif isinstance(known, Survey):
@@ -76,7 +78,7 @@ def _recognise_all(inputs: Sequence[File], options: ReadOptions) -> list[_Recogn
                 raise
             refused.append((file, error))
     for file, reason in refused:
-        if not any(source.file.workbook == file.workbook for source, _ in found):
+        if not any(opened.file.workbook == file.workbook for opened, _ in found):
             raise reason
         logger.warning("Passing over the sheet %r: it has no columns of posts.", file.name)
     filled = [each for each in found if each[0].container != "parquet" or next(each[0].rows(each[0].columns[:1]), None)]
@@ -84,19 +86,19 @@ def _recognise_all(inputs: Sequence[File], options: ReadOptions) -> list[_Recogn
 
 
 def _recognise(file: File, options: ReadOptions) -> _Recognised:
-    source = open_source(file, options.encoding, partial(familiarity, given=options.columns))
+    opened = open_input(file, options.encoding, partial(familiarity, given=options.columns))
     try:
-        return source, _platform(source, options) or rebuilt(source, options) or survey(source, options)
+        return opened, _platform(opened, options) or as_platform(opened, options) or survey(opened, options)
     except EarshotError:
-        refuse_by_name(source.head(), file.name)
+        refuse_by_name(opened.head(), file.name)
         raise
 
 
-def _platform(source: InputFile, options: ReadOptions) -> str | None:
+def _platform(opened: InputFile, options: ReadOptions) -> str | None:
     """The platform whose records the file holds; None if it is a table."""
-    if source.container in ("parquet", "delimited"):
+    if opened.container in ("parquet", "delimited"):
         return None
-    records = (raw for _, raw, problem in source.records() if problem is None and not raw.isspace())
+    records = (raw for _, raw, problem in opened.records() if problem is None and not raw.isspace())
     votes: Counter[str] = Counter()
     size = 0
     for raw in islice(records, 1000):
@@ -108,31 +110,31 @@ def _platform(source: InputFile, options: ReadOptions) -> str | None:
     if 3 * votes.total() <= rows:
         return None
     if any(options.columns.values()):  # naming fields that the records have asks for them to be read as a table
-        first = next((row for _, row, _ in source.rows() if isinstance(row, dict)), {})
+        first = next((row for _, row, _ in opened.rows() if isinstance(row, dict)), {})
         if all(name in first for name in options.columns.values() if name):
             return None
     return votes.most_common(1)[0][0]
 
 
-def _format(source: InputFile, known: str | Rebuilt | Survey) -> str:
+def _format(opened: InputFile, known: str | Rebuilt | Survey) -> str:
     if isinstance(known, str):
         return known
-    if source.file.workbook:
+    if opened.file.workbook:
         return "workbook"
-    if source.container == "delimited":
-        return "tsv" if source.dialect.separator == "\t" else "csv"
-    return {"parquet": "parquet", "lines": "jsonl", "document": "json"}[source.container]
+    if opened.container == "delimited":
+        return "tsv" if opened.dialect.separator == "\t" else "csv"
+    return {"parquet": "parquet", "lines": "jsonl", "document": "json"}[opened.container]
 
 
 def _cut(whole: Piece) -> list[Piece]:
     cuts = [(0, 0)]  # where a piece starts, and how many bytes lie before it
-    if whole.source.container == "parquet":
+    if whole.opened.container == "parquet":
         passed = 0
-        for group, size in enumerate(parquet.describe(whole.source.file)[1]):
+        for group, size in enumerate(describe_parquet(whole.opened.file)[1]):
             if passed - cuts[-1][1] >= PARQUET_PIECE_BYTES:
                 cuts.append((group, passed))
             passed += size
-    elif whole.source.cut_by_bytes:
+    elif whole.opened.cut_by_bytes:
         with files.open_bytes(whole.path) as file:
             for near in range(PIECE_BYTES, whole.size, PIECE_BYTES):
                 file.seek(near)

@@ -1,5 +1,7 @@
 """Settle, before a table is read, the questions that no single row can answer."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -8,17 +10,67 @@ from itertools import islice
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pipeline.config.reading import ReadOptions
+from pipeline.inputs.containers import InputFile
 from pipeline.inputs.roles import CANONICAL_ROLES, are_display_names, assign, cells_of, check_roles
-from pipeline.inputs.sources import InputFile
 from policy_state.errors import EarshotError
-from transforms.parse.columns import USUAL_NAMES, matching
-from transforms.parse.identifiers import filled, handle, owner_of, rounded_example
+from transforms.parse.columns import USUAL_NAMES, Cells, matching, tool_of
 from transforms.parse.layout import Layout, Row
+from transforms.parse.platforms.common import Item
 from transforms.parse.problems import NOT_UTF8, Unusable, quoted
-from transforms.parse.rebuilt import Rebuilt, fits, flattened_platform
+from transforms.parse.records import read_items
 from transforms.parse.times import DateOrder, readings, zone_of
-from transforms.parse.tools import Cells, tool_of
-from transforms.posts import POSTS
+from transforms.parse.values import Rounded, filled, handle, nested, owner_of, rounded_example
+from transforms.posts import POSTS, Post
+
+# A table qualifies if each pattern matches one of its columns. These are what the platform's reader needs to tell the
+# kinds apart; a table that was pared down further is read by its columns' names.
+_MARKS = {
+    "twitter-v1": r"user(\.id|\.id_str)? retweeted_status(\.user(\..*)?)? in_reply_to_user_id(_str)?",
+    "x-v2": r"author_id referenced_tweets entities(\.mentions)?",
+    "mastodon": r"account(\.id)? content",
+    "bluesky": r"(post\.)?author\.did|post|author (post\.)?record(\.text)?|post",
+    "jetstream": r"did time_us commit(\.record(\..*)?)?",
+}
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    """Stands where a `Layout` would."""
+
+    platform: str
+    needed: list[str]
+    columns: dict[str, str] = field(default_factory=dict)  # none has a role
+
+    @property
+    def name(self) -> str:
+        return f"flattened {self.platform}"
+
+    def items(self, row: Row) -> list[Item]:
+        try:
+            record = json.dumps(nested(row), default=str).encode()
+        except (TypeError, RecursionError):
+            return [Unusable("a cell holds an object that no platform writes")]
+        return read_items(record, self.platform)
+
+
+def flattened_platform(names: Sequence[str]) -> Rebuilt | None:
+    """The platform whose records a table with these columns may hold."""
+    for platform, marks in _MARKS.items():
+        if all(any(re.fullmatch(mark, name) for name in names) for mark in marks.split()):
+            return Rebuilt(platform, list(names))
+    return None
+
+
+def fits(rebuilt: Rebuilt, sample: Sequence[Row]) -> bool:
+    """Whether the platform's reader takes nearly all of these rows. It has no way round rounded ids, as a table has."""
+    items = [item for row in sample for item in rebuilt.items(row)]
+    posts = [item for item in items if isinstance(item, Post)]
+    problems = [item for item in items if isinstance(item, Unusable)]
+    if any(isinstance(problem, Rounded) for problem in problems):
+        return False
+    is_rounded = rounded_example(post.id for post in posts) or rounded_example(post.author for post in posts)
+    return len(posts) > 9 * len(problems) and not is_rounded
+
 
 _SAMPLE_ROWS = 2000
 _MAX_COLUMNS = 5000
@@ -30,18 +82,18 @@ _BY_CONTENT = "so rows are told apart by their author, time and text"
 class Survey:
     """What is known of one table, while its questions are being settled."""
 
-    source: InputFile
+    opened: InputFile
     layout: Layout
     notes: list[str] = field(default_factory=list)  # what the user should know about how it is read
     numbered: bool = False  # its ids only count its own rows or messages, so another file's may be the same
 
     def distrust_ids(self, because: str) -> None:
         columns = dict(self.layout.columns)
-        self.notes.append(f"{self.source.file.name}: column {columns.pop('id')!r} {because}, {_BY_CONTENT}.")
+        self.notes.append(f"{self.opened.file.name}: column {columns.pop('id')!r} {because}, {_BY_CONTENT}.")
         self.layout = replace(self.layout, columns=columns)
 
     def rows(self) -> Iterator[tuple[int, Cells]]:
-        entries = self.source.rows(self.layout.needed)
+        entries = self.opened.rows(self.layout.needed)
         return ((position, self.layout.cells(row)) for position, row, _ in entries if isinstance(row, dict))
 
 
@@ -54,25 +106,25 @@ def check_options(options: ReadOptions) -> tzinfo:
         raise EarshotError(f"--timezone {options.timezone!r} is unknown. Give one such as Europe/Paris.") from None
 
 
-def rebuilt(source: InputFile, options: ReadOptions) -> Rebuilt | None:
+def as_platform(opened: InputFile, options: ReadOptions) -> Rebuilt | None:
     """How to read a table as a platform's records, if that is what it was flattened from."""
-    if options.columns or not (found := flattened_platform(source.columns)):
+    if options.columns or not (found := flattened_platform(opened.columns)):
         return None
-    if tool_of(source.columns, is_text_file=source.container == "delimited"):
+    if tool_of(opened.columns, is_text_file=opened.container == "delimited"):
         return None
-    sample = [row for _, row, _ in islice(source.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict)]
+    sample = [row for _, row, _ in islice(opened.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict)]
     return found if fits(found, sample) else None
 
 
-def survey(source: InputFile, options: ReadOptions) -> Survey:
+def survey(opened: InputFile, options: ReadOptions) -> Survey:
     """Work out how one table is to be read."""
-    names, sample = _sample(source, options)
-    tool = tool_of(names, is_text_file=source.container == "delimited")
-    layout = assign(source.file.name, names, sample, options.columns, tool)
+    names, sample = _sample(opened, options)
+    tool = tool_of(names, is_text_file=opened.container == "delimited")
+    layout = assign(opened.file.name, names, sample, options.columns, tool)
     columns = dict(layout.columns)
-    if layout.canonical and not source.columns:  # JSON may leave out what is null
+    if layout.canonical and not opened.columns:  # JSON may leave out what is null
         columns = {role: role for role in POSTS.names if role not in options.columns} | columns
-    found = Survey(source, replace(layout, columns=columns, date_order=options.date_order, zone=check_options(options)))
+    found = Survey(opened, replace(layout, columns=columns, date_order=options.date_order, zone=check_options(options)))
     _settle_rounding(found, sample)
     if "id" in columns and not layout.canonical and "id" not in found.layout.rounded:
         _check_ids(found, sample)
@@ -84,7 +136,7 @@ def survey(source: InputFile, options: ReadOptions) -> Survey:
 
 
 def _note_doubts(found: Survey, sample: list[Cells], options: ReadOptions) -> None:
-    columns, name = found.layout.columns, found.source.file.name
+    columns, name = found.layout.columns, found.opened.file.name
     zones = [zone for row in sample if (zone := filled(row.get("offset"))) is not None]
     if options.timezone == "UTC" and (unknown := [zone for zone in zones if not zone_of(zone)]):
         found.notes.append(
@@ -99,24 +151,24 @@ def _note_doubts(found: Survey, sample: list[Cells], options: ReadOptions) -> No
         )
 
 
-def _sample(source: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
+def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
     """A table's columns, and its first rows."""
     wishes = [name for usual in USUAL_NAMES.values() for name in usual] + list(options.columns.values())
-    if tool := tool_of(source.columns, is_text_file=True):
-        wishes += tool.columns(source.columns).values()
-    entries = source.rows(matching(source.columns, filter(None, wishes)) if source.columns else None)
+    if tool := tool_of(opened.columns, is_text_file=True):
+        wishes += tool.columns(opened.columns).values()
+    entries = opened.rows(matching(opened.columns, filter(None, wishes)) if opened.columns else None)
     head = list(islice(entries, _SAMPLE_ROWS))
     sample: list[Row] = [row for _, row, _ in head if isinstance(row, dict)]
     problems = [(position, str(row)) for position, row, _ in head if isinstance(row, Unusable)]
     # A few stray bytes cost their rows; when most accents are wrong, the encoding is.
     garbled = [position for position, reason in problems if reason == NOT_UTF8]
     if len(garbled) > 1 and len(garbled) > sum(not str(row).isascii() for row in sample):
-        raise EarshotError(f"{source.place(garbled[0])}: {NOT_UTF8}.")
-    if source.columns:
-        return list(source.columns), sample
+        raise EarshotError(f"{opened.place(garbled[0])}: {NOT_UTF8}.")
+    if opened.columns:
+        return list(opened.columns), sample
     if not sample:
-        reason = f" {source.place(problems[0][0])}: {problems[0][1]}." if problems else ""
-        raise EarshotError(f"{source.file.name} holds no posts.{reason}")
+        reason = f" {opened.place(problems[0][0])}: {problems[0][1]}." if problems else ""
+        raise EarshotError(f"{opened.file.name} holds no posts.{reason}")
     names = dict.fromkeys(name for row in sample for name in row)
     if not names.keys() >= set(CANONICAL_ROLES):
         for _, row, _ in entries:  # a field may first appear at the first reply
@@ -134,7 +186,7 @@ def _settle_rounding(found: Survey, sample: list[Row]) -> None:
         if example is None:
             continue
         fact = (
-            f"{found.source.file.name}: the ids in column {columns[role]!r} were rounded (one reads {quoted(example)})"
+            f"{found.opened.file.name}: the ids in column {columns[role]!r} were rounded (one reads {quoted(example)})"
         )
         if role == "author" or (role == "author_id" and "author" not in columns):
             raise EarshotError(
@@ -178,13 +230,13 @@ def _date_order(found: Survey) -> DateOrder | None:
         if days and not possible <= days.keys():
             if possible.isdisjoint(days):
                 raise EarshotError(
-                    f"The dates are not all in one order: {witness} but {found.source.place(position)} has "
+                    f"The dates are not all in one order: {witness} but {found.opened.place(position)} has "
                     f"{quoted(cell)}. A spreadsheet may have rewritten some. Mend them, or choose with --date-order."
                 )
             possible &= days.keys()
-            witness = f"{found.source.place(position)} has {quoted(cell)}"
+            witness = f"{found.opened.place(position)} has {quoted(cell)}"
         if not doubtful and len(set(days.values())) > 1:
-            doubtful = f"{found.source.place(position)}: the date {quoted(cell)}"
+            doubtful = f"{found.opened.place(position)}: the date {quoted(cell)}"
     if len(possible) > 1 and doubtful:
         raise EarshotError(
             f"{doubtful} can be read in more than one way, and no other date in the file settles it. "

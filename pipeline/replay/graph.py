@@ -17,8 +17,7 @@ from apache_beam.pvalue import AsList, AsSingleton
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted
 from pipeline.inputs.pilot import Pilot, refuse_overlap
-from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest
-from pipeline.inputs.sort import Spilled, grouped, spill
+from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest, Spilled, grouped, spill
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.deletions import apply_deletions
 from pipeline.store.run import RunDirectory, add_up, window_part

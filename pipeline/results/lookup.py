@@ -15,8 +15,8 @@ from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
-from transforms.parse.identifiers import handle
 from transforms.parse.problems import Unusable
+from transforms.parse.values import handle
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ from transforms.classify.analyser import Analyser, frozen
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
-from transforms.parse.records import Unusable, parse_record
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record
 from transforms.posts import Block, Deletion, Loss, Post, Profile, post_table
 from transforms.rewards import sum_per_account, topic_rewards
 from transforms.windows.arrivals import parse_arrivals, reject

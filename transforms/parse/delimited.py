@@ -129,7 +129,7 @@ def _escaped(line: str, dialect: Dialect) -> str:
 
 def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
     """Each row's line, cells and text. An unclosed quote costs only its line: those it swallowed are read again."""
-    source = iter(lines) if dialect.returns_end_rows else _ended_by_line_feeds(lines)
+    remaining = iter(lines) if dialect.returns_end_rows else _ended_by_line_feeds(lines)
     again: deque[str] = deque()
     used: list[str] = []
     size = 0
@@ -139,7 +139,7 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
         while True:
             if again:
                 length, text = len(again[0]), again.popleft()
-            elif found := next(source, None):
+            elif found := next(remaining, None):
                 length, text = found[0], found[1].decode(errors="surrogateescape").removeprefix("\ufeff")
             else:
                 return

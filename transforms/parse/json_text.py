@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from transforms.parse.cells import flattened
 from transforms.parse.problems import MAX_NESTING, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LONG, Damaged, Unusable
+from transforms.parse.values import flattened
 
 T = TypeVar("T")
 

@@ -6,22 +6,25 @@ from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from typing import Any
 
-from transforms.parse.cells import links_in, storable, unpacked, words_in
-from transforms.parse.identifiers import (
+from transforms.parse.columns import Cells, Tool
+from transforms.parse.platforms.common import Item, attachment, head_count
+from transforms.parse.platforms.mastodon import plain_text
+from transforms.parse.problems import Unusable, quoted
+from transforms.parse.times import DateOrder, parse_time, zone_of
+from transforms.parse.values import (
     Rounded,
     content_id,
     filled,
     handle,
     identifier,
+    links_in,
     owner_of,
     post_reference,
+    storable,
+    unpacked,
+    words_in,
     zero_filled,
 )
-from transforms.parse.platforms.common import Item, attachment, head_count
-from transforms.parse.platforms.mastodon import plain_text
-from transforms.parse.problems import Unusable, quoted
-from transforms.parse.times import DateOrder, parse_time, zone_of
-from transforms.parse.tools import Cells, Tool
 from transforms.posts import KINDS, POSTS, Post, Profile
 
 Row = Mapping[Any, Any]  # by column name

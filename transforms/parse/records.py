@@ -17,8 +17,6 @@ from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quot
 from transforms.parse.times import parse_time
 from transforms.posts import KINDS, Deletion, Loss, Post, Profile
 
-__all__ = ["Unusable", "parse_record", "platforms_in", "profiles_in", "read_items"]
-
 Fields = Mapping[str, msgspec.Raw]  # an object's top level, its values not yet decoded
 Reader = Callable[[bytes], list[Item]]
 

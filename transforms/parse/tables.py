@@ -16,9 +16,9 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from policy_state.errors import EarshotError
 from transforms.parse import delimited, json_text
-from transforms.parse.cells import flattened
 from transforms.parse.columns import listed, matching
 from transforms.parse.problems import MEGABYTE, Damaged, Unusable, check_expansion
+from transforms.parse.values import flattened
 
 Container = Literal["parquet", "delimited", "lines", "document"]
 

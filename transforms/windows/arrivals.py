@@ -12,7 +12,8 @@ import pyarrow as pa
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Ints
 from transforms.blocks import label_of, labelled
-from transforms.parse.records import Unusable, parse_record
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record
 from transforms.posts import Deletion, Loss, Post, Profile, Rejected, post_table
 from transforms.windows.orders import Order
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, RecordKey, Seal

@@ -13,7 +13,8 @@ from pipeline.connectors.bluesky.protocol import Frame
 from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.remote import BackOff, TransientError, batches, span
 from pipeline.connectors.source import Payload, SourceContext, accounts_of
-from transforms.parse.records import Unusable, parse_record
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record
 from transforms.parse.times import parse_time
 from transforms.posts import Deletion, Post
 

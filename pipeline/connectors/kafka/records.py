@@ -8,7 +8,7 @@ import msgspec
 
 from pipeline.connectors.kafka.decoding import Decode, is_framed
 from pipeline.connectors.source import Payload, accounts_of
-from pipeline.inputs.objects import RecordReader
+from pipeline.inputs.roles import RecordReader
 from transforms.parse.platforms.canonical import as_record
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record

@@ -19,7 +19,8 @@ from pipeline.connectors.x.rules import StreamRules, pack
 from pipeline.connectors.x.settings import XSettings
 from pipeline.connectors.x.workers import Coverage, Down, Heard, RuleKeeper, StreamReader
 from policy_state.errors import EarshotError
-from transforms.parse.records import Unusable, parse_record
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record
 from transforms.posts import Post
 
 _log = logging.getLogger(__name__)

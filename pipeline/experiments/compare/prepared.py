@@ -19,8 +19,7 @@ from pipeline.experiments.compare.results import Run
 from pipeline.experiments.compare.rivals import Rival
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import Pilot, read_pilot, refuse_overlap
-from pipeline.inputs.recording import Recording
-from pipeline.inputs.sort import SortedRecording, put_in_order
+from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from policy_state.arrays import Floats, Ints
 from policy_state.feedback import Steering

@@ -21,7 +21,8 @@ from policy_state.errors import EarshotError
 from tests.pipeline.connectors.feed import Feed
 from tests.pipeline.connectors.rig import Rig, source_in
 from tests.pipeline.studies import wait_for
-from transforms.parse.records import Unusable, parse_record
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record
 from transforms.posts import Deletion
 
 COLUMNS = {"id": "ref", "author": "by.name", "text": "body.plain", "time": "sent"}

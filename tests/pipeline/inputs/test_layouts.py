@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.config.reading import ReadOptions
 from pipeline.inputs import inspection
-from pipeline.inputs.objects import RecordReader
+from pipeline.inputs.roles import RecordReader
 from policy_state.errors import EarshotError
 from tests.transforms.parse import samples as s
 from tests.transforms.parse import test_platforms as whole

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.config.reading import ReadOptions
-from pipeline.inputs import content, pieces, sources
+from pipeline.inputs import containers, content, pieces
 from pipeline.inputs.blocks import read_piece
 from policy_state.errors import EarshotError
 from tests.transforms.parse import samples as s
@@ -204,7 +204,7 @@ def in_pieces(path, block_rows):
 
 @pytest.mark.parametrize("form", ["tweets", "table", "parquet"])
 def test_results_do_not_depend_on_the_cut(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(sources, "LARGE_BYTES", 0)
+    monkeypatch.setattr(containers, "LARGE_BYTES", 0)
     path = tmp_path / "data"
     if form == "parquet":
         posts = [Post(id, "ann", "hi", 0 if id == "120" else s.NOON) for id in IDS]

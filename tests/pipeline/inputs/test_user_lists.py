@@ -4,8 +4,7 @@ import pandas as pd
 import pytest
 
 from pipeline.config.settings import Settings
-from pipeline.inputs.lists import read_accounts, read_seeds
-from pipeline.inputs.tables import read_columns
+from pipeline.inputs.lists import read_accounts, read_columns, read_seeds
 from policy_state.errors import EarshotError
 from tests.transforms.parse.samples import save
 

@@ -16,8 +16,7 @@ import pytest
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
-from pipeline.inputs.recording import Recording
-from pipeline.inputs.sort import put_in_order
+from pipeline.inputs.recording import Recording, put_in_order
 from pipeline.replay import launch
 from pipeline.store.run import RunDirectory
 from policy_state import EarshotError

@@ -10,7 +10,8 @@ from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ANN, BEN, ISO, NOON
 from transforms.parse import records
 from transforms.parse.platforms.canonical import as_record
-from transforms.parse.records import Unusable, parse_record, profiles_in
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record, profiles_in
 from transforms.posts import Deletion, Post, Profile, post_table, topic_text
 
 LINK = "https://news.example/a?b=1&c=2"

@@ -8,7 +8,8 @@ from tests.transforms.parse import samples as s
 from tests.transforms.parse import test_platforms as whole
 from tests.transforms.parse.samples import ANN, BEN, NOON
 from transforms.parse.platforms.canonical import as_record
-from transforms.parse.records import Unusable, parse_record
+from transforms.parse.problems import Unusable
+from transforms.parse.records import parse_record
 from transforms.posts import Deletion, Loss, Post, post_table
 
 BENS = f"at://{BEN}/app.bsky.feed.post/b"

@@ -6,10 +6,10 @@ record give no other time, so there `createdAt` is used. The Python SDK saves na
 
 import msgspec
 
-from transforms.parse.identifiers import content_id, owner_of
 from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
+from transforms.parse.values import content_id, owner_of
 from transforms.posts import Deletion, Loss, Post, Profile
 
 _POST = "app.bsky.feed.post"

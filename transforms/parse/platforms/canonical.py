@@ -5,12 +5,12 @@ from typing import Annotated
 
 import msgspec
 
-from transforms.parse.identifiers import identifier
 from transforms.parse.json_text import shallow
 from transforms.parse.layout import CANONICAL
 from transforms.parse.platforms.common import Id, Item, required_id
 from transforms.parse.problems import Unusable
 from transforms.parse.times import parse_time
+from transforms.parse.values import identifier
 from transforms.posts import Deletion, Loss, Post, Profile
 
 _NOTICE_KEYS = {Deletion: "deleted", Loss: "lost", Profile: "profile"}

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from transforms.parse.identifiers import identifier
 from transforms.parse.json_text import shallow
 from transforms.parse.problems import Unusable
+from transforms.parse.values import identifier
 from transforms.posts import Deletion, Loss, Post, Profile
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from transforms.parse.identifiers import identifier, post_reference
 from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.times import parse_time
+from transforms.parse.values import identifier, post_reference
 from transforms.posts import Deletion, Post, Profile
 
 # Servers sanitise a status down to a few plain tags, so patterns are enough.

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from transforms.parse.identifiers import identifier, post_reference
 from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
+from transforms.parse.values import identifier, post_reference
 from transforms.posts import Deletion, Loss, Post, Profile
 
 Row = tuple[Any, ...]  # the fields of a `Post` or a `Profile`

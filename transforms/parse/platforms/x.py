@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from transforms.parse.identifiers import identifier, post_reference
 from transforms.parse.platforms.common import (
     RETWEET_PREFIX,
     Id,
@@ -21,6 +20,7 @@ from transforms.parse.platforms.common import (
 )
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
+from transforms.parse.values import identifier, post_reference
 from transforms.posts import Deletion, Loss, Post, Profile
 
 # Posts' ids have been above this number since this day. A smaller id of something made later is an account's.

@@ -1,22 +1,128 @@
-"""Read Parquet tables: row by row in general, and a column at a time where they are already canonical."""
+"""Open a file, whatever its container, and give its JSON records or its rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import codecs
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from itertools import accumulate, repeat
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from pipeline.inputs import content
 from pipeline.inputs.paths import File
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.parse.identifiers import MISSING
+from transforms.parse import delimited, json_text, tables
 from transforms.parse.layout import Layout
-from transforms.parse.problems import Unusable, check_expansion
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Damaged, Unusable, check_expansion
 from transforms.parse.times import EARLIEST, END
+from transforms.parse.values import MISSING
 from transforms.posts import KINDS, POSTS, TEXTS, TIMESTAMP
+
+LARGE_BYTES = 32 * MEGABYTE  # plain JSON lines above this size are read in parallel
+
+RawRecord = tuple[int, bytes, Unusable | None]  # where it is, its JSON, and what is already known to be wrong with it
+RawBatch = tuple[list[int], list[bytes], Unusable | None]
+# Where it is, its cells by name (or why it has none; None if it is empty), and what to show of it.
+Entry = tuple[int, dict[str, Any] | Unusable | None, object]
+
+
+@dataclass(frozen=True)
+class InputFile:
+    file: File
+    container: tables.Container
+    compression: str | None = None
+    encoding: str = "utf-8"
+    dialect: delimited.Dialect = delimited.Dialect(",")  # noqa: RUF009
+    columns: tuple[str, ...] = ()  # JSON declares none
+
+    @property
+    def cut_by_bytes(self) -> bool:
+        plain = self.compression is None and self.encoding in ("utf-8", "utf-8-sig")
+        return self.container == "lines" and plain and self.file.size > LARGE_BYTES
+
+    def place(self, position: int) -> str:
+        """A reader that starts in the middle of a file cannot know the line."""
+        unit = "row" if self.container == "parquet" else "byte" if self.cut_by_bytes else "line"
+        return f"{self.file.name}, {unit} {position}"
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        found = content.chunks(self.file.path, self.file.name, self.compression, start, stop)
+        return found if self.encoding == "utf-8" or self.cut_by_bytes else content.as_utf8(found, self.encoding)
+
+    def records(self, start: int = 0, stop: int | None = None) -> Iterator[RawRecord]:
+        """The JSON records, not yet decoded. Damage to the file comes last, as one more bad record."""
+        for positions, raws, problem in self.batches(1000, start, stop):
+            yield from zip(positions, raws, repeat(problem))
+
+    def batches(self, most: int, start: int = 0, stop: int | None = None) -> Iterator[RawBatch]:
+        """Like `records`, but several at a time. One that has a problem comes alone."""
+        position = start if self.cut_by_bytes else 1
+        try:
+            if self.container == "document":
+                for position, raw, problem in json_text.values(self.chunks()):
+                    yield [position], [raw], problem
+                return
+            for lengths, lines in content.line_batches(self.chunks(start, stop)):
+                *positions, position = accumulate(lengths if self.cut_by_bytes else [1] * len(lines), initial=position)
+                step = most if max(lengths) <= MAX_RECORD_BYTES else 1
+                for at in range(0, len(lines), step):
+                    problem = Unusable(TOO_LONG) if lengths[at] > MAX_RECORD_BYTES else None
+                    yield positions[at : at + step], lines[at : at + step], problem
+        except Damaged as damage:
+            yield [position], [b""], Unusable(str(damage))
+
+    def rows(self, columns: Sequence[str] | None = None, start: int = 0, stop: int | None = None) -> Iterator[Entry]:
+        """Rows with at least these columns, or with all."""
+        if self.container == "parquet":
+            for first, table in parquet_batches(self.file, columns or self.columns, 2000, start, stop):
+                found = [(table, "")] if isinstance(table, Unusable) else parquet_rows(table)
+                yield from ((position, row, shown) for position, (row, shown) in enumerate(found, first))
+        elif self.container == "delimited":
+            position = self.dialect.header_line
+            try:
+                for position, cells, text in delimited.rows(
+                    content.lines(self.chunks(), unfinished=False), self.dialect
+                ):
+                    yield position, cells, text
+            except Damaged as damage:
+                yield position + 1, Unusable(str(damage)), ""
+        else:
+            dotted = columns is None or any("." in name for name in columns)
+            yield from json_text.rows(self.records(start, stop), dotted=dotted)
+
+    def head(self) -> bytes:
+        """About the first megabyte, decompressed and in UTF-8."""
+        head = bytearray()
+        try:
+            for chunk in self.chunks():
+                head += chunk
+                if len(head) >= tables.HEAD_BYTES:
+                    break
+        except Damaged as damage:
+            if not head:
+                raise EarshotError(f"{self.file.name} cannot be read: {damage}.") from None
+        return bytes(head)
+
+
+def open_input(file: File, encoding: str | None, familiarity: Callable[[Sequence[str]], int]) -> InputFile:
+    """Recognise the container. `familiarity` says how much a row of cells looks like the header wanted."""
+    opened = InputFile(file, "lines", content.compression_of(file.path))
+    head = opened.head()
+    if head.startswith(b"PAR1"):
+        return replace(opened, container="parquet", columns=tuple(describe_parquet(file)[0]))
+    opened = replace(opened, encoding=tables.text_encoding(head, None if file.workbook else encoding))
+    if opened.encoding != "utf-8":
+        head = opened.head().removeprefix(codecs.BOM_UTF8)
+    if (container := tables.text_container(head, file.name)) != "delimited":
+        return replace(opened, container=container)
+    dialect = delimited.find_dialect(head, familiarity)
+    return replace(opened, container=container, dialect=dialect, columns=dialect.header)
+
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _YEAR_1, _YEAR_9999 = -62_135_000_000 * 10**6, 253_400_000_000 * 10**6
@@ -39,7 +145,7 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         yield table
 
 
-def describe(file: File) -> tuple[list[str], list[int]]:
+def describe_parquet(file: File) -> tuple[list[str], list[int]]:
     """The columns, nested ones under dotted names, and the size on disk of each row group."""
     with _opened(file) as table:
         groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
@@ -48,7 +154,7 @@ def describe(file: File) -> tuple[list[str], list[int]]:
         return _flat(table.schema_arrow.empty_table()).column_names, sizes
 
 
-def batches(
+def parquet_batches(
     file: File, columns: Sequence[str], size: int, start: int = 0, stop: int | None = None
 ) -> Iterator[tuple[int, pa.Table | Unusable]]:
     """Slices of the row groups from `start` to `stop`, each with the number of its first row."""
@@ -70,7 +176,7 @@ def _flat(table: pa.Table) -> pa.Table:
     return table
 
 
-def rows(table: pa.Table) -> Iterator[tuple[dict[str, Any] | Unusable, object]]:
+def parquet_rows(table: pa.Table) -> Iterator[tuple[dict[str, Any] | Unusable, object]]:
     """Each row's cells by name, or why it has none; and the row to show for it."""
     for cells in zip(*map(_values, table.columns), strict=True):
         row = dict(zip(table.column_names, cells, strict=True))
