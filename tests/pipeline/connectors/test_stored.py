@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 
 from pipeline.connectors import recording
-from pipeline.connectors.kafka.partitions import Bookmarks
+from pipeline.connectors.kafka.source import Bookmarks
 from pipeline.connectors.source import Tick
-from pipeline.connectors.x import budget
+from pipeline.connectors.x import source as budget
 from tests.pipeline.connectors.jetstream import Network, did
 from tests.pipeline.connectors.rig import source_in
 from tests.support import ROOT

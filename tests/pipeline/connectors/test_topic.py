@@ -11,7 +11,7 @@ from kafka.errors import KafkaTimeoutError
 
 from pipeline.broker import clients
 from pipeline.broker.local import LocalBroker
-from pipeline.connectors.kafka.partitions import Fetched, Partition, Place
+from pipeline.connectors.kafka.source import Fetched, Partition, Place
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.feed import Feed
 from tests.pipeline.connectors.rig import also_through_up, source_in, stored_bytes

@@ -15,7 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from pipeline.broker import clients
-from pipeline.connectors.kafka import decoding
+from pipeline.connectors.kafka import records
 from pipeline.connectors.kafka.records import Failure, Failures, TopicReader
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.feed import Feed
@@ -170,7 +170,7 @@ def test_check_fails_until_most_records_can_be_used(broker, feed, tmp_path):
 
 
 def test_usual_names_need_no_columns_and_a_platforms_record_is_kept_whole():
-    read = TopicReader(decoding.plain, decoding.plain, {}, "id").read
+    read = TopicReader(records.plain, records.plain, {}, "id").read
     row = {"tweet_id": "8", "user_id": "70", "text": "flood", "created_at": "2024-03-01 12:00:00"}
     for value in (as_json(row), framed(9, as_json(row))):
         assert [post[:4] for post in items(read(5, None, value))] == [("8", "70", "flood", NOON.timestamp() * 10**6)]
@@ -196,7 +196,7 @@ def test_usual_names_need_no_columns_and_a_platforms_record_is_kept_whole():
     ],
 )
 def test_a_tombstone_deletes_what_its_key_names(key, named, registry):
-    decode = decoding.Registry(decoding.RegistrySettings(**registry.table))
+    decode = records.Registry(records.RegistrySettings(**registry.table))
     by_id, by_author, ignored = (
         TopicReader(decode, decode, {}, role).read(5, key, None) for role in ("id", "author", "none")
     )
@@ -209,7 +209,7 @@ def test_a_tombstone_deletes_what_its_key_names(key, named, registry):
 
 
 def test_what_the_registry_cannot_decode_is_explained_and_asked_for_once(registry, monkeypatch):
-    decode = decoding.Registry(decoding.RegistrySettings(**registry.table))
+    decode = records.Registry(records.RegistrySettings(**registry.table))
     for value, reason in 2 * [
         (framed(3, b"\0\x08"), "PROTOBUF, which needs a `decoder`"),
         (framed(404, b"x"), "lacks its schema, 404"),
@@ -220,7 +220,7 @@ def test_what_the_registry_cannot_decode_is_explained_and_asked_for_once(registr
     assert len(registry.asked) == len(set(registry.asked))
     monkeypatch.setenv("REGISTRY_SECRET", "wrong")
     with pytest.raises(EarshotError, match="refused the login"):
-        decoding.Registry(decoding.RegistrySettings(**registry.table))(as_avro(message(1)))
+        records.Registry(records.RegistrySettings(**registry.table))(as_avro(message(1)))
 
 
 @pytest.mark.parametrize(("share", "is_gap"), [(0.01, False), (0.3, False), (0.7, True), (1.0, True)])

@@ -14,7 +14,7 @@ from pipeline.connectors import x
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.remote import TransientError
 from pipeline.connectors.source import Interrupted, Payload, SourceContext
-from pipeline.connectors.x import budget
+from pipeline.connectors.x import source as budget
 from pipeline.connectors.x.api import Api, Waits
 from pipeline.connectors.x.rules import StreamRules, pack, rule_for
 from policy_state.errors import EarshotError
@@ -104,7 +104,7 @@ def test_a_dropped_and_a_silent_stream_are_gaps_from_the_last_line(api, rig):
 def test_a_machine_that_slept_was_not_watching(api, rig, monkeypatch):
     with rig.capturing(table(api)):
         rig.hear(QUIET)
-        monkeypatch.setattr("pipeline.connectors.x.workers.present", lambda: now() + 5 * 10**6)
+        monkeypatch.setattr("pipeline.connectors.x.source.present", lambda: now() + 5 * 10**6)
         rig.wait_for_gap("stood still")
     assert not rig.watched_at(rig.gaps("stood still")[0].start + 4 * 10**6)
 
