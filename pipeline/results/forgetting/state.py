@@ -45,14 +45,14 @@ class Sweeper:
         return faults
 
 
-def _cleaned(order: Order, digests: Collection[int]) -> Order:
+def _without_them(order: Order, digests: Collection[int]) -> Order:
     found = recognise(digests, (), order.accounts)
     return replace(order, accounts=[account for account in order.accounts if account not in found])
 
 
 def _sweep_order(path: str, digests: Collection[int]) -> None:
     order = orders.read_order(path)
-    if (cleaned := _cleaned(order, digests)) != order:
+    if (cleaned := _without_them(order, digests)) != order:
         files.write(path, msgspec.json.encode(cleaned))
 
 
@@ -71,7 +71,7 @@ def _sweep_checkpoint(path: str, digests: Collection[int]) -> None:
     before = (loop.rules, book.waiting, loop.unlisted, len(listener.excluded))
     loop.steer(Steering(pinned=listener.pinned, excluded=sorted(digests)))
     listener.rules = replace(loop.rules, params=erased(loop.rules.params, digests))
-    book.waiting = [_cleaned(order, digests) for order in book.waiting]
+    book.waiting = [_without_them(order, digests) for order in book.waiting]
     named = recognise(digests, (), [account for account, _ in loop.unlisted])
     loop.unlisted = [(account, how) for account, how in loop.unlisted if account not in named]
     if (loop.rules, book.waiting, loop.unlisted, len(listener.excluded)) != before:
