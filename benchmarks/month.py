@@ -27,8 +27,8 @@ from pipeline.live.archiver import Archiver
 from pipeline.live.graph import results_of
 from pipeline.results.report.page import Refresher
 from pipeline.store.checkpoints import save_checkpoint
+from pipeline.store.manifest import Progress
 from pipeline.store.run import RunDirectory, new_summary
-from pipeline.store.summary import Progress
 from pipeline.store.tables import TABLES, conform
 from policy_state.feedback import Steering
 from transforms.posts import MICROSECONDS

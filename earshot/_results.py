@@ -39,7 +39,7 @@ class Run:
         """Read a table afresh, or only some of its columns, which spares memory on a long study."""
         import pyarrow as pa
 
-        from pipeline.store.scanning import batches
+        from pipeline.store.run import batches
 
         if name not in self._schemas:
             raise EarshotError(f"A run has no table {name!r}. It has: {', '.join(self._schemas)}.")

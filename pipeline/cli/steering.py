@@ -55,7 +55,7 @@ def forget(
     ],
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
-    from pipeline.results.forgetting.forget import forget as erase
+    from pipeline.results.forgetting import forget as erase
     from pipeline.results.lookup import open_run, plain_name
 
     opened = open_run(run)

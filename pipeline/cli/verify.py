@@ -18,7 +18,7 @@ def verify(
 ) -> None:
     """Check every file of a run. Exits with 1 if one is damaged or missing, unless it is repaired."""
     from pipeline.connectors.registry import load_study
-    from pipeline.results.forgetting.forget import finish_forgetting
+    from pipeline.results.forgetting import finish_forgetting
     from pipeline.results.report.page import write_report
     from pipeline.store import verifying
     from pipeline.store.run import RunDirectory

@@ -95,7 +95,7 @@ def _run_at(path: str) -> str | None:
 
 def _stored_posts(path: str, name: str, scratch: str) -> File:
     """Copy a run's posts as the store gives them, which is without those that were deleted or forgotten."""
-    from pipeline.store import scanning  # only now, as the store loads every classifier
+    from pipeline.store import run as scanning  # only now, as the store loads every classifier
     from pipeline.store.run import RunDirectory
 
     run = RunDirectory(path)

@@ -13,7 +13,7 @@ from pipeline.config.settings import Settings
 from pipeline.config.wording import counted, moment
 from pipeline.inputs.recording import Recording
 from pipeline.store import files
-from pipeline.store.summary import Input
+from pipeline.store.manifest import Input
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser

@@ -21,7 +21,7 @@ from pipeline.inputs.blocks import read_piece
 from pipeline.inputs.inspection import FileCount
 from pipeline.inputs.pieces import Piece, plan
 from pipeline.store import files
-from pipeline.store.summary import Input
+from pipeline.store.manifest import Input
 from policy_state.errors import EarshotError
 from transforms.parse.problems import quoted
 from transforms.posts import MICROSECONDS, POSTS, Block

@@ -22,10 +22,10 @@ from pipeline.results.lookup import Opened
 from pipeline.results.steering import pinned_accounts
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint
+from pipeline.store.manifest import Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import file_order, forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from policy_state.rules import Rules

@@ -15,17 +15,15 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from pipeline.results.forgetting.forget import finish_forgetting
-from pipeline.results.forgetting.state import Sweeper
+from pipeline.results.forgetting import Sweeper, finish_forgetting
 from pipeline.store import files, index
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import prune_checkpoints
 from pipeline.store.deletions import apply_pending, store_deletions, without_deleted
 from pipeline.store.erasure import without_forgotten
+from pipeline.store.manifest import Damaged, Summary
 from pipeline.store.orders import forgotten_in
-from pipeline.store.record import Damaged
 from pipeline.store.run import RunDirectory, add_up
-from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES, conform, lost_windows, table_of
 from policy_state.errors import EarshotError
 from transforms import ipc

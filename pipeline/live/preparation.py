@@ -23,9 +23,9 @@ from pipeline.inputs.pilot import Pilot, prime
 from pipeline.live.amending import differences, keep_starting_topic, kept_topic, require_unchanged, stored_state
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
+from pipeline.store.manifest import Progress
 from pipeline.store.orders import forgotten_in, give_order, read_orders
 from pipeline.store.run import RunDirectory, new_summary
-from pipeline.store.summary import Progress
 from pipeline.store.tables import table_of
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError

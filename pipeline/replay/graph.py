@@ -20,9 +20,8 @@ from pipeline.inputs.pilot import Pilot, refuse_overlap
 from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest, Spilled, grouped, spill
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.deletions import apply_deletions
-from pipeline.store.run import RunDirectory, add_up, window_part
-from pipeline.store.scanning import batches
-from pipeline.store.summary import Summary
+from pipeline.store.manifest import Summary
+from pipeline.store.run import RunDirectory, add_up, batches, window_part
 from pipeline.store.tables import conform, table_of
 from policy_state.errors import EarshotError
 from transforms.beam import ChooseAccounts, ClassifyPosts

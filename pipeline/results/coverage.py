@@ -13,9 +13,8 @@ from numpy.typing import ArrayLike
 
 from pipeline.config.wording import counted, duration, percent
 from pipeline.results.rows import rows_of, stored_windows, window_numbers
-from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import add_groups, batches
-from pipeline.store.summary import Summary
+from pipeline.store.manifest import Summary
+from pipeline.store.run import RunDirectory, add_groups, batches
 from policy_state.arrays import Floats, Ints
 
 _BUDGET_SPENT = "the daily budget"  # how the cause of such a row begins

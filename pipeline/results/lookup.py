@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study, source_of
-from pipeline.results.forgetting.forget import finish_forgetting
+from pipeline.results.forgetting import finish_forgetting
 from pipeline.results.profiles import profiles_of
 from pipeline.store import files
+from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
 from transforms.parse.problems import Unusable
 from transforms.parse.values import handle

@@ -19,10 +19,10 @@ from pipeline.config.settings import Settings
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
 from pipeline.results.coverage import Gaps, Missed, Truth
 from pipeline.results.rows import rows_of, stored_windows
+from pipeline.store.manifest import Input, Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Input, Summary
 from policy_state.feedback import MESSAGE_KINDS
 from transforms.classify.spec import TopicSpec
 from transforms.windows.orders import Order

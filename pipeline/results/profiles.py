@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.results.rows import rows_of
+from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
 
 NOT_IN_PUBLIC = "!no-unauthenticated"  # Bluesky's label for "do not show me to people who are not logged in"
 WITHHELD = "[withheld]"

@@ -10,9 +10,8 @@ from pipeline.config.wording import rate
 from pipeline.results.coverage import FEWEST_HITS, gamma_interval
 from pipeline.results.profiles import Profiles
 from pipeline.results.rows import window_numbers
-from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import add_groups, batches
-from pipeline.store.summary import Summary
+from pipeline.store.manifest import Summary
+from pipeline.store.run import RunDirectory, add_groups, batches
 from pipeline.store.tables import TABLES
 
 SOURCE_COLUMNS = {

@@ -19,7 +19,7 @@ from pipeline.connectors.x import XSettings
 from pipeline.connectors.x import api as x
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
-from pipeline.store import scanning
+from pipeline.store import run as scanning
 from pipeline.store.deletions import record_deletions
 from pipeline.store.tables import conform, table_of
 from policy_state.errors import EarshotError

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import batches
-from pipeline.store.summary import Summary
+from pipeline.store.manifest import Summary
+from pipeline.store.run import RunDirectory, batches
 from pipeline.store.tables import TABLES
 from policy_state.arrays import Bools, Ints
 from transforms.classify.words import ENTITY

@@ -15,8 +15,8 @@ from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
 from pipeline.results.methods import protocol_of
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store import files
+from pipeline.store.manifest import Counts, Summary
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Counts, Summary
 
 State = Literal["starting", "capturing", "quiet", "paused", "broken", "stale", "stopped", "finished", "unfinished"]
 

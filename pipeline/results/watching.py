@@ -26,9 +26,9 @@ from pipeline.results.profiles import Profiles, profiles_of
 from pipeline.results.rows import readable, rows_of, stored_windows
 from pipeline.results.status import Followed, FollowSet, last_follow_set
 from pipeline.store.erasure import without_forgotten
+from pipeline.store.manifest import Summary
 from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES, conform
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError

@@ -15,9 +15,9 @@ from pipeline.results.ranking import add_exposure, with_rates
 from pipeline.results.rows import rows_of
 from pipeline.results.status import last_follow_set
 from pipeline.store.checkpoints import load_checkpoint
+from pipeline.store.manifest import Summary
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
 from policy_state.accounts import hash_texts
 from policy_state.estimates.divergences import bernoulli_upper
 from transforms.windows.orders import Order, forgotten

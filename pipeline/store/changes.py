@@ -24,8 +24,8 @@ from msgspec.structs import asdict
 
 from pipeline.store import files, locks
 from pipeline.store.index import INDEXED, keys_of, read_index
-from pipeline.store.orders import order_names
-from pipeline.store.record import (
+from pipeline.store.manifest import (
+    FORMAT_VERSION,
     RECORD,
     SCHEMA_FILE,
     STAGED,
@@ -34,11 +34,12 @@ from pipeline.store.record import (
     File,
     Part,
     Record,
+    Summary,
     read_part,
     read_record,
     read_summary,
 )
-from pipeline.store.summary import FORMAT_VERSION, Summary
+from pipeline.store.orders import order_names
 from pipeline.store.tables import TABLES, conform
 from policy_state.arrays import Bools, Hashes
 from transforms.posts import MICROSECONDS

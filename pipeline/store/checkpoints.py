@@ -8,7 +8,7 @@ import re
 import zlib
 
 from pipeline.store import files
-from pipeline.store.record import Damaged
+from pipeline.store.manifest import Damaged
 from policy_state.errors import EarshotError
 from transforms.loop import Loop
 

@@ -15,8 +15,8 @@ from pipeline.store import files, index, locks
 from pipeline.store.changes import Change, changing
 from pipeline.store.erasure import blanked, without_forgotten
 from pipeline.store.index import Role
+from pipeline.store.manifest import Damaged, Part, Record, scan
 from pipeline.store.orders import digests_of, forgotten_in
-from pipeline.store.record import Damaged, Part, Record, scan
 from pipeline.store.tables import TABLES, conform, table_of
 
 if TYPE_CHECKING:

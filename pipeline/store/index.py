@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.store import files
-from pipeline.store.record import Damaged, File, Part, Record, open_file, read_part
+from pipeline.store.manifest import Damaged, File, Part, Record, open_file, read_part
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Hashes, no_hashes
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from pipeline.store import files
-from pipeline.store.record import RECORD, Damaged, read_record
+from pipeline.store.manifest import RECORD, Damaged, read_record
 from policy_state.accounts import hash_texts
 from transforms.windows.orders import Action, Order, forgotten
 

@@ -16,10 +16,9 @@ from pipeline.config.settings import Settings
 from pipeline.store import files
 from pipeline.store.changes import Change
 from pipeline.store.checkpoints import load_checkpoint
+from pipeline.store.manifest import Damaged, Progress, Summary, listed_record, read_part
 from pipeline.store.orders import read_orders
-from pipeline.store.record import Damaged, listed_record, read_part
 from pipeline.store.run import RunDirectory, add_up, new_summary
-from pipeline.store.summary import Progress, Summary
 from pipeline.store.tables import TABLES
 from policy_state.arrays import Ints
 from policy_state.errors import EarshotError

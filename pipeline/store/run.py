@@ -1,6 +1,6 @@
 """A run directory, as the rest of Earshot reads and writes it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
@@ -11,26 +11,27 @@ import pyarrow.compute as pc
 
 from pipeline.config.rules import rules_for
 from pipeline.config.settings import Settings
-from pipeline.store import deletions, files, forgetting, index, locks
+from pipeline.store import deletions, erasure, files, index, locks
 from pipeline.store.changes import OUTBOX, changing, locked
 from pipeline.store.erasure import without_forgotten
-from pipeline.store.orders import forgotten_in
-from pipeline.store.record import (
+from pipeline.store.manifest import (
     RECORD,
     SCHEMA_FILE,
     STAGED,
     SUMMARY,
     Part,
     Record,
+    Summary,
     has_rows,
     read_part,
     read_record,
     read_summary,
 )
-from pipeline.store.summary import Summary
+from pipeline.store.orders import forgotten_in
 from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import frozen, load_analyser
+from transforms.posts import MICROSECONDS, TIMESTAMP
 
 SET_ASIDE = "damaged"  # the folder to which a repair moves the files that it cannot use
 _ENTRIES = {*TABLES, "state", "steering", "connector", "index", "report.html", OUTBOX, SET_ASIDE, SUMMARY, RECORD}
@@ -79,7 +80,7 @@ class RunDirectory:
 
     def remove(self) -> None:
         # The summary goes last, so that a removal that was interrupted can be done again.
-        for name in [STAGED, forgetting.TYPED, *(_ENTRIES - {SUMMARY}), SUMMARY]:
+        for name in [STAGED, erasure.TYPED, *(_ENTRIES - {SUMMARY}), SUMMARY]:
             files.delete(self.file(name))
 
     def lock(self, purpose: Literal["files", "report"] = "files") -> AbstractContextManager[object]:
@@ -150,7 +151,7 @@ class RunDirectory:
         self, record: Record, table: str, parts: list[Part], columns: Sequence[str] | None
     ) -> Iterator[pa.Table]:
         deleted = deletions.pending(self.path, record) if table == "posts" else None
-        forgotten = forgetting.pending(self.path, record)
+        forgotten = erasure.pending(self.path, record)
         for part in parts:
             rows = read_part(self.path, record, part, None if deleted or forgotten else columns)
             rows = deleted.removed_from(rows) if deleted else rows
@@ -199,3 +200,50 @@ def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) 
         model_checksum=analyser.model_checksum,
         topic_words=analyser.topic_words(),
     )
+
+
+_ROWS_AT_ONCE = {"posts": 100_000, "rejected": 10_000}
+_NARROW_ROWS_AT_ONCE = 1_000_000
+_WINDOWS_AHEAD = {"posts": 0, "exposure": 0, "windows": 0, "accounts": 1}  # an account is listed for the next window
+
+
+def batches(
+    run: RunDirectory,
+    summary: Summary,
+    table: str,
+    columns: Sequence[str] | None = None,
+    *,
+    windows: range | None = None,
+) -> Iterator[pa.Table]:
+    """A table's rows as of `summary`, in order, so that all tables are read as of one moment.
+
+    No window is split between batches. With `windows`, files that hold no row of those are passed over.
+    """
+    at_once = _ROWS_AT_ONCE.get(table, _NARROW_ROWS_AT_ONCE)
+    if summary.mode == "replay" or table not in _WINDOWS_AHEAD:
+        return _joined(run.scan(table, columns, windows=windows), at_once)
+    last = (summary.last_window or 0) + _WINDOWS_AHEAD[table]
+    is_covered = pc.field("window_start") <= pa.scalar(last * summary.window_seconds * MICROSECONDS, TIMESTAMP)
+    wanted = list(columns or TABLES[table].names)
+    parts = run.scan(table, list(dict.fromkeys([*wanted, "window_start"])), windows=windows)
+    return _joined((rows.filter(is_covered).select(wanted) for rows in parts), at_once)
+
+
+def add_groups(total: pa.Table | None, rows: pa.Table, keys: list[str], how: dict[str, str]) -> pa.Table:
+    """Fold more rows into a running total. `how` gives each other column's `sum`, `min` or `max`."""
+    rows = rows.select([*keys, *how])
+    joined = rows if total is None else pa.concat_tables([total.select(rows.column_names), rows])
+    grouped = joined.group_by(keys, use_threads=False).aggregate(list(how.items()))
+    return grouped.rename_columns({f"{name}_{function}": name for name, function in how.items()})
+
+
+def _joined(parts: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    held, count = [], 0
+    for part in parts:
+        held.append(part)
+        count += len(part)
+        if count >= rows:
+            yield pa.concat_tables(held).combine_chunks()
+            held, count = [], 0
+    if count:
+        yield pa.concat_tables(held).combine_chunks()

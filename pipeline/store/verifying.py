@@ -14,8 +14,7 @@ from pipeline.store import files, rebuilding
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint, save_checkpoint
 from pipeline.store.deletions import apply_pending
-from pipeline.store.orders import file_order, order_names, read_order
-from pipeline.store.record import (
+from pipeline.store.manifest import (
     RECORD,
     SCHEMA_FILE,
     STAGED,
@@ -24,14 +23,15 @@ from pipeline.store.record import (
     File,
     Part,
     Record,
+    Summary,
     listed_record,
     open_file,
     read_part,
     read_record,
     read_summary,
 )
+from pipeline.store.orders import file_order, order_names, read_order
 from pipeline.store.run import SET_ASIDE, RunDirectory
-from pipeline.store.summary import Summary
 from pipeline.store.tables import TABLES, lost_windows
 
 _STRAY = "is no part of the run, but pandas would read it with the table"

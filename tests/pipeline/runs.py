@@ -16,8 +16,8 @@ from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.graph import results_of
 from pipeline.store.checkpoints import save_checkpoint
+from pipeline.store.manifest import Progress
 from pipeline.store.run import RunDirectory, new_summary
-from pipeline.store.summary import Progress
 from pipeline.store.tables import TABLES
 from policy_state.feedback import Steering
 from tests.pipeline.studies import write_study

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal, is_hidden
 from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.remote import BackOff, TransientError
-from pipeline.store import scanning
+from pipeline.store import run as scanning
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 from transforms.posts import Profile

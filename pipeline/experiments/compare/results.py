@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from pipeline.store.summary import Input
+from pipeline.store.manifest import Input
 
 FORMAT_VERSION = 1
 BEST_FIXED, CEILING = "best fixed set", "clairvoyant"

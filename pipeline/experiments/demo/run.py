@@ -18,8 +18,8 @@ from pipeline.experiments.training import HeldOut, train_classifier, train_conte
 from pipeline.live.supervisor import up
 from pipeline.replay.launch import ShowProgress, replay
 from pipeline.store import files
+from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
 from policy_state.errors import EarshotError
 from transforms.classify.trained import Model
 

@@ -18,9 +18,8 @@ from pipeline.results.export import formats
 from pipeline.results.export.tables import Exported, Pseudonyms
 from pipeline.results.profiles import profiles_of
 from pipeline.store import files
-from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import batches
-from pipeline.store.summary import Summary
+from pipeline.store.manifest import Summary
+from pipeline.store.run import RunDirectory, batches
 from policy_state.errors import EarshotError
 
 _BIAS = """\

@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from pipeline.config.wording import printable
 from pipeline.results.export.tables import Exported
-from pipeline.store.scanning import add_groups
+from pipeline.store.run import add_groups
 from pipeline.store.tables import TABLES
 
 # What a spreadsheet would run as a formula, or turn into a number or a date. It keeps a short whole number as it is.

@@ -16,10 +16,9 @@ from pipeline.results.profiles import Profiles
 from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_accounts
 from pipeline.store import files
 from pipeline.store.erasure import without
+from pipeline.store.manifest import Summary
 from pipeline.store.names import SHORTEST_UNMARKED, Names
-from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import batches
-from pipeline.store.summary import Summary
+from pipeline.store.run import RunDirectory, batches
 from pipeline.store.tables import TABLES, conform, table_of
 from policy_state.errors import EarshotError
 

@@ -23,8 +23,8 @@ from pipeline.results.report.charts import following_of
 from pipeline.results.rows import readable, rows_of, stored_windows, window_numbers
 from pipeline.results.status import status_of
 from pipeline.store import files
+from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Summary
 from policy_state.accounts import hash_texts
 from transforms.classify.spec import TopicSpec
 from transforms.classify.suggestions import Suggestion, suggest

@@ -9,8 +9,8 @@ from pipeline.live import graph
 from pipeline.live.archiver import Archiver
 from pipeline.store.changes import Change
 from pipeline.store.deletions import record_deletions
+from pipeline.store.manifest import Progress, Summary
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Progress, Summary
 from pipeline.store.tables import TABLES, table_of
 from policy_state import EarshotError
 from transforms import ipc

@@ -20,7 +20,7 @@ from pipeline.results.report import page
 from pipeline.results.report.charts import TimeAxis, following_of
 from pipeline.results.status import closing_lines, status_of
 from pipeline.results.why import reward_interval
-from pipeline.store import scanning
+from pipeline.store import run
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import FIRST, HOSTILE, LENGTH, Live, Page, at, command, gap, post, watch
 from tests.support import ROOT, earshot, real_data
@@ -104,7 +104,7 @@ def test_an_empty_run_says_why(tmp_path):
 
 @pytest.mark.parametrize("rows_at_once", [1, 1000])
 def test_the_figures_match_a_run_worked_by_hand(rows_at_once, tmp_path, monkeypatch):
-    monkeypatch.setattr(scanning, "_NARROW_ROWS_AT_ONCE", rows_at_once)
+    monkeypatch.setattr(run, "_NARROW_ROWS_AT_ONCE", rows_at_once)
     live = Live(tmp_path, list("abcd"), random_share=0.5)
     drawn = {"reason": "random", "chance": 0.25}
     live.window([post("1", "a", "an early post")], [watch("a", 0.5, messages=5, on_topic=4), watch("b", **drawn)])

@@ -14,8 +14,7 @@ import pytest
 
 from pipeline.live.archiver import Archiver
 from pipeline.store import changes, files
-from pipeline.store.run import RunDirectory
-from pipeline.store.scanning import batches
+from pipeline.store.run import RunDirectory, batches
 from pipeline.store.tables import TABLES
 from pipeline.store.verifying import repair, verify
 from tests.pipeline.runs import FIRST, Live, at, post, watch

@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline.live.archiver import Archiver
-from pipeline.store import changes, record
+from pipeline.store import changes, manifest
 from pipeline.store.deletions import record_deletions
 from pipeline.store.tables import table_of
 from tests.pipeline.runs import Live, command, files_holding, post, profile, watch
@@ -72,8 +72,8 @@ def test_a_deleted_account_is_known_by_the_ids_of_posts_that_were_never_stored(l
 def test_a_deletion_opens_only_the_file_that_holds_the_post(live, monkeypatch):
     for window in range(5):
         live.window([post(f"{window}a", "ann"), post(f"{window}b", "ann")])
-    opened, open_file = [], record.open_file
-    monkeypatch.setattr(record, "open_file", lambda *given: opened.append(given[2].path) or open_file(*given))
+    opened, open_file = [], manifest.open_file
+    monkeypatch.setattr(manifest, "open_file", lambda *given: opened.append(given[2].path) or open_file(*given))
     deletions = table_of("deletions", [("2a", "ann"), ("unknown", None)])
     assert [record_deletions(live.run, deletions) for _ in range(2)] == [1, 0]
     assert opened == ["posts/000002000002_0000.parquet"]

@@ -15,9 +15,9 @@ from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
 from pipeline.live.schemas import schemas
+from pipeline.store.manifest import Progress, Summary
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.summary import Progress, Summary
 from policy_state import Listener
 from tests.support import ROOT, earshot
 from tests.transforms.windows.test_sealed import Job
