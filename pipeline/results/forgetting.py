@@ -15,7 +15,7 @@ from pipeline.store import files, orders
 from pipeline.store.changes import Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
 from pipeline.store.erasure import TYPED, Forgetting, pending, survey, typed_names, unfinished_orders
-from pipeline.store.manifest import Damaged, Summary, read_record
+from pipeline.store.manifest import Damaged, Summary, read_manifest
 from pipeline.store.names import erased, recognise
 from pipeline.store.orders import digests_of, file_order, forgotten_in, give_order, read_order
 from pipeline.store.run import SET_ASIDE, RunDirectory
@@ -49,7 +49,7 @@ def forget(run: RunDirectory, typed: Collection[str]) -> Erasure:
 
 def finish_forgetting(run: RunDirectory) -> bool:
     """Complete a `forget` that was interrupted, if there is one. Returns False if it could not be done."""
-    record = read_record(run.path)
+    record = read_manifest(run.path)
     # Format 1 did not note which orders were carried out, so there it takes a trace of the account to tell.
     is_due = unfinished_orders(run.path, record) if record.format_version > 1 else pending(run.path, record)
     if not (is_due or files.exists(run.file(TYPED))):

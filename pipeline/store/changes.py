@@ -26,17 +26,17 @@ from pipeline.store import files, locks
 from pipeline.store.index import INDEXED, keys_of, read_index
 from pipeline.store.manifest import (
     FORMAT_VERSION,
-    RECORD,
+    MANIFEST,
     SCHEMA_FILE,
     STAGED,
     SUMMARY,
     Damaged,
     File,
+    Manifest,
     Part,
-    Record,
     Summary,
+    read_manifest,
     read_part,
-    read_record,
     read_summary,
 )
 from pipeline.store.orders import order_names
@@ -60,16 +60,16 @@ def locked(run: str) -> Iterator[None]:
     """Hold the run's lock, having finished what a killed writer committed and dropped what it did not."""
     with locks.hold(files.join(run, ".lock")) as is_first:
         if is_first and files.names(files.join(run, STAGED), hidden=True):
-            _finish(run, read_record(run) if files.exists(files.join(run, RECORD)) else None)
+            _finish(run, read_manifest(run) if files.exists(files.join(run, MANIFEST)) else None)
         yield
 
 
 @contextmanager
-def changing(run: str, record: Record | None = None) -> Iterator["Change"]:
+def changing(run: str, record: Manifest | None = None) -> Iterator["Change"]:
     """Commit a change when the block ends well. `record` is for a run that is new, or has lost its own."""
     with locked(run):
         if record is None:
-            record = read_record(run)
+            record = read_manifest(run)
             record.summary = read_summary(run)
         if record.format_version < FORMAT_VERSION:
             _upgrade(Change(run, record))
@@ -82,7 +82,7 @@ def changing(run: str, record: Record | None = None) -> Iterator["Change"]:
 class Change:
     """The files that one commit writes and removes. What it reads includes its own writes."""
 
-    def __init__(self, run: str, record: Record) -> None:
+    def __init__(self, run: str, record: Manifest) -> None:
         self.run, self.record = run, record
         record.moves, record.removals = {}, []
         self.until_committed = ExitStack()
@@ -167,7 +167,7 @@ class Change:
         self.summary.format_version = max(self.summary.format_version, FORMAT_VERSION)
         self.write(SUMMARY, msgspec.json.format(msgspec.json.encode(self.summary)) + b"\n")
         locks.confirm(files.join(self.run, ".lock"))
-        files.write(files.join(self.run, RECORD), msgspec.json.encode(self.record))
+        files.write(files.join(self.run, MANIFEST), msgspec.json.encode(self.record))
         _finish(self.run, self.record)
 
     def _store(
@@ -216,7 +216,7 @@ class Change:
         return next(path for path in paths if path not in taken)
 
 
-def _finish(run: str, record: Record | None) -> None:
+def _finish(run: str, record: Manifest | None) -> None:
     """Carry out the committed change, as far as it is still to be done, and empty .staged/."""
     staged = set(files.names(files.join(run, STAGED)))
     # The summary moves last, so once it has gone all is done.

@@ -15,7 +15,7 @@ from pipeline.store import files, index, locks
 from pipeline.store.changes import Change, changing
 from pipeline.store.erasure import blanked, without_forgotten
 from pipeline.store.index import Role
-from pipeline.store.manifest import Damaged, Part, Record, scan
+from pipeline.store.manifest import Damaged, Manifest, Part, scan
 from pipeline.store.orders import digests_of, forgotten_in
 from pipeline.store.tables import TABLES, conform, table_of
 
@@ -99,7 +99,7 @@ def without_deleted(change: Change, posts: pa.Table) -> pa.Table:
     return Deleted(recorded(Role.POST, ids), recorded(Role.ACCOUNT, index.accounts_in(posts))).removed_from(posts)
 
 
-def pending(run: str, record: Record) -> Deleted | None:
+def pending(run: str, record: Manifest) -> Deleted | None:
     """The deletions that posts/ may not reflect: in a run of format 1, or if a damaged file was in the way."""
     if not record.deletions_pending:
         return None

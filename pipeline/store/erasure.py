@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from pipeline.store import files
 from pipeline.store.index import distinct
-from pipeline.store.manifest import Damaged, Record, read_part, read_record
+from pipeline.store.manifest import Damaged, Manifest, read_manifest, read_part
 from pipeline.store.names import ERASED, Names, ids_with_handles, recognise
 from pipeline.store.orders import forgetting_orders, read_order
 from pipeline.store.tables import TABLES
@@ -166,7 +166,7 @@ class Forgetting:
         return without(table, rows, self.names)
 
 
-def unfinished_orders(run: str, record: Record) -> tuple[str, ...]:
+def unfinished_orders(run: str, record: Manifest) -> tuple[str, ...]:
     return tuple(name for name in forgetting_orders(run) if name not in record.forgotten)
 
 
@@ -176,7 +176,7 @@ def typed_names(run: str) -> set[str]:
     return set()
 
 
-def pending(run: str, record: Record) -> Forgetting | None:
+def pending(run: str, record: Manifest) -> Forgetting | None:
     """What a reader must leave out."""
     orders = unfinished_orders(run, record)
     return _remembered(run, orders) if orders else None
@@ -184,10 +184,10 @@ def pending(run: str, record: Record) -> Forgetting | None:
 
 @functools.lru_cache(maxsize=1)
 def _remembered(run: str, orders: tuple[str, ...]) -> Forgetting | None:
-    return survey(run, read_record(run), orders)
+    return survey(run, read_manifest(run), orders)
 
 
-def survey(run: str, record: Record, orders: Sequence[str]) -> Forgetting | None:
+def survey(run: str, record: Manifest, orders: Sequence[str]) -> Forgetting | None:
     """Find the accounts that the orders name, their other names and their posts. None if there is no trace."""
 
     def scan(table: str, columns: list[str]) -> Iterator[pa.Table]:

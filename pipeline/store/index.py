@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.store import files
-from pipeline.store.manifest import Damaged, File, Part, Record, open_file, read_part
+from pipeline.store.manifest import Damaged, File, Manifest, Part, open_file, read_part
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Hashes, no_hashes
 
@@ -67,7 +67,7 @@ def keys_of(table: str, rows: pa.Table) -> Hashes:
     return np.sort(np.concatenate(found))
 
 
-def read_index(run: str, record: Record, part: Part) -> Hashes:
+def read_index(run: str, record: Manifest, part: Part) -> Hashes:
     """A file's whole index, checked. If that is absent or damaged, it is worked out from the rows."""
     with suppress(Damaged):
         if part.index:
@@ -78,7 +78,7 @@ def read_index(run: str, record: Record, part: Part) -> Hashes:
     return keys_of(table, read_part(run, record, part, INDEXED[table]))
 
 
-def held_by(run: str, record: Record, part: Part, wanted: Hashes) -> Bools:
+def held_by(run: str, record: Manifest, part: Part, wanted: Hashes) -> Bools:
     """Which of the keys a file has."""
     index = _mapped(run, record, part.index) if part.index else None
     if index is None:
@@ -89,7 +89,7 @@ def held_by(run: str, record: Record, part: Part, wanted: Hashes) -> Bools:
     return found
 
 
-def held_in(run: str, record: Record, table: str, wanted: Hashes) -> Bools:
+def held_in(run: str, record: Manifest, table: str, wanted: Hashes) -> Bools:
     """Which of the keys a table has. A file that has lost both its rows and its index has none."""
     found = np.zeros(len(wanted), bool)
     for part in record.tables[table] if len(wanted) else []:
@@ -98,7 +98,7 @@ def held_in(run: str, record: Record, table: str, wanted: Hashes) -> Bools:
     return found
 
 
-def _mapped(run: str, record: Record, index: File) -> Hashes | None:
+def _mapped(run: str, record: Manifest, index: File) -> Hashes | None:
     if not index.size:
         return no_hashes()
     try:
@@ -110,7 +110,7 @@ def _mapped(run: str, record: Record, index: File) -> Hashes | None:
         return None
 
 
-def _downloaded(run: str, record: Record, index: File) -> str:
+def _downloaded(run: str, record: Manifest, index: File) -> str:
     """A local copy of an index, which is fetched again only when it has changed."""
     folder = files.join(_cache(), sha256(files.join(run, index.path).encode()).hexdigest())
     if not os.path.exists(copy := files.join(folder, str(index.sha256))):

@@ -84,7 +84,7 @@ class Summary(msgspec.Struct, kw_only=True):
     progress: Progress | None = None
 
 
-RECORD, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
+MANIFEST, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
 SCHEMA_FILE = "0.parquet"  # has no rows; it sorts first, so pandas takes a table's columns from it
 
 
@@ -122,7 +122,7 @@ class Part(File, frozen=True, kw_only=True):
     index: File | None = None
 
 
-class Record(msgspec.Struct, kw_only=True):
+class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     summary: Summary  # a copy, from which summary.json can be restored
     tables: dict[str, list[Part]] = msgspec.field(default_factory=lambda: {table: [] for table in TABLES})
@@ -135,7 +135,7 @@ class Record(msgspec.Struct, kw_only=True):
     deletions_pending: bool = False  # whether posts/ may hold something that deletions/ names
 
 
-_Stored = TypeVar("_Stored", Summary, Record)
+_Stored = TypeVar("_Stored", Summary, Manifest)
 
 
 class _Version(msgspec.Struct):
@@ -147,20 +147,20 @@ def read_summary(run: str) -> Summary:
         return _decoded(run, SUMMARY, Summary)
     except (FileNotFoundError, NotADirectoryError):
         pass
-    if files.exists(files.join(run, RECORD)) and files.names(files.join(run, STAGED)):
-        return read_record(run).summary  # the run is being created
-    if has_rows(run) or files.exists(files.join(run, RECORD)):
+    if files.exists(files.join(run, MANIFEST)) and files.names(files.join(run, STAGED)):
+        return read_manifest(run).summary  # the run is being created
+    if has_rows(run) or files.exists(files.join(run, MANIFEST)):
         raise Damaged(run, SUMMARY, "is missing")
     raise EarshotError(f"{run} is not a run directory: it has no summary.json.")
 
 
-def read_record(run: str) -> Record:
+def read_manifest(run: str) -> Manifest:
     with suppress(FileNotFoundError):
-        return _decoded(run, RECORD, Record)
+        return _decoded(run, MANIFEST, Manifest)
     summary = read_summary(run)
     if summary.format_version > 1:
-        raise Damaged(run, RECORD, "is missing")
-    return listed_record(run, summary)
+        raise Damaged(run, MANIFEST, "is missing")
+    return listed_manifest(run, summary)
 
 
 def has_rows(run: str) -> bool:
@@ -169,9 +169,9 @@ def has_rows(run: str) -> bool:
     return SCHEMA_FILE in names and len(names) > 1
 
 
-def listed_record(run: str, summary: Summary) -> Record:
+def listed_manifest(run: str, summary: Summary) -> Manifest:
     """The record of a run that has none, from the files that are there. Format 1 named each by its first window."""
-    record = Record(format_version=1, summary=summary)
+    record = Manifest(format_version=1, summary=summary)
     for table in TABLES:
         names = [name for name in files.names(files.join(run, table)) if name.endswith(".parquet")]
         stems = [name.removesuffix(".parquet") for name in names if name != SCHEMA_FILE]
@@ -186,12 +186,12 @@ def listed_record(run: str, summary: Summary) -> Record:
     return record
 
 
-def scan(run: str, record: Record, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+def scan(run: str, record: Manifest, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
     """Every row in a table's files, one file at a time, with nothing left out."""
     return (read_part(run, record, part, columns) for part in record.tables[table])
 
 
-def read_part(run: str, record: Record, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
+def read_part(run: str, record: Manifest, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
     """A file's rows with today's columns. If a writer has replaced the file since `record`, the newer rows."""
     table = part.path.partition("/")[0]
     try:
@@ -199,7 +199,7 @@ def read_part(run: str, record: Record, part: Part, columns: Sequence[str] | Non
             rows = pq.ParquetFile(file, page_checksum_verification=True).read(columns, use_threads=False)
         return conform(table, rows).select(TABLES[table].names if columns is None else columns)
     except (Damaged, pa.ArrowException, OSError, UnicodeError) as error:
-        latest = read_record(run)
+        latest = read_manifest(run)
         newer = next((each for each in latest.tables[table] if each.path == part.path), None)
         if newer is None and latest.format_version > record.format_version:
             raise EarshotError(f"The files of {run} were rearranged while they were being read. Try again.") from None
@@ -210,7 +210,7 @@ def read_part(run: str, record: Record, part: Part, columns: Sequence[str] | Non
         raise Damaged(run, part.path, f"is damaged ({str(error).strip().rstrip('.')})") from None
 
 
-def open_file(run: str, record: Record, file: File) -> BinaryIO:
+def open_file(run: str, record: Manifest, file: File) -> BinaryIO:
     """Open a recorded file, which is still in .staged/ if the last change has not been finished."""
     staged = [f"{STAGED}/{record.moves[file.path]}"] if file.path in record.moves else []
     for path in [*staged, file.path]:

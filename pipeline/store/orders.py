@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from pipeline.store import files
-from pipeline.store.manifest import RECORD, Damaged, read_record
+from pipeline.store.manifest import MANIFEST, Damaged, read_manifest
 from policy_state.accounts import hash_texts
 from transforms.windows.orders import Action, Order, forgotten
 
@@ -53,7 +53,7 @@ def forgotten_in(run: str) -> frozenset[int]:
     """The hashes of every name that the run has been told to forget, even if an order's file has since been lost."""
     copies: dict[str, Order] = {}
     with suppress(Damaged):
-        copies = read_record(run).forgotten if files.exists(files.join(run, RECORD)) else {}
+        copies = read_manifest(run).forgotten if files.exists(files.join(run, MANIFEST)) else {}
     others = [read_order(files.join(run, "steering", name)) for name in forgetting_orders(run) if name not in copies]
     return frozenset(forgotten([*copies.values(), *others]))
 

@@ -16,7 +16,7 @@ from pipeline.config.settings import Settings
 from pipeline.store import files
 from pipeline.store.changes import Change
 from pipeline.store.checkpoints import load_checkpoint
-from pipeline.store.manifest import Damaged, Progress, Summary, listed_record, read_part
+from pipeline.store.manifest import Damaged, Progress, Summary, listed_manifest, read_part
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory, add_up, new_summary
 from pipeline.store.tables import TABLES
@@ -90,7 +90,7 @@ def summary_of(run: RunDirectory, study: Settings | None) -> Summary:
             f"{run.path} has lost its settings. Name its study file in place of the folder or, if it is a replay, "
             "replay it again."
         )
-    record = listed_record(run.path, msgspec.structs.replace(summary, mode="replay"))  # which takes every file
+    record = listed_manifest(run.path, msgspec.structs.replace(summary, mode="replay"))  # which takes every file
     for table in ("windows", "gaps", "rejected", "deletions", "truth"):
         for part in record.tables[table]:
             with suppress(Damaged):

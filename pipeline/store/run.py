@@ -15,16 +15,16 @@ from pipeline.store import deletions, erasure, files, index, locks
 from pipeline.store.changes import OUTBOX, changing, locked
 from pipeline.store.erasure import without_forgotten
 from pipeline.store.manifest import (
-    RECORD,
+    MANIFEST,
     SCHEMA_FILE,
     STAGED,
     SUMMARY,
+    Manifest,
     Part,
-    Record,
     Summary,
     has_rows,
+    read_manifest,
     read_part,
-    read_record,
     read_summary,
 )
 from pipeline.store.orders import forgotten_in
@@ -34,7 +34,7 @@ from transforms.classify.analyser import frozen, load_analyser
 from transforms.posts import MICROSECONDS, TIMESTAMP
 
 SET_ASIDE = "damaged"  # the folder to which a repair moves the files that it cannot use
-_ENTRIES = {*TABLES, "state", "steering", "connector", "index", "report.html", OUTBOX, SET_ASIDE, SUMMARY, RECORD}
+_ENTRIES = {*TABLES, "state", "steering", "connector", "index", "report.html", OUTBOX, SET_ASIDE, SUMMARY, MANIFEST}
 _LITTER = {"desktop.ini", "Thumbs.db"}  # which file managers leave in any folder
 _TOKENS_KEPT = 1000
 
@@ -55,7 +55,7 @@ class RunDirectory:
 
     def has_summary(self) -> bool:
         """Whether a run has been created here. If it has since lost its summary, reading that says so."""
-        return files.exists(self.file(SUMMARY)) or files.exists(self.file(RECORD)) or has_rows(self.path)
+        return files.exists(self.file(SUMMARY)) or files.exists(self.file(MANIFEST)) or has_rows(self.path)
 
     def refuse_foreign_files(self) -> None:
         foreign = set(files.names(self.path)) - _ENTRIES - _LITTER
@@ -89,7 +89,7 @@ class RunDirectory:
 
     def create(self, summary: Summary) -> None:
         """Begin a run. A retry keeps the files that have been stored since."""
-        with changing(self.path, None if files.exists(self.file(RECORD)) else Record(summary=summary)) as change:
+        with changing(self.path, None if files.exists(self.file(MANIFEST)) else Manifest(summary=summary)) as change:
             change.record.summary = summary
             change.write_schemas()
 
@@ -119,7 +119,7 @@ class RunDirectory:
 
     def require_whole(self) -> None:
         """Name the first file of a table that is missing or has the wrong size. This reads no rows."""
-        record = read_record(self.path)
+        record = read_manifest(self.path)
         for table, parts in record.tables.items():
             sizes = files.sizes(self.file(table)) if parts and parts[-1].size else {}
             for part in parts:
@@ -130,7 +130,7 @@ class RunDirectory:
         self, table: str, columns: Sequence[str] | None = None, *, windows: range | None = None
     ) -> Iterator[pa.Table]:
         """A table one file at a time, in order. With `windows`, only the files that may hold rows of those."""
-        record = read_record(self.path)
+        record = read_manifest(self.path)
         parts = [part for part in record.tables[table] if windows is None or _overlaps(part, windows)]
         return self._shown(record, table, parts, columns)
 
@@ -141,14 +141,14 @@ class RunDirectory:
 
     def posts_by_id(self, ids: Collection[str]) -> pa.Table:
         """Those of the posts that the run holds. Only the files that have them are read."""
-        record, wanted = read_record(self.path), index.keys(index.Role.POST, ids)
+        record, wanted = read_manifest(self.path), index.keys(index.Role.POST, ids)
         parts = [part for part in record.tables["posts"] if index.held_by(self.path, record, part, wanted).any()]
         is_wanted = pc.field("id").isin(pa.array(ids, pa.string()))
         found = (posts.filter(is_wanted) for posts in self._shown(record, "posts", parts, None))
         return pa.concat_tables([TABLES["posts"].empty_table(), *found])
 
     def _shown(
-        self, record: Record, table: str, parts: list[Part], columns: Sequence[str] | None
+        self, record: Manifest, table: str, parts: list[Part], columns: Sequence[str] | None
     ) -> Iterator[pa.Table]:
         deleted = deletions.pending(self.path, record) if table == "posts" else None
         forgotten = erasure.pending(self.path, record)

@@ -15,19 +15,19 @@ from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint, save_checkpoint
 from pipeline.store.deletions import apply_pending
 from pipeline.store.manifest import (
-    RECORD,
+    MANIFEST,
     SCHEMA_FILE,
     STAGED,
     SUMMARY,
     Damaged,
     File,
+    Manifest,
     Part,
-    Record,
     Summary,
-    listed_record,
+    listed_manifest,
     open_file,
+    read_manifest,
     read_part,
-    read_record,
     read_summary,
 )
 from pipeline.store.orders import file_order, order_names, read_order
@@ -60,7 +60,7 @@ def verify(run: RunDirectory) -> Findings:
     present = {table: files.names(run.file(table)) for table in TABLES}  # listed first, so no new file seems stray
     orders = order_names(run.path)
     found.check(run.summary)
-    found.check(partial(read_record, run.path))
+    found.check(partial(read_manifest, run.path))
     record = _best_record(run)
     for table, parts in record.tables.items():
         if record.format_version > 1:
@@ -90,13 +90,15 @@ def repair(run: RunDirectory, found: Findings, settings: Settings | None = None)
     """Make the run whole again, and say what was done. `settings` are needed only if both summaries are lost."""
     faulty, done = {fault.path for fault in found.faults}, []
     rebuilt = rebuilding.summary_of(run, settings) if _has_no_summary(run) else None
-    if RECORD in faulty:
-        _set_aside(run, RECORD)
+    if MANIFEST in faulty:
+        _set_aside(run, MANIFEST)
     with run.lock():
-        record = listed_record(run.path, rebuilt) if rebuilt else _best_record(run)
-        if RECORD in faulty or rebuilt:
+        record = listed_manifest(run.path, rebuilt) if rebuilt else _best_record(run)
+        if MANIFEST in faulty or rebuilt:
             record.deletions_pending = True
-            done.append(f"Recorded the files that are there in {RECORD}. One that was already missing cannot be named.")
+            done.append(
+                f"Recorded the files that are there in {MANIFEST}. One that was already missing cannot be named."
+            )
         if SUMMARY in faulty:
             done.append(f"Rebuilt {SUMMARY} from the tables." if rebuilt else f"Restored {SUMMARY} from its copy.")
         if record.format_version == 1 and not done:
@@ -114,40 +116,40 @@ def repair(run: RunDirectory, found: Findings, settings: Settings | None = None)
 
 
 def _has_no_summary(run: RunDirectory) -> bool:
-    for read in (read_summary, read_record):
+    for read in (read_summary, read_manifest):
         with suppress(Damaged):
             read(run.path)
             return False
     return True
 
 
-def _best_record(run: RunDirectory) -> Record:
+def _best_record(run: RunDirectory) -> Manifest:
     """The run's record or, if that is lost, a list of the files that are there."""
     with suppress(Damaged):
-        record = read_record(run.path)
+        record = read_manifest(run.path)
         if not files.names(run.file(STAGED)):
             with suppress(Damaged):
                 record.summary = run.summary()
         return record
     with suppress(Damaged):
-        return listed_record(run.path, run.summary())
-    return listed_record(run.path, Summary(mode="replay", name="", window_seconds=1, seed=0, settings={}))
+        return listed_manifest(run.path, run.summary())
+    return listed_manifest(run.path, Summary(mode="replay", name="", window_seconds=1, seed=0, settings={}))
 
 
-def _check_part(run: RunDirectory, record: Record, part: Part) -> None:
+def _check_part(run: RunDirectory, record: Manifest, part: Part) -> None:
     if part.sha256:
         _check_sum(run, record, part)
     else:
         read_part(run.path, record, part)
 
 
-def _check_sum(run: RunDirectory, record: Record, file: File) -> None:
+def _check_sum(run: RunDirectory, record: Manifest, file: File) -> None:
     try:
         with open_file(run.path, record, file) as opened:
             if sha256(opened.read()).hexdigest() != file.sha256:
                 raise Damaged(run.path, file.path, "is damaged (its checksum has changed)")
     except (Damaged, OSError):
-        latest = read_record(run.path)
+        latest = read_manifest(run.path)
         listed = (each for parts in latest.tables.values() for part in parts for each in (part, part.index))
         newer = next((each for each in listed if each and each.path == file.path), file)
         if newer.sha256 == file.sha256:
@@ -155,7 +157,7 @@ def _check_sum(run: RunDirectory, record: Record, file: File) -> None:
         _check_sum(run, latest, newer)  # a writer has just replaced it
 
 
-def _check_schema(run: RunDirectory, record: Record, table: str) -> None:
+def _check_schema(run: RunDirectory, record: Manifest, table: str) -> None:
     read_part(run.path, record, Part(path=f"{table}/{SCHEMA_FILE}"))
 
 
@@ -183,7 +185,7 @@ def _check_state(run: RunDirectory, summary: Summary, found: Findings) -> None:
         found.faults.append(Damaged(run.path, "state/", "has lost the policy's state"))
 
 
-def _absent_windows(run: RunDirectory, record: Record) -> dict[str, list[range]]:
+def _absent_windows(run: RunDirectory, record: Manifest) -> dict[str, list[range]]:
     summary = record.summary
     if summary.first_window is None or summary.last_window is None or not (summary.finished or summary.progress):
         return {}
