@@ -36,7 +36,7 @@ def demo(
 
 
 def _live_demo(folder: str, overwrite: bool, seed: int) -> None:
-    from pipeline.experiments.demo.run import DAYS, STUDY, run_live_demo
+    from pipeline.experiments.demo import DAYS, STUDY, run_live_demo
     from pipeline.results.status import closing_lines
 
     if files.is_remote(folder):
@@ -51,7 +51,7 @@ def _live_demo(folder: str, overwrite: bool, seed: int) -> None:
 
 
 def _replayed_demo(out: str | None, overwrite: bool, seed: int) -> None:
-    from pipeline.experiments.demo.run import REPLAYED_DAYS, RUN, TRAINING_DAYS, run_demo
+    from pipeline.experiments.demo import REPLAYED_DAYS, RUN, TRAINING_DAYS, run_demo
 
     with (
         nullcontext(out) if out else files.scratch_folder() as folder,

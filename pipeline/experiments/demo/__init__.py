@@ -1,1 +1,0 @@
-"""`earshot demo`: a synthetic social network, and a replay of it."""
