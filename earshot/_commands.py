@@ -51,8 +51,8 @@ def compare(posts: Any, *, out: Path | None = None, overwrite: bool = False, **s
     from pipeline.store import files
 
     folder = None if out is None else os.path.expanduser(out)
-    if folder is not None and not overwrite and files.exists(files.join(folder, "compare.json")):
-        raise EarshotError(f"{folder} already holds a comparison. Choose another `out`, or pass overwrite=True.")
+    if folder is not None:
+        files.require_free(files.join(folder, "compare.json"), overwrite=overwrite)
     with _afresh() as scratch:
         # More processes would run a script again from its top, unless it has a `__main__` guard. So they are opt-in.
         field, study, reading = as_settings({"workers": 1} | settings, scratch, Contest, Settings, ReplayOptions)

@@ -24,8 +24,7 @@ COMMANDS = {
     "accounts": ["seeds", "recheck"],
     "live": ["up", "capture", "run", "archive"],
     "results": ["status", "tail", "sources", "report", "why", "export"],
-    "steering": ["steer", "forget"],
-    "verify": ["verify"],
+    "upkeep": ["steer", "forget", "verify"],
 }
 _TAKING_BEAM_OPTIONS = {"replay", "run", "up"}
 

@@ -8,10 +8,10 @@ import msgspec
 import typer
 
 from pipeline.cli.results import Run
-from pipeline.cli.terminal import stdout
+from pipeline.cli.terminal import say
 from pipeline.config.reading import ReadOptions
 from pipeline.config.settings import seconds_in
-from pipeline.config.wording import counted, printable
+from pipeline.config.wording import counted
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec
@@ -44,8 +44,7 @@ def seeds(
 
     if not (origins or search):
         raise EarshotError("Give the address of a list, a starter pack or a feed, a file of posts, or --search WORDS.")
-    if files.exists(out) and not overwrite:
-        raise EarshotError(f"{out} already exists. Choose another --out, or pass --overwrite.")
+    files.require_free(out, overwrite=overwrite, inputs=origins or [])
     try:
         settings = msgspec.convert({"api": api} if api else {}, BlueskySettings)
     except msgspec.ValidationError as error:
@@ -60,7 +59,7 @@ def seeds(
     if not count:
         raise EarshotError("No account was found, so nothing was written. Try other words or another source.")
     files.write(out, text.encode())
-    _say(f"Wrote {counted(count, 'account')} to {out}. Review it, then name it in the study file as `seeds`.")
+    say(f"Wrote {counted(count, 'account')} to {out}. Review it, then name it in the study file as `seeds`.")
 
 
 def recheck(
@@ -90,15 +89,11 @@ def recheck(
     )
     counts = checking.recheck(open_run(run), options)
     removal = "would be removed" if dry_run else "removed"
-    _say(f"Checked {counted(counts.stored - counts.too_recent, 'post')}: {counts.removed:,} {removal}.")
+    say(f"Checked {counted(counts.stored - counts.too_recent, 'post')}: {counts.removed:,} {removal}.")
     if counts.unavailable and not unavailable:
-        _say(
+        say(
             f"Kept {counted(counts.unavailable, 'post')} of accounts that are deactivated or suspended, and may come "
             "back. Pass --unavailable to remove those too before you share the data."
         )
     if counts.too_recent:
-        _say(f"Left {counted(counts.too_recent, 'post')} newer than {older_than} unchecked; see --older-than.")
-
-
-def _say(line: str) -> None:
-    stdout.print(printable(line), soft_wrap=True)
+        say(f"Left {counted(counts.too_recent, 'post')} newer than {older_than} unchecked; see --older-than.")

@@ -10,7 +10,7 @@ from msgspec import Meta
 from rich.table import Column, Table
 
 from pipeline.cli.replay import Recordings
-from pipeline.cli.terminal import progress_bars, stderr, stdout
+from pipeline.cli.terminal import progress_bars, remark, say, stdout, warn
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
 from pipeline.config.wording import printable
@@ -44,8 +44,7 @@ def compare(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier comparison at --out.")] = False,
 ) -> None:
     """Replay recorded posts with several policies, beside what you could do without one, and recommend a method."""
-    if not overwrite and set(files.names(out)) & set(_FILES):
-        raise EarshotError(f"{out} already holds a comparison. Choose another --out, or pass --overwrite.")
+    files.require_free(*(files.join(out, name) for name in _FILES), overwrite=overwrite)
     if not files.is_remote(out) and Path(out).is_file():
         raise EarshotError(f"--out {out} is a file. Name a folder.")
     from pipeline.experiments.compare import page
@@ -62,9 +61,8 @@ def compare(
         grid.add_row(printable(entry.label), *cells, style=None if entry.role in ("policy", "rival") else "dim")
     stdout.print(grid)
     failures = [f"{entry.label} could not run. {entry.failure}" for entry in comparison.entries if entry.failure]
-    stdout.print("", *map(printable, comparison.verdicts + failures), sep="\n", soft_wrap=True)
-    for warning in comparison.warnings:
-        stderr.print(f"Warning: {warning}", soft_wrap=True)
+    say("", *comparison.verdicts, *failures)
+    warn(*comparison.warnings)
     page.write_files(comparison, out)
-    stderr.print(f"Wrote {', '.join(_FILES)} in {printable(out)}", soft_wrap=True)
-    stdout.print("", *map(printable, comparison.recommendation), sep="\n", soft_wrap=True)
+    remark(f"Wrote {', '.join(_FILES)} in {out}")
+    say("", *comparison.recommendation)

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from pipeline.cli.terminal import progress_bars, stdout
-from pipeline.config.wording import printable
+from pipeline.cli.terminal import progress_bars, say, stdout
 from pipeline.store import files
 from policy_state.errors import EarshotError
 
@@ -42,12 +41,11 @@ def _live_demo(folder: str, overwrite: bool, seed: int) -> None:
     if files.is_remote(folder):
         raise EarshotError("The live demo keeps a broker in its folder, so --out must be on this machine.")
     run = run_live_demo(folder, overwrite=overwrite, seed=seed)
-    lines = [
+    say(
         f"That was {DAYS} days of a synthetic network, through a real Kafka, the Beam pipeline and the archiver.",
-        closing_lines(run),
+        *closing_lines(run),
         f"Open {run.file('report.html')} for the report. The study's settings are in {files.join(folder, STUDY)}.",
-    ]
-    stdout.print(printable("\n".join(lines), keep_lines=True), soft_wrap=True)
+    )
 
 
 def _replayed_demo(out: str | None, overwrite: bool, seed: int) -> None:
@@ -78,8 +76,8 @@ def _replayed_demo(out: str | None, overwrite: bool, seed: int) -> None:
         "on-topic posts as random choice. Real streams differ: `earshot compare` measures yours."
     )
     if out:
-        run = printable(shlex.quote(files.join(out, RUN)))
-        stdout.print(f"The run is in {run}. Next: earshot report {run}", soft_wrap=True)
+        run = shlex.quote(files.join(out, RUN))
+        say(f"The run is in {run}. Next: earshot report {run}")
     else:
         stdout.print("To keep the posts, the model and the run's report: earshot demo --out DIR")
     stdout.print("To see the same loop run live, on a real Kafka: earshot demo --live")

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from pipeline.cli.terminal import progress_bars, stdout
+from pipeline.cli.terminal import progress_bars, say
 from pipeline.config.reading import ReadOptions
-from pipeline.config.wording import printable
 
 if TYPE_CHECKING:
     from pipeline.inputs.inspection import Inspection
@@ -46,9 +45,9 @@ def convert(
     _print(report, as_json=as_json)
     if not as_json:
         left_out = report.deleted_posts if drop_deleted else 0
-        stdout.print(f"\nWrote {report.posts - left_out:,} posts to {printable(out)}.", soft_wrap=True)
+        say("", f"Wrote {report.posts - left_out:,} posts to {out}.")
         if report.deleted_posts > left_out:
-            stdout.print("The deleted posts are among them; --drop-deleted leaves them out.")
+            say("The deleted posts are among them; --drop-deleted leaves them out.")
 
 
 def _print(report: "Inspection", *, as_json: bool) -> None:
@@ -83,4 +82,4 @@ def _print(report: "Inspection", *, as_json: bool) -> None:
             lines.append("  columns: " + ", ".join(f"{role}={name}" for role, name in file.columns.items()))
     if len(report.files) > _FILES_SHOWN:
         lines += ["", f"--json lists all {len(report.files):,} files."]
-    stdout.print("\n".join(map(printable, lines)), soft_wrap=True)
+    say(*lines)

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.terminal import stdout
-from pipeline.config.wording import printable
+from pipeline.cli.terminal import say
 
 StudyFile = Annotated[str, typer.Argument(metavar="STUDY.toml", help="The study file.")]
 
@@ -19,7 +18,7 @@ def up(study: StudyFile, context: typer.Context) -> None:
 
     settings = load_study(study)
     supervisor.up(study, settings, context.args)
-    stdout.print(printable(closing_lines(RunDirectory(settings.out)), keep_lines=True), soft_wrap=True)
+    say(*closing_lines(RunDirectory(settings.out)))
 
 
 def capture(study: StudyFile) -> None:

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.cli.terminal import stderr, stdout
+from pipeline.cli.terminal import say, stdout, warn
 from pipeline.config.reading import ReadOptions
-from pipeline.config.wording import printable
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec
@@ -53,7 +52,7 @@ def train(
     if not labelled and not corpus:
         raise EarshotError("Give --labelled to train a classifier, --corpus to train contexts, or both.")
     corpus = [*(corpus or []), *(more or [])]
-    _check_destination(out, [labelled, *corpus], overwrite, "model.npz")
+    files.require_free(out, overwrite=overwrite, inputs=[labelled, *corpus])
 
     from pipeline.experiments.labelled import read_labelled
     from pipeline.experiments.training import train_classifier, train_contexts
@@ -68,19 +67,19 @@ def train(
     files.write(out, model.to_bytes())
 
     if examples and classifier:
-        _say(f"Classifier: {len(classifier.classes)} classes, {len(classifier.words):,} words.")
+        say(f"Classifier: {len(classifier.classes)} classes, {len(classifier.words):,} words.")
         if examples.unused:
-            _say(f"Left out {examples.unused:,} rows that repeat another, or lack a text or a label.")
+            say(f"Left out {examples.unused:,} rows that repeat another, or lack a text or a label.")
         _show_accuracy(held_out)
     if contexts:
-        _say(f"Contexts: {contexts.dimensions} LDA topics over {len(contexts.terms):,} terms.")
+        say(f"Contexts: {contexts.dimensions} LDA topics over {len(contexts.terms):,} terms.")
         for number, words in enumerate(contexts.topic_words(), 1):
-            _say(f"{number:4}  {' '.join(words)}")
+            say(f"{number:4}  {' '.join(words)}")
         if same := contexts.near_identical():
             numbers = ", ".join(str(topic + 1) for topic in same)
             advice = "Train with fewer --dimensions, or on posts by more authors."
-            _warn([f"{len(same)} of the {contexts.dimensions} LDA topics are near-identical ({numbers}). {advice}"])
-    _say(f"The model is in {out}, with checksum {model.checksum}.")
+            warn(f"{len(same)} of the {contexts.dimensions} LDA topics are near-identical ({numbers}). {advice}")
+    say(f"The model is in {out}, with checksum {model.checksum}.")
 
 
 def preview(
@@ -110,7 +109,7 @@ def preview(
     if not paths and (out or not (labels or spec.examples)):
         raise EarshotError("Name a file of posts, or give a labelled sample to --labels.")
     if out is not None:
-        _check_destination(out, [*(paths or []), labels, spec.examples, spec.keywords_file], overwrite, "sample.csv")
+        files.require_free(out, overwrite=overwrite, inputs=[*(paths or []), labels, spec.examples, spec.keywords_file])
         if not out.lower().endswith(".csv"):
             raise EarshotError(f"The sample is written as CSV, so --out {out} must end in .csv.")
     if labels and spec.examples and os.path.realpath(labels) == os.path.realpath(spec.examples):
@@ -124,7 +123,7 @@ def preview(
         raise EarshotError(
             "Say what is on topic: --keywords, --model with --topic, --describe, --examples or --scorer."
         )
-    _warn(analyser.warnings)
+    warn(*analyser.warnings)
     accuracy = check_labels(analyser, labels, options.encoding) if labels else None
     if paths:
         slow = analyser.costly and not analyser.sieved
@@ -133,12 +132,12 @@ def preview(
         seen = Preview(analyser, posts)
         count = int(seen.on_topic.sum())
         scope = f"a sample of {len(posts):,} of the {total:,}" if len(posts) < total else f"{total:,}"
-        _say(f"On topic: {count:,} ({count / max(1, len(posts)):.1%}) of {scope} posts.")
+        say(f"On topic: {count:,} ({count / max(1, len(posts)):.1%}) of {scope} posts.")
         _show_preview(seen, analyser, show)
         if out:
             drawn = ", ".join(f"{count:,} from {group}" for group, count in seen.write_sample(out, size).items())
             _heading("A sample to label")
-            _say(f"  {out} has {drawn}. Write yes or no in its first column, and give it to --labels.")
+            say(f"  {out} has {drawn}. Write yes or no in its first column, and give it to --labels.")
     if spec.examples:
         _show_cross_validation(analyser, spec)
     if accuracy:
@@ -156,14 +155,14 @@ def _affordable(analyser: "Analyser", posts: "pa.Table") -> "pa.Table":
 
 def _show_preview(seen: "Preview", analyser: "Analyser", show: int) -> None:
     if analyser.has_scores:
-        _say(f"The threshold is {analyser.threshold:g}; --threshold moves it.")
+        say(f"The threshold is {analyser.threshold:g}; --threshold moves it.")
     if analyser.examples and not analyser.warnings:
         scored = seen.texts.filter(seen.scores > -math.inf)[:_POSTS_FOR_LANGUAGE]
-        _warn(analyser.examples.language_warnings("most of the posts", scored.to_pylist()))
+        warn(*analyser.examples.language_warnings("most of the posts", scored.to_pylist()))
     if counts := seen.keyword_counts():
         _heading("    posts     alone  keyword")
         for keyword, posts, alone in counts:
-            _say(f"{posts:9,} {alone:9,}  {keyword}")
+            say(f"{posts:9,} {alone:9,}  {keyword}")
 
     matches = seen.on_topic.nonzero()[0]
     lists = {"Matches, drawn at random": matches}
@@ -178,19 +177,19 @@ def _show_preview(seen: "Preview", analyser: "Analyser", show: int) -> None:
         for text, score in list(distinct.items())[:show]:
             line = " ".join(text.split())
             line = line if len(line) <= _LONGEST_SHOWN else line[:_LONGEST_SHOWN] + "..."
-            _say(f"{score:7.3f}  {line}" if analyser.has_scores and math.isfinite(score) else f"  {line}")
+            say(f"{score:7.3f}  {line}" if analyser.has_scores and math.isfinite(score) else f"  {line}")
 
     if seen.suggestions:
         _heading(" on topic     other  suggested keyword")
         for term, on_topic, other in seen.suggestions:
-            _say(f"{on_topic:9,} {other:9,}  {term}")
+            say(f"{on_topic:9,} {other:9,}  {term}")
 
 
 def _show_cross_validation(analyser: "Analyser", spec: TopicSpec) -> None:
     from pipeline.experiments.preview import precision_and_recall
 
     if not (tried := analyser.examples and analyser.examples.cross_validated(spec.threshold)):
-        _warn(["Cross-validation needs five examples of yes and, if there are any, five of no."])
+        warn("Cross-validation needs five examples of yes and, if there are any, five of no.")
         return
     texts, truth, said = tried
     if analyser.keywords:
@@ -207,41 +206,23 @@ def _show_cross_validation(analyser: "Analyser", spec: TopicSpec) -> None:
 def _show_estimates(precision: "Estimate | None", recall: "Estimate", notes: Sequence[str]) -> None:
     for name, estimate, lacking in (("Precision", precision, "matched"), ("Recall", recall, "is labelled yes")):
         if estimate and math.isnan(estimate.value):
-            _say(f"  {name}: unknown, since no text {lacking}")
+            say(f"  {name}: unknown, since no text {lacking}")
         elif estimate:
-            _say(f"  {name}: {estimate.value:.2f} (95% interval {estimate.low:.2f} to {estimate.high:.2f})")
+            say(f"  {name}: {estimate.value:.2f} (95% interval {estimate.low:.2f} to {estimate.high:.2f})")
     for note in notes:
-        _say(f"  {note}")
-
-
-def _check_destination(out: str, inputs: Sequence[str | None], overwrite: bool, example: str) -> None:
-    if not out or out.endswith("/") or os.path.isdir(out):
-        raise EarshotError(f"--out {out!r} is a folder. Name a file, such as {example}.")
-    if os.path.realpath(out) in map(os.path.realpath, filter(None, inputs)):
-        raise EarshotError(f"--out {out} is also an input. Choose another name.")
-    if files.exists(out) and not overwrite:
-        raise EarshotError(f"{out} already exists. Choose another --out, or pass --overwrite.")
+        say(f"  {note}")
 
 
 def _show_accuracy(held_out: "HeldOut | None") -> None:
     if held_out is None:
-        _say("Accuracy is unknown: no class has the five texts needed to hold one out.")
+        say("Accuracy is unknown: no class has the five texts needed to hold one out.")
         return
-    _say(f"Held-out accuracy: {held_out.accuracy:.3f} on {held_out.texts:,} texts.")
-    _say("  precision  recall  --topic")
+    say(f"Held-out accuracy: {held_out.accuracy:.3f} on {held_out.texts:,} texts.")
+    say("  precision  recall  --topic")
     for topic, figures in held_out.topics.items():
         precision, recall = ("-" if math.isnan(figure) else f"{figure:.2f}" for figure in figures)
-        _say(f"  {precision:>9}  {recall:>6}  {topic}")
-
-
-def _say(line: str) -> None:
-    stdout.print(printable(line), soft_wrap=True)
+        say(f"  {precision:>9}  {recall:>6}  {topic}")
 
 
 def _heading(title: str) -> None:
     stdout.print(f"\n{title}", style="bold", soft_wrap=True)
-
-
-def _warn(warnings: Sequence[str]) -> None:
-    for warning in warnings:
-        stderr.print(f"Warning: {printable(warning)}", soft_wrap=True)

@@ -12,9 +12,8 @@ from rich.padding import Padding
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from pipeline.cli.terminal import stderr, stdout
-from pipeline.config.wording import printable
-from policy_state.errors import EarshotError
+from pipeline.cli.terminal import remark, stderr, stdout
+from pipeline.store import files
 from policy_state.registry import policy_names, policy_type
 
 _EXPERIMENT_HELP = (
@@ -55,8 +54,7 @@ def simulate(
     from pipeline.experiments.simulate import output, run
 
     chosen = run.find_experiment(experiment)
-    if not overwrite and any((out / name).exists() for name in output.FILES):
-        raise EarshotError(f"{out} already holds results. Choose another --out, or pass --overwrite.")
+    files.require_free(*(str(out / name) for name in output.FILES), overwrite=overwrite)
     out.mkdir(parents=True, exist_ok=True)
     seeds = seeds or chosen.seeds
     settings = [replace(setting, windows=windows or setting.windows) for setting in chosen.settings]
@@ -74,7 +72,7 @@ def simulate(
             lead = "" if line.gap is None else f"{line.gap:,.1f} ± {line.gap_standard_error:,.1f}"
             table.add_row(line.policy, f"{line.mean:,.1f} ± {line.standard_error:,.1f}", lead)
         stdout.print(table)
-    stderr.print(f"Wrote {', '.join(output.FILES)} in {printable(str(out))}.", soft_wrap=True)
+    remark(f"Wrote {', '.join(output.FILES)} in {out}.")
 
 
 def _describe(name: str) -> dict[str, Any]:

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.terminal import progress_bars, stderr, stdout
+from pipeline.cli.terminal import progress_bars, say, warn
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
-from pipeline.config.wording import printable
 from policy_state.errors import EarshotError
 
 Recordings = Annotated[
@@ -32,9 +31,8 @@ def replay(
     run = RunDirectory(out)
     with progress_bars("reading", "playing") as show:
         launch.replay(paths, settings, reading, run, overwrite=overwrite, beam_options=beam_options, show=show)
-    for warning in run.summary().warnings:
-        stderr.print(f"Warning: {printable(warning)}", soft_wrap=True)
-    stdout.print(closing_lines(run), soft_wrap=True)
+    warn(*run.summary().warnings)
+    say(*closing_lines(run))
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:

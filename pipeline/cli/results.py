@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from pipeline.cli.terminal import stderr, stdout
+from pipeline.cli.terminal import remark, say, warn
 from pipeline.config.wording import counted, duration, moment, percent, printable, rate
 from pipeline.store import files
 from policy_state.errors import EarshotError
@@ -52,7 +52,7 @@ def status(
     try:
         opened.run.require_whole()
     except EarshotError as damage:
-        stderr.print(printable(f"Warning: {damage}"), soft_wrap=True)
+        warn(str(damage))
     if following:
         from pipeline.results.watching import follow_set_of
 
@@ -101,14 +101,13 @@ def sources(
     if as_json:
         _print_json(shown)
     elif not ranked:
-        stdout.print("No account has been watched for half a window yet.")
+        say("No account has been watched for half a window yet.")
     else:
         headings = ["Rank", "Rate (95% interval)", "On topic", "Posts", "Hours", "Received", "Account"]
         _print_columns([headings, *map(_source_cells, shown)])
-        stdout.print(
+        say(
             f"{len(shown):,} of {counted(len(allowed), 'account')}, ranked by the interval's lower end. "
-            "`earshot export RUN --table sources` gives them all.",
-            soft_wrap=True,
+            "`earshot export RUN --table sources` gives them all."
         )
     _tell_of_withheld(len(ranked) - len(allowed))
 
@@ -128,7 +127,7 @@ def report(
     else:
         require_outside(directory, out)
         files.write(out, report_page(directory).encode())
-    stdout.print(f"The report is in {printable(out)}", soft_wrap=True)
+    say(f"The report is in {out}")
 
 
 def why(
@@ -178,10 +177,10 @@ def export(
         opened.run, chosen, out, table=table, key=key, overwrite=overwrite, include_withheld=include_withheld
     )
     lines = [f"{note.with_name(file.name)}: {file.holds}" for file in written]
-    stdout.print("\n".join(map(printable, [*lines, f"{note}: provenance and data dictionary"])), soft_wrap=True)
+    say(*lines, f"{note}: provenance and data dictionary")
     _tell_of_withheld(left_out)
     if not opened.summary.counts.posts:
-        stderr.print("Warning: the run has captured no posts. `earshot status` and `earshot report` say why.")
+        warn("the run has captured no posts. `earshot status` and `earshot report` say why.")
 
 
 def account_named(opened: "Opened", text: str) -> str:
@@ -193,14 +192,14 @@ def account_named(opened: "Opened", text: str) -> str:
         found = opened.accounts([text])  # a recording may hold the name in several cases
         return text if text in found else found[0]
     except EarshotError as error:
-        stderr.print(printable(f"Warning: {error} Going by the name alone."), soft_wrap=True)
+        warn(f"{error} Going by the name alone.")
         return name
 
 
 def _tell_of_withheld(count: int) -> None:
     if count:
         asking = f"Left out {counted(count, 'account')} labelled !no-unauthenticated."
-        stderr.print(f"{asking} Pass --include-withheld to have them.", soft_wrap=True)
+        remark(f"{asking} Pass --include-withheld to have them.")
 
 
 def _print_json(value: object) -> None:
@@ -208,8 +207,7 @@ def _print_json(value: object) -> None:
 
 
 def _print_lines(heading: str, lines: list[tuple[str, str]]) -> None:
-    body = [f"  {label:<12}{value}" for label, value in lines]
-    stdout.print("\n".join(map(printable, [heading, *body])), soft_wrap=True)
+    say(heading, *(f"  {label:<12}{value}" for label, value in lines))
 
 
 def _print_columns(rows: list[list[str]]) -> None:
@@ -240,10 +238,10 @@ def _described(account: str, handle: str | None, name: str | None, url: str | No
 def _print_following(found: "Status") -> None:
     assert found.following is not None
     since = found.following.window_start
-    print(f"\nThe follow set of the window from {moment(since)}:" if since else "\nNo set has been chosen yet.")
+    say("", f"The follow set of the window from {moment(since)}:" if since else "No set has been chosen yet.")
     for each in found.following.accounts:
         wish = f"  ({_NOT_IN_PUBLIC})" if each.withheld else ""
-        print(printable(f"  {_described(each.account, each.handle, each.name, each.url)}{wish}"))
+        say(f"  {_described(each.account, each.handle, each.name, each.url)}{wish}")
 
 
 def _status_lines(found: "Status") -> list[tuple[str, str]]:

@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.live import StudyFile
-from pipeline.cli.terminal import stdout
+from pipeline.cli.terminal import say
 from pipeline.config.settings import seconds_in
 from pipeline.config.starter import next_steps, starter
-from pipeline.config.wording import counted, printable
+from pipeline.config.wording import counted
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from policy_state.listener import MAX_K
@@ -48,7 +48,7 @@ def init(
         os.path.basename(study), kind, keywords=words, recordings=recordings or ["posts.jsonl"], k=k, window=window
     )
     files.write(study, text.encode())
-    stdout.print(printable(f"Wrote {study}. {next_steps(kind, study)}"), soft_wrap=True)
+    say(f"Wrote {study}. {next_steps(kind, study)}")
 
 
 def check(study: StudyFile) -> None:
@@ -58,14 +58,12 @@ def check(study: StudyFile) -> None:
 
     problems = []
     for finding in check_study(load_study(study)):
-        stdout.print(
-            f"{finding.verdict:<8} {finding.part:<7} {printable(finding.text, keep_lines=True)}", soft_wrap=True
-        )
+        say(*f"{finding.verdict:<8} {finding.part:<7} {finding.text}".split("\n"))
         if finding.verdict == "problem":
             problems.append(finding.part)
     if problems:
         raise EarshotError(f"{study} has {counted(len(problems), 'problem')} to mend: {', '.join(problems)}.")
-    stdout.print(printable(f"Ready. Start it with: earshot up {shlex.quote(study)}"), soft_wrap=True)
+    say(f"Ready. Start it with: earshot up {shlex.quote(study)}")
 
 
 def amend(
@@ -81,11 +79,10 @@ def amend(
 
     changes, starts = amending.amend(load_study(study), None if since is None else _moment(since))
     if not changes:
-        stdout.print(printable(f"{study} already matches the study, so nothing was amended."), soft_wrap=True)
+        say(f"{study} already matches the study, so nothing was amended.")
         return
     when = f"the window that begins at {starts:%Y-%m-%d %H:%M:%S} UTC" if starts else "the next follow set"
-    lines = [f"Amended, from {when}:", *(f"  {change}" for change in changes), "Stored posts keep their verdicts."]
-    stdout.print(printable("\n".join(lines), keep_lines=True), soft_wrap=True)
+    say(f"Amended, from {when}:", *(f"  {change}" for change in changes), "Stored posts keep their verdicts.")
 
 
 def _moment(typed: str) -> datetime:

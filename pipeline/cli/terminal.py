@@ -6,8 +6,26 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
+from pipeline.config.wording import printable
+
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(*lines: str) -> None:
+    """Print results. No line is wrapped, and whatever a terminal would obey in one is spelled out."""
+    for line in lines:
+        stdout.print(printable(line), soft_wrap=True)
+
+
+def remark(*lines: str) -> None:
+    """Print like `say`, but apart from the results, which a script may be reading."""
+    for line in lines:
+        stderr.print(printable(line), soft_wrap=True)
+
+
+def warn(*warnings: str) -> None:
+    remark(*(f"Warning: {warning}" for warning in warnings))
 
 
 @contextmanager

@@ -1,4 +1,10 @@
-"""Count a run's gaps and the time that they cost, in the one way that every command and page uses."""
+"""What a run missed: its gaps, and its recall, which is counted where it saw the whole stream and otherwise estimated.
+
+The estimate comes from the random slots. A message heard in a slot drawn with chance p stands for 1/p - 1 unheard ones
+(Horvitz and Thompson, 1952). That is unbiased however the policy chooses, because each draw is uniform given the past.
+But hits are rare and come in bursts, so the estimate is skewed and a normal interval is too short on its upper side.
+The interval is the gamma interval of Fay and Feuer (1997), whose upper end allows for one more burst than was heard.
+"""
 
 import math
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
-from pipeline.config.wording import counted, duration, moment, percent, printable
+from pipeline.config.wording import counted, duration, moment, percent
 from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
 from pipeline.results.methods import protocol_of
 from pipeline.results.rows import rows_of, stored_windows
@@ -127,7 +127,7 @@ def progress_line(summary: Summary) -> str:
     )
 
 
-def closing_lines(run: RunDirectory) -> str:
+def closing_lines(run: RunDirectory) -> list[str]:
     """What `replay` and `up` print when they end."""
     summary = run.summary()
     counts, truth = summary.counts, truth_of(run, summary)
@@ -147,7 +147,7 @@ def closing_lines(run: RunDirectory) -> str:
             f"Recall: following caught {total.caught:,} of the {counted(total.on_topic, 'on-topic post')} "
             f"in the stream, or {percent(total.recall)}."
         )
-    return "\n".join([*lines, f"The run is in {printable(run.path)}"])
+    return [*lines, f"The run is in {run.path}"]
 
 
 def last_follow_set(run: RunDirectory, summary: Summary) -> pa.Table:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -49,6 +49,18 @@ def located(path: str) -> Iterator[tuple[Any, str]]:
 def exists(path: str) -> bool:
     with located(path) as (system, inner):
         return bool(system.exists(inner))
+
+
+def require_free(*paths: str, overwrite: bool, inputs: Iterable[str | None] = ()) -> None:
+    """Refuse to write a command's files over a folder, over one of its inputs or, unless asked, over anything."""
+    read = {os.path.realpath(each) for each in inputs if each}
+    for path in paths:
+        if not path or path.endswith("/") or os.path.isdir(path):
+            raise EarshotError(f"{path!r} is a folder, where a file is to be written. Choose another --out.")
+        if os.path.realpath(path) in read:
+            raise EarshotError(f"{path} is also an input. Choose another --out.")
+        if not overwrite and exists(path):
+            raise EarshotError(f"{path} already exists. Choose another --out, or pass --overwrite.")
 
 
 def open_bytes(path: str) -> BinaryIO:

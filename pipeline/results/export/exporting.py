@@ -1,4 +1,7 @@
-"""`earshot export`: write a run's tables for other tools. It only reads the run, so it is safe during a capture."""
+"""`earshot export`: write a run's tables for other tools, with a note of how they were collected and what they hold.
+
+It only reads the run, so it is safe during a capture.
+"""
 
 import hashlib
 import os
@@ -149,8 +152,7 @@ def export(
         raise EarshotError("Ids are for fetching the posts again, which pseudonyms would prevent. Choose one.")
     paths, note = _destinations(form, out, table)
     require_outside(run, out)
-    if not overwrite and (taken := [path for path in [*paths.values(), note] if path.exists()]):
-        raise EarshotError(f"{taken[0]} already exists. Choose another --out, or pass --overwrite.")
+    files.require_free(*map(str, [*paths.values(), note]), overwrite=overwrite)
 
     summary = run.summary()
     profiles = profiles_of(run, summary)

@@ -1,4 +1,4 @@
-"""Turn rows into the bytes of CSV, JSON lines or bare ids."""
+"""Turn rows into the bytes of CSV, JSON lines, bare ids, or a GraphML of who reposted and replied to whom."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""The tables as an export gives them: with handles and links, and without whoever must be left out or hidden."""
+"""The tables as an export gives them: with handles and links, without whoever is withheld, and under pseudonyms."""
 
 import hmac
 import json

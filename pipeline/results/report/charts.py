@@ -1,4 +1,4 @@
-"""The report's charts, as SVG paths in units of bins.
+"""The report's charts of posts, gaps and who was followed when, as SVG paths in units of bins.
 
 Every run ends with a report, and importing Matplotlib would take longer than all the rest. The page also stretches
 these to any width and labels them in HTML, so they stay legible on a phone.

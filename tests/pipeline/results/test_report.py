@@ -137,7 +137,7 @@ def test_a_gap_in_some_accounts_costs_only_their_share(tmp_path):
 
 @pytest.mark.parametrize(("known", "said"), [("", "3 accounts,"), ("ab", "3 accounts,"), ("abcd", "3 of 4 known")])
 def test_the_closing_line_never_follows_more_than_are_known(known, said, tmp_path):
-    assert f"Following up to {said}" in closing_lines(Live(tmp_path, list(known)).window(final=True).run)
+    assert f"Following up to {said}" in closing_lines(Live(tmp_path, list(known)).window(final=True).run)[1]
 
 
 def test_gaps_are_counted_one_way_everywhere(tmp_path):
@@ -146,7 +146,7 @@ def test_gaps_are_counted_one_way_everywhere(tmp_path):
         live.window([], [watch("a", None, seconds=0)], gaps=[gap(window)])
     live.window([], [watch("a")], final=True)
     command("export", live.path, "--out", tmp_path / "out")
-    for said in (closing_lines(live.run), (tmp_path / "out/README.md").read_text(), Page(live.path).text):
+    for said in (closing_lines(live.run)[0], (tmp_path / "out/README.md").read_text(), Page(live.path).text):
         assert "1 gap, with 1 h 15 min lost" in said
     shown = json.loads(command("status", live.path, "--json"))
     assert (shown["gaps"], shown["counts"]["gaps"], shown["seconds_lost"]) == (1, 1, 5 * LENGTH)
@@ -213,7 +213,7 @@ def test_caught_is_set_against_true(tmp_path):
     ):
         assert expected in text
     assert "known accounts wrote" not in text
-    assert "caught 15 of the 100 on-topic posts in the stream, or 15%" in closing_lines(live.run)
+    assert "caught 15 of the 100 on-topic posts in the stream, or 15%" in closing_lines(live.run)[2]
 
 
 def test_the_page_leads_with_its_topic_and_decodes_entities(tmp_path):

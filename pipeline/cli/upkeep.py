@@ -1,12 +1,13 @@
-"""`earshot steer` and `earshot forget`."""
+"""The commands that change a run: `steer`, `forget` and `verify`."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pipeline.cli.results import Run, account_named
-from pipeline.cli.terminal import stdout
-from pipeline.config.wording import counted, duration, printable
+from pipeline.cli.terminal import say
+from pipeline.config.wording import counted, duration, listed
+from pipeline.store import files
 
 if TYPE_CHECKING:
     from pipeline.results.lookup import Opened
@@ -39,13 +40,13 @@ def steer(
         "seed": _split(seed) + (read_accounts(seeds) if seeds else []),
     }
     orders = steering.steer(opened, typed)
-    lines = [f"{_DONE[action]}: {_listed(accounts)}" for action, accounts in orders.items()]
+    lines = [f"{_DONE[action]}: {listed(accounts, most=_NAMES_SHOWN)}" for action, accounts in orders.items()]
     if orders:
         lines.append(_when(opened))
     pinned = steering.pinned_accounts(opened)
     slots = f"{len(pinned):,} of the {steering.slots(opened):,} slots are pinned"
-    lines.append(f"{slots}: {_listed(pinned)}" if pinned else f"{slots}.")
-    stdout.print("\n".join(map(printable, lines)), soft_wrap=True)
+    lines.append(f"{slots}: {listed(pinned, most=_NAMES_SHOWN)}" if pinned else f"{slots}.")
+    say(*lines)
 
 
 def forget(
@@ -65,7 +66,7 @@ def forget(
         names.update([found] if found.lower() == name else [found, name])
     erasure = erase(opened.run, names)
     removed = ", ".join(f"{count:,} of {table}" for table, count in erasure.removed.items() if count)
-    lines = [f"Forgot {_listed(erasure.names or sorted(names))}."]
+    lines = [f"Forgot {listed(erasure.names or sorted(names), most=_NAMES_SHOWN)}."]
     if removed or erasure.edited:
         lines.append(f"Rows removed: {removed or 'none'}. Edited {counted(erasure.edited, 'post')} by others.")
     else:
@@ -77,16 +78,41 @@ def forget(
         lines.append("This replay has not ended. If it is still running, forget the account again afterwards.")
     else:
         lines.append("The files that were replayed, and earlier exports, keep their copies.")
-    stdout.print("\n".join(map(printable, lines)), soft_wrap=True)
+    say(*lines)
+
+
+def verify(
+    run: Run,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Set damaged files aside as gaps, and rebuild what can be rebuilt.")
+    ] = False,
+) -> None:
+    """Check every file of a run. Exits with 1 if one is damaged or missing, unless it is repaired."""
+    from pipeline.connectors.registry import load_study
+    from pipeline.results.forgetting import finish_forgetting
+    from pipeline.results.report.page import write_report
+    from pipeline.store import verifying
+    from pipeline.store.run import RunDirectory
+
+    study = load_study(run) if run.lower().endswith(".toml") and not files.names(run) else None
+    directory = RunDirectory(study.out if study else run)
+    found = verifying.verify(directory)
+    lines = [f"{fault.path} {fault.fault}." for fault in found.faults]
+    for table, spans in found.absent.items():
+        lines.append(f"{table}/ lacks {counted(sum(map(len, spans)), 'window')}, so some of its files are missing.")
+    say(*lines or [f"All {counted(found.checked, 'file')} are whole."])
+    if lines and not repair:
+        say("Restore them from a backup if you have one. Otherwise run this again with --repair.")
+        raise typer.Exit(1)
+    done = verifying.repair(directory, found, study) if repair else []
+    say(*done)
+    finish_forgetting(directory)
+    if done:
+        write_report(directory)
 
 
 def _split(values: list[str] | None) -> list[str]:
     return [name.strip() for value in values or [] for name in value.split(",") if name.strip()]
-
-
-def _listed(accounts: list[str]) -> str:
-    more = len(accounts) - _NAMES_SHOWN
-    return ", ".join(accounts[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _when(opened: "Opened") -> str:
