@@ -6,7 +6,7 @@ import typer
 
 from pipeline.cli.results import Run, account_named
 from pipeline.cli.terminal import say
-from pipeline.config.wording import counted, duration, listed
+from pipeline.config.wording import counted, duration
 from pipeline.store import files
 
 if TYPE_CHECKING:
@@ -40,12 +40,12 @@ def steer(
         "seed": _split(seed) + (read_accounts(seeds) if seeds else []),
     }
     orders = steering.steer(opened, typed)
-    lines = [f"{_DONE[action]}: {listed(accounts, most=_NAMES_SHOWN)}" for action, accounts in orders.items()]
+    lines = [f"{_DONE[action]}: {_listed(accounts)}" for action, accounts in orders.items()]
     if orders:
         lines.append(_when(opened))
     pinned = steering.pinned_accounts(opened)
     slots = f"{len(pinned):,} of the {steering.slots(opened):,} slots are pinned"
-    lines.append(f"{slots}: {listed(pinned, most=_NAMES_SHOWN)}" if pinned else f"{slots}.")
+    lines.append(f"{slots}: {_listed(pinned)}" if pinned else f"{slots}.")
     say(*lines)
 
 
@@ -66,7 +66,7 @@ def forget(
         names.update([found] if found.lower() == name else [found, name])
     erasure = erase(opened.run, names)
     removed = ", ".join(f"{count:,} of {table}" for table, count in erasure.removed.items() if count)
-    lines = [f"Forgot {listed(erasure.names or sorted(names), most=_NAMES_SHOWN)}."]
+    lines = [f"Forgot {_listed(erasure.names or sorted(names))}."]
     if removed or erasure.edited:
         lines.append(f"Rows removed: {removed or 'none'}. Edited {counted(erasure.edited, 'post')} by others.")
     else:
@@ -113,6 +113,12 @@ def verify(
 
 def _split(values: list[str] | None) -> list[str]:
     return [name.strip() for value in values or [] for name in value.split(",") if name.strip()]
+
+
+def _listed(accounts: list[str]) -> str:
+    """With commas alone, as the options take them."""
+    more = len(accounts) - _NAMES_SHOWN
+    return ", ".join(accounts[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _when(opened: "Opened") -> str:
