@@ -19,7 +19,7 @@ from pipeline.store.manifest import Summary
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
 from policy_state.accounts import hash_texts
-from policy_state.estimates.divergences import bernoulli_upper
+from policy_state.policies.kl import bernoulli_upper
 from transforms.windows.orders import Order, forgotten
 
 RISK = 0.05

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from policy_state.arrays import Floats, Rows, no_hashes, no_rows
-from policy_state.estimates.bounds import Exploration
-from policy_state.estimates.means import IndexPolicy
 from policy_state.feedback import Feedback
+from policy_state.policies.frames import Exploration, IndexPolicy
 from policy_state.policy import Parameters, PerAccount, Setup
 
 _NOBODY = -1

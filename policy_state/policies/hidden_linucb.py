@@ -14,10 +14,9 @@ from msgspec import Meta
 from scipy.special import chdtri, ndtri
 
 from policy_state.arrays import Bools, Floats, Rows
-from policy_state.estimates.bounds import Delta, NoiseVariance, Positive, Risk, WeightBound, Windows
-from policy_state.estimates.ellipsoid import Ellipsoid
-from policy_state.estimates.recent import RecentPlays
 from policy_state.feedback import Feedback
+from policy_state.policies.frames import Delta, NoiseVariance, Positive, RecentPlays, Risk, WeightBound, Windows
+from policy_state.policies.linear import Ellipsoid
 from policy_state.policy import Parameters, PerAccount, Setup
 
 

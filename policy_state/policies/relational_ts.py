@@ -12,8 +12,8 @@ import numpy as np
 from msgspec import Meta
 
 from policy_state.arrays import Floats, Rows
-from policy_state.estimates.bounds import Deviation, History, Scale, Sweeps
 from policy_state.feedback import Feedback
+from policy_state.policies.frames import Deviation, History, Scale, Sweeps
 from policy_state.policy import Parameters, Policy, Setup
 
 _GRADIENT_STEPS = 3

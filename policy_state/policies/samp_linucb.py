@@ -11,10 +11,9 @@ import numpy as np
 from msgspec import Meta
 
 from policy_state.arrays import Floats, Rows, one_thread
-from policy_state.estimates.bounds import Delta, NoiseVariance, NonNegative, Positive, Ridge, WeightBound
-from policy_state.estimates.ellipsoid import Ellipsoid
-from policy_state.estimates.means import MeanPolicy
 from policy_state.feedback import Feedback
+from policy_state.policies.frames import Delta, MeanPolicy, NoiseVariance, NonNegative, Positive, Ridge, WeightBound
+from policy_state.policies.linear import Ellipsoid
 from policy_state.policy import Parameters, PerAccount, Setup
 
 _REBUILD_EVERY = 1000  # windows; rounding errors of the running sums would otherwise add up for ever

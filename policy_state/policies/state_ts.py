@@ -12,9 +12,8 @@ from msgspec import Meta
 from scipy.sparse import csr_array
 
 from policy_state.arrays import Floats, Rows
-from policy_state.estimates.bounds import Deviation, History, Scale, Sweeps
-from policy_state.estimates.recent import RecentPlays
 from policy_state.feedback import Feedback
+from policy_state.policies.frames import Deviation, History, RecentPlays, Scale, Sweeps
 from policy_state.policy import Parameters, PerAccount, Setup
 
 _ROWS_PER_BLOCK = 8192

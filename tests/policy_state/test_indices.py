@@ -9,7 +9,7 @@ from scipy.special import kl_div, rel_entr
 
 from policy_state import EarshotError, Feedback, Listener, Rules, Setup
 from policy_state.arrays import top_k
-from policy_state.estimates.divergences import bernoulli_upper, empirical_upper, poisson_upper
+from policy_state.policies.kl import bernoulli_upper, empirical_upper, poisson_upper
 from policy_state.registry import make_policy
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

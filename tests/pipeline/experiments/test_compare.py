@@ -65,7 +65,7 @@ def test_nothing_beats_the_ceiling_and_a_policy_that_cannot_run_says_why(tiny, r
 
 
 def test_a_policy_that_meets_too_many_accounts_is_reported(tiny, monkeypatch):
-    monkeypatch.setattr("policy_state.policies.cucb.Cucb.account_limit", 2)
+    monkeypatch.setattr("policy_state.policies.indices.Cucb.account_limit", 2)
     entries = entries_of(tiny, policies=["cucb", "hybrid"])
     assert "cannot handle more than 2 accounts" in entries["cucb"].failure
     assert list(entries)[-1] == "cucb"

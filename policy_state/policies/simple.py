@@ -1,4 +1,4 @@
-"""The fixed panel that most studies use, and the baseline of the live experiments in Gisselbrecht's thesis."""
+"""What a researcher would do without a bandit."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,25 @@ from msgspec import Meta
 
 from policy_state.arrays import Floats
 from policy_state.errors import EarshotError
-from policy_state.estimates.bounds import Positive
 from policy_state.feedback import Feedback
+from policy_state.policies.frames import Positive
 from policy_state.policy import Parameters, PerAccount, Policy, Setup
 
 
+class Random(Policy):
+    """Follows a uniformly random k in each window."""
+
+    name = "random"
+
+    def score(self, window: int, rng: np.random.Generator) -> Floats:
+        return rng.random(self.size)
+
+
 class Static(Policy):
-    """A fixed list: the one given, or else the best earners of an opening period."""
+    """A fixed list: the one given, or else the best earners of an opening period.
+
+    The fixed panel that most studies use, and the baseline of the live experiments in Gisselbrecht's thesis.
+    """
 
     name = "static"
 

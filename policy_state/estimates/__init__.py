@@ -1,1 +1,0 @@
-"""What policies remember about accounts, and the mathematics that several of them share."""
