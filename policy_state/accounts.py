@@ -1,4 +1,4 @@
-"""The table of known accounts, which turns ids into the rows that policies work on."""
+"""The table that turns accounts' ids into a policy's rows, and the lottery that samples accounts by their ids."""
 
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
@@ -59,4 +59,5 @@ def lottery(hashes: Hashes, seed: int, window: int) -> Floats:
 
 
 def is_sampled(hashes: Hashes, rate: float, seed: int, window: int) -> Bools:
+    """Whom the sample shows in a window. It is a pure function, so connector, pipeline and replay agree."""
     return lottery(hashes, seed, window) < rate if rate else np.zeros(len(hashes), bool)

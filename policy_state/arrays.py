@@ -1,4 +1,4 @@
-"""Names for the array types that pass between modules."""
+"""The array types that pass between modules, and the few operations on them that every policy needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -50,6 +50,7 @@ def top_k(scores: Floats, k: int, rng: np.random.Generator) -> Rows:
 
 
 def in_blocks(size: int, rows_per_block: int, score: Callable[[slice], Floats]) -> Floats:
+    """Score a large table a piece at a time, so that temporaries stay in the processor's cache."""
     scores = np.empty(size)
     for start in range(0, size, rows_per_block):
         block = slice(start, start + rows_per_block)
@@ -69,7 +70,10 @@ def _libraries(module: str) -> ThreadpoolController:
 
 @contextmanager
 def one_thread(user: object) -> Iterator[None]:
-    """Like `threadpool_limits(1)`, but safe on any of a worker's threads, and cheap enough for every window."""
+    """Keep BLAS to one thread. It rounds differently on more, and one changed bit can change a choice.
+
+    Unlike `threadpool_limits(1)`, this is safe on any of a worker's threads, and cheap enough for every window.
+    """
     libraries = _libraries(type(user).__module__)
     with _turn:
         is_limited = all(library.num_threads == 1 for library in libraries.lib_controllers)

@@ -1,4 +1,4 @@
-"""What a policy is told about one window, and about the time before the study."""
+"""What goes into a step and what comes out: by account row for a policy, and by account id for a listener."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,6 +26,10 @@ class Feedback:
     `heard` holds every known account in a visible message; for one neither followed nor sampled,
     its counts are only the part of its activity that touched those who were.
     `matched` counts the on-topic messages that were seen without being delivered. It may have no rows.
+
+    >>> feedback = Feedback(window=7, followed=np.array([0, 3]), rewards=np.array([0.0, 0.5]))
+    >>> feedback.followed[feedback.rewards > 0].tolist()
+    [3]
     """
 
     window: int
@@ -44,13 +48,23 @@ class Feedback:
 
 
 class Pilot(NamedTuple):
-    """Messages from before the study, in time order. An author or target of -1 is nobody that is known."""
+    """Past messages in time order: a pilot's, or a search's. An author or target of -1 is nobody that is known."""
 
     times: Ints  # seconds since 1970
     authors: Rows
     targets: Rows
     kinds: Ints  # 0 for a post, 1 for a repost and 2 for a reply
     on_topic: Bools
+    period: range = range(0)  # of a search: the seconds in which it missed no on-topic message
+
+    @property
+    def seconds(self) -> range:
+        """The time that the messages cover."""
+        return self.period or range(self.times[0], self.times[-1] + 1)
+
+    def hits(self, accounts: int) -> Ints:
+        """How many on-topic messages each of so many accounts wrote."""
+        return np.bincount(self.authors[self.on_topic & (self.authors >= 0)], minlength=accounts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +98,16 @@ class Steering:
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """The follow set for one window."""
+    """The follow set for one window, as `Listener.choose` returns it.
+
+    >>> from policy_state import Listener, Rules
+    >>> listener = Listener(Rules(k=5))
+    >>> listener.add(["ada", "bob"])
+    ['ada', 'bob']
+    >>> choice = listener.choose(window=0)
+    >>> choice.accounts, choice.reasons
+    (['ada', 'bob'], ['policy', 'policy'])
+    """
 
     window: int
     accounts: list[str]

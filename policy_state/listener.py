@@ -42,11 +42,11 @@ class Listener:
         return self._admit(self._eligible(accounts))
 
     def prime(self, accounts: Sequence[str], pilot: Pilot) -> list[str]:
-        """Learn from posts written before the study, and return the accounts that they made known.
+        """Learn from a pilot or a search, and return the accounts that they made known.
 
         The pilot's authors and targets are positions in `accounts`.
         """
-        hits = np.bincount(pilot.authors[pilot.on_topic], minlength=len(accounts))
+        hits = pilot.hits(len(accounts))
         eligible = set(self._eligible(accounts))
         ranked = [accounts[index] for index in np.argsort(-hits, kind="stable")]  # in case not all fit
         added = self._admit([account for account in ranked if account in eligible])
@@ -220,7 +220,12 @@ class Listener:
     def _pick(self, slots: int, taken: Rows, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
         if not len(self.accounts):
             return taken, np.empty(0)
-        return self.policy.choose_beside(taken, slots, window, rng)
+        self.policy.reserve(taken)
+        rows, scores = self.policy.choose(slots + len(taken), window, rng)
+        if len(taken):
+            rows = np.setdiff1d(rows, taken)
+            rows = rows[top_k(scores[rows], slots, rng)]
+        return rows, scores
 
     def _draw(self, slots: int, taken: Rows, rng: np.random.Generator) -> tuple[Rows, float]:
         """Uniformly random rows among those not taken, and the chance that each had."""

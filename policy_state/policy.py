@@ -16,7 +16,14 @@ from policy_state.feedback import Feedback, Pilot
 
 
 class Parameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Base of each policy's settable parameters. Annotate fields with `msgspec.Meta` for bounds and help."""
+    """Base of each policy's settable parameters. Annotate fields with `msgspec.Meta` for bounds and help.
+
+    >>> from typing import Annotated
+    >>> class Params(Parameters, frozen=True):
+    ...     speed: Annotated[float, msgspec.Meta(gt=0, le=1, description="How fast to forget.")] = 0.1
+    >>> Params(speed=0.5)
+    Params(speed=0.5)
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +43,8 @@ class Setup:
 class PerAccount:
     """Declares an array with a row per account, which the policy then grows, compacts and saves.
 
-    `fill` is a newcomer's value and `shape` that of one row; both may be functions of the policy.
+    `fill` is a newcomer's value and `shape` that of one row; both may be functions of the policy. `Policy` has an
+    example.
     """
 
     def __init__(
@@ -67,10 +75,25 @@ def _declared_columns(policy_type: type) -> dict[str, PerAccount]:
 class Policy(ABC):
     """Chooses k of a growing set of accounts, which it knows only as rows 0 to `size` - 1.
 
-    Each window the caller runs `see`, `choose`, `add` and `learn`, in that order. A subclass writes `score` and
-    usually `update`. Its state is its `PerAccount` arrays and its public attributes, which must be arrays or
-    numbers; names that start with an underscore are constants or caches, and are not saved. All randomness
-    comes from the generator passed in.
+    Each window the caller runs `see`, `reserve`, `choose`, `add` and `learn`, in that order. A subclass writes `score`
+    and usually `update`. Its state is its `PerAccount` arrays and its public attributes, which must be arrays or
+    numbers; names that start with an underscore are constants or caches, and are not saved. All randomness comes from
+    the generator passed in.
+
+    >>> class Latest(Policy):
+    ...     name = "latest"
+    ...     reward = PerAccount()
+    ...
+    ...     def update(self, feedback, rng):
+    ...         self.reward[feedback.followed] = feedback.rewards
+    ...
+    ...     def score(self, window, rng):
+    ...         return self.reward.copy()
+    >>> policy, rng = Latest(Parameters(), Setup(k=1)), np.random.default_rng(0)
+    >>> policy.add(["ada", "bob"])
+    >>> policy.learn(Feedback(window=0, followed=np.array([1]), rewards=np.array([0.5])), rng)
+    >>> policy.choose(1, 1, rng)
+    (array([1]), array([0. , 0.5]))
     """
 
     name: ClassVar[str]
@@ -106,16 +129,11 @@ class Policy(ABC):
             scores = self.score(window, rng)
         return top_k(scores, k, rng), scores
 
-    def choose_beside(self, taken: Rows, slots: int, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
-        """Like `choose`, for the slots that are left when the rows in `taken` are followed in any case."""
-        rows, scores = self.choose(slots + len(taken), window, rng)
-        if len(taken):
-            rows = np.setdiff1d(rows, taken)
-            rows = rows[top_k(scores[rows], slots, rng)]
-        return rows, scores
+    def reserve(self, rows: Rows) -> None:  # noqa: B027 (optional)
+        """Note the rows that the coming window follows in any case. The k of `choose` includes them."""
 
     def prime(self, pilot: Pilot) -> None:  # noqa: B027 (optional)
-        """Take in messages from before the study. Their accounts have been added already."""
+        """Take in past messages: a pilot's before the study, or a search's during it. Their accounts are known."""
 
     def discount(self) -> None:  # noqa: B027 (optional)
         """Trust less what was learned about the topic, because it has changed."""

@@ -17,23 +17,36 @@ from policy_state.policy import Parameters, Policy, Setup
 ENTRY_POINT_GROUP = "earshot.policies"
 
 
+# The modules that hold several policies. Only the module of the policy asked for is imported, as some need SciPy.
+_BUILT_IN = {
+    "simple": "random static latest-search recent-leaders snowball",
+    "indices": "epsilon-greedy cucb cucbv ucb-delta moss discounted-ucb sliding-window-ucb",
+    "kl": "kl-ucb empirical-kl-ucb markov-kl-ucb",
+    "bayesian": "bayes-ucb thompson",
+    "linear": "linucb oful linear-thompson glm-ucb gp-ucb",
+}
+
+
 @cache
 def _built_in_modules() -> dict[str, str]:
-    """Each module is named after its policy, so only the one asked for is imported."""
-    return {
-        module.name.replace("_", "-"): f"{policies.__name__}.{module.name}"
-        for module in pkgutil.iter_modules(policies.__path__)
-    }
+    """By policy. A module that is not listed above holds one policy, and is named after it."""
+    modules = {module.name for module in pkgutil.iter_modules(policies.__path__)} - {"frames"}
+    return {name: module for module in modules for name in _BUILT_IN.get(module, module.replace("_", "-")).split()}
 
 
 def policy_names() -> list[str]:
+    """Every policy that `Rules` accepts, other packages' included.
+
+    >>> {"hybrid", "recent-leaders"} <= set(policy_names())
+    True
+    """
     return sorted({*_built_in_modules(), *entry_points(group=ENTRY_POINT_GROUP).names})
 
 
 def policy_type(name: str) -> type[Policy]:
     candidates: list[Any]
-    if name in _built_in_modules():
-        candidates = list(vars(importlib.import_module(_built_in_modules()[name])).values())
+    if module := _built_in_modules().get(name):
+        candidates = list(vars(importlib.import_module(f"{policies.__name__}.{module}")).values())
     else:
         candidates = [entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP, name=name)]
     for candidate in candidates:

@@ -27,6 +27,7 @@ from tests.support import ROOT
 
 MODULES = ["earshot", "policy_state", "transforms.beam"]
 SOURCES = ["bluesky", "x", "kafka", "recording", "external"]
+WITHDRAWN = {"earshot.Policy.choose_beside", "policy_state.Policy.choose_beside"}  # never in the manual
 RELEASES = sorted((ROOT / "tests" / "stored").glob("surface-*.json"))
 
 
@@ -82,6 +83,8 @@ def surface():
 def test_all_that_was_released_is_still_offered(release):
     today = surface()
     for name, released in json.loads(release.read_text()).items():
+        if name in WITHDRAWN:
+            continue
         assert name in today
         assert released.keys() <= today[name].keys(), name
         for part, now in today[name].items():

@@ -1,1 +1,1 @@
-"""One module per policy, named after it. Code that policies share lives outside this package."""
+"""The built-in policies. A module holds one policy and is named after it, or holds kin that the registry lists."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from policy_state.arrays import Floats, Rows, Singles, one_thread, top_k
+from policy_state.arrays import Floats, Rows, Singles, no_rows, one_thread, top_k
 from policy_state.feedback import Feedback, Pilot
 from policy_state.hybrid import evidence as e
 from policy_state.hybrid import forecaster as f
@@ -33,19 +33,24 @@ class Hybrid(f.Forecaster, Pacer):
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
         self.pilot_end = np.empty(0, np.int64)  # the window after the pilot, until the study's first is learned
+        self._reserved = no_rows()
 
     def score(self, window: int, rng: np.random.Generator) -> Floats:
         """The logarithm of the earning messages expected, plus what a look would teach."""
         return self._current(window)[:, _MERIT] + _NOISE * self._blindness * rng.random(self.size)
 
-    def choose_beside(self, taken: Rows, slots: int, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
+    def reserve(self, rows: Rows) -> None:
+        self._reserved = rows
+
+    def choose(self, k: int, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
+        """Under a budget, only the accounts that are worth the price of their messages."""
         if not self.setup.daily_posts:
-            return super().choose_beside(taken, slots, window, rng)
+            return super().choose(k, window, rng)
         with one_thread(self):
             merits, volumes = self._merits_and_volumes(window)
-            gains = self.gains(merits, volumes, window, taken)
-        gains[gains < 0] = gains[taken] = -np.inf
-        return top_k(gains, slots, rng), merits - volumes
+            gains = self.gains(merits, volumes, window, self._reserved)
+        gains[gains < 0] = gains[self._reserved] = -np.inf
+        return top_k(gains, k - len(self._reserved), rng), merits - volumes
 
     def prime(self, pilot: Pilot) -> None:
         with one_thread(self):

@@ -115,7 +115,7 @@ def test_starts_from_nobody_and_takes_everyone_while_there_are_fewer_than_k(vari
 
 
 def test_a_newcomer_is_followed_when_nobody_else_earns(variant):
-    if variant[1].get("opening_hours"):
+    if variant[1].get("opening_hours") or variant[0] == "latest-search":
         pytest.skip("a fixed panel ignores newcomers by design")
     listener, followed = listener_for(variant, accounts=6), set()
     for window in range(60):
@@ -249,7 +249,7 @@ def test_forgetting_an_account_leaves_the_others_with_their_own_histories(varian
         np.testing.assert_allclose(states[0][name], states[1][name], rtol=1e-5, atol=1e-7, err_msg=name)
 
 
-@pytest.mark.parametrize("name", sorted(set(policy_names()) - {"random"}))
+@pytest.mark.parametrize("name", sorted(set(policy_names()) - {"random", "latest-search"}))
 def test_learns_to_prefer_the_accounts_that_earn(name):
     # With the default memory and exploration, these two would still be trying everyone in so short a run.
     params = {"epsilon-greedy": {"c": 0.01}, "static": {"opening_hours": 10}}.get(name, {})

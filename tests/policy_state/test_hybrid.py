@@ -240,7 +240,7 @@ def test_a_budget_is_spent_over_the_whole_day_on_those_most_often_on_topic():
     rng, spent, caught = np.random.default_rng(0), np.zeros((8, 24), int), np.zeros(8)
     for window in range(8 * 24):
         day, hour = divmod(window, 24)
-        followed = policy.choose_beside(NOBODY, 25, window, rng)[0] if spent[day].sum() < budget else NOBODY
+        followed = policy.choose(25, window, rng)[0] if spent[day].sum() < budget else NOBODY
         messages = counts(25, (followed, POST, rng.poisson(rates[followed])))
         on_topic = rng.binomial(messages, shares[:, None])
         spent[day, hour], caught[day] = messages.sum(), caught[day] + on_topic.sum()

@@ -3,11 +3,13 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
+from pkgutil import iter_modules
 
 import numpy as np
 import pytest
 
-from policy_state import EarshotError, Listener, Rules, policy_names
+from policy_state import EarshotError, Listener, Policy, Rules, policies, policy_names
 from policy_state.registry import policy_type, read_parameters
 from tests.support import ROOT
 
@@ -45,7 +47,15 @@ def test_another_package_adds_the_manuals_policy_through_an_entry_point(tmp_path
 
 def test_the_manual_has_a_row_for_every_policy():
     manual = (ROOT / "docs" / "policies.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == policy_names()
+    first_cells = " ".join(re.findall(r"^\| (`[^|]+`) \|", manual, re.MULTILINE))
+    assert sorted(re.findall(r"`([a-z-]+)`", first_cells)) == policy_names()
+
+
+def test_every_policy_in_the_package_can_be_asked_for():
+    modules = [import_module(found.name) for found in iter_modules(policies.__path__, f"{policies.__name__}.")]
+    classes = [member for module in modules for member in vars(module).values() if isinstance(member, type)]
+    named = {member.name: member for member in classes if issubclass(member, Policy) and hasattr(member, "name")}
+    assert named == {name: policy_type(name) for name in policy_names()}
 
 
 def test_parameters_may_arrive_as_text():

@@ -1,4 +1,8 @@
-"""The experiments with partly seen contexts, from chapters 6 and 7 of Gisselbrecht's thesis."""
+"""The published synthetic experiments.
+
+Those with contexts are from chapters 6 and 7 of Gisselbrecht's thesis, and those whose rewards change in time from its
+chapter 8. The last two, which play one arm at a time, are the examples of Garivier's slides.
+"""
 
 from collections.abc import Iterable
 from functools import partial
