@@ -21,7 +21,7 @@ from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.prepared import prepare
-from pipeline.experiments.simulate.output import standard_error
+from pipeline.experiments.simulate.run import standard_error
 from policy_state.accounts import hash_texts, is_sampled
 from policy_state.feedback import Steering
 from transforms.classify.analyser import load_analyser
