@@ -91,7 +91,7 @@ def obvious(stream: str, model: str, out: str) -> None:
     from transforms.rewards import topic_rewards
 
     tune_allocation()
-    settings = Settings(model=model, topic="politics", policy="hidden-linucb", k=100, window="100s")
+    settings = Settings.of(model=model, topic="politics", policy="hidden-linucb", k=100, window="100s")
     # Where the in-process workers find it without a copy: pickling it would be a cost that is not per post.
     builtins.per_post, listener = PerPost(model), new_loop(settings).listener
 
@@ -99,7 +99,7 @@ def obvious(stream: str, model: str, out: str) -> None:
         """Per (window, account): five counts of messages, five of those on topic, and the sum of LDA mixtures."""
         (post,) = parse_record(line.encode())
         on_topic, mixture = per_post(post.text)  # noqa: F821
-        window, kind = post.time // MICROSECONDS // settings.window_seconds, KINDS.index(post.kind)
+        window, kind = post.time // MICROSECONDS // settings.rules.window_seconds, KINDS.index(post.kind)
         yield (window, post.author), np.hstack([np.eye(5)[kind], on_topic * np.eye(5)[kind], mixture])
         if post.target not in (None, post.author):
             yield (window, post.target), np.hstack([np.eye(5)[kind + 2], on_topic * np.eye(5)[kind + 2], 0 * mixture])

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec.structs import replace
 
 import earshot
 from pipeline.config.rules import new_loop
@@ -72,8 +71,8 @@ class Study:
     def __init__(self, posts, case, condition, **changes):
         fixed, self.rival = CONDITIONS[condition]
         given = {"keywords": case.keywords.split(","), "window": case.window, "k": case.k, "reward": "count"}
-        self.settings = self.rivals_settings = Settings(**given | fixed | changes)
-        posts = with_windows(posts, self.settings.window_seconds)
+        self.settings = self.rivals_settings = Settings.of(**given | fixed | changes)
+        posts = with_windows(posts, self.settings.rules.window_seconds)
         first, last = posts["window"][0].as_py(), posts["window"][-1].as_py()
         self.windows = range(first + (last - first) // 10 + 1, last + 1)
         self.messages = Messages(posts.filter(pc.field("window") >= self.windows.start))
@@ -87,31 +86,33 @@ class Study:
             panel = self.rival(self.settings, [], hits).panel
             cost = self.messages.concerning(np.arange(len(self.messages)), panel, "own").sum()
             days = (
-                1 + last * self.settings.window_seconds // DAY - self.windows[0] * self.settings.window_seconds // DAY
+                1
+                + last * self.settings.rules.window_seconds // DAY
+                - self.windows[0] * self.settings.rules.window_seconds // DAY
             )
-            self.rivals_settings = replace(self.settings, daily_posts=int(cost // days + 1))
-            self.settings = replace(self.rivals_settings, k=_SLOTS_UNDER_BUDGET * case.k)
+            self.rivals_settings = self.settings.but(daily_posts=int(cost // days + 1))
+            self.settings = self.rivals_settings.but(k=_SLOTS_UNDER_BUDGET * case.k)
 
     def start(self, policy=None, **changes):
         """A loop that is open at the first window. `policy` makes a stand-in from hybrid's parameters and setup."""
-        loop = new_loop(replace(self.settings, **changes))
+        loop = new_loop(self.settings.but(**changes))
         if policy:
             loop.listener.policy = policy(loop.listener.policy.params, loop.listener.policy.setup)
         if self.pilot:
-            loop.prime(self.pilot, load_analyser(self.settings))
+            loop.prime(self.pilot, load_analyser(self.settings.topic))
         loop.open(self.windows.start, Steering(seeds=self.seeds))
         return loop
 
     def play(self, loop, windows=None):
-        return play(loop, self.messages, windows or self.windows, load_analyser(self.settings))
+        return play(loop, self.messages, windows or self.windows, load_analyser(self.settings.topic))
 
     def recall(self, policy=None, **changes):
         """The share of the on-topic messages that the follow sets bring."""
         return self.recall_of(self.play(self.start(policy, **changes)))
 
     def rivals_recall(self, rival, seed):
-        chooser = rival(replace(self.rivals_settings, seed=seed), self.seeds, self.pilot)
-        loop = new_loop(replace(self.rivals_settings, policy="random", max_accounts=1))  # only to enforce the rules
+        chooser = rival(self.rivals_settings.but(seed=seed), self.seeds, self.pilot)
+        loop = new_loop(self.rivals_settings.but(policy="random", max_accounts=1))  # only to enforce the rules
         loop.open(self.windows.start, Steering())
 
         def played():

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import replace
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
@@ -54,7 +53,7 @@ class Stream:
         self.seeds = arguments.seeds
         if "keywords" not in topic:
             topic = {"model": str(trained_model(arguments, CONTEXTS_FROM[name])), "topic": "politics"} | topic
-        self.settings = Settings(window=window, **{"k": USUAL_K[name]} | topic)
+        self.settings = Settings.of(window=window, **{"k": USUAL_K[name]} | topic)
         path = arguments.data / "streams" / f"{name}.parquet"
         with prepare([str(path)], self.settings, ReplayOptions(), terms=contexts) as prepared:
             self.messages = Messages(pa.concat_tables(map(prepared.layout.block, prepared.layout.spans)))
@@ -65,28 +64,26 @@ class Stream:
         """The reward of each window, and how many accounts became known."""
         loop = new_loop(settings)
         loop.open(windows[0], Steering(seeds=start_from))
-        played = play(loop, self.messages, windows, load_analyser(settings))
+        played = play(loop, self.messages, windows, load_analyser(settings.topic))
         return np.array([earned(window.seen) for window in played]), len(loop.listener.accounts)
 
     def tuned(self, policy, start_from=(), **changes):
         """The policy's settings, with the value that earns most in the opening."""
-        settings = replace(
-            self.settings, policy=policy, **changes | {"set": FIXED.get(policy, {}) | changes.get("set", {})}
-        )
+        settings = self.settings.but(policy=policy, **changes | {"set": FIXED.get(policy, {}) | changes.get("set", {})})
         if policy not in GRIDS:
             return settings
         name, values = GRIDS[policy]
-        tried = [replace(settings, set=settings.set | {name: value}) for value in values]
+        tried = [settings.but(set=settings.rules.params | {name: value}) for value in values]
         return max(tried, key=lambda own: self.rewards(own, self.windows[: self.opening], start_from)[0].sum())
 
     def runs(self, settings, windows, start_from=()):
         """Each seed's rewards by window, and the mean number of accounts known at the end."""
-        runs = [self.rewards(replace(settings, seed=seed), windows, start_from) for seed in range(self.seeds)]
+        runs = [self.rewards(settings.but(seed=seed), windows, start_from) for seed in range(self.seeds)]
         return np.array([rewards for rewards, _ in runs]), np.mean([known for _, known in runs])
 
     def total(self, policy, start_from=(), **changes):
         settings = self.tuned(policy, start_from, **changes)
-        chosen = f" ({settings.set[GRIDS[policy][0]]})" if policy in GRIDS else ""
+        chosen = f" ({settings.rules.params[GRIDS[policy][0]]})" if policy in GRIDS else ""
         return figure(self.runs(settings, self.windows, start_from)[0][:, self.opening :].sum(axis=1)) + chosen
 
     def most_answered(self):
@@ -100,10 +97,10 @@ class Stream:
         messages = self.messages
         opening = np.flatnonzero(messages.window < self.windows[self.opening])
         shown = opening[is_sampled(hash_texts(messages.column("id", opening).to_pylist()), rate, 0, 0)]
-        hits = shown[messages.on_topic(shown, load_analyser(self.settings))]
+        hits = shown[messages.on_topic(shown, load_analyser(self.settings.topic))]
         earners = np.where(messages.kind[hits] == 0, messages.author[hits], messages.target[hits])
         counts = Counter(messages.accounts[earners[earners != messages.nobody]].tolist())
-        return [account for account, _ in counts.most_common(self.settings.k)]
+        return [account for account, _ in counts.most_common(self.settings.rules.k)]
 
     def random_authors(self, count):
         authors = self.messages.authors(np.arange(len(self.messages)))

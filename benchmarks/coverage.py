@@ -12,7 +12,6 @@ from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import replace
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
@@ -39,7 +38,7 @@ def replay_once(settings, messages, windows, written, checks):
     """The sums and the truth after each number of windows in `checks`."""
     loop, known, truth, counts, chances = new_loop(settings), set(), 0, [], []
     loop.open(windows[0], Steering())
-    for played, wrote in zip(play(loop, messages, windows, load_analyser(settings)), written, strict=True):
+    for played, wrote in zip(play(loop, messages, windows, load_analyser(settings.topic)), written, strict=True):
         choice = played.choice
         heard = [wrote.get(account, 0) for account in choice.accounts]
         truth += sum(count for account, count in wrote.items() if account in known) - sum(heard)
@@ -63,16 +62,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=200)
     options = vars(parser.parse_args())
     paths, seeds = options.pop("files"), options.pop("seeds")
-    settings = Settings(**options | {"keywords": options["keywords"].split(",")})
+    settings = Settings.of(**options | {"keywords": options["keywords"].split(",")})
 
     with prepare(paths, settings, ReplayOptions(workers=1), terms=False) as prepared:
         messages = Messages(pa.concat_tables(prepared.layout.block(span) for span in prepared.layout.spans))
     windows = prepared.layout.windows
-    written = list(on_topic_authors(messages, windows, load_analyser(settings)))
+    written = list(on_topic_authors(messages, windows, load_analyser(settings.topic)))
     checks = sorted({len(windows) // 10, len(windows)})
-    runs = [
-        list(replay_once(replace(settings, seed=seed), messages, windows, written, checks)) for seed in range(seeds)
-    ]
+    runs = [list(replay_once(settings.but(seed=seed), messages, windows, written, checks)) for seed in range(seeds)]
 
     print(f"{seeds} seeds, stated level {LEVEL:.0%}")
     print("windows  median hits  estimate/truth  covered  median low..high/truth  normal interval covered")

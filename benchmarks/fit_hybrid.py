@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from cases import Case, Study, judged
 from scipy import sparse
 
-from pipeline.config.settings import seconds_in
+from pipeline.config.keys import seconds_in
 from policy_state.arrays import top_k
 from policy_state.hybrid import forecaster as f
 from policy_state.hybrid import memory as m
@@ -234,7 +234,7 @@ def main():
         if not any(options.work.glob(f"{number}-*.npz")):
             stream, study = random_study(options.streams, rng := np.random.default_rng(number))
             if study.on_topic.sum() >= 100 and (
-                study.seeds or study.pilot or study.settings.discover != "interactions"
+                study.seeds or study.pilot or study.settings.rules.discover != "interactions"
             ):
                 np.savez(options.work / f"{number}-{stream}.npz", **examples(study, rng))
     for left_out in [None, *options.without]:

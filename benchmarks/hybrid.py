@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 from cases import CASES, CONDITIONS, FILES, Study, judged
-from msgspec.structs import replace
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
@@ -116,7 +115,7 @@ def ablations(options):
 
     def measure(study):
         whole = recall(options, study)
-        idle = {Unprimed: not study.pilot, Spendthrift: not study.settings.daily_posts}
+        idle = {Unprimed: not study.pilot, Spendthrift: not study.settings.rules.daily_posts}
         return [1.0 if idle.get(part) else recall(options, study, part) / whole for part in parts]
 
     table(options, [f"Without {part.__doc__}" for part in parts], measure)
@@ -142,10 +141,10 @@ def sampling(options):
 def hindsight(options):
     row("Case", "Share of the best fixed set")
     for name, case in chosen_cases(options):
-        settings = Settings(keywords=case.keywords.split(","), window=case.window, k=case.k)
+        settings = Settings.of(keywords=case.keywords.split(","), window=case.window, k=case.k)
         with prepare([str(options.streams / FILES[case.stream])], settings, ReplayOptions(), terms=False) as replay:
             best = sum(islice(replay.hindsight(settings, [case.k]).earnings.values(), case.k))
-            row(name, np.mean([replay.play(replace(settings, seed=n)).reward for n in range(options.seeds)]) / best)
+            row(name, np.mean([replay.play(settings.but(seed=n)).reward for n in range(options.seeds)]) / best)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Turn what a notebook holds, such as DataFrames, Paths and NumPy's numbers, into what the commands take."""
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping
 from datetime import date, timedelta
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
+from pipeline.config.keys import from_keys, known_keys, refuse_unknown
 from policy_state import EarshotError
 
 if TYPE_CHECKING:
@@ -26,21 +26,9 @@ def as_paths(posts: Any, scratch: str) -> list[str]:
 
 def as_settings(given: Mapping[str, Any], scratch: str, *kinds: type[msgspec.Struct]) -> list[Any]:
     """One struct of each kind, filled from the keywords that name its fields and checked as the flags are."""
-    names = [name for kind in kinds for name in kind.__struct_fields__]
-    for name in given.keys() - names:
-        close = difflib.get_close_matches(name, names, 1)
-        hint = f"Did you mean `{close[0]}`?" if close else f"The settings are: {', '.join(names)}."
-        raise EarshotError(f"There is no setting `{name}`. {hint}")
+    refuse_unknown(given, *kinds)
     values = {name: _setting(name, value, scratch) for name, value in given.items() if value is not None}
-    try:
-        return [
-            msgspec.convert(
-                {name: values[name] for name in kind.__struct_fields__ if name in values}, kind, strict=False
-            )
-            for kind in kinds
-        ]
-    except msgspec.ValidationError as error:
-        raise EarshotError(str(error).replace("- at `$.", "for `") + ".") from None
+    return [from_keys(kind, known_keys(kind, values)) for kind in kinds]
 
 
 def is_table(value: Any) -> bool:
@@ -82,10 +70,6 @@ def _setting(name: str, value: Any, scratch: str) -> Any:
         return _as_path(value, os.path.join(scratch, f"{name}.parquet"))
     if name == "seeds":
         return _seeds_file(value, os.path.join(scratch, "seeds.csv"))
-    if name in ("keywords", "policies") and isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    if name == "window" and isinstance(value, int):
-        raise EarshotError(f'window needs a unit, as in window="{value}s" or "15m".')
     if name == "scorer" and callable(value):
         raise EarshotError('Workers must be able to import a scorer. Save it in a file, and give "FILE.py:FUNCTION".')
     return _plain(value)

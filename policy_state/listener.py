@@ -12,12 +12,9 @@ from policy_state.arrays import Floats, Hashes, Ints, Rows, as_builtins, no_hash
 from policy_state.errors import EarshotError
 from policy_state.feedback import MESSAGE_KINDS, OWN, Choice, Feedback, Observation, Pilot, Steering
 from policy_state.registry import make_policy
-from policy_state.rules import KNOWN_LIMIT, MAX_K, Rules
-
-__all__ = ["DAY", "KNOWN_LIMIT", "MAX_K", "Listener", "Rules"]
+from policy_state.rules import Changes, Rules, changeable
 
 DAY = 86_400
-_FIXED = ("policy", "window_seconds", "dimensions")  # what was learned means nothing under another value of these
 _KEPT_AT_EVICTION = 0.9  # evicting in bulk keeps the cost of compacting rare
 _CHOOSING, _LEARNING = 0, 1
 
@@ -26,6 +23,15 @@ class Listener:
     """Chooses whom to follow and learns from what they said.
 
     Randomness is seeded by (seed, window), so repeating a window repeats its choice.
+
+    >>> earns = {"ada": 0.9, "bob": 0.1, "cy": 0.0}
+    >>> listener = Listener(Rules(k=1, policy="kl-ucb"))
+    >>> listener.add(list(earns))
+    ['ada', 'bob', 'cy']
+    >>> for window in range(30):
+    ...     listener.learn(window, {account: earns[account] for account in listener.choose(window).accounts})
+    >>> listener.choose(30).accounts
+    ['ada']
     """
 
     def __init__(self, rules: Rules) -> None:
@@ -57,7 +63,9 @@ class Listener:
 
     def amend(self, rules: Rules, *, new_topic: bool = False) -> None:
         """Go on under other rules, keeping what was learned. With a new topic, evidence of the old one counts less."""
-        if fixed := [name for name in _FIXED if getattr(rules, name) != getattr(self.rules, name)]:
+        free = (*changeable(Changes.AT_WARM_START), "params")  # those are compared below, with defaults filled in
+        before, after = msgspec.structs.asdict(self.rules), msgspec.structs.asdict(rules)
+        if fixed := [name for name in before if name not in free and before[name] != after[name]]:
             raise EarshotError(f"A study cannot change its {' or '.join(fixed)}. Start a new one, with this as pilot.")
         policy = make_policy(rules.policy, rules.setup(), rules.params)
         if policy.params != self.policy.params:
@@ -199,7 +207,9 @@ class Listener:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         header, arrays = snapshot.unpack(data)
-        listener = cls(msgspec.convert(header["rules"], Rules))
+        rules = header["rules"]
+        rules["known_limit"] = max(rules["known_limit"], 2 * rules["k"])  # formats 1 and 2 allowed less
+        listener = cls(msgspec.convert(rules, Rules))
         listener.accounts = Accounts(header["accounts"])
         listener.pinned = header["pinned"]
         listener.chosen_at = header.get("chosen_at", {})

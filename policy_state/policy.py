@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from policy_state.arrays import Floats, Rows, no_rows, one_thread, top_k
 from policy_state.errors import EarshotError
 from policy_state.feedback import Feedback, Pilot
+from policy_state.rules import Setup
 
 
 class Parameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -24,20 +24,6 @@ class Parameters(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     >>> Params(speed=0.5)
     Params(speed=0.5)
     """
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """The facts of a study that a policy may depend on."""
-
-    k: int
-    dimensions: int = 0  # of a context; 0 without a model
-    window_seconds: int = 900
-    weights: tuple[float, ...] = (0.1, 0.0, 0.0, 0.1, 0.1)  # of the reward, by MESSAGE_KINDS
-    reward: str = "topic"
-    hears: str = "all"  # or "own": what an account receives is not delivered
-    daily_posts: int | None = None
-    stay: int = 1  # the least number of windows for which a choice is followed
 
 
 class PerAccount:

@@ -12,7 +12,8 @@ import msgspec
 from policy_state import policies
 from policy_state.arrays import as_builtins
 from policy_state.errors import EarshotError
-from policy_state.policy import Parameters, Policy, Setup
+from policy_state.policy import Parameters, Policy
+from policy_state.rules import Setup
 
 ENTRY_POINT_GROUP = "earshot.policies"
 

@@ -1,7 +1,12 @@
-"""The rules of a study: everything that a listener's choices depend on, apart from what it hears."""
+"""The rules of a study: everything that a listener's choices depend on, apart from what it hears.
 
+Each is declared once, as a field of `Rules`. Its flag, study-file key and Python keyword follow from that.
+"""
+
+import dataclasses
 import math
-from typing import Annotated, Any, Literal
+from enum import IntEnum
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -9,37 +14,106 @@ from msgspec import Meta
 from policy_state.arrays import as_builtins
 from policy_state.errors import EarshotError
 from policy_state.feedback import MESSAGE_KINDS
-from policy_state.policy import Setup
 
 MAX_K = 40_000  # a control message must hold the whole set
-KNOWN_LIMIT = 2_000_000
 
 _Count = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[int, Meta(ge=1)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The settings of a `Listener`. A value that cannot work raises `EarshotError` at once."""
+class Changes(IntEnum):
+    """When a rule may change. Each level allows all that the ones before it do."""
 
-    k: Annotated[int, Meta(ge=1, le=MAX_K)]
-    policy: str = "hybrid"
-    params: dict[str, Any] = {}
-    seed: _Count = 0
-    window_seconds: _Positive = 900
-    dimensions: _Count = 0
-    reward: Literal["topic", "count", "activity", "novelty"] = "topic"
-    weights: tuple[float, ...] = Setup.weights
-    discover: Literal["active", "interactions", "topic"] = "active"
-    newcomers: _Count | None = None  # admitted per window through interactions; k/5 if unset
-    max_accounts: _Positive | None = None  # stop admitting at this many
-    known_limit: _Positive = KNOWN_LIMIT  # evict the least promising past this many
-    sample_rate: _Share = 0.0  # asked of the source; each observation says what was really shown
-    sample_unit: Literal["account", "message"] = "account"  # whether a draw shows a whole window or one message
-    random_share: _Share = 0.0
-    hears: Literal["all", "own"] = "all"  # whether what an account receives is delivered, besides what it writes
-    daily_posts: _Positive | None = None  # delivery stops after this many messages in a UTC day
-    stay_seconds: _Count = 0  # the least time for which the policy's choices are followed
+    NEVER = 0  # what was learned would mean nothing under another value
+    AT_WARM_START = 1  # when a new study starts from an earlier run's policy
+    BY_AMENDMENT = 2  # while a study runs
+
+
+def _rule(changes: Changes, description: str | None = None, *, key: str | None = None) -> Meta:
+    """Users can set a rule that has a description. They call it by `key`, or else by its name."""
+    return Meta(description=description, extra={"changes": changes, "key": key})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The facts of a study that a policy may depend on, as `self.setup`. Each is the rule of the same name.
+
+    >>> Rules(k=5, window_seconds=600, stay_seconds=3600).setup().stay
+    6
+    """
+
+    k: int
+    dimensions: int = 0
+    window_seconds: int = 900
+    weights: tuple[float, ...] = (0.1, 0.0, 0.0, 0.1, 0.1)  # those in force, given the reward and what is heard
+    reward: str = "topic"
+    hears: str = "all"
+    daily_posts: int | None = None
+    stay: int = 1  # in windows
+
+
+class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings of a `Listener`. A value that cannot work raises `EarshotError` at once.
+
+    >>> Rules(k=20, policy="kl-ucb").window_seconds
+    900
+    >>> Rules(k=20, known_limit=10)
+    Traceback (most recent call last):
+    policy_state.errors.EarshotError: known_limit is 10; it must be at least twice k.
+    """
+
+    k: Annotated[int, Meta(ge=1, le=MAX_K), _rule(Changes.BY_AMENDMENT, "How many accounts may be followed at once.")]
+    policy: Annotated[str, _rule(Changes.NEVER, "How to choose them; see `earshot policies`.")] = "hybrid"
+    params: Annotated[dict[str, Any], _rule(Changes.NEVER, "A parameter of the policy. Repeatable.", key="set")] = {}
+    seed: Annotated[_Count, _rule(Changes.AT_WARM_START, "Fixes every random choice.")] = 0
+    window_seconds: Annotated[
+        _Positive, _rule(Changes.NEVER, "How long each follow set lasts: 100s, 15m, 1h or 1d.")
+    ] = Setup.window_seconds
+    dimensions: Annotated[_Count, _rule(Changes.NEVER)] = 0  # of a context; 0 without a model
+    reward: Annotated[
+        Literal["topic", "count", "activity", "novelty"],
+        _rule(
+            Changes.NEVER, "What earns: on-topic messages, weighted or counted; any writing; or new links and texts."
+        ),
+    ] = "topic"
+    weights: Annotated[
+        tuple[float, ...],
+        _rule(Changes.BY_AMENDMENT, f"The weight of a kind of message: {', '.join(MESSAGE_KINDS)}."),
+    ] = Setup.weights
+    discover: Annotated[
+        Literal["active", "interactions", "topic"],
+        _rule(Changes.AT_WARM_START, "Candidates: anyone who writes, those met (in a live study), or anyone on topic."),
+    ] = "active"
+    newcomers: Annotated[
+        _Count | None, _rule(Changes.AT_WARM_START, "Most accounts met per window to admit. Default: k/5.")
+    ] = None
+    max_accounts: Annotated[
+        _Positive | None, _rule(Changes.AT_WARM_START, "Consider only the first so many accounts discovered.")
+    ] = None
+    known_limit: Annotated[
+        _Positive, _rule(Changes.AT_WARM_START, "Past this many known accounts, the least promising tenth is evicted.")
+    ] = 2_000_000
+    sample_rate: Annotated[
+        _Share, _rule(Changes.AT_WARM_START, "Chance that the policy is also shown an unfollowed account's window.")
+    ] = 0.0
+    sample_unit: Annotated[
+        Literal["account", "message"],
+        _rule(Changes.AT_WARM_START, "What the sample draws: an account's whole window, or single messages."),
+    ] = "account"
+    random_share: Annotated[
+        _Share, _rule(Changes.BY_AMENDMENT, "Share of the k kept for random accounts, to estimate what is missed.")
+    ] = 0.0
+    hears: Annotated[
+        Literal["all", "own"],
+        _rule(Changes.AT_WARM_START, "What is delivered: what followed accounts write and receive, or only write."),
+    ] = "all"
+    daily_posts: Annotated[
+        _Positive | None, _rule(Changes.BY_AMENDMENT, "The budget: most messages delivered in a UTC day.")
+    ] = None
+    stay_seconds: Annotated[
+        _Count, _rule(Changes.AT_WARM_START, "The least time for which a chosen account is followed, as in 6h.")
+    ] = 0
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):
@@ -50,17 +124,20 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
                 raise EarshotError(f"{field.name} cannot be {value!r}: {error}.") from None
         if len(self.weights) != len(MESSAGE_KINDS) or not all(0 <= weight < math.inf for weight in self.weights):
             raise EarshotError(f"weights must give 0 or more to each of {', '.join(MESSAGE_KINDS)}.")
+        if self.known_limit < 2 * self.k:  # an eviction must leave the follow set, and others to choose from
+            raise EarshotError(f"known_limit is {self.known_limit}; it must be at least twice k.")
 
     def setup(self) -> Setup:
-        """The part of the rules that a policy is told, with the weights that are really in force."""
+        """The part of the rules that a policy is told."""
         weights = (1.0,) * len(MESSAGE_KINDS) if self.reward == "count" else tuple(self.weights)
-        return Setup(
-            k=self.k,
-            dimensions=self.dimensions,
-            window_seconds=self.window_seconds,
-            weights=weights if self.hears == "all" else (*weights[:3], 0.0, 0.0),
-            reward=self.reward,
-            hears=self.hears,
-            daily_posts=self.daily_posts,
-            stay=max(1, math.ceil(self.stay_seconds / self.window_seconds)),
-        )
+        facts: dict[str, Any] = msgspec.structs.asdict(self) | {
+            "weights": weights if self.hears == "all" else (*weights[:3], 0.0, 0.0),
+            "stay": max(1, math.ceil(self.stay_seconds / self.window_seconds)),
+        }
+        return Setup(**{field.name: facts[field.name] for field in dataclasses.fields(Setup)})
+
+
+def changeable(when: Changes) -> tuple[str, ...]:
+    """The names of the rules that may change at that point."""
+    fields = msgspec.structs.fields(Rules)
+    return tuple(field.name for field in fields if get_args(field.type)[-1].extra["changes"] >= when)

@@ -1,13 +1,17 @@
 """Helpers that tests of every package share."""
 
+import io
+import logging
 import subprocess
 import sys
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 EARSHOT = [sys.executable, "-m", "pipeline"]
+LIVE_COMMANDS = ("up", "capture", "run", "archive", "tail")  # these take over the signals
 
 
 def real_data(name):
@@ -18,9 +22,32 @@ def real_data(name):
     return path
 
 
-def earshot(*arguments, expect=0, **options):
-    """Run the command as a user would."""
-    done = subprocess.run([*EARSHOT, *map(str, arguments)], capture_output=True, text=True, **options)
+def earshot(*arguments, expect=0, cwd=".", process=False, **options):
+    """Run a command as a user would type it.
+
+    It runs in this process, which saves seconds of imports, unless it is a live one, or `process` or options for
+    `subprocess.run` are given.
+    """
+    words = [*map(str, arguments)]
+    if process or options or words[0] in LIVE_COMMANDS or "--live" in words:
+        done = subprocess.run([*EARSHOT, *words], capture_output=True, text=True, cwd=cwd, **options)
+    else:
+        done = _in_this_process(words, cwd)
     assert done.returncode == expect, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def _in_this_process(words, cwd):
+    from pipeline.cli import LOG_LEVELS, run_command
+
+    out, err = io.StringIO(), io.StringIO()
+    with chdir(cwd), redirect_stdout(out), redirect_stderr(err), ExitStack() as undo:
+        logging.root.addHandler(handler := logging.StreamHandler(err))
+        undo.callback(logging.root.removeHandler, handler)
+        for name, level in LOG_LEVELS.items():
+            undo.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
+            logging.getLogger(name).setLevel(level)
+        with pytest.raises(SystemExit) as ended:
+            run_command(words)
+    return subprocess.CompletedProcess(words, ended.value.code or 0, out.getvalue(), err.getvalue())

@@ -19,6 +19,7 @@ import typer
 from pipeline.broker.jvm import free_ports
 from pipeline.cli import build_app
 from pipeline.config.kafka import KafkaSettings
+from pipeline.config.keys import keys_of
 from pipeline.config.study import Study
 from pipeline.connectors.registry import settings_type
 from policy_state import policy_names
@@ -69,10 +70,9 @@ def keys():
     tables |= {f"study [source] {name}": settings_type(name) for name in SOURCES}
     tables |= {f"policy {name}": policy_type(name).Params for name in policy_names()}
     for name, struct in tables.items():
-        yield (
-            name,
-            {field.encode_name: ["required"] if field.required else [] for field in msgspec.structs.fields(struct)},
-        )
+        required = {field.name for field in msgspec.structs.fields(struct) if field.required}
+        offered = {key.name: ["required"] if key.field in required else [] for key in keys_of(struct).values()}
+        yield name, offered | ({"daily_posts": []} if name == "study [source] x" else {})  # moved up as a file is read
 
 
 def surface():

@@ -27,6 +27,8 @@ COMMANDS = {
     "upkeep": ["steer", "forget", "verify"],
 }
 _TAKING_BEAM_OPTIONS = {"replay", "run", "up"}
+# Kafka's failures reach us as exceptions.
+LOG_LEVELS = {"root": "ERROR", "pipeline": "INFO", "transforms": "INFO", "kafka": "CRITICAL"}
 
 
 def build_app() -> typer.Typer:
@@ -49,12 +51,16 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     tune_allocation()
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
-    for package in ("pipeline", "transforms"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    logging.getLogger("kafka").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    for name, level in LOG_LEVELS.items():
+        logging.getLogger(name).setLevel(level)
+    run_command(sys.argv[1:])
+
+
+def run_command(arguments: list[str]) -> None:
+    """Run a command line in this process. It ends in SystemExit, with the command's status."""
     try:
-        build_app()(prog_name="earshot")
+        build_app()(arguments, prog_name="earshot")
     except (EarshotError, OSError) as error:
         stderr.print(f"Error: {printable(str(error), keep_lines=True)}", soft_wrap=True)
         sys.exit(2)

@@ -9,6 +9,7 @@ import typer
 from rich.table import Table
 
 from pipeline.cli.terminal import progress_bars, say, stdout
+from pipeline.config.wording import duration
 from pipeline.store import files
 from policy_state.errors import EarshotError
 
@@ -61,19 +62,19 @@ def _replayed_demo(out: str | None, overwrite: bool, seed: int) -> None:
     stdout.print(
         f"This network is synthetic: {learned.counts.accounts:,} invented accounts, posting word salad. Earshot "
         f"trained its models on the first {TRAINING_DAYS} days, then replayed the next {REPLAYED_DAYS} "
-        f"({learned.counts.read:,} posts). Every {settings.window} it chose {settings.k} accounts to listen to, "
-        f"looking for posts on {settings.topic}.\n"
+        f"({learned.counts.read:,} posts). Every {duration(settings.rules.window_seconds)} it chose "
+        f"{settings.rules.k} accounts to listen to, looking for posts on {settings.topic.topic}.\n"
     )
     table = Table("Policy", box=None, pad_edge=False)
     for heading in ("Posts heard", "On topic", "Reward"):
         table.add_column(heading, justify="right")
-    for policy, summary in ((settings.policy, learned), ("random", random)):
+    for policy, summary in ((settings.rules.policy, learned), ("random", random)):
         counts = summary.counts
         table.add_row(policy, f"{counts.posts:,}", f"{counts.on_topic:,}", f"{summary.total_reward:,.1f}")
     stdout.print(table)
     stdout.print(
-        f"\n{settings.policy} caught {learned.counts.on_topic / max(random.counts.on_topic, 1):.1f} times as many "
-        "on-topic posts as random choice. Real streams differ: `earshot compare` measures yours."
+        f"\n{settings.rules.policy} caught {learned.counts.on_topic / max(random.counts.on_topic, 1):.1f} times "
+        "as many on-topic posts as random choice. Real streams differ: `earshot compare` measures yours."
     )
     if out:
         run = shlex.quote(files.join(out, RUN))

@@ -10,6 +10,7 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
+from pipeline.config.keys import Key, as_keys, from_keys, keys_of, split_list
 from policy_state.errors import EarshotError
 
 _METAVARS = {
@@ -22,11 +23,11 @@ _METAVARS = {
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace each parameter that is annotated with a struct by one flag per field."""
+    """Replace each parameter that is annotated with a struct by one flag for each of its keys."""
     parameters = inspect.signature(command, eval_str=True).parameters.values()
     structs = {p.name: p.annotation for p in parameters if isinstance(p.annotation, msgspec.StructMeta)}
     plain = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in structs]
-    flags = [_flag(field) for struct in structs.values() for field in _fields(struct)]
+    flags = [flag for struct in structs.values() for flag in _flags(struct)]
 
     @functools.wraps(command)
     def call(**given: Any) -> None:
@@ -38,40 +39,23 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def _fields(struct: Any) -> tuple[types.Field, ...]:
-    info = types.type_info(struct)
-    assert isinstance(info, types.StructType)
-    return info.fields
+@functools.cache
+def _flags(struct: Any) -> list[inspect.Parameter]:
+    return [_flag(keys_of(struct)[name], default) for name, default in as_keys(struct()).items()]
 
 
-def _bare(kind: types.Type) -> types.Type:
-    """The type without its help text or its `| None`."""
-    if isinstance(kind, types.Metadata):
-        return _bare(kind.type)
-    return _bare(kind.types[0]) if isinstance(kind, types.UnionType) else kind
-
-
-def _description(kind: types.Type) -> str:
-    if isinstance(kind, types.Metadata):
-        return str((kind.extra_json_schema or {}).get("description", ""))
-    return _description(kind.types[0]) if isinstance(kind, types.UnionType) else ""
-
-
-def _flag(field: types.Field) -> inspect.Parameter:
-    kind, text = _bare(field.type), _description(field.type)
-    if field.default not in (msgspec.NODEFAULT, None, False, ""):
-        text += f" Default: {field.default}."
+def _flag(key: Key, default: Any) -> inspect.Parameter:
+    kind, text = key.kind, key.description + (f" Default: {default}." if default else "")
     metavar = "|".join(map(str, kind.values)) if isinstance(kind, types.LiteralType) else _METAVARS.get(type(kind))
-    option = typer.Option(_spelling(field.name), help=text, metavar=metavar, show_default=False)
-    # Values arrive as text and msgspec checks them, exactly as it checks the study file's.
+    option = typer.Option(_spelling(key.name), help=text, metavar=metavar, show_default=False)
+    # Values arrive as text, and are checked exactly as the study file's are.
     arrives_as: Any = str | None
     if isinstance(kind, types.BoolType):
         arrives_as = bool | None
     elif isinstance(kind, types.DictType | types.ListType):
         arrives_as = list[str] | None
-    return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[arrives_as, option]
-    )
+    annotation = Annotated[arrives_as, option]
+    return inspect.Parameter(key.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _spelling(name: str) -> str:
@@ -80,22 +64,12 @@ def _spelling(name: str) -> str:
 
 def _build(struct: Any, given: dict[str, Any]) -> Any:
     values = {}
-    for field in _fields(struct):
-        value = given.pop(field.name)
-        if value is None:
-            continue
-        if isinstance(_bare(field.type), types.DictType):
-            value = _pairs(field.name, value)
-        elif isinstance(value, list):
-            value = [item.strip() for text in value for item in text.split(",") if item.strip()]
-        values[field.name] = value
-    try:
-        return msgspec.convert(values, struct, strict=False)
-    except msgspec.ValidationError as error:
-        problem = re.fullmatch(r"(.*) - at `\$\.(\w+).*`", str(error))
-        if problem is None:
-            raise EarshotError(str(error)) from None
-        raise EarshotError(f"{_spelling(problem[2])} {values.get(problem[2])!r}: {problem[1]}.") from None
+    for name, key in keys_of(struct).items():
+        value = given.pop(name)
+        if isinstance(value, list):
+            value = _pairs(name, value) if isinstance(key.kind, types.DictType) else split_list(",".join(value))
+        values[name] = value
+    return from_keys(struct, values, _spelling)
 
 
 def _pairs(name: str, texts: list[str]) -> dict[str, str]:

@@ -10,12 +10,12 @@ import typer
 
 from pipeline.cli.live import StudyFile
 from pipeline.cli.terminal import say
-from pipeline.config.settings import seconds_in
+from pipeline.config.keys import seconds_in
 from pipeline.config.starter import next_steps, starter
 from pipeline.config.wording import counted
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from policy_state.listener import MAX_K
+from policy_state.rules import MAX_K
 
 SourceType = StrEnum("SourceType", ["bluesky", "x", "kafka", "recording"])
 

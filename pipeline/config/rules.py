@@ -12,32 +12,19 @@ from transforms.loop import Loop
 
 
 def rules_for(settings: Settings) -> Rules:
-    analyser, policy = load_analyser(settings), policy_type(settings.policy)
-    if not analyser.has_topic and (settings.reward != "activity" or settings.discover == "topic"):
+    """The study's rules, completed with what its policy and its topic's model decide."""
+    rules = settings.rules
+    analyser, policy = load_analyser(settings.topic), policy_type(rules.policy)
+    if not analyser.has_topic and (rules.reward != "activity" or rules.discover == "topic"):
         raise EarshotError("Say what is on topic: for instance --keywords a,b, or --model MODEL --topic NAME.")
-    params = read_parameters(settings.policy, default_parameters(settings.policy, settings.reward) | settings.set)
-    return Rules(
-        k=settings.k,
-        policy=settings.policy,
+    params = read_parameters(rules.policy, default_parameters(rules.policy, rules.reward) | rules.params)
+    return msgspec.structs.replace(
+        rules,
         # With the defaults spelled out, stored state does not depend on a later release's.
         params=msgspec.json.decode(msgspec.json.encode(params)),
-        seed=settings.seed,
-        window_seconds=settings.window_seconds,
         dimensions=analyser.dimensions if policy.needs_contexts or policy.uses_contexts else 0,
-        reward=settings.reward,
-        weights=settings.weight_per_kind,
-        discover=settings.discover or "active",
-        newcomers=settings.newcomers,
-        max_accounts=settings.max_accounts,
-        known_limit=settings.known_limit,
-        sample_rate=settings.sample_rate,
-        sample_unit=settings.sample_unit,
-        random_share=settings.random_share,
-        hears=settings.hears or "all",
-        daily_posts=settings.daily_posts,
-        stay_seconds=settings.stay_seconds,
     )
 
 
 def new_loop(settings: Settings) -> Loop:
-    return Loop(Listener(rules_for(settings)), load_analyser(settings).fingerprint)
+    return Loop(Listener(rules_for(settings)), load_analyser(settings.topic).fingerprint)

@@ -1,28 +1,31 @@
 """The study file: the shared settings, plus where posts come from and where they go."""
 
-import difflib
 import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import fsspec
 import msgspec
 from msgspec import Meta
 
 from pipeline.config import kafka as broker
+from pipeline.config.keys import FLAT, HIDDEN, S, as_keys, from_keys, keys_of
 from pipeline.config.settings import Settings
 from policy_state.errors import EarshotError
+from policy_state.rules import Rules
 from transforms.classify import spec
-
-S = TypeVar("S", bound=msgspec.Struct)
 
 _AS_TYPED = ("columns", "extensions")  # tables whose keys are someone else's names
 
 
 class Study(Settings, frozen=True, kw_only=True):
+    """A live study, as its file describes it."""
+
+    rules: Annotated[Rules, FLAT] = Rules(k=Settings().rules.k, discover="interactions")
+    stated: Annotated[frozenset[str], HIDDEN] = frozenset()  # the keys that the file gives
     format_version: Literal[1] = 1
     name: Annotated[str, Meta(description="Names the Kafka topics. Default: the study file's name.")]
     out: Annotated[str, Meta(description="The run directory: a folder or a URL, such as s3://.... Default: NAME-run.")]
@@ -47,11 +50,7 @@ def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]
     here = "." if "://" in path else os.path.dirname(path)
     folder = os.path.abspath(os.path.join(here, str(values.get("folder", "."))))
     name = values.setdefault("name", re.sub(r"[^A-Za-z0-9._-]+", "-", Path(path).stem))
-    values = {"out": f"{name}-run", "discover": "interactions"} | values | {"folder": folder}
-    if isinstance(keywords := values.get("keywords"), str):
-        values["keywords"] = [word.strip() for word in keywords.split(",") if word.strip()]
-    if isinstance(values.get("window"), int):
-        raise EarshotError(f'{path}: window needs a unit, as in window = "{values["window"]}s" or "15m".')
+    values = {"out": f"{name}-run"} | values | {"folder": folder}
     if not isinstance(source := values.get("source"), dict):
         raise EarshotError(f'{path} needs a [source] table, with for instance type = "bluesky".')
 
@@ -63,11 +62,17 @@ def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]
     _resolve(values, local, folder)
     if isinstance(kafka := values.get("kafka"), dict):
         _resolve(kafka, broker.PATH_FIELDS, folder)
-        _convert(kafka, broker.KafkaSettings, f"{path}, [kafka]")
-    _convert(source, settings_type(source.get("type")), f"{path}, [source]")
-    if "daily_posts" in source and values.setdefault("daily_posts", source["daily_posts"]) != source["daily_posts"]:
-        raise EarshotError(f"{path} gives two values of daily_posts. Keep the one above the first [table] line.")
-    return _convert(values, Study, path)
+        _refuse_misplaced(kafka, broker.KafkaSettings, f"{path}, [kafka]")
+    stated, kind = frozenset(values), settings_type(source.get("type"))
+    if "daily_posts" in source:  # where the first study files had it
+        budget = source["daily_posts"] if "daily_posts" in keys_of(kind) else source.pop("daily_posts")
+        if values.setdefault("daily_posts", budget) != budget:
+            raise EarshotError(f"{path} gives two values of daily_posts. Keep the one above the first [table] line.")
+    _refuse_misplaced(source, kind, f"{path}, [source]")
+    checked = as_keys(_from_table(kind, source, f"{path}, [source]")) | {"type": kind.__struct_config__.tag}
+    # A choice among words is kept in the letter case that the source declares.
+    source.update({key: checked[key] for key in source if isinstance(checked[key], str)})
+    return msgspec.structs.replace(_from_table(Study, values, path), stated=stated)
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -109,14 +114,13 @@ def _resolve(table: dict[str, Any], keys: Iterable[str], folder: str) -> None:
     table.update({key: beside(folder, table[key]) for key in keys if isinstance(table.get(key), str)})
 
 
-def _convert(values: dict[str, Any], struct: type[S], place: str) -> S:
-    for key in values.keys() - {"type", *struct.__struct_fields__}:
-        if struct is not Study and key in Study.__struct_fields__:
-            raise EarshotError(f"{place}: move `{key}` up, above the first [table] line.")
-        close = difflib.get_close_matches(key, struct.__struct_fields__, 1)
-        hint = f"Did you mean `{close[0]}`?" if close else f"The settings are: {', '.join(struct.__struct_fields__)}."
-        raise EarshotError(f"{place}: there is no setting `{key}`. {hint}")
+def _refuse_misplaced(table: dict[str, Any], struct: type[msgspec.Struct], place: str) -> None:
+    for key in sorted((table.keys() - keys_of(struct)) & keys_of(Study).keys()):
+        raise EarshotError(f"{place}: move `{key}` up, above the first [table] line.")
+
+
+def _from_table(struct: type[S], table: dict[str, Any], place: str) -> S:
     try:
-        return msgspec.convert(values, struct, strict=False)
-    except (msgspec.ValidationError, EarshotError) as error:
-        raise EarshotError(f"{place}: {str(error).replace('- at `$.', 'for `')}") from None
+        return from_keys(struct, table)
+    except EarshotError as error:
+        raise EarshotError(f"{place}: {error}") from None

@@ -226,7 +226,7 @@ class Capture:
     ) -> None:
         self._settings, self._context, self._source = settings, context, source
         self._posts, self._control, self._before_seal = posts, control, before_seal
-        self._length = settings.window_seconds * MICROSECONDS
+        self._length = settings.rules.window_seconds * MICROSECONDS
         self._window = self._now = 0
         self._watch = Watch(Interrupted(0, ""))
         self._applied: Control | None = None
@@ -234,10 +234,10 @@ class Capture:
         self._authors: set[str] = set()
         self._ended = False
         self._captured = CapturedAccounts(context.run) if source.sees_everyone else None
-        self._matcher = Matcher(load_analyser(settings)) if settings.discover == "topic" else None
+        self._matcher = Matcher(load_analyser(settings.topic)) if settings.rules.discover == "topic" else None
         last_seal = posts.tail.seal
         self._budget = DailyBudget(
-            settings.daily_posts, (context.resume_at or 1) - 1, last_seal.delivered if last_seal else 0
+            settings.rules.daily_posts, (context.resume_at or 1) - 1, last_seal.delivered if last_seal else 0
         )
         self._unsealed = posts.tail.delivered
 
@@ -266,7 +266,7 @@ class Capture:
         self._watch = Watch(Interrupted(self._now, cause))
         self._pause_if_spent(self._now)
         if is_new:
-            self._posts.seal(window=self._window - 1, window_seconds=self._settings.window_seconds, opening=True)
+            self._posts.seal(window=self._window - 1, window_seconds=self._settings.rules.window_seconds, opening=True)
         self._take(first)
 
     def _must_wait(self) -> bool:
@@ -282,11 +282,13 @@ class Capture:
         self._source.follow(self._requested)
 
     def _amend(self, settings: Settings) -> None:
-        self._settings, self._budget.limit = settings, settings.daily_posts
+        self._settings, self._budget.limit = settings, settings.rules.daily_posts
         self._pause_if_spent(self._now)
         if self._matcher:
-            self._matcher.analyser = load_analyser(settings)
-        self._source.amend(dataclasses.replace(self._context, k=settings.k, daily_posts=settings.daily_posts))
+            self._matcher.analyser = load_analyser(settings.topic)
+        self._source.amend(
+            dataclasses.replace(self._context, k=settings.rules.k, daily_posts=settings.rules.daily_posts)
+        )
 
     def _take(self, events: Sequence[Event]) -> None:
         for (kind, _), run in groupby(events, lambda event: (type(event), event.time // self._length)):
@@ -319,7 +321,7 @@ class Capture:
     def _pass_on(self, payloads: list[Payload]) -> None:
         """Write the posts that the study may have, and then the notices that concern it."""
         posts = {position: payload for position, payload in enumerate(payloads) if payload.accounts}
-        if self._settings.discover == "active":
+        if self._settings.rules.discover == "active":
             self._authors.update(post.accounts[0] for post in posts.values())
         followed, sampled = self._followed(), self._sampled(posts)
         matches = self._matcher.matches(payloads) if self._matcher else {}
@@ -348,18 +350,20 @@ class Capture:
 
     def _bringers(self, post: Payload) -> tuple[str, ...]:
         """The accounts that bring a post if they are followed or sampled."""
-        return post.accounts[:1] if self._settings.hears == "own" else post.accounts
+        return post.accounts[:1] if self._settings.rules.hears == "own" else post.accounts
 
     def _sampled(self, posts: dict[int, Payload]) -> set[int]:
         """The positions of the posts that the sample shows, which it draws by their accounts or by their own ids."""
         settings = self._settings
-        if not settings.sample_rate:
+        if not settings.rules.sample_rate:
             return set()
-        if settings.sample_unit == "message":
+        if settings.rules.sample_unit == "message":
             units = [(at, item.id) for at, post in posts.items() for item in post.items() if isinstance(item, Post)]
         else:
             units = [(at, account) for at, post in posts.items() for account in self._bringers(post)]
-        shown = is_sampled(hash_texts(unit for _, unit in units), settings.sample_rate, settings.seed, self._window)
+        shown = is_sampled(
+            hash_texts(unit for _, unit in units), settings.rules.sample_rate, settings.rules.seed, self._window
+        )
         return {position for (position, _), is_shown in zip(units, shown.tolist(), strict=True) if is_shown}
 
     def _pay_for(self, moment: int) -> bool:
@@ -406,10 +410,10 @@ class Capture:
         self._before_seal()
         self._posts.seal(
             window=self._window,
-            window_seconds=self._settings.window_seconds,
+            window_seconds=self._settings.rules.window_seconds,
             watched=watched,
             gaps=gaps,
-            sample_rate=self._settings.sample_rate,
+            sample_rate=self._settings.rules.sample_rate,
             delivered=self._budget.delivered(end - 1),
             final=final,
         )

@@ -7,9 +7,7 @@ from contextlib import closing
 from importlib.metadata import entry_points
 from typing import Any
 
-import msgspec
-from msgspec.structs import replace
-
+from pipeline.config.keys import from_keys
 from pipeline.config.study import Study, read_study
 from pipeline.connectors.source import Source, SourceContext, SourceSettings
 from policy_state.errors import EarshotError
@@ -38,12 +36,13 @@ def settings_type(name: object) -> type[SourceSettings]:
 def open_source(table: Mapping[str, Any], context: SourceContext) -> Source:
     """Make the source that a [source] table describes. Nothing is contacted yet."""
     settings, opener = _find(table.get("type"))
-    return opener(msgspec.convert(table, settings, strict=False), context)
+    return opener(from_keys(settings, table), context)
 
 
 def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceContext], Source]]:
     """A source's settings and opener. Other packages add theirs as entry points, but cannot replace Earshot's."""
     known = {point.name: point.value for point in entry_points(group=_GROUP)} | _SOURCES
+    name = {known_name.lower(): known_name for known_name in known}.get(str(name).lower(), name)
     if not isinstance(name, str) or name not in known:
         raise EarshotError(f"The source's type is {name!r}; it must be one of: {', '.join(sorted(known))}.")
     try:
@@ -62,25 +61,25 @@ def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceCont
 def context_of(study: Study, resume_at: int | None = None, **more: Any) -> SourceContext:
     return SourceContext(
         study=study.name,
-        k=study.k,
-        window_seconds=study.window_seconds,
-        sample_rate=study.sample_rate,
-        sample_unit=study.sample_unit,
-        seed=study.seed,
+        k=study.rules.k,
+        window_seconds=study.rules.window_seconds,
+        sample_rate=study.rules.sample_rate,
+        sample_unit=study.rules.sample_unit,
+        seed=study.rules.seed,
         run=study.out,
         folder=study.folder,
         resume_at=resume_at,
-        hears=study.hears,
-        daily_posts=study.daily_posts,
+        hears=study.rules.hears,
+        daily_posts=study.rules.daily_posts,
         **more,
     )
 
 
 def source_of(study: Study, context: SourceContext | None = None) -> Source:
     source = open_source(study.source, context or context_of(study))
-    if not source.sees_everyone and (study.sample_rate or study.discover in ("active", "topic")):
+    if not source.sees_everyone and (study.rules.sample_rate or study.rules.discover in ("active", "topic")):
         source.close()
-        wanted = "a sample_rate" if study.sample_rate else f'discover = "{study.discover}"'
+        wanted = "a sample_rate" if study.rules.sample_rate else f'discover = "{study.rules.discover}"'
         raise EarshotError(
             f"This source hears only followed accounts, so it does not allow {wanted}. "
             "Remove that and give seeds or a pilot, or use a source that sees everyone."
@@ -91,9 +90,9 @@ def source_of(study: Study, context: SourceContext | None = None) -> Source:
 def as_heard(study: Study) -> Study:
     """The study with `hears` as its source settles it, so that the policy never waits for replies that cannot come."""
     with closing(source_of(study)) as source:
-        if study.hears == "all" and source.hears == "own":
+        if "hears" in study.stated and study.rules.hears == "all" and source.hears == "own":
             raise EarshotError(
                 'As it is set up, this source delivers only what followed accounts write. Remove hears = "all", '
                 "or set the source to deliver what they receive too."
             )
-        return replace(study, hears=study.hears or source.hears)
+        return study if "hears" in study.stated else study.but(hears=source.hears)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from kafka import KafkaConsumer, TopicPartition
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from pipeline.broker import clients
 from pipeline.broker.clients import confirm, read_until
@@ -233,10 +233,10 @@ def in_pieces(order: Order) -> Iterator[Order]:
 
 
 def amended(settings: S, run: str, amendment: str) -> S:
-    """The settings with the topic, k and budget of the amendment of this id."""
+    """The settings with the topic and the rules of the amendment of this id."""
     if (name := f"{amendment}.json") not in order_names(run):
         _log.warning("The connector cannot follow the amendment %r, which is not in the run's steering/.", amendment)
         return settings
     order = read_order(files.join(run, "steering", name))
-    changes = {key: order.changes[key] for key in ("k", "daily_posts") if key in order.changes}
-    return replace(settings, **changes, **(asdict(in_run(order.topic, run)) if order.topic else {}))
+    topic = in_run(order.topic, run) if order.topic else settings.topic
+    return replace(settings, rules=order.applied_to(settings.rules), topic=topic)

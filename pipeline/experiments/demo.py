@@ -7,7 +7,6 @@ from datetime import timedelta
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from msgspec.structs import replace
 
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
@@ -52,9 +51,9 @@ def run_demo(folder: str, *, overwrite: bool, seed: int, show: ShowProgress) -> 
     files.write(stream, memoryview(buffer.getvalue()))
     held_out = _train(posts.filter(is_early), model, seed)
 
-    settings = Settings(model=model, topic="climate", window="15m", k=30, seed=seed)
-    for run, each in zip(runs, (settings, replace(settings, policy="random")), strict=True):
-        log.info("Replaying %d days with the policy %s", REPLAYED_DAYS, each.policy)
+    settings = Settings.of(model=model, topic="climate", window="15m", k=30, seed=seed)
+    for run, each in zip(runs, (settings, settings.but(policy="random")), strict=True):
+        log.info("Replaying %d days with the policy %s", REPLAYED_DAYS, each.rules.policy)
         replay([stream], each, ReplayOptions(), run, show=show)
     return Outcome(settings, held_out, runs[0].summary(), runs[1].summary())
 

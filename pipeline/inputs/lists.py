@@ -50,7 +50,7 @@ _Cell = tuple[int, str]  # with its line
 def read_seeds(settings: Settings) -> list[str]:
     """The accounts that a study starts from. Only a live source can turn a list's address into its members."""
     if settings.seeds is None:
-        if settings.discover == "interactions" and not settings.sample_rate and not settings.pilot:
+        if settings.rules.discover == "interactions" and not settings.rules.sample_rate and not settings.pilot:
             raise EarshotError(
                 "Discovery by interactions needs somewhere to start: give seeds (a file of accounts) or a pilot."
             )

@@ -40,7 +40,7 @@ def read_pilot(settings: Settings, reading: ReplayOptions) -> Pilot | None:
     """The study's pilot, judged by the study's topic; None if it has none."""
     if settings.pilot is None:
         return None
-    how, blocks, rests, rejected = Classification(topic=frozen(settings)), [], [], 0
+    how, blocks, rests, rejected = Classification(topic=frozen(settings.topic)), [], [], 0
     with files.scratch_folder() as scratch:
         recording = _opened(settings.pilot, reading, scratch)
         for index in range(len(recording.pieces)):
@@ -61,7 +61,7 @@ def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) 
     """Teach a new loop what the study's pilot shows. The pilot that is returned keeps only its last post."""
     if (pilot := read_pilot(settings, reading or ReplayOptions())) is None:
         return None
-    loop.unlisted += loop.prime(pilot.messages(settings.window_seconds), load_analyser(settings))
+    loop.unlisted += loop.prime(pilot.messages(settings.rules.window_seconds), load_analyser(settings.topic))
     return pilot._replace(posts=pilot.posts.take([len(pilot.posts) - 1]))
 
 

@@ -14,12 +14,13 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from pipeline.broker.topics import check_size
+from pipeline.config.keys import known_keys
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.config.study import Study
 from pipeline.connectors.registry import as_heard
 from pipeline.results.lookup import Opened
-from pipeline.results.steering import pinned_accounts
+from pipeline.results.steering import next_choice, pinned_accounts
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.manifest import Summary
@@ -32,7 +33,7 @@ from policy_state.rules import Rules
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
-from transforms.windows.orders import AMENDABLE, TOPIC_FILES, Order, in_run
+from transforms.windows.orders import AMENDABLE, TOPIC_FILES, Order, amendments_from, in_run
 
 _LAST_YEAR = 2200
 _TOPIC_CHANGED = "the topic or its model has changed"
@@ -46,7 +47,10 @@ class Amendment(NamedTuple):
 
 
 def amend(study: Study, since: datetime | None = None) -> Amendment:
-    """File the study file's changes as an order, from the first window that begins at or after `since`."""
+    """File the study file's changes as an order, from the first window that begins at or after `since`.
+
+    It replaces any amendment that was to begin later.
+    """
     run = RunDirectory(study.out)
     if not run.has_summary():
         raise EarshotError(
@@ -54,16 +58,19 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
         )
     stored = stored_state(study)
     keep_starting_topic(study, stored)
-    wanted, changes = _wanted(study, stored), changes_since(study, stored)
+    wanted, window = _wanted(study, stored), _first_window(run, since)
+    in_force, later = amendments_from(read_orders(run.path).values(), window)
+    changes = _changes(study, stored, in_force)
     _refuse_fixed(changes, run)
-    if not changes:
+    withdrawn = [f"the amendment due at {_start_of(order.window, run.summary())} is withdrawn" for order in later]
+    if not (changes or withdrawn):
         return Amendment([], None)
     _require_room(study, run, wanted)
-    topic = kept_topic(study, run)
+    topic = kept_topic(study.topic, run)
     with run.lock():
         order = Order(
             time=datetime.now(UTC),
-            window=_first_window(run, since),
+            window=window,
             action="amend",
             changes={name: getattr(wanted.rules, name) for name in AMENDABLE},
             topic=topic,
@@ -72,8 +79,8 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
         if len(msgspec.json.encode(order)) > study.kafka.max_payload_bytes:
             raise EarshotError("These keywords do not fit in one message to Kafka. Use fewer.")
         file_order(run.path, order)
-    starts = None if since is None else datetime.fromtimestamp(order.window * study.window_seconds, UTC)
-    return Amendment(list(changes.values()), starts)
+    starts = None if since is None else datetime.fromtimestamp(order.window * study.rules.window_seconds, UTC)
+    return Amendment([*changes.values(), *withdrawn], starts)
 
 
 def stored_state(study: Study) -> Loop:
@@ -88,8 +95,13 @@ def stored_state(study: Study) -> Loop:
 
 def require_unchanged(study: Study, stored: Loop) -> None:
     """Refuse to resume with a study file that differs from the study as amended."""
-    changes = changes_since(study, stored)
-    if _predates_conditions(RunDirectory(study.out)) and "daily_posts" in study.source:
+    filed = _amendments(RunDirectory(study.out))
+    changes = _changes(study, stored, filed[-1] if filed else None)
+    if (
+        not filed
+        and "daily_posts" not in RunDirectory(study.out).summary().settings
+        and "daily_posts" not in study.stated
+    ):
         changes.pop("daily_posts", None)  # it was the source's own affair, and stays so until it is amended
     _refuse_fixed(changes, RunDirectory(study.out))
     if changes:
@@ -99,11 +111,11 @@ def require_unchanged(study: Study, stored: Loop) -> None:
         )
 
 
-def changes_since(study: Study, stored: Loop) -> dict[str, str]:
-    """How the file differs from the stored state, once every amendment filed so far has taken effect."""
+def _changes(study: Study, stored: Loop, amendment: Order | None) -> dict[str, str]:
+    """How the file differs from the stored state under this amendment."""
     run, rules, topic = RunDirectory(study.out), stored.rules, stored.topic
-    for order in _amendments(run):
-        rules, topic = msgspec.convert(asdict(rules) | order.changes, Rules), order.fingerprint or topic
+    if amendment:
+        rules, topic = amendment.applied_to(rules), amendment.fingerprint or topic
     changes, began = differences(rules, topic, _wanted(study, stored)), run.summary().settings
     if study.keep_matches != began.get("keep_matches", False):
         changes["keep_matches"] = f"keep_matches is now {str(study.keep_matches).lower()}"
@@ -126,11 +138,10 @@ def as_started(study: Study) -> Study:
     if not run.has_summary():
         return as_heard(study)
     summary = run.summary()
-    if summary.window_seconds != study.window_seconds:
+    if summary.window_seconds != study.rules.window_seconds:
         raise EarshotError(f"The study {study.name} began with windows of {summary.window_seconds}s. Keep them.")
-    began = {name: value for name, value in summary.settings.items() if name in Settings.__struct_fields__}
-    topic = in_run(msgspec.convert(summary.topic, TopicSpec), run.path) if summary.topic else frozen(study)
-    return replace(study, **began | asdict(topic))
+    topic = in_run(msgspec.convert(summary.topic, TopicSpec), run.path) if summary.topic else frozen(study.topic)
+    return replace(study.but(**known_keys(Settings, summary.settings)), topic=topic)
 
 
 def kept_topic(spec: TopicSpec, run: RunDirectory) -> TopicSpec:
@@ -151,8 +162,8 @@ def keep_starting_topic(study: Study, stored: Loop) -> None:
     run = RunDirectory(study.out)
     if (summary := run.summary()).topic:
         return
-    began = {name: value for name, value in summary.settings.items() if name in TopicSpec.__struct_fields__}
-    for spec in (study, msgspec.convert(began, TopicSpec, strict=False)):
+    began = known_keys(TopicSpec, summary.settings)
+    for spec in (study.topic, msgspec.convert(began, TopicSpec, strict=False)):
         if _fingerprint(spec) == stored.topic:
             topic = kept_topic(spec, run)
             with run.lock():
@@ -169,15 +180,11 @@ def keep_starting_topic(study: Study, stored: Loop) -> None:
 def _wanted(study: Study, stored: Loop) -> Loop:
     """A new loop from the study file, less what the stored one could not have taken from it."""
     run = RunDirectory(study.out)
-    if study.hears is None and "hears" not in run.summary().settings:
-        study = replace(study, hears=stored.rules.hears)  # the run began before sources said what they hear
+    if "hears" not in study.stated and "hears" not in run.summary().settings:
+        study = study.but(hears=stored.rules.hears)  # the run began before sources said what they hear
     else:
         study = as_heard(study)
-    return new_loop(replace(study, set=erased(study.set, forgotten_in(run.path))))
-
-
-def _predates_conditions(run: RunDirectory) -> bool:
-    return "daily_posts" not in run.summary().settings and not _amendments(run)
+    return new_loop(study.but(set=erased(study.rules.params, forgotten_in(run.path))))
 
 
 def _amendments(run: RunDirectory) -> list[Order]:
@@ -195,33 +202,25 @@ def _refuse_fixed(changes: dict[str, str], run: RunDirectory) -> None:
 
 def _require_room(study: Study, run: RunDirectory, wanted: Loop) -> None:
     summary = run.summary()
-    if wanted.rules.dimensions and load_analyser(study).model_checksum != summary.model_checksum:
+    if wanted.rules.dimensions and load_analyser(study.topic).model_checksum != summary.model_checksum:
         raise EarshotError("What the policy has learned rests on its model's contexts, so the model cannot change.")
-    if (pinned := len(pinned_accounts(Opened(run, summary)))) > study.k:
-        raise EarshotError(f"{pinned:,} accounts are pinned, which is more than k = {study.k:,}. Unpin some first.")
-    check_size(study.kafka, study.k)
+    if (pinned := len(pinned_accounts(Opened(run, summary)))) > study.rules.k:
+        raise EarshotError(
+            f"{pinned:,} accounts are pinned, which is more than k = {study.rules.k:,}. Unpin some first."
+        )
+    check_size(study.kafka, study.rules.k)
 
 
 def _first_window(run: RunDirectory, since: datetime | None) -> int:
     summary = run.summary()
-    window = earliest = _next_choice(summary)
+    window = earliest = next_choice(summary)
     if since is not None:
         window = math.ceil(since.timestamp() / summary.window_seconds)
     if since is not None and since.year > _LAST_YEAR:
         raise EarshotError(f"The year {since.year} is too far ahead. Check --from.")
     if window < earliest:
         raise EarshotError(f"That time has passed. The earliest is {_start_of(earliest, summary)}.")
-    # Each amendment holds all the settings, so an older one that came later would undo this one.
-    if window < (pending := max((order.window for order in _amendments(run)), default=0)):
-        raise EarshotError(
-            f"An amendment is already due at {_start_of(pending, summary)}. Give --from with that time or a later one."
-        )
     return window
-
-
-def _next_choice(summary: Summary) -> int:
-    """The first window whose set may not be chosen yet: the one after the last archived has its set."""
-    return 0 if summary.last_window is None else summary.last_window + 2
 
 
 def _start_of(window: int, summary: Summary) -> str:

@@ -11,7 +11,7 @@ from pipeline.broker import jvm, local
 from pipeline.broker.topics import Topics, check_size, check_topics
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
-from pipeline.config.wording import counted
+from pipeline.config.wording import counted, duration
 from pipeline.connectors.registry import source_of
 from pipeline.inputs.pilot import prime
 from pipeline.live.preparation import broker_of, check_history, running_marker, seeds_of, starting_state
@@ -55,8 +55,8 @@ def check_study(study: Study) -> Iterator[Finding]:
 
 
 def _topic(study: Study) -> _Results:
-    analyser = load_analyser(study)
-    if not analyser.has_topic and study.reward != "activity":
+    analyser = load_analyser(study.topic)
+    if not analyser.has_topic and study.rules.reward != "activity":
         new_loop(study)  # refuses, in the words that every command uses
     contexts = (
         f", and the model gives contexts of {counted(analyser.dimensions, 'topic')}" if analyser.dimensions else ""
@@ -64,14 +64,18 @@ def _topic(study: Study) -> _Results:
     loads = f"It loads{contexts}. `earshot preview` shows what it matches."
     yield "ok", loads if analyser.has_topic else "None is needed."
     yield from (("warning", warning) for warning in analyser.warnings)
-    if study.discover == "topic" and analyser.costly and not analyser.sieved:
+    if study.rules.discover == "topic" and analyser.costly and not analyser.sieved:
         yield "warning", "It must score every post of the stream, and may fall behind. Add keywords as a first sieve."
 
 
 def _policy(study: Study) -> _Results:
-    read_parameters(study.policy, study.set)
+    read_parameters(study.rules.policy, study.rules.params)
     new_loop(study)
-    yield "ok", f"{study.policy} will choose {counted(study.k, 'account')} every {study.window}."
+    yield (
+        "ok",
+        f"{study.rules.policy} will choose {counted(study.rules.k, 'account')} "
+        f"every {duration(study.rules.window_seconds)}.",
+    )
 
 
 def _source(study: Study) -> _Results:
@@ -93,8 +97,12 @@ def _seeds(study: Study) -> _Results:
     with closing(source_of(study)) as source:
         accounts = set(source.resolve(seeds))
     yield "ok", f"{counted(len(accounts), 'account')} to start from."
-    if len(accounts) < study.k and study.discover == "interactions" and not (study.pilot or study.warm_start):
-        yield "warning", f"That is fewer than k, {study.k:,}, so slots stay empty until more accounts are met."
+    if (
+        len(accounts) < study.rules.k
+        and study.rules.discover == "interactions"
+        and not (study.pilot or study.warm_start)
+    ):
+        yield "warning", f"That is fewer than k, {study.rules.k:,}, so slots stay empty until more accounts are met."
 
 
 def _pilot(study: Study) -> _Results:
@@ -131,8 +139,8 @@ def _require_writable(run: RunDirectory) -> None:
 
 def _broker(study: Study) -> _Results:
     topics, kafka = Topics(study.name), broker_of(study)
-    check_size(kafka, study.k)
-    warnings = check_topics(kafka, topics, k=study.k) if kafka.servers else []
+    check_size(kafka, study.rules.k)
+    warnings = check_topics(kafka, topics, k=study.rules.k) if kafka.servers else []
     if kafka.servers:
         check_history(study, kafka)
     if study.kafka.servers is None:

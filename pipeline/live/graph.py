@@ -31,7 +31,9 @@ def add_live_loop(runner: Runner, study: Study, kafka: KafkaSettings, start: Loo
     """The labels are stable, because Flink and Dataflow match stored state to transforms by name."""
     topics = Topics(study.name)
     records = runner.pipeline | "Read posts" >> runner.read(kafka, topics.posts, start.sealed_at or None)
-    classify = ClassifyPosts.for_run(in_run(start.orders.topic or study, study.out), terms=bool(start.rules.dimensions))
+    classify = ClassifyPosts.for_run(
+        in_run(start.orders.topic or study.topic, study.out), terms=bool(start.rules.dimensions)
+    )
     choose = ChooseAccounts.for_run(chooser_for(study.out, keep_matches=study.keep_matches))
     closed = (records | ParsePosts(sealed=True)).posts | classify | choose
 

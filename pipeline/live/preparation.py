@@ -30,20 +30,15 @@ from pipeline.store.tables import table_of
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
+from policy_state.rules import Changes, changeable
 from transforms.loop import Loop
 from transforms.posts import MICROSECONDS, Profile
 from transforms.windows.wire import Control, Gap, Seal
 
-# What a policy has learned stays valid when these change, so a warm start may change them.
-_FREE_AT_WARM_START = (
-    *("seed", "discover", "newcomers", "max_accounts", "known_limit", "sample_rate", "random_share"),
-    *("hears", "daily_posts", "stay_seconds"),
-)
-
 
 def connect(study: Study) -> KafkaSettings:
     """The study's broker, with its topics in place."""
-    return ensure_topics(broker_of(study), Topics(study.name), k=study.k)
+    return ensure_topics(broker_of(study), Topics(study.name), k=study.rules.k)
 
 
 def broker_of(study: Study) -> KafkaSettings:
@@ -103,7 +98,7 @@ def check_history(study: Study, kafka: KafkaSettings) -> None:
 def _create(run: RunDirectory, study: Study, loop: Loop, pilot: Pilot | None) -> None:
     # The seeds go into the state, or the first follow set would depend on whether they reached the log before its seal.
     loop.orders.add(piece for order in read_orders(run.path).values() for piece in in_pieces(order))
-    loop.orders.topic = kept_topic(study, run)
+    loop.orders.topic = kept_topic(study.topic, run)
     summary = new_summary(study, "live", study.name)
     summary.progress, summary.topic = Progress(), msgspec.to_builtins(loop.orders.topic)
     if pilot:
@@ -150,7 +145,7 @@ def _rewind_archive(study: Study, kafka: KafkaSettings) -> None:
 def _warm_started(wanted: Loop, earlier: str) -> Loop:
     if (learned := load_checkpoint(earlier)) is None:
         raise EarshotError(f"The warm start {earlier} holds no policy state.")
-    if changes := differences(learned.rules, learned.topic, wanted, ignoring=_FREE_AT_WARM_START):
+    if changes := differences(learned.rules, learned.topic, wanted, ignoring=changeable(Changes.AT_WARM_START)):
         raise EarshotError(
             f"The study's settings do not fit the warm start {earlier}: {'; '.join(changes.values())}. "
             "Replay with this study's settings, or give that run as `pilot` instead."
@@ -166,7 +161,7 @@ _log = logging.getLogger(__name__)
 
 def resumed_tail(study: Study, kafka: KafkaSettings) -> Tail:
     """The end of the posts topic. If Kafka has lost windows that the run holds, they are first sealed again."""
-    run, topic, seconds = RunDirectory(study.out), Topics(study.name).posts, study.window_seconds
+    run, topic, seconds = RunDirectory(study.out), Topics(study.name).posts, study.rules.window_seconds
     archived = run.summary().last_window if run.has_summary() else None
     tail = read_tail(kafka, topic, seconds)
     if archived is None:
@@ -226,8 +221,8 @@ def noting_outages(study: Study, kafka: KafkaSettings, part: str) -> Iterator[No
     """List an outage of the pipeline or the archiver. Posts wait in Kafka meanwhile, so it loses nothing."""
     run = RunDirectory(study.out)
     marker = running_marker(run, part)
-    if files.exists(marker) and (seal := read_tail(kafka, Topics(study.name).posts, study.window_seconds).seal):
-        length = study.window_seconds * MICROSECONDS
+    if files.exists(marker) and (seal := read_tail(kafka, Topics(study.name).posts, study.rules.window_seconds).seal):
+        length = study.rules.window_seconds * MICROSECONDS
         start = min(run.summary().last_window or seal.window, seal.window) + 1
         gap = (start * length, (seal.window + 1) * length, f"the {part} was down, and caught up afterwards", False)
         run.append_once(f"outage-{files.read(marker).decode()}", {"gaps": table_of("gaps", [gap])})

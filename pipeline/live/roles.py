@@ -50,7 +50,7 @@ def capture(study: Study) -> None:
         study, tail = as_started(study), resumed_tail(study, kafka)
         context = context_of(
             study,
-            resume_at=(tail.seal.window + 1) * study.window_seconds * MICROSECONDS if tail.seal else None,
+            resume_at=(tail.seal.window + 1) * study.rules.window_seconds * MICROSECONDS if tail.seal else None,
             in_force=frozenset(unforgotten(last_watched(tail.seal), run)),
             holds_lease=lease.is_held,
         )

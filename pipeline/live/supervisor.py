@@ -85,7 +85,7 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
     starting_state(study)
     seeds_of(study)
     source_of(study).close()
-    for warning in load_analyser(study).warnings:
+    for warning in load_analyser(study.topic).warnings:
         _log.warning("%s", warning)
     stop, run = stop_flag(), RunDirectory(study.out)
     with ExitStack() as stack:
@@ -134,7 +134,7 @@ def _supervise(downstream: list[_Part], connector: _Part | None, broker: LocalBr
 def _drain(study: Study, kafka: KafkaSettings, downstream: list[_Part]) -> None:
     """Wait until everything sealed is in the run directory."""
     _log.info("Archiving the last windows.")
-    run, seal = RunDirectory(study.out), read_tail(kafka, Topics(study.name).posts, study.window_seconds).seal
+    run, seal = RunDirectory(study.out), read_tail(kafka, Topics(study.name).posts, study.rules.window_seconds).seal
     archived, deadline = None, time.monotonic() + _PATIENCE_SECONDS
     while seal and (latest := run.summary().last_window or 0) < seal.window:
         if latest != archived:

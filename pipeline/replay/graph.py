@@ -71,7 +71,7 @@ class Replay:
     progress: Progress
 
     def check(self, outline: Outline) -> None:
-        self.recording.refuse_strays(outline, self.settings.window_seconds)
+        self.recording.refuse_strays(outline, self.settings.rules.window_seconds)
         if outline.ends:
             refuse_overlap(self.pilot, outline.ends[0][0])
 
@@ -169,7 +169,7 @@ def add_replay(pipeline: beam.Pipeline, replay: Replay, seeds: Sequence[str], sc
     recording, settings = replay.recording, replay.settings
     shuffle = partial(ShuffleOnDisk, scratch) if scratch else Shuffle
     sort = SortByWindow(
-        settings.window_seconds,
+        settings.rules.window_seconds,
         seeds,
         buckets=recording.buckets,
         span_posts=recording.options.batch_size,

@@ -57,7 +57,7 @@ def replay(
             job = Replay(
                 recording=recording,
                 settings=settings,
-                topic=frozen(settings),
+                topic=frozen(settings.topic),
                 terms=bool(loop.rules.dimensions),
                 pilot=pilot,
                 loop=loop.to_bytes(),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 import pyarrow.compute as pc
 
+from pipeline.config.keys import from_keys
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study, source_of
 from pipeline.results.forgetting import finish_forgetting
@@ -45,7 +46,7 @@ class Opened:
             return names
 
         try:
-            study = self.study or msgspec.convert(self.summary.settings, Study, strict=False)
+            study = self.study or from_keys(Study, self.summary.settings)
         except msgspec.ValidationError:
             raise EarshotError(f"To look up {names[0]}, name the study file in place of {self.run.path}.") from None
         with closing(source_of(study)) as source:

@@ -14,6 +14,7 @@ import msgspec
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from pipeline.config.keys import as_keys
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
@@ -25,7 +26,7 @@ from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
 from policy_state.feedback import MESSAGE_KINDS
 from transforms.classify.spec import TopicSpec
-from transforms.windows.orders import Order
+from transforms.windows.orders import Order, amendments_from
 
 SEEDS_FILE = "seeds.txt"
 
@@ -131,7 +132,7 @@ def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     forgotten = forgotten_in(run.path)  # a `forget` that could not finish has not yet erased them from these files
     began = {change.setting: change.before for change in reversed(amendments)}
     given = erased(summary.settings | summary.topic | began, forgotten)
-    usual = msgspec.to_builtins(Settings()) | {"warm_start": None}
+    usual = as_keys(Settings()) | {"warm_start": None}
     stated = {name: given.get(name, usual[name]) for name in usual if name != "seeds"}
     settings = {name: value for name, value in stated.items() if name in _ALWAYS_STATED or value != usual[name]}
     source = {
@@ -144,7 +145,7 @@ def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     seeds = rows_of(run, summary, "accounts", windows=opening, where=pc.field("how") == "seed")["account"].to_pylist()
     orders = read_orders(run.path).values()
     amended_to = amendments[-1].start.timestamp() // summary.window_seconds if amendments else -1
-    awaited = [order.time for order in orders if order.action == "amend" and order.window > amended_to]
+    awaited = [order.time for order in amendments_from(orders, int(amended_to))[1]]
     others = [replace(each, accounts=erased(each.accounts, forgotten)) for each in orders if each.action != "amend"]
     return StudyProtocol(
         summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from pipeline.results.lookup import Opened
+from pipeline.store.manifest import Summary
 from pipeline.store.orders import give_order, read_orders
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
-from transforms.windows.orders import Action, steering_for
+from transforms.windows.orders import Action, amendments_from, steering_for
 
 
 def pinned_accounts(opened: Opened) -> list[str]:
@@ -15,9 +16,13 @@ def pinned_accounts(opened: Opened) -> list[str]:
 
 
 def slots(opened: Opened) -> int:
-    """The study's k, as last amended."""
-    amended = [order.changes["k"] for order in read_orders(opened.run.path).values() if "k" in order.changes]
-    return int(amended[-1] if amended else opened.summary.settings["k"])
+    """The k of the next follow set."""
+    return _ks(opened)[0]
+
+
+def next_choice(summary: Summary) -> int:
+    """The first window whose set may not be chosen yet: the one after the last archived has its set."""
+    return 0 if summary.last_window is None else summary.last_window + 2
 
 
 def steer(opened: Opened, typed: Mapping[Action, Sequence[str]]) -> dict[Action, list[str]]:
@@ -31,6 +36,12 @@ def steer(opened: Opened, typed: Mapping[Action, Sequence[str]]) -> dict[Action,
         for action, accounts in orders.items():
             give_order(opened.run.path, action, accounts, window)
     return orders
+
+
+def _ks(opened: Opened) -> list[int]:
+    """The k in force, and that of each amendment still to come."""
+    in_force, later = amendments_from(read_orders(opened.run.path).values(), next_choice(opened.summary))
+    return [int(order.changes["k"] if order else opened.summary.settings["k"]) for order in (in_force, *later)]
 
 
 def _standing(opened: Opened) -> tuple[list[str], set[int]]:
@@ -51,9 +62,10 @@ def _check(opened: Opened, orders: Mapping[Action, Sequence[str]]) -> None:
         raise EarshotError(f"{gone[0]} has been excluded or forgotten, and that is for good. Leave it out.")
     if loose := unpins - set(pinned):
         raise EarshotError(f"{min(loose)} is not pinned. `earshot steer RUN` lists the accounts that are.")
-    count, k = len({*pinned, *pins} - unpins - exclusions), slots(opened)
+    count, k = len({*pinned, *pins} - unpins - exclusions), min(_ks(opened))
     if count > k:
-        raise EarshotError(f"That would pin {count:,} accounts, and k is {k:,}. Unpin {count - k:,} first.")
+        verb = "is" if k == slots(opened) else "is to become"
+        raise EarshotError(f"That would pin {count:,} accounts, and k {verb} {k:,}. Unpin {count - k:,} first.")
 
 
 def _digest(account: str) -> int:

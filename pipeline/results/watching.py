@@ -18,6 +18,7 @@ from pipeline.broker import clients
 from pipeline.broker.local import running_broker
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
+from pipeline.config.keys import from_keys
 from pipeline.config.study import Study
 from pipeline.config.wording import window_start
 from pipeline.connectors.topics import ControlReader
@@ -114,8 +115,8 @@ def _broker(opened: Opened) -> KafkaSettings | None:
     """How to reach the broker of a study that is running."""
     if opened.summary.mode == "replay" or opened.summary.finished:
         return None
-    with suppress(msgspec.ValidationError):  # `forget` may have erased a part of the stored settings
-        study = opened.study or msgspec.convert(opened.summary.settings, Study, strict=False)
+    with suppress(EarshotError):  # `forget` may have erased a part of the stored settings
+        study = opened.study or from_keys(Study, opened.summary.settings)
         if study.kafka.servers:
             return study.kafka
         if local := running_broker(study.broker_folder):

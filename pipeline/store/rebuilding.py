@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from pipeline.config.keys import as_keys, from_keys, known_keys
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
 from pipeline.store import files
@@ -22,7 +23,7 @@ from pipeline.store.run import RunDirectory, add_up, new_summary
 from pipeline.store.tables import TABLES
 from policy_state.arrays import Ints
 from policy_state.errors import EarshotError
-from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED, Observation
+from policy_state.feedback import OWN, RECEIVED, Observation
 from transforms.classify.analyser import Analyser, frozen, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
@@ -78,11 +79,8 @@ def summary_of(run: RunDirectory, study: Settings | None) -> Summary:
         summary = new_summary(study, "live", getattr(study, "name", ""))
         summary.progress = Progress()
     elif loop and not loop.sealed_at and not files.names(run.file("connector")):
-        rules = msgspec.to_builtins(loop.rules)
-        settings = {name: value for name, value in rules.items() if name in Settings.__struct_fields__}
+        settings = as_keys(Settings(rules=loop.rules))
         name, length = run.path.rstrip("/").rpartition("/")[2], loop.rules.window_seconds
-        settings |= {"set": rules["params"], "window": f"{length}s"}
-        settings["weights"] = dict(zip(MESSAGE_KINDS, loop.rules.weights, strict=True))
         summary = Summary(mode="replay", name=name, window_seconds=length, seed=loop.rules.seed, settings=settings)
         summary.finished = True
     else:
@@ -108,11 +106,11 @@ def state_of(run: RunDirectory) -> Loop:
     A pilot, a warm start and matches that were not kept left no rows, so what they taught is not regained.
     """
     summary = run.summary()
-    given = {name: value for name, value in summary.settings.items() if name in Settings.__struct_fields__}
+    given = known_keys(Settings, summary.settings)
     if summary.topic:
         given |= msgspec.to_builtins(in_run(msgspec.convert(summary.topic, TopicSpec), run.path))
-    settings = msgspec.convert(given, Settings, strict=False)
-    loop, topic = new_loop(settings), frozen(settings)
+    settings = from_keys(Settings, given)
+    loop, topic = new_loop(settings), frozen(settings.topic)
     loop.orders.add(read_orders(run.path).values())
     if summary.first_window is None or summary.last_window is None:
         return loop

@@ -9,6 +9,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.config.keys import as_keys
 from pipeline.config.rules import rules_for
 from pipeline.config.settings import Settings
 from pipeline.store import deletions, erasure, files, index, locks
@@ -189,14 +190,14 @@ def add_up(summary: Summary, tables: Mapping[str, pa.Table]) -> None:
 
 
 def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) -> Summary:
-    analyser, rules = load_analyser(settings), rules_for(settings)
+    analyser, rules = load_analyser(settings.topic), rules_for(settings)
     return Summary(
         mode=mode,
         name=name,
         window_seconds=rules.window_seconds,
-        seed=settings.seed,
-        settings=msgspec.to_builtins(settings) | {"discover": rules.discover, "set": rules.params},
-        topic=msgspec.to_builtins(frozen(settings)),
+        seed=settings.rules.seed,
+        settings=as_keys(settings) | {"discover": rules.discover, "set": rules.params},
+        topic=msgspec.to_builtins(frozen(settings.topic)),
         model_checksum=analyser.model_checksum,
         topic_words=analyser.topic_words(),
     )

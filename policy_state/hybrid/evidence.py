@@ -6,7 +6,7 @@ import numpy as np
 
 from policy_state.arrays import Floats, Rows, Singles
 from policy_state.feedback import MESSAGE_KINDS, OWN, RECEIVED, Feedback
-from policy_state.policy import Setup
+from policy_state.rules import Setup
 
 # The first five amounts count whatever was seen of an account. The others grow only while it is watched.
 AMOUNTS = (

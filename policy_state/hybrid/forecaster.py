@@ -9,7 +9,7 @@ import numpy as np
 
 from policy_state.arrays import Floats, Rows, Singles
 from policy_state.hybrid.memory import EARNED_PER_WINDOW, Memory
-from policy_state.policy import Setup
+from policy_state.rules import Setup
 
 # The network gives a logarithm of each. In a study, only the first two are corrected by what happens.
 FORECASTS = (

@@ -10,7 +10,8 @@ from policy_state.arrays import Floats, Ints, Rows, Singles
 from policy_state.feedback import MESSAGE_KINDS, Pilot
 from policy_state.hybrid import evidence as e
 from policy_state.hybrid.evidence import Evidence, Reader
-from policy_state.policy import PerAccount, Policy, Setup
+from policy_state.policy import PerAccount, Policy
+from policy_state.rules import Setup
 
 SCALES = LASTING, DAYS, HOURS, NOW = range(4)
 _HALF_LIVES = np.array([1600, 120, 12, 1.5])  # in windows of 15 minutes

@@ -13,7 +13,7 @@ import numpy as np
 
 from policy_state.arrays import Floats, Rows
 from policy_state.hybrid.memory import HOURS_IN_DAY, Memory
-from policy_state.policy import Setup
+from policy_state.rules import Setup
 
 _PRICES = np.linspace(-9, 3, 97)
 _FREE = -100.0  # below any share

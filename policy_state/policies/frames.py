@@ -11,7 +11,8 @@ from msgspec import Meta
 
 from policy_state.arrays import Floats, Rows, in_blocks, no_floats, no_rows
 from policy_state.feedback import Feedback
-from policy_state.policy import PerAccount, Policy, Setup
+from policy_state.policy import PerAccount, Policy
+from policy_state.rules import Setup
 
 NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
 Positive = Annotated[float, Meta(ge=1e-6, le=1e6)]

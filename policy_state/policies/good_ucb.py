@@ -8,7 +8,8 @@ import numpy as np
 from policy_state.arrays import Floats, Rows, no_hashes, no_rows
 from policy_state.feedback import Feedback
 from policy_state.policies.frames import Exploration, IndexPolicy
-from policy_state.policy import Parameters, PerAccount, Setup
+from policy_state.policy import Parameters, PerAccount
+from policy_state.rules import Setup
 
 _NOBODY = -1
 

@@ -17,7 +17,8 @@ from policy_state.arrays import Bools, Floats, Rows
 from policy_state.feedback import Feedback
 from policy_state.policies.frames import Delta, NoiseVariance, Positive, RecentPlays, Risk, WeightBound, Windows
 from policy_state.policies.linear import Ellipsoid
-from policy_state.policy import Parameters, PerAccount, Setup
+from policy_state.policy import Parameters, PerAccount
+from policy_state.rules import Setup
 
 
 class HiddenLinUcb(RecentPlays):

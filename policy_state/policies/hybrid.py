@@ -12,7 +12,8 @@ from policy_state.hybrid import evidence as e
 from policy_state.hybrid import forecaster as f
 from policy_state.hybrid import memory as m
 from policy_state.hybrid.pacing import Pacer
-from policy_state.policy import PerAccount, Setup
+from policy_state.policy import PerAccount
+from policy_state.rules import Setup
 
 _MERIT, _EARNED, _DELIVERED = range(3)  # the columns of an outlook
 

@@ -10,7 +10,8 @@ from msgspec import Meta
 from policy_state.arrays import Floats
 from policy_state.feedback import Feedback
 from policy_state.policies.frames import IndexPolicy, Positive, RewardBound
-from policy_state.policy import Parameters, PerAccount, Setup
+from policy_state.policy import Parameters, PerAccount
+from policy_state.rules import Setup
 
 _NEWTON_STEPS = 5  # from these starting points, enough for an error under 1e-9
 _BISECTIONS = 20

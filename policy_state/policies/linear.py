@@ -25,7 +25,8 @@ from policy_state.policies.frames import (
     Ridge,
     WeightBound,
 )
-from policy_state.policy import Parameters, PerAccount, Policy, Setup
+from policy_state.policy import Parameters, PerAccount, Policy
+from policy_state.rules import Setup
 
 ROWS_PER_BLOCK = 1024
 

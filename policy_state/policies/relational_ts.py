@@ -14,7 +14,8 @@ from msgspec import Meta
 from policy_state.arrays import Floats, Rows
 from policy_state.feedback import Feedback
 from policy_state.policies.frames import Deviation, History, Scale, Sweeps
-from policy_state.policy import Parameters, Policy, Setup
+from policy_state.policy import Parameters, Policy
+from policy_state.rules import Setup
 
 _GRADIENT_STEPS = 3
 _WILDEST_GUESS = 10  # times the largest reward seen

@@ -14,7 +14,8 @@ from policy_state.arrays import Floats, Rows, one_thread
 from policy_state.feedback import Feedback
 from policy_state.policies.frames import Delta, MeanPolicy, NoiseVariance, NonNegative, Positive, Ridge, WeightBound
 from policy_state.policies.linear import Ellipsoid
-from policy_state.policy import Parameters, PerAccount, Setup
+from policy_state.policy import Parameters, PerAccount
+from policy_state.rules import Setup
 
 _REBUILD_EVERY = 1000  # windows; rounding errors of the running sums would otherwise add up for ever
 _REBUILD_ROWS = 65_536

@@ -11,7 +11,8 @@ from policy_state.arrays import Floats, top_k
 from policy_state.errors import EarshotError
 from policy_state.feedback import OWN, Feedback, Pilot
 from policy_state.policies.frames import Positive
-from policy_state.policy import Parameters, PerAccount, Policy, Setup
+from policy_state.policy import Parameters, PerAccount, Policy
+from policy_state.rules import Setup
 
 _FEW_WINDOWS, _FEW_DAYS = 3, 3 * 86_400  # the half-lives of recent-leaders, in windows and in seconds
 _WEIGHT_OF_BURSTS = 0.3

@@ -14,7 +14,8 @@ from scipy.sparse import csr_array
 from policy_state.arrays import Floats, Rows
 from policy_state.feedback import Feedback
 from policy_state.policies.frames import Deviation, History, RecentPlays, Scale, Sweeps
-from policy_state.policy import Parameters, PerAccount, Setup
+from policy_state.policy import Parameters, PerAccount
+from policy_state.rules import Setup
 
 _ROWS_PER_BLOCK = 8192
 _WILDEST_STATE = 100  # times the size of state that the rewards call for

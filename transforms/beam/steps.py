@@ -16,9 +16,8 @@ from apache_beam.transforms.userstate import BagStateSpec, ReadModifyWriteStateS
 
 from policy_state.feedback import MESSAGE_KINDS
 from policy_state.listener import Listener
-from policy_state.policy import Setup
 from policy_state.registry import policy_type, read_parameters
-from policy_state.rules import Rules
+from policy_state.rules import Rules, Setup
 from transforms.beam.sorting import SortByWindow
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import Analyser, frozen

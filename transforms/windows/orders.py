@@ -4,16 +4,18 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec import Meta, Struct, convert
+from msgspec.structs import asdict, replace
 
 from policy_state.accounts import hash_texts
+from policy_state.errors import EarshotError
 from policy_state.feedback import Steering
+from policy_state.rules import Changes, Rules, changeable
 from transforms.classify.spec import PATH_FIELDS, TopicSpec
 
 Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend"]
 TOPIC_FILES = "state/topics"  # where a run keeps unchanging copies of the files that its topics need
-AMENDABLE = ("k", "weights", "random_share", "daily_posts")
+AMENDABLE = changeable(Changes.BY_AMENDMENT)
 
 
 class Order(Struct, frozen=True, kw_only=True):
@@ -37,6 +39,12 @@ class Order(Struct, frozen=True, kw_only=True):
     def id(self) -> str:
         return f"{self.time:%Y%m%dT%H%M%S.%f}-{self.action}"
 
+    def applied_to(self, rules: Rules) -> Rules:
+        """The rules as this amendment leaves them."""
+        if unknown := self.changes.keys() - set(AMENDABLE):
+            raise EarshotError(f"{min(unknown)} is not a setting that can change.")
+        return convert(asdict(rules) | self.changes, Rules)
+
 
 class OrderBook(Struct, kw_only=True):
     """What a study's state keeps of its orders, so that each is obeyed once, and at its window."""
@@ -56,7 +64,19 @@ class OrderBook(Struct, kw_only=True):
         """Remove and return the orders that bear on a window's follow set, in the order that they were given."""
         due = sorted((order for order in self.waiting if _is_due(order, window)), key=lambda order: order.id)
         self.waiting = [order for order in self.waiting if not _is_due(order, window)]
-        return due
+        return [order for order in due if order.action != "amend" or order.id > (self.amendment or "")]
+
+
+def amendments_from(orders: Iterable[Order], window: int) -> tuple[Order | None, list[Order]]:
+    """The amendment in force at a window, and those that will take effect after it.
+
+    Each holds all the settings that can change, so one that was given earlier never takes effect after a later one.
+    """
+    standing: list[Order] = []
+    for order in sorted((order for order in orders if order.action == "amend"), key=lambda order: order.id):
+        standing = [*(earlier for earlier in standing if earlier.window <= order.window), order]
+    begun = [order for order in standing if order.window <= window]
+    return begun[-1] if begun else None, standing[len(begun) :]
 
 
 def in_run(topic: TopicSpec, run: str) -> TopicSpec:

@@ -11,7 +11,6 @@ import msgspec
 import pyarrow as pa
 
 from policy_state.errors import EarshotError
-from policy_state.rules import Rules
 from transforms import ipc
 from transforms.blocks import Classification, classification_of, classify_posts
 from transforms.classify.analyser import load_analyser
@@ -21,7 +20,7 @@ from transforms.posts import MICROSECONDS, Rejected
 from transforms.windows.arrivals import Arrivals, Notices, Tally, reject
 from transforms.windows.closing import close_window, seal_of
 from transforms.windows.ledger import Ledger, rows_of
-from transforms.windows.orders import AMENDABLE, Order, in_run, steering_for
+from transforms.windows.orders import Order, in_run, steering_for
 from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
 from transforms.windows.wire import Outcome
 
@@ -193,14 +192,12 @@ def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _
 
 def apply_amendment(loop: Loop, order: Order, first_topic: TopicSpec, run: str) -> list[tuple[str, str, str]]:
     """Apply an amendment, and return each setting that it changed with its old and new value."""
-    if unknown := order.changes.keys() - set(AMENDABLE):
-        raise EarshotError(f"{min(unknown)} is not a setting that can change.")
+    rules = order.applied_to(loop.rules)
     old_topic = in_run(loop.orders.topic or first_topic, run)
     topic = in_run(order.topic, run) if order.topic else old_topic
     if order.topic and load_analyser(topic).fingerprint != order.fingerprint:
         raise EarshotError("the topic's files have changed since it was given.")
     before = msgspec.to_builtins(loop.rules) | msgspec.to_builtins(old_topic)
-    rules = msgspec.convert(msgspec.to_builtins(loop.rules) | order.changes, Rules)
     loop.amend(rules, order.fingerprint if order.topic else loop.topic)
     loop.orders.amendment, loop.orders.topic = order.id, topic
     after = msgspec.to_builtins(rules) | msgspec.to_builtins(topic)

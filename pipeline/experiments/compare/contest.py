@@ -7,9 +7,7 @@ from datetime import UTC, datetime
 from multiprocessing import get_context
 from typing import Any, Literal, NamedTuple
 
-import msgspec
-from msgspec.structs import replace
-
+from pipeline.config.keys import as_keys, written_length
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop, rules_for
 from pipeline.config.settings import Settings
@@ -49,8 +47,8 @@ def compare(
     show: Callable[[dict[str, float]], None] = lambda done: None,
 ) -> Comparison:
     field = contenders(policies, settings)
-    summary, has_topic = new_summary(field["random"], "replay", "compare"), load_analyser(settings).has_topic
-    ks, asked = [settings.k, *_other_ks(settings, other_k)], [replace(settings, window=w) for w in other_window or ()]
+    summary, has_topic = new_summary(field["random"], "replay", "compare"), load_analyser(settings.topic).has_topic
+    ks, asked = [settings.rules.k, *_other_ks(settings, other_k)], [settings.but(window=w) for w in other_window or ()]
     entries = {label: _entry(label, own) for label, own in field.items()}
     able = {label: own for label, own in field.items() if not entries[label].failure}
 
@@ -63,16 +61,14 @@ def compare(
                 f"{prepared.windows:,} windows, and an account earns only after the window in which it is first seen. "
                 "Check the topic with `earshot preview`, or use a shorter --window."
             )
-        fixed = [prepared.play_fixed(replace(settings, k=k), hindsight.earnings) for k in ks]
+        fixed = [prepared.play_fixed(settings.but(k=k), hindsight.earnings) for k in ks]
         rivals = rivals_for(settings, prepared.windows) if has_topic else {}
         entries |= {label: Entry(label=label, role="rival") for label in rivals}
         plays = _plays(prepared, able | dict.fromkeys(rivals, field["random"]), rivals, ks[1:], repeats)
         for window in _other_windows(settings, None if other_window is None else asked, prepared.windows):
-            again = prepared.with_window(replace(settings, window=window).window_seconds)
+            again = prepared.with_window(settings.but(window=window).rules.window_seconds)
             listed = {label: own for label, own in able.items() if label not in BASELINES}
-            plays += [
-                _Play(label, "other_windows", again, replace(own, window=window)) for label, own in listed.items()
-            ]
+            plays += [_Play(label, "other_windows", again, own.but(window=window)) for label, own in listed.items()]
         for done, (play, outcome) in enumerate(zip(plays, _outcomes(plays, reading.workers), strict=True), 1):
             _record(entries[play.label], play, outcome)
             show({"reading": 1, "playing": done / len(plays)})
@@ -86,10 +82,10 @@ def compare(
             entry.share_of_best_fixed = reward / fixed[0].reward
         if (caught := entry.mean("on_topic")) is not None and hindsight.on_topic:
             entry.recall = caught / hindsight.on_topic
-    ends = ((layout.windows.start + prepared.marks) * settings.window_seconds).tolist()
+    ends = ((layout.windows.start + prepared.marks) * settings.rules.window_seconds).tolist()
     comparison = Comparison(
         inputs=inputs,
-        settings=msgspec.to_builtins(settings) | {"discover": summary.settings["discover"]},
+        settings=as_keys(settings) | {"discover": summary.settings["discover"]},
         versions=summary.versions,
         model_checksum=summary.model_checksum,
         repeats=repeats,
@@ -114,22 +110,22 @@ def contenders(listed: Sequence[str], settings: Settings) -> dict[str, Settings]
     parameter, and never a baseline.
     """
     labels = [label for entry in listed for label in (policy_names() if entry == "all" else [entry])]
-    if not labels or settings.policy != Settings().policy:
-        labels.insert(0, settings.policy)
-    found, unused = {}, set(settings.set)
+    if not labels or settings.rules.policy != Settings().rules.policy:
+        labels.insert(0, settings.rules.policy)
+    found, unused = {}, set(settings.rules.params)
     for label in labels:
         if label not in BASELINES:
             name, own = _parse(label)
             fields = policy_type(name).Params.__struct_fields__
-            shared = {key: value for key, value in settings.set.items() if key in fields}
+            shared = {key: value for key, value in settings.rules.params.items() if key in fields}
             unused -= shared.keys()
             read_parameters(name, shared | own)
-            found[label] = replace(settings, policy=name, set=shared | own)
+            found[label] = settings.but(policy=name, set=shared | own)
     if unused:
         raise EarshotError(f"--set {min(unused)}: no listed policy has this parameter. See `earshot policies`.")
     return found | {
-        "greedy": replace(settings, policy="epsilon-greedy", set={"c": 0}),
-        "random": replace(settings, policy="random", set={}),
+        "greedy": settings.but(policy="epsilon-greedy", set={"c": 0}),
+        "random": settings.but(policy="random", set={}),
     }
 
 
@@ -146,36 +142,33 @@ def _plays(
     plays = []
     for label, own in field.items():
         rival = rivals.get(label)
-        plays += [_Play(label, "runs", prepared, replace(own, seed=own.seed + more), rival) for more in range(repeats)]
-        plays += [_Play(label, "other_k", prepared, replace(own, k=k), rival) for k in ks]
+        plays += [_Play(label, "runs", prepared, own.but(seed=own.rules.seed + more), rival) for more in range(repeats)]
+        plays += [_Play(label, "other_k", prepared, own.but(k=k), rival) for k in ks]
     return plays
 
 
 def _other_windows(settings: Settings, asked: list[Settings] | None, windows: int) -> list[str]:
     """Unasked, a quarter and four times the length, where that makes neither too many windows nor too few."""
-    length = settings.window_seconds
+    length = settings.rules.window_seconds
     if asked is not None:
-        return list({own.window_seconds: own.window for own in asked if own.window_seconds != length}.values())
+        lengths = dict.fromkeys(own.rules.window_seconds for own in asked)
+        return [written_length(seconds) for seconds in lengths if seconds != length]
     shorter = [length // 4] if length % 4 == 0 and 4 * windows <= _MOST_WINDOWS_UNASKED else []
     longer = [4 * length] if windows >= 40 and 4 * length <= 7 * 86400 else []
-    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    return [
-        next(f"{seconds // size}{unit}" for unit, size in units.items() if seconds % size == 0)
-        for seconds in shorter + longer
-    ]
+    return [written_length(seconds) for seconds in shorter + longer]
 
 
 def _other_ks(settings: Settings, asked: Sequence[int] | None) -> list[int]:
-    largest = min(MAX_K, settings.known_limit // 2)
+    largest = min(MAX_K, settings.rules.known_limit // 2)
     if asked is None:
-        asked = [max(1, settings.k // 4), min(largest, settings.k * 4)]
+        asked = [max(1, settings.rules.k // 4), min(largest, settings.rules.k * 4)]
     if not all(1 <= k <= largest for k in asked):
         raise EarshotError(f"--other-k takes numbers from 1 to {largest:,}.")
-    return sorted(set(asked) - {settings.k})
+    return sorted(set(asked) - {settings.rules.k})
 
 
 def _entry(label: str, settings: Settings) -> Entry:
-    entry = Entry(label=label, role="baseline" if label in BASELINES else "policy", policy=settings.policy)
+    entry = Entry(label=label, role="baseline" if label in BASELINES else "policy", policy=settings.rules.policy)
     try:
         entry.params = new_loop(settings).rules.params
     except EarshotError as error:
@@ -206,18 +199,18 @@ def _record(entry: Entry, play: _Play, outcome: Run | str) -> None:
         if play.kind == "runs":  # the mean of the seeds that happened to finish would mislead
             entry.failure, entry.runs = outcome, []
     elif not entry.failure:
-        outcome.window = play.settings.window if play.kind == "other_windows" else None
+        outcome.window = as_keys(play.settings)["window"] if play.kind == "other_windows" else None
         getattr(entry, play.kind).append(outcome)
 
 
 def _warnings(settings: Settings, ends: list[int], repeats: int, rejected: int) -> Iterator[str]:
-    if load_analyser(settings).overlaps(ends[0] * MICROSECONDS, ends[-1] * MICROSECONDS):
+    if load_analyser(settings.topic).overlaps(ends[0] * MICROSECONDS, ends[-1] * MICROSECONDS):
         yield "The model's corpus overlaps this stream in time, so policies that use it may be flattered."
     if rejected:
         yield f"{rejected:,} records could not be used; `earshot inspect` shows why."
     if repeats == 1:
         yield "With one seed, any difference may be luck. Raise --repeats."
-    if settings.reward == "novelty":
+    if settings.rules.reward == "novelty":
         yield (
             "What is new depends on what was captured before, so the ceiling is only an upper bound, "
             "and the fixed set is a good one rather than the best."

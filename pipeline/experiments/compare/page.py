@@ -10,7 +10,8 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
-from pipeline.config.settings import Settings, seconds_in
+from pipeline.config.keys import as_keys, seconds_in
+from pipeline.config.settings import Settings
 from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run
 from pipeline.experiments.compare.rivals import METHODS
 from pipeline.results.methods import topic_phrase
@@ -51,7 +52,7 @@ def write_files(comparison: Comparison, folder: str) -> None:
     with chart(7.2, 3.8) as axes:
         _draw_over_time(axes, comparison, drawn)
         files.write(files.join(folder, "compare.svg"), svg_file(axes).encode())
-    usual, (headings, rows) = msgspec.to_builtins(Settings()), table(comparison)
+    usual, (headings, rows) = as_keys(Settings()), table(comparison)
     page = render(
         "pipeline.experiments.compare",
         "compare.html",

@@ -64,8 +64,8 @@ class PreparedReplay:
 
     def play(self, settings: Settings, loop: Loop | None = None, *, rival: type[Rival] | None = None) -> Run:
         """Exactly what `earshot replay` would catch with these settings, or what a rival would under the same rules."""
-        loop, analyser = loop or new_loop(settings), load_analyser(settings)
-        pilot = self.pilot.messages(settings.window_seconds) if self.pilot else None
+        loop, analyser = loop or new_loop(settings), load_analyser(settings.topic)
+        pilot = self.pilot.messages(settings.rules.window_seconds) if self.pilot else None
         hits = Messages(pilot.table.filter(pc.field("on_topic"))) if pilot else None
         chooser = rival(settings, self.seeds, hits) if rival else None
         if pilot and not chooser:
@@ -90,8 +90,8 @@ class PreparedReplay:
                     changes.append(len(followed - before) / len(followed))
                 before = followed
         return replace(
-            self._run(settings.k, np.array(rewards)),
-            seed=settings.seed,
+            self._run(settings.rules.k, np.array(rewards)),
+            seed=settings.rules.seed,
             messages=delivered,
             on_topic=sum(on_topic),
             cumulative_on_topic=np.cumsum([0, *on_topic])[self.marks].tolist(),
@@ -100,17 +100,17 @@ class PreparedReplay:
 
     def play_fixed(self, settings: Settings, ranking: Iterable[str]) -> Run:
         """Follow the first k of `ranking`, each from the window in which it could be known."""
-        panel = list(islice(ranking, settings.k))
-        fixed = replace(settings, policy="static", set={"accounts": panel}, sample_rate=0, random_share=0)
+        panel = list(islice(ranking, settings.rules.k))
+        fixed = settings.but(policy="static", set={"accounts": panel}, sample_rate=0, random_share=0)
         if _knows_everyone(settings):
-            return replace(changed(self, seeds=panel, pilot=None).play(replace(fixed, max_accounts=None)), seed=None)
+            return replace(changed(self, seeds=panel, pilot=None).play(fixed.but(max_accounts=None)), seed=None)
         return replace(self.play(fixed), seed=None)
 
     def hindsight(self, settings: Settings, ks: Sequence[int]) -> Hindsight:
         """What each account would have earned, and the most that any k could have in each window."""
         everyone = _knows_everyone(settings)
-        loop = new_loop(replace(settings, policy="random", set={}))
-        listener, analyser = loop.listener, load_analyser(settings)
+        loop = new_loop(settings.but(policy="random", set={}))
+        listener, analyser = loop.listener, load_analyser(settings.topic)
         listener.add(self.seeds)
         totals: defaultdict[str, float] = defaultdict(float)
         best, posts, on_topic = [], 0, 0
@@ -143,11 +143,11 @@ def prepare(
     paths: Sequence[str], settings: Settings, reading: ReplayOptions, *, terms: bool
 ) -> Iterator[PreparedReplay]:
     """Read, classify and sort a recording once, for callers that then play it many times."""
-    classify = partial(classify_posts, how=Classification(topic=frozen(settings), terms=terms))
+    classify = partial(classify_posts, how=Classification(topic=frozen(settings.topic), terms=terms))
     with files.scratch_folder() as scratch:
         recording = Recording.open(paths, reading, scratch)
         layout = put_in_order(
-            recording, settings.window_seconds, scratch, seeds=read_seeds(settings), classify=classify
+            recording, settings.rules.window_seconds, scratch, seeds=read_seeds(settings), classify=classify
         )
         pilot = read_pilot(settings, reading)
         refuse_overlap(pilot, layout.first_time)
@@ -156,4 +156,4 @@ def prepare(
 
 def _knows_everyone(settings: Settings) -> bool:
     """Whom interactions, matches or a pilot reveal has no simple bound, so then hindsight knows every account."""
-    return settings.discover not in (None, "active") or settings.pilot is not None
+    return settings.rules.discover not in (None, "active") or settings.pilot is not None

@@ -30,7 +30,11 @@ class Rival(ABC):
     """A rule for choosing accounts. `pilot` holds only the pilot's on-topic messages."""
 
     def __init__(self, settings: Settings, seeds: Sequence[str], pilot: Messages | None) -> None:
-        self.k, self.length, self.rng = settings.k, settings.window_seconds, np.random.default_rng(settings.seed)
+        self.k, self.length, self.rng = (
+            settings.rules.k,
+            settings.rules.window_seconds,
+            np.random.default_rng(settings.rules.seed),
+        )
         self.pilot_authors = _authors(pilot, np.arange(len(pilot))) if pilot else []
 
     @abstractmethod
@@ -131,9 +135,9 @@ def rivals_for(settings: Settings, windows: int) -> dict[str, type[Rival]]:
     """The rivals that a researcher under these conditions could use."""
     possible: list[tuple[str, type[Rival], object]] = [
         (FROZEN, FrozenList, settings.pilot),
-        (WEEKLY, WeeklySearch, windows * settings.window_seconds > (_WEEK if settings.pilot else 2 * DAY)),
-        (SNOWBALL, Snowball, settings.seeds and settings.discover == "interactions"),
-        (LEADERS, RecentLeaders, settings.discover == "topic"),
+        (WEEKLY, WeeklySearch, windows * settings.rules.window_seconds > (_WEEK if settings.pilot else 2 * DAY)),
+        (SNOWBALL, Snowball, settings.seeds and settings.rules.discover == "interactions"),
+        (LEADERS, RecentLeaders, settings.rules.discover == "topic"),
     ]
     return {label: rival for label, rival, applies in possible if applies}
 

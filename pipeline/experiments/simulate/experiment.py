@@ -8,8 +8,9 @@ import numpy as np
 
 from policy_state.arrays import Floats, Hashes, Rows, no_rows
 from policy_state.feedback import Feedback
-from policy_state.policy import Policy, Setup
+from policy_state.policy import Policy
 from policy_state.registry import make_policy
+from policy_state.rules import Setup
 
 
 @dataclass(frozen=True, kw_only=True)

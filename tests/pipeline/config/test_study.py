@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from pipeline.cli import COMMANDS
+from pipeline.config.keys import keys_of
 from pipeline.config.reading import ReplayOptions
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study
@@ -26,7 +27,7 @@ def test_init_writes_a_short_study_that_loads(source, tmp_path):
     path = tmp_path / "my study.toml"
     command("init", path, "--source", source, "--keywords", 'sea level, "CO₂"', "--k", 7)
     study = load_study(str(path))
-    assert (study.source["type"], study.keywords, study.k) == (source, ["sea level", '"CO₂"'], 7)
+    assert (study.source["type"], study.topic.keywords, study.rules.k) == (source, ["sea level", '"CO₂"'], 7)
     assert len(path.read_text().splitlines()) < 20
     with pytest.raises(EarshotError, match="already exists"):
         command("init", path)
@@ -117,7 +118,7 @@ def test_orders_add_up_and_a_refused_one_changes_nothing(tmp_path):
 def test_every_setting_is_in_the_manual():
     manual = (ROOT / "docs" / "settings.md").read_text()
     names = {
-        *Study.__struct_fields__,
+        *keys_of(Study),
         *ReplayOptions.__struct_fields__,
         *(name for names in COMMANDS.values() for name in names),
     }

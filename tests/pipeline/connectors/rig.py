@@ -91,7 +91,7 @@ class Rig(Sealed):
     def __init__(self, folder, **settings):
         super().__init__([])
         self.folder, self.run = folder, folder / "run"
-        self.settings = Settings(window="1s", **settings)
+        self.settings = Settings.of(window="1s", **settings)
         self.records, self.chosen = [], {}
         self.newest, self.count, self.error = None, 0, None
 
@@ -100,7 +100,7 @@ class Rig(Sealed):
         """With `crash`, the last window's records and its seal never reach Kafka. `more` goes into the context."""
         last, stop = self.seals[-1] if self.seals else None, threading.Event()
         self.tail = Tail(last, [], 0, 0)
-        asked = {name: getattr(self.settings, name) for name in ("sample_rate", "hears", "daily_posts")}
+        asked = {name: getattr(self.settings.rules, name) for name in ("sample_rate", "hears", "daily_posts")}
         resume_at = last and (last.window + 1) * MICROSECONDS
         context = context_in(self.folder, table, 3, resume_at, in_force=frozenset(last_watched(last)), **asked | more)
 

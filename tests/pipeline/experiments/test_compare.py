@@ -34,7 +34,7 @@ def tiny(tmp_path):
 
 
 def entries_of(path, *, policies=(), repeats=1, other_k=(), reading=ReplayOptions(), **settings):  # noqa: B008
-    settings = Settings(**{"keywords": ["rain"], "window": "1h", "k": 1} | settings)
+    settings = Settings.of(**{"keywords": ["rain"], "window": "1h", "k": 1} | settings)
     found = compare([path], settings, reading, policies=policies, repeats=repeats, other_k=other_k, other_window=())
     return {entry.label: entry for entry in found.entries}
 
@@ -78,8 +78,8 @@ def test_a_topic_that_matches_nothing_is_refused(tiny):
 
 
 def test_parameters_reach_the_policies_that_have_them_and_never_a_baseline():
-    field = contenders(["hybrid", "epsilon-greedy", "cucbv:a=2:c=3", "random"], Settings(set={"c": "0.5"}))
-    assert {label: own.set for label, own in field.items()} == {
+    field = contenders(["hybrid", "epsilon-greedy", "cucbv:a=2:c=3", "random"], Settings.of(set={"c": "0.5"}))
+    assert {label: own.rules.params for label, own in field.items()} == {
         "hybrid": {},
         "epsilon-greedy": {"c": "0.5"},
         "cucbv:a=2:c=3": {"a": "2", "c": "3"},
@@ -87,7 +87,7 @@ def test_parameters_reach_the_policies_that_have_them_and_never_a_baseline():
         "random": {},
     }
     assert list(contenders([], Settings())) == ["hybrid", "greedy", "random"]
-    assert list(contenders(["moss"], Settings(policy="cucb"))) == ["cucb", "moss", "greedy", "random"]
+    assert list(contenders(["moss"], Settings.of(policy="cucb"))) == ["cucb", "moss", "greedy", "random"]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_parameters_reach_the_policies_that_have_them_and_never_a_baseline():
 )
 def test_a_mistake_in_the_list_is_named(listed, shared, message):
     with pytest.raises(EarshotError, match=message):
-        contenders(listed, Settings(set=shared))
+        contenders(listed, Settings.of(set=shared))
 
 
 def test_verdicts_say_who_loses_and_what_is_too_close_to_call():
@@ -127,7 +127,7 @@ def test_a_frozen_list_that_does_as_well_is_recommended_over_the_bandit(tmp_path
     (tmp_path / "past").mkdir()
     pilot = recording(tmp_path / "past", [(0, "ann", "rain"), (1, "ann", "rain"), (1, "bob", "rain")])
     posts = [(hour, author, text) for hour in range(2, 50) for author, text in [("ann", "rain"), ("bob", "sun")]]
-    settings = Settings(keywords=["rain"], window="1h", k=1, reward="count", pilot=pilot, discover="interactions")
+    settings = Settings.of(keywords=["rain"], window="1h", k=1, reward="count", pilot=pilot, discover="interactions")
     found = compare([recording(tmp_path, posts)], settings, ReplayOptions(), other_k=(), other_window=())
     (frozen,) = (entry for entry in found.entries if entry.role == "rival")
     assert (frozen.label, frozen.recall, frozen.values("messages")) == ("frozen list", 1, [48] * 3)

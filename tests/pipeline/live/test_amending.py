@@ -14,6 +14,7 @@ from policy_state.errors import EarshotError
 from tests.pipeline.runs import FIRST, Live, at, command
 from tests.pipeline.studies import edit, stopped_study
 from transforms.classify.analyser import load_analyser
+from transforms.windows.orders import OrderBook
 
 
 def restart(study):
@@ -37,9 +38,9 @@ def test_a_refused_restart_names_amend_and_then_goes_ahead(tmp_path):
     assert (order.window, order.changes["k"], order.changes["weights"][0]) == (FIRST + 2, 5, 2)
     assert restart(live.study).rules.k == 3  # until the order comes through the log
     began = as_started(load_study(str(live.study)))
-    assert (began.k, began.daily_posts, began.keywords) == (3, None, ["climate"])
+    assert (began.rules.k, began.rules.daily_posts, began.topic.keywords) == (3, None, ["climate"])
     now = amended(began, str(live.path), order.id)
-    assert (now.k, now.daily_posts, now.keywords) == (5, 90, ["climate", "#cop"])
+    assert (now.rules.k, now.rules.daily_posts, now.topic.keywords) == (5, 90, ["climate", "#cop"])
     assert "4 of the 5" in command("steer", live.path, "--pin", "a,b,c,d")
 
     edit(live.study, "k = 5", "k = 3")
@@ -67,9 +68,46 @@ def test_an_amendment_begins_at_the_first_window_from_its_time(tmp_path):
     assert f"{at(10):%Y-%m-%d %H:%M}" in command("amend", live.study, "--from", f"{at(9, 60):%Y-%m-%d %H:%M}")
     assert last_order(live.path).window == FIRST + 10
 
-    edit(live.study, "k = 4", "k = 5")
-    with pytest.raises(EarshotError, match="already due"):
-        command("amend", live.study)
+
+def obeyed(live, windows):
+    """The k with which the pipeline opens each of these windows, given all the orders filed."""
+    book, rules, ks = OrderBook(), live.loop.rules, []
+    book.add(read_orders(live.run.path).values())
+    for window in windows:
+        for order in book.take_due(FIRST + window):
+            if order.action == "amend":
+                rules, book.amendment = order.applied_to(rules), order.id
+        ks.append(rules.k)
+    return ks
+
+
+def test_pins_are_counted_by_the_k_in_force_and_by_any_smaller_one_to_come(tmp_path):
+    live = Live(tmp_path).window()
+    edit(live.study, "k = 3", "k = 20")
+    command("amend", live.study, "--from", at(100).isoformat())
+    with pytest.raises(EarshotError, match="would pin 8 accounts, and k is 3"):
+        command("steer", live.path, "--pin", "a,b,c,d,e,f,g,h")
+    assert "1 of the 3" in command("steer", live.path, "--pin", "a")
+
+    edit(live.study, "k = 20", "k = 2")
+    command("amend", live.study, "--from", at(200).isoformat())
+    with pytest.raises(EarshotError, match="k is to become 2"):
+        command("steer", live.path, "--pin", "b,c")
+    assert obeyed(live, [2, 100, 200]) == [3, 20, 2]
+
+
+@pytest.mark.parametrize("k", [3, 5, 20], ids=["set back", "another", "the same, but now"])
+def test_an_amendment_replaces_one_that_has_not_begun(k, tmp_path):
+    live = Live(tmp_path).window()
+    edit(live.study, "k = 3", "k = 20")
+    command("amend", live.study, "--from", at(100).isoformat())
+    assert "nothing was amended" in command("amend", live.study, "--from", at(100).isoformat())
+
+    edit(live.study, "k = 20", f"k = {k}")
+    assert f"due at {at(100):%Y-%m-%dT%H:%M:%S}Z is withdrawn" in command("amend", live.study)
+    assert obeyed(live, [1, 2, 100]) == [3, k, k]
+    assert "nothing was amended" in command("amend", live.study)
+    restart(live.study)
 
 
 def test_an_amendments_files_outlast_edits_and_a_move(tmp_path):
@@ -82,7 +120,7 @@ def test_an_amendments_files_outlast_edits_and_a_move(tmp_path):
 
     moved = shutil.move(folder, tmp_path / "moved")
     order = last_order(moved / "run")
-    analyser = load_analyser(amended(load_study(str(moved / "study.toml")), str(moved / "run"), order.id))
+    analyser = load_analyser(amended(load_study(str(moved / "study.toml")), str(moved / "run"), order.id).topic)
     assert analyser.fingerprint == order.fingerprint
     assert analyser.scores(pa.array(["sea", "sky"])).tolist() == [1, 0]
 
@@ -101,7 +139,7 @@ def test_a_scorer_that_needs_the_files_beside_it_stays_with_them(tmp_path):
 def test_a_released_study_keeps_what_it_heard_and_its_sources_budget(tmp_path):
     study = stopped_study(tmp_path)
     edit(study, 'type = "recording"\nfiles = "posts.jsonl"', 'type = "x"\ndaily_posts = 500')
-    assert (restart(study).rules.hears, as_started(load_study(str(study))).daily_posts) == ("all", 500)
+    assert (restart(study).rules.hears, as_started(load_study(str(study))).rules.daily_posts) == ("all", 500)
 
     (tmp_path / "words.txt").write_text("flood\nlevee\n")
     with pytest.raises(EarshotError, match="keeps no copy of its topic"):
@@ -110,7 +148,7 @@ def test_a_released_study_keeps_what_it_heard_and_its_sources_budget(tmp_path):
     assert "daily_posts was not set and is now 500" in command("amend", study)
     (tmp_path / "words.txt").write_text("flood\nlevee\n")
     command("amend", study)
-    assert as_started(load_study(str(study))).keywords == ["flood"]
+    assert as_started(load_study(str(study))).topic.keywords == ["flood"]
     assert last_order(tmp_path / "run").topic.keywords == ["flood", "levee"]
 
 

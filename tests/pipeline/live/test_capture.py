@@ -49,10 +49,10 @@ class Log(Sealed):
     def __init__(self, folder, window="1h", **settings):
         super().__init__([])
         self.folder, self.records = folder, []
-        self.settings = Settings(window=window, keywords=["flood"], **settings)
+        self.settings = Settings.of(window=window, keywords=["flood"], **settings)
 
     def capture(self, payloads, since, until, unsealed=()):
-        last, seconds = self.seals[-1] if self.seals else None, self.settings.window_seconds
+        last, seconds = self.seals[-1] if self.seals else None, self.settings.rules.window_seconds
         self.tail = Tail(last, [], len(unsealed), 0, [payload.time for payload in unsealed])
         resume_at = last and (last.window + 1) * seconds * MICROSECONDS
         place = str(self.folder)

@@ -57,7 +57,7 @@ def replay(tmp_path):
     def run(*inputs, reading=None, **settings):
         out = tmp_path / f"run{next(numbers)}"
         paths = [str(save(out.with_suffix(".jsonl"), item) if isinstance(item, list) else item) for item in inputs]
-        settings = Settings(**{"keywords": ["flood"], "window": "10m", "k": 8, "policy": "cucbv"} | settings)
+        settings = Settings.of(**{"keywords": ["flood"], "window": "10m", "k": 8, "policy": "cucbv"} | settings)
         launch.replay(paths, settings, ReplayOptions(**reading or {}), RunDirectory(str(out)))
         return out
 
@@ -269,7 +269,7 @@ def test_a_bluesky_repost_takes_its_topic_from_the_original_and_deletions_apply(
 def test_the_run_may_be_a_url(replay, tmp_path):
     path, settings = (
         save(tmp_path / "posts.jsonl", chatter()),
-        Settings(keywords=["flood"], window="10m", k=8, policy="cucbv"),
+        Settings.of(keywords=["flood"], window="10m", k=8, policy="cucbv"),
     )
     run = RunDirectory(f"{PREFIX}runs/first")
     for overwrite in (False, True):

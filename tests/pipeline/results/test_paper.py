@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from pipeline.config.keys import as_keys
 from pipeline.connectors.registry import load_study
 from pipeline.store.orders import file_order
 from tests.pipeline.runs import FIRST, HOSTILE, Live, Page, at, command, post, watch
@@ -101,7 +102,7 @@ def test_a_live_study_is_repeated_as_it_began_and_lists_its_amendments(tmp_path)
     (tmp_path / "again.toml").write_text(block_after("It began with this study file", note))
     again, first = load_study(str(tmp_path / "again.toml")), load_study(str(live.study))
     for name in ("keywords", "k", "window", "discover", "daily_posts"):
-        assert getattr(again, name) == getattr(first, name)
+        assert as_keys(again)[name] == as_keys(first)[name]
     assert (again.source["files"], block_after("### `seeds.txt`", note).split()) == (["posts.jsonl"], ["alice", "bob"])
 
 

@@ -151,7 +151,7 @@ def test_the_rebuilt_state_chooses_as_the_lost_one_would(tmp_path, settings, mon
     monkeypatch.chdir(tmp_path)
     (tmp_path / "seeds.txt").write_text("a0\na1\na2\n")
     run, posts = RunDirectory(str(tmp_path / "run")), save(tmp_path / "posts.jsonl", chatter(1000))
-    launch.replay([str(posts)], Settings(keywords=["flood"], window="10m", k=8, **settings), ReplayOptions(), run)
+    launch.replay([str(posts)], Settings.of(keywords=["flood"], window="10m", k=8, **settings), ReplayOptions(), run)
     lost = load_checkpoint(run.path).choice
     shutil.rmtree(tmp_path / "run" / "state")
     command("verify", run.path, "--repair")

@@ -23,7 +23,7 @@ from transforms.beam import ChooseAccounts, ClassifyPosts, ParsePosts
 def test_bounded_input_gives_the_sets_of_a_replay(rules, tmp_path):
     posts, run = chatter(), RunDirectory(str(tmp_path / "run"))
     (tmp_path / "seeds.txt").write_text("A0\na1\n")
-    settings = Settings(keywords=["flood"], window="10m", k=8, seeds=str(tmp_path / "seeds.txt"), **rules)
+    settings = Settings.of(keywords=["flood"], window="10m", k=8, seeds=str(tmp_path / "seeds.txt"), **rules)
     launch.replay([str(save(tmp_path / "posts.jsonl", posts))], settings, ReplayOptions(), run)
     exposure = run.read("exposure").to_pylist()
     expected = [
