@@ -16,9 +16,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.prepared import prepare
 from pipeline.experiments.simulate.run import standard_error
 from policy_state.accounts import hash_texts, is_sampled

@@ -13,9 +13,8 @@ from statistics import NormalDist
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.prepared import prepare
 from pipeline.results.coverage import LEVEL, RandomSlots
 from policy_state.feedback import Steering

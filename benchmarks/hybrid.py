@@ -18,8 +18,7 @@ from pathlib import Path
 import numpy as np
 from cases import CASES, CONDITIONS, FILES, Study, judged
 
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.prepared import prepare
 from pipeline.experiments.compare.rivals import WeeklySearch
 from policy_state.hybrid import forecaster

@@ -21,8 +21,7 @@ def replay(posts: Any, *, out: Path, overwrite: bool = False, beam_options: Sequ
 
     `posts` is a path, a DataFrame, an Arrow table or a list of those.
     """
-    from pipeline.config.reading import ReplayOptions
-    from pipeline.config.settings import Settings
+    from pipeline.config.settings import ReplayOptions, Settings
     from pipeline.replay import launch
     from pipeline.store.run import RunDirectory
 
@@ -45,8 +44,7 @@ def compare(posts: Any, *, out: Path | None = None, overwrite: bool = False, **s
     import pandas as pd
 
     from pipeline.cli.compare import Contest
-    from pipeline.config.reading import ReplayOptions
-    from pipeline.config.settings import Settings
+    from pipeline.config.settings import ReplayOptions, Settings
     from pipeline.experiments.compare import contest, page
     from pipeline.store import files
 
@@ -84,7 +82,7 @@ def read(posts: Any, *, drop_deleted: bool = False, **options: Any) -> "pd.DataF
     import msgspec
     import pyarrow.parquet as pq
 
-    from pipeline.config.reading import ReadOptions
+    from pipeline.config.settings import ReadOptions
     from pipeline.inputs import inspection
 
     with _afresh() as scratch:

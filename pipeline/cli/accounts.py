@@ -10,7 +10,7 @@ import typer
 from pipeline.cli.results import Run
 from pipeline.cli.terminal import say
 from pipeline.config.keys import seconds_in
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.config.wording import counted
 from pipeline.store import files
 from policy_state.errors import EarshotError

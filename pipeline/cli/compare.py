@@ -11,8 +11,7 @@ from rich.table import Column, Table
 
 from pipeline.cli.replay import Recordings
 from pipeline.cli.terminal import progress_bars, remark, say, stdout, warn
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.config.wording import printable
 from pipeline.store import files
 from policy_state.errors import EarshotError

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from pipeline.cli.terminal import progress_bars, say
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 
 if TYPE_CHECKING:
     from pipeline.inputs.inspection import Inspection

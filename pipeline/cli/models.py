@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipeline.cli.terminal import say, stdout, warn
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec

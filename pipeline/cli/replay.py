@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.terminal import progress_bars, say, warn
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from policy_state.errors import EarshotError
 
 Recordings = Annotated[

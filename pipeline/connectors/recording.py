@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Meta
 
-from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import ReplayOptions
 from pipeline.config.study import beside
 from pipeline.connectors.source import (
     Event,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.config.wording import counted, printable
 from pipeline.connectors.bluesky.appview import Group, is_hidden
 from pipeline.inputs.inspection import distinct_posts

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.connectors.registry import load_study
 from pipeline.experiments.labelled import split_examples
 from pipeline.experiments.network import START, SUBJECTS, generate

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.inputs.containers import (
     InputFile,
     describe_parquet,

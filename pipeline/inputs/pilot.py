@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.config.wording import counted, moment
 from pipeline.inputs.recording import Recording
 from pipeline.store import files

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import ReplayOptions
 from pipeline.config.wording import counted, moment
 from pipeline.inputs.blocks import read_piece
 from pipeline.inputs.inspection import FileCount

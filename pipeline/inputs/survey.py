@@ -9,7 +9,7 @@ from datetime import UTC, tzinfo
 from itertools import islice
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.inputs.containers import InputFile
 from pipeline.inputs.roles import CANONICAL_ROLES, are_display_names, assign, cells_of, check_roles
 from policy_state.errors import EarshotError

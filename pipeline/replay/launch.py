@@ -7,9 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import prime
 from pipeline.inputs.recording import Recording

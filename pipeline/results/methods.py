@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from pipeline.config.keys import as_keys
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
 from pipeline.results.coverage import Gaps, Missed, Truth
 from pipeline.results.rows import rows_of, stored_windows

@@ -8,9 +8,8 @@ from multiprocessing import get_context
 from typing import Any, Literal, NamedTuple
 
 from pipeline.config.keys import as_keys, written_length
-from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop, rules_for
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.prepared import PreparedReplay, prepare
 from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run, recommendation, verdicts
 from pipeline.experiments.compare.rivals import Rival, rivals_for

@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from pipeline.config.reading import ReplayOptions
 from pipeline.config.rules import new_loop
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.results import Run
 from pipeline.experiments.compare.rivals import Rival
 from pipeline.inputs.lists import read_seeds

@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.cli import COMMANDS
 from pipeline.config.keys import keys_of
-from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import ReplayOptions
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study
 from pipeline.live.checks import check_study

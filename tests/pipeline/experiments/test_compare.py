@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.contest import compare, contenders
 from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Entry, Run, verdicts
 from policy_state.errors import EarshotError

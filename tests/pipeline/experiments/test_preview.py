@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from scipy import stats
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.experiments.preview import Preview, check_labels, precision_and_recall, sample_posts
 from policy_state.errors import EarshotError
 from tests.support import earshot

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.experiments.labelled import read_labelled
 from pipeline.experiments.network import generate
 from pipeline.experiments.preview import sample_posts

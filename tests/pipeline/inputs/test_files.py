@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.inputs import inspection
 from policy_state.errors import EarshotError
 from tests.bucket import PREFIX, Bucket

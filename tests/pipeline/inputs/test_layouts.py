@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.inputs import inspection
 from pipeline.inputs.roles import RecordReader
 from policy_state.errors import EarshotError

@@ -15,7 +15,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.inputs import containers, content, pieces
 from pipeline.inputs.blocks import read_piece
 from policy_state.errors import EarshotError

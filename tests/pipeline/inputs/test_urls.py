@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from pipeline.config.reading import ReadOptions
+from pipeline.config.settings import ReadOptions
 from pipeline.inputs import inspection
 from policy_state.errors import EarshotError
 from tests.bucket import PREFIX, Bucket

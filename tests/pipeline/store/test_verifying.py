@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state

@@ -9,8 +9,7 @@ import pytest
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.util import assert_that, equal_to
 
-from pipeline.config.reading import ReplayOptions
-from pipeline.config.settings import Settings
+from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.replay import launch
 from pipeline.store.run import RunDirectory
 from policy_state import EarshotError

@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from pipeline.config.reading import ReplayOptions
+from pipeline.config.settings import ReplayOptions
 from pipeline.inputs.recording import Recording
 from pipeline.store.files import scratch_folder
 from transforms.posts import Block, Post
