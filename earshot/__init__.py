@@ -26,10 +26,14 @@ from policy_state import (
 )
 
 if TYPE_CHECKING:
+    from pipeline.config.starter import Starter
     from pipeline.connectors.source import (
+        AccountGroup,
         Event,
+        Findings,
         Finished,
         Interrupted,
+        Links,
         Payload,
         Source,
         SourceContext,
@@ -38,7 +42,7 @@ if TYPE_CHECKING:
         Watching,
         accounts_of,
     )
-    from transforms.posts import Post
+    from transforms.posts import Deletion, Post, Profile
 
 __all__ = [  # noqa: RUF022 (in groups)
     "replay",
@@ -60,14 +64,20 @@ __all__ = [  # noqa: RUF022 (in groups)
     "Setup",
     "policy_names",
     # For a package that adds a source
+    "AccountGroup",
+    "Deletion",
     "Event",
+    "Findings",
     "Finished",
     "Interrupted",
+    "Links",
     "Payload",
     "Post",
+    "Profile",
     "Source",
     "SourceContext",
     "SourceSettings",
+    "Starter",
     "Tick",
     "Watching",
     "accounts_of",
@@ -77,9 +87,7 @@ __all__ = [  # noqa: RUF022 (in groups)
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'earshot' has no attribute {name!r}")
-    return getattr(
-        importlib.import_module("transforms.posts" if name == "Post" else "pipeline.connectors.source"), name
-    )
+    return getattr(importlib.import_module("pipeline.connectors.source"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,7 @@
 """`earshot seeds` and `earshot recheck`, the commands that ask a platform about accounts and posts."""
 
-from contextlib import closing
-from enum import StrEnum
 from typing import Annotated
 
-import msgspec
 import typer
 
 from pipeline.cli.results import Run
@@ -17,7 +14,6 @@ from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec
 
 Api = Annotated[str | None, typer.Option(metavar="URL", help="The platform's API, if not the usual one.")]
-Platform = StrEnum("Platform", ["bluesky", "x"])
 
 
 def seeds(
@@ -25,36 +21,32 @@ def seeds(
     options: ReadOptions,
     origins: Annotated[
         list[str] | None,
-        typer.Argument(metavar="FROM...", help="Addresses of Bluesky lists, starter packs or feeds; files of posts."),
+        typer.Argument(metavar="FROM...", help="Addresses of lists, starter packs or feeds; files of posts."),
     ] = None,
     search: Annotated[
-        list[str] | None, typer.Option(metavar="WORDS", help="Search Bluesky's profiles. Repeatable.")
+        list[str] | None, typer.Option(metavar="WORDS", help="Search the platform's profiles. Repeatable.")
     ] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Most accounts from a search, or from files.")] = 100,
     out: Annotated[str, typer.Option(metavar="FILE", help="The file to write.")] = "seeds.txt",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file at --out.")] = False,
     api: Api = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="The platform to ask, if not the one that `init` chooses.")
+    ] = None,
 ) -> None:
     """Draft a seeds file to review, from a profile search, a starter pack, a list, a feed or files of posts."""
-    from pipeline.connectors.bluesky import BlueskySettings
-    from pipeline.connectors.bluesky import appview as groups
-    from pipeline.connectors.bluesky.appview import AppView
-    from pipeline.connectors.remote import RETRIES
+    from pipeline.connectors.registry import DEFAULT_SOURCE, settings_in
     from pipeline.connectors.seeds import authors_in, seeds_file
 
     if not (origins or search):
         raise EarshotError("Give the address of a list, a starter pack or a feed, a file of posts, or --search WORDS.")
     files.require_free(out, overwrite=overwrite, inputs=origins or [])
-    try:
-        settings = msgspec.convert({"api": api} if api else {}, BlueskySettings)
-    except msgspec.ValidationError as error:
-        raise EarshotError(f"--{error}.") from None
-    addresses = [origin for origin in origins or [] if groups.is_address(origin)]
-    paths = [origin for origin in origins or [] if origin not in addresses]
+    platform = settings_in({"type": source or DEFAULT_SOURCE} | ({"api": api} if api else {}))
+    groups = [origin for origin in origins or [] if platform.is_group(origin)]
+    paths = [origin for origin in origins or [] if origin not in groups]
     found = [authors_in(paths, options, topic, limit)] if paths else []
-    with closing(AppView(settings, RETRIES)) as appview:
-        found += [groups.group_at(appview, address) for address in addresses]
-        found += [groups.search(appview, words, limit) for words in search or []]
+    if groups or search:
+        found += platform.find_accounts(groups, search or [], limit)
     text, count = seeds_file(found)
     if not count:
         raise EarshotError("No account was found, so nothing was written. Try other words or another source.")
@@ -68,14 +60,14 @@ def recheck(
         str, typer.Option(metavar="LENGTH", help="Leave newer posts alone; one not yet indexed would seem gone.")
     ] = "1h",
     unavailable: Annotated[
-        bool, typer.Option("--unavailable", help="Also remove the posts of deactivated and suspended Bluesky accounts.")
+        bool, typer.Option("--unavailable", help="Also remove the posts of deactivated and suspended accounts.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Go on even if every post seems gone.")] = False,
-    source: Annotated[Platform | None, typer.Option(help="The platform, for a run made from files.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="TYPE", help="The platform, for a run made from files.")] = None,
     api: Api = None,
 ) -> None:
-    """Ask Bluesky or X which stored posts are gone, and remove them. This cannot be undone."""
+    """Ask the platform which stored posts are gone, and remove them. This cannot be undone."""
     from pipeline.results import recheck as checking
     from pipeline.results.lookup import open_run
 
@@ -84,7 +76,7 @@ def recheck(
         unavailable=unavailable,
         dry_run=dry_run,
         force=force,
-        source=source and str(source),
+        source=source,
         api=api,
     )
     counts = checking.recheck(open_run(run), options)

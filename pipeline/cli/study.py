@@ -3,7 +3,6 @@
 import os
 import shlex
 from datetime import UTC, datetime
-from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -11,19 +10,18 @@ import typer
 from pipeline.cli.live import StudyFile
 from pipeline.cli.terminal import say
 from pipeline.config.keys import seconds_in
-from pipeline.config.starter import next_steps, starter
+from pipeline.config.starter import study_text
 from pipeline.config.wording import counted
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from policy_state.rules import MAX_K
 
-SourceType = StrEnum("SourceType", ["bluesky", "x", "kafka", "recording"])
-
 
 def init(
     study: StudyFile,
     source: Annotated[
-        SourceType | None, typer.Option(help="Where posts come from. Default: bluesky, or recording with --file.")
+        str | None,
+        typer.Option(metavar="TYPE", help="bluesky (the default), x, kafka, recording (with --file) or a plug-in."),
     ] = None,
     keywords: Annotated[str, typer.Option(metavar="A,B", help="What is on topic.")] = "climate,emissions",
     k: Annotated[int, typer.Option("--k", min=1, max=MAX_K, metavar="N", help="Accounts to follow at once.")] = 50,
@@ -31,7 +29,10 @@ def init(
     file: Annotated[list[str] | None, typer.Option("--file", metavar="FILE", help="Recorded posts to play.")] = None,
 ) -> None:
     """Write a short, commented study file to start from."""
-    kind = str(source or ("recording" if file else "bluesky"))
+    from pipeline.connectors.registry import DEFAULT_SOURCE, settings_type
+
+    kind = source or ("recording" if file else DEFAULT_SOURCE)
+    starter = settings_type(kind).starter
     if file and kind != "recording":
         raise EarshotError(f"--file goes with --source recording, not {kind}.")
     if not study.lower().endswith(".toml"):
@@ -44,11 +45,17 @@ def init(
         path if os.path.isabs(path) or files.is_remote(path) else os.path.relpath(path, folder) for path in file or []
     ]
     words = [word.strip() for word in keywords.split(",") if word.strip()]
-    text = starter(
-        os.path.basename(study), kind, keywords=words, recordings=recordings or ["posts.jsonl"], k=k, window=window
+    text = study_text(
+        os.path.basename(study),
+        kind,
+        starter,
+        keywords=words,
+        recordings=recordings or ["posts.jsonl"],
+        k=k,
+        window=window,
     )
     files.write(study, text.encode())
-    say(f"Wrote {study}. {next_steps(kind, study)}")
+    say(f"Wrote {study}. {starter.advice}, then run: earshot check {shlex.quote(study)}")
 
 
 def check(study: StudyFile) -> None:

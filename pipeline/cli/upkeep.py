@@ -37,7 +37,7 @@ def steer(
         "unpin": _split(unpin),
         "exclude": _split(exclude),
         "pin": _split(pin),
-        "seed": _split(seed) + (read_accounts(seeds) if seeds else []),
+        "seed": _split(seed) + (read_accounts(seeds, groups=True) if seeds else []),
     }
     orders = steering.steer(opened, typed)
     lines = [f"{_DONE[action]}: {_listed(accounts)}" for action, accounts in orders.items()]

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from msgspec import Meta
 
 from pipeline.config.settings import ReplayOptions
+from pipeline.config.starter import Starter
 from pipeline.config.study import beside
 from pipeline.connectors.source import (
     Event,
@@ -44,6 +45,11 @@ class RecordingSettings(SourceSettings, tag="recording", frozen=True, kw_only=Tr
     read: Annotated[ReplayOptions, Meta(description="A table: columns, since, until and so on, as for replay.")] = (
         ReplayOptions()
     )
+
+    title = "a recording played as if live"
+    starter = Starter("""\
+files = {files}   # anything that `earshot replay` reads
+# speed = 60   # times faster than real time; left out, as fast as the policy answers""")
 
 
 class _Origin(msgspec.Struct):

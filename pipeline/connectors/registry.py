@@ -1,23 +1,25 @@
-"""Find and open the source that a study file names."""
+"""Find the source that a study or a run names, and open it if it can hear what the study asks for."""
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from importlib.metadata import entry_points
 from typing import Any
 
 from pipeline.config.keys import from_keys
 from pipeline.config.study import Study, read_study
-from pipeline.connectors.source import Source, SourceContext, SourceSettings
+from pipeline.connectors.source import Links, Source, SourceContext, SourceSettings
 from policy_state.errors import EarshotError
+
+DEFAULT_SOURCE = "bluesky"  # for the commands that are not told of one
 
 _GROUP = "earshot.sources"
 # Each source's settings, named as an entry point would. Their module also has `open_source(settings, context)`.
 _SOURCES = {
     "bluesky": "pipeline.connectors.bluesky:BlueskySettings",
     "x": "pipeline.connectors.x:XSettings",
-    "kafka": "pipeline.connectors.kafka.source:TopicSettings",
+    "kafka": "pipeline.connectors.kafka:TopicSettings",
     "recording": "pipeline.connectors.recording:RecordingSettings",
     "external": "pipeline.connectors.external:ExternalSettings",
 }
@@ -33,15 +35,46 @@ def settings_type(name: object) -> type[SourceSettings]:
     return _find(name)[0]
 
 
+def settings_in(table: Mapping[str, Any]) -> SourceSettings:
+    """A [source] table as its source's settings."""
+    return from_keys(settings_type(table.get("type")), table)
+
+
+def platform_of(name: object) -> type[SourceSettings]:
+    """What is known of a run's source. A replay's, or one whose package is missing or broken, is the plain base."""
+    try:
+        return settings_type(name) if name else SourceSettings
+    except EarshotError:
+        return SourceSettings
+
+
+def links_for(name: object, formats: Collection[str]) -> Links:
+    """The links that fit a run from this source, or a replay of files in these formats."""
+    fitting = []
+    for each in _known():
+        links = platform_of(each).links
+        is_replayed = formats and all(format.startswith(tuple(links.formats)) for format in formats)
+        if links.anywhere or is_replayed or each == name:
+            fitting.append(links)
+    fitting.sort(key=lambda links: not links.anywhere)
+    return Links(
+        [pair for each in fitting for pair in each.accounts], [pair for each in fitting for pair in each.posts]
+    )
+
+
 def open_source(table: Mapping[str, Any], context: SourceContext) -> Source:
     """Make the source that a [source] table describes. Nothing is contacted yet."""
-    settings, opener = _find(table.get("type"))
-    return opener(from_keys(settings, table), context)
+    return _find(table.get("type"))[1](settings_in(table), context)
+
+
+def _known() -> dict[str, str]:
+    """Other packages add their sources as entry points, but cannot replace Earshot's."""
+    return {point.name: point.value for point in entry_points(group=_GROUP)} | _SOURCES
 
 
 def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceContext], Source]]:
-    """A source's settings and opener. Other packages add theirs as entry points, but cannot replace Earshot's."""
-    known = {point.name: point.value for point in entry_points(group=_GROUP)} | _SOURCES
+    """A source's settings and opener."""
+    known = _known()
     name = {known_name.lower(): known_name for known_name in known}.get(str(name).lower(), name)
     if not isinstance(name, str) or name not in known:
         raise EarshotError(f"The source's type is {name!r}; it must be one of: {', '.join(sorted(known))}.")

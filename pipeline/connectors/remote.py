@@ -1,9 +1,9 @@
-"""What the sources that talk to a platform share."""
+"""What the sources that talk to a platform share: waiting, retrying, and the clock of their events."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from msgspec import Meta
@@ -11,9 +11,21 @@ from msgspec import Meta
 from pipeline.connectors.source import Event, Interrupted, Payload, Tick, Watching
 from policy_state.errors import EarshotError
 from transforms.parse.problems import quoted
-from transforms.posts import MICROSECONDS, Deletion, Profile
+from transforms.posts import MICROSECONDS
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+USUAL_PATIENCE = 30.0
+Patience = Annotated[
+    float,
+    Meta(ge=0.1, le=600, description="Seconds of silence after which a connection is dead. Other waits scale with it."),
+]
 
 LONGEST_REQUEST = 3600.0  # a server's wish is honoured up to this, so that one wrong header cannot stop a study
+RETRIES = 5  # of a call that a command cannot do without
+_NAMES_SHOWN = 50
 
 
 class BackOff:
@@ -35,35 +47,12 @@ class BackOff:
         self._next, self.failures = self._first, 0
 
 
-T = TypeVar("T")
-
-_log = logging.getLogger(__name__)
-
-USUAL_PATIENCE = 30.0
-Patience = Annotated[
-    float,
-    Meta(ge=0.1, le=600, description="Seconds of silence after which a connection is dead. Other waits scale with it."),
-]
-
-RETRIES = 5  # of a call that a command cannot do without
-_NAMES_SHOWN = 50
-
-
 class TransientError(EarshotError):
     """A failure that waiting may mend. `wait` is the seconds that the server asked for, if it did."""
 
     def __init__(self, cause: str, kind: Literal["network", "http", "limit"], wait: float = 0) -> None:
         super().__init__(cause)
         self.kind, self.wait = kind, wait
-
-
-class Findings(NamedTuple):
-    """What a platform said when it was asked about some stored posts."""
-
-    asked: int  # how many posts, counting those that they repost or quote
-    gone: list[Deletion]
-    unavailable: Sequence[Deletion] = ()  # posts of accounts that are deactivated or suspended, and may come back
-    profiles: Sequence[Profile] = ()
 
 
 def retrying(call: Callable[[], T], pause_after: Callable[[TransientError], float], retries: int) -> T:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from pipeline.config.settings import ReadOptions
 from pipeline.config.wording import counted, printable
-from pipeline.connectors.bluesky.appview import Group, is_hidden
+from pipeline.connectors.source import AccountGroup, is_hidden
 from pipeline.inputs.inspection import distinct_posts
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
@@ -14,7 +14,7 @@ from transforms.posts import Profile, topic_text
 _LONGEST_NOTE = 160
 
 
-def authors_in(paths: Sequence[str], options: ReadOptions, topic: TopicSpec, limit: int) -> Group:
+def authors_in(paths: Sequence[str], options: ReadOptions, topic: TopicSpec, limit: int) -> AccountGroup:
     """The accounts with the most on-topic posts in some files, or with no topic the most posts."""
     analyser = load_analyser(topic)
     written: Counter[str] = Counter()
@@ -31,10 +31,12 @@ def authors_in(paths: Sequence[str], options: ReadOptions, topic: TopicSpec, lim
         total = counted(written[account], "post")
         return f"{on_topic[account]:,} of {total} on topic" if analyser.has_topic else total
 
-    return Group(f"Authors in {', '.join(paths)}", [Profile(account, description=note(account)) for account in best])
+    return AccountGroup(
+        f"Authors in {', '.join(paths)}", [Profile(account, description=note(account)) for account in best]
+    )
 
 
-def seeds_file(groups: Iterable[Group]) -> tuple[str, int]:
+def seeds_file(groups: Iterable[AccountGroup]) -> tuple[str, int]:
     """The text of a seeds file that says who each account is, and how many accounts it names."""
     lines, listed = ["# Accounts to start from, one a line. Delete those that you do not want."], set()
     for group in groups:

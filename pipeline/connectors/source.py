@@ -8,18 +8,27 @@ day's budget, the sample, the topic's matches, and the notices that concern any 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
+from pipeline.config.starter import Starter
 from policy_state.accounts import hash_texts, is_sampled
+from policy_state.errors import EarshotError
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
-from transforms.posts import MICROSECONDS, Post, Profile
+from transforms.posts import MICROSECONDS, Deletion, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
+
+# The label of a profile that asks not to be shown in public. The word is Bluesky's, and any source may give it.
+HIDDEN = "!no-unauthenticated"
+
+
+def is_hidden(profile: Profile) -> bool:
+    return HIDDEN in (profile.labels or ())
 
 
 class Payload(NamedTuple):
@@ -75,8 +84,69 @@ class Finished(NamedTuple):
 Event = Payload | Watching | Interrupted | Tick | Finished
 
 
+class Links(NamedTuple):
+    """Where a platform shows its accounts and posts, as pairs: a pattern for a whole id, and the address it gives.
+
+    >>> Links(accounts=[(r"(\\w+)", r"https://chirps.example/\\1")]).posts
+    ()
+    """
+
+    accounts: Sequence[tuple[str, str]] = ()
+    posts: Sequence[tuple[str, str]] = ()
+    formats: Sequence[str] = ()  # replays of files get these links if each one's format begins with one of these
+    anywhere: bool = False  # its ids cannot be taken for another platform's, so every run gets these links
+
+
+class Findings(NamedTuple):
+    """What a platform said when it was asked about some stored posts."""
+
+    asked: int  # how many posts, counting those that they repost or quote
+    gone: list[Deletion]
+    unavailable: Sequence[Deletion] = ()  # posts of accounts that are deactivated or suspended, and may come back
+    profiles: Sequence[Profile] = ()
+
+
+class AccountGroup(NamedTuple):
+    """Some accounts for a file of seeds, and where they were found."""
+
+    title: str
+    members: list[Profile]
+    warning: str | None = None
+
+
 class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
-    """Base of each source's `[source]` table in the study file. It never holds a secret, only where to find one."""
+    """A source's `[source]` table in the study file, and all that the other commands need to know of its platform.
+
+    The fields never hold a secret, only where to find one. Every attribute and method below is optional.
+    """
+
+    title: ClassVar[str | None] = None  # completes "We collected posts from", in a report's Methods
+    starter: ClassVar[Starter] = Starter()
+    links: ClassVar[Links] = Links()
+    reads_wishes: ClassVar[bool] = False  # it reports every author's profile; until then their posts are withheld
+
+    def read_seeds(self, path: str) -> list[str]:
+        """The names in a study's file of seeds, which `Source.resolve` will turn into ids."""
+        from pipeline.inputs.lists import read_accounts
+
+        return read_accounts(path)
+
+    def is_group(self, text: str) -> bool:
+        """Whether `earshot seeds` should take this for the address of some accounts, and not for a file."""
+        return False
+
+    def find_accounts(self, groups: Sequence[str], searches: Sequence[str], limit: int) -> list[AccountGroup]:
+        """For `earshot seeds`: the members of each group, and the first `limit` accounts that each search finds."""
+        raise EarshotError(f"A {self.__struct_config__.tag} source cannot search for accounts. Give files of posts.")
+
+    def recheck(self, ids: Sequence[str], folder: str) -> Iterator[Findings]:
+        """For `earshot recheck`: what became of these posts, some at a time. Raise if the platform does not answer.
+
+        `folder` is the study file's, which relative paths start from.
+        """
+        raise EarshotError(
+            f"a {self.__struct_config__.tag} source cannot be asked about posts. Name their platform with --source"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

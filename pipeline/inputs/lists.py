@@ -1,7 +1,7 @@
 """Read a list of accounts, as people type or save one. What may not be an account is refused with its line."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from pipeline.config.settings import Settings
 from pipeline.inputs import content
@@ -47,22 +47,15 @@ _QUOTES = "\"'“”‘’[] \t\xa0"  # noqa: RUF001
 _Cell = tuple[int, str]  # with its line
 
 
-def read_seeds(settings: Settings) -> list[str]:
-    """The accounts that a study starts from. Only a live source can turn a list's address into its members."""
+def read_seeds(settings: Settings, read: Callable[[str], list[str]] | None = None) -> list[str]:
+    """The accounts that a study starts from. A live source may have its own way to `read` their file."""
     if settings.seeds is None:
         if settings.rules.discover == "interactions" and not settings.rules.sample_rate and not settings.pilot:
             raise EarshotError(
                 "Discovery by interactions needs somewhere to start: give seeds (a file of accounts) or a pilot."
             )
         return []
-    accounts = read_accounts(settings.seeds)
-    is_resolved = getattr(settings, "source", {}).get("type") in ("bluesky", "x")
-    if not is_resolved and (group := next(filter(is_group, accounts), None)):
-        raise EarshotError(
-            f"{settings.seeds}: {quoted(group)} is a list of accounts, not an account. "
-            "Run `earshot seeds ADDRESS` to list its members."
-        )
-    return accounts
+    return (read or read_accounts)(settings.seeds)
 
 
 def is_group(text: str) -> bool:
@@ -70,8 +63,11 @@ def is_group(text: str) -> bool:
     return bool(_GROUP.fullmatch(text))
 
 
-def read_accounts(path: str) -> list[str]:
-    """The distinct accounts in order: handles in lower case without the @, ids and lists' addresses as typed."""
+def read_accounts(path: str, *, groups: bool = False) -> list[str]:
+    """The distinct accounts in order: handles in lower case without the @, and ids as typed.
+
+    The address of a list is taken only with `groups`, as only a live source can turn it into its members.
+    """
     text = _text(path)
     cells = _table_column(path, text) or _listed(path, text)
     if example := rounded_example(cell for _, cell in cells):
@@ -83,6 +79,11 @@ def read_accounts(path: str) -> list[str]:
     accounts = list(dict.fromkeys(account for n, cell in cells if (account := _account(path, n, cell))))
     if not accounts:
         raise EarshotError(f"{path} lists no accounts. Write one handle or id a line.")
+    if not groups and (group := next(filter(is_group, accounts), None)):
+        raise EarshotError(
+            f"{path}: {quoted(group)} is a list of accounts, not an account. "
+            "Run `earshot seeds ADDRESS` to list its members."
+        )
     return accounts
 
 

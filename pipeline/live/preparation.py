@@ -16,7 +16,7 @@ from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
-from pipeline.connectors.registry import as_heard, source_of
+from pipeline.connectors.registry import as_heard, settings_in, source_of
 from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, Tail, in_pieces, read_tail
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import Pilot, prime
@@ -82,7 +82,8 @@ def prepare_run(study: Study, kafka: KafkaSettings) -> Loop:
 
 def seeds_of(study: Study) -> list[str]:
     """The accounts in the study's file of seeds. A warm start or a pilot brings its own, so it needs none."""
-    return read_seeds(study) if study.seeds or not (study.warm_start or study.pilot) else []
+    read = settings_in(study.source).read_seeds
+    return read_seeds(study, read) if study.seeds or not (study.warm_start or study.pilot) else []
 
 
 def check_history(study: Study, kafka: KafkaSettings) -> None:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from pipeline.config.keys import as_keys
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
+from pipeline.connectors.registry import platform_of
 from pipeline.results.coverage import Gaps, Missed, Truth
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store.manifest import Input, Summary
@@ -34,11 +35,6 @@ _PATHS = ("keywords_file", "model", "scorer", "examples", "pilot", "warm_start",
 _SOURCE_TEXTS = ("type", "mode", "protocol", "files", "columns", "timezone", "date_order", "encoding", "since", "until")
 _OUR_OWN_WORDS = (*_ALWAYS_STATED, "type", "mode", "hears", "match")  # an account may be named like one of their values
 _KEYWORDS_SHOWN = 20
-_PLATFORMS = {
-    "bluesky": "Bluesky's Jetstream",
-    "x": "X's filtered stream",
-    "recording": "a recording played as if live",
-}
 _DISCOVERY = {
     "active": "any account seen writing",
     "interactions": "accounts met in the reposts and replies heard",
@@ -197,7 +193,7 @@ def _design(protocol: StudyProtocol) -> Iterator[str]:
     tool = f"Earshot {summary.versions.get('earshot', '')}".strip()
     if source:
         mode = f" in {source['mode']} mode" if "mode" in source else ""
-        platform = _PLATFORMS.get(source["type"], f"a {source['type']} source")
+        platform = platform_of(source["type"]).title or f"a {source['type']} source"
         yield f"We collected posts with {tool} from {platform}{mode}, {protocol.period}."
     else:
         names = listed([_file_name(each.name) for each in summary.inputs], most=3)

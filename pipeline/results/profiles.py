@@ -1,6 +1,7 @@
 """Who a run's accounts are: their handles, their pages on the platform, and whether they ask not to be shown."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,23 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.connectors.registry import links_for
+from pipeline.connectors.source import HIDDEN, Links
 from pipeline.results.rows import rows_of
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
 
-NOT_IN_PUBLIC = "!no-unauthenticated"  # Bluesky's label for "do not show me to people who are not logged in"
 WITHHELD = "[withheld]"
 
 _NO_HANDLE = "handle.invalid"  # what Bluesky gives for an account whose handle does not check out
 _NAME = re.compile(r"[a-z0-9]+(?:[.:%-]+[a-z0-9]+)*", re.IGNORECASE | re.ASCII)
-
-# An id's shape, and the address of its page. Nothing but a whole match of these goes into a link.
-Pages = list[tuple[str, str]]
-_DID = r"(did:[a-z]+:[\w.:%-]+)"
-_BLUESKY_ACCOUNTS = [(_DID, r"https://bsky.app/profile/\1")]
-_BLUESKY_POSTS = [(rf"at://{_DID}/app\.bsky\.feed\.post/(\w[\w.:~-]*)", r"https://bsky.app/profile/\1/post/\2")]
-_X_ACCOUNTS = [(r"(\d+)", r"https://x.com/i/user/\1"), (r"(\w{1,15})", r"https://x.com/\1")]
-_X_POSTS = [(r"(\d+)", r"https://x.com/i/status/\1")]
 
 
 class Named(NamedTuple):
@@ -41,13 +35,13 @@ class Named(NamedTuple):
 class Profiles:
     latest: pa.Table  # one row of `profiles` for each account
     owners: dict[str, str]  # the account of every handle that the run has seen, in lower case
-    on_x: bool  # a number does not say which platform it is an id of
+    links: Links
 
     @cached_property
     def withheld(self) -> set[str]:
         """The accounts that ask not to be shown in public."""
         labels = self.latest["labels"].combine_chunks()
-        rows = pc.list_parent_indices(labels).filter(pc.equal(pc.list_flatten(labels), NOT_IN_PUBLIC))
+        rows = pc.list_parent_indices(labels).filter(pc.equal(pc.list_flatten(labels), HIDDEN))
         return set(self.latest["account"].take(rows).to_pylist())
 
     @cached_property
@@ -58,7 +52,7 @@ class Profiles:
     def of(self, accounts: pa.Array | pa.ChunkedArray) -> pa.Table:
         """A row for each of these accounts, with its `url`. What is not known of it is empty."""
         rows = self.latest.take(self._rows(accounts))
-        urls = _pages(accounts, _BLUESKY_ACCOUNTS + (_X_ACCOUNTS if self.on_x else []))
+        urls = _pages(accounts, self.links.accounts)
         return rows.set_column(0, "account", accounts).append_column("url", urls)
 
     def handles(self, accounts: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -75,7 +69,7 @@ class Profiles:
     def post_urls(self, posts: pa.Table) -> pa.ChunkedArray:
         """A repost has no page of its own, so it gets its original's."""
         shown = pc.coalesce(posts["original"], posts["id"])
-        return _pages(shown, _BLUESKY_POSTS + (_X_POSTS if self.on_x else []))
+        return _pages(shown, self.links.posts)
 
     def unnamed(self, text: str) -> str:
         """The text without the ids and handles of withheld accounts."""
@@ -99,8 +93,7 @@ def profiles_of(run: RunDirectory, summary: Summary) -> Profiles:
     pairs = rows.select(["handle", "account"]).drop_null()
     owners = dict(zip(pc.utf8_lower(pairs["handle"]).to_pylist(), pairs["account"].to_pylist(), strict=True))
     formats = {each.format for each in summary.inputs}
-    on_x = source_type(summary) == "x" or (bool(formats) and all(re.match("twitter|x-", each) for each in formats))
-    return Profiles(_latest(rows), owners, on_x)
+    return Profiles(_latest(rows), owners, links_for(source_type(summary), formats))
 
 
 def source_type(summary: Summary) -> str | None:
@@ -118,11 +111,15 @@ def _latest(rows: pa.Table) -> pa.Table:
     return pa.table({"account": last["account"]} | {name: rows[name].take(last[f"{name}_max"]) for name in columns})
 
 
-def _pages(ids: pa.Array | pa.ChunkedArray, pages: Pages) -> pa.ChunkedArray:
+def _pages(ids: pa.Array | pa.ChunkedArray, pages: Sequence[tuple[str, str]]) -> pa.ChunkedArray:
+    """Nothing but a whole match of a pattern goes into a link."""
+    whole = [(f"^(?:{shape})$", page) for shape, page in pages]
     urls = [
         pc.if_else(
-            pc.match_substring_regex(ids, f"^{shape}$"), pc.replace_substring_regex(ids, f"^{shape}$", page), None
+            pc.match_substring_regex(ids, shape),
+            pc.replace_substring_regex(ids, shape, page),
+            None,
         )
-        for shape, page in pages
+        for shape, page in whole
     ]
     return pc.coalesce(*urls)

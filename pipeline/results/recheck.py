@@ -4,19 +4,14 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.connectors.bluesky import BlueskySettings
-from pipeline.connectors.bluesky import appview as bluesky
-from pipeline.connectors.bluesky.appview import is_hidden
 from pipeline.connectors.bluesky.profiles import accounts_in
-from pipeline.connectors.remote import Findings, present, span
-from pipeline.connectors.x import XSettings
-from pipeline.connectors.x import api as x
+from pipeline.connectors.registry import settings_in
+from pipeline.connectors.remote import present, span
+from pipeline.connectors.source import Findings, is_hidden
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
 from pipeline.store import run as scanning
@@ -106,15 +101,7 @@ def _platform(opened: Opened, options: RecheckOptions) -> Callable[[Sequence[str
     table, folder = (opened.study.source, opened.study.folder) if opened.study else (stored.get("source"), None)
     if options.source and options.source != (table or {}).get("type"):
         table = {"type": options.source}
-    table = (table or {}) | ({"api": options.api} if options.api else {})
-    try:
-        if table.get("type") == "bluesky":
-            return partial(bluesky.recheck, msgspec.convert(table, BlueskySettings, strict=False))
-        if table.get("type") == "x":
-            settings = msgspec.convert(table, XSettings, strict=False)
-            return partial(x.recheck, settings, folder or stored.get("folder", "."))
-    except msgspec.ValidationError as error:
-        raise EarshotError(f"{error}.") from None
-    raise EarshotError(
-        "This run was not captured from Bluesky or X. Say with --source which of them its posts are from."
-    )
+    if not table:
+        raise EarshotError("This run was made from files. Say with --source which platform its posts are from.")
+    settings = settings_in(table | ({"api": options.api} if options.api else {}))
+    return lambda ids: settings.recheck(ids, folder or stored.get("folder", "."))

@@ -1,4 +1,4 @@
-"""Bluesky's public API, the AppView: profiles, posts and pages of accounts. No call here needs a login."""
+"""Bluesky's public API, the AppView: profiles, posts, groups of accounts, and which posts are gone."""
 
 import logging
 import re
@@ -6,23 +6,23 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import httpx
 import msgspec
 
+from pipeline.connectors.bluesky import BlueskySettings
 from pipeline.connectors.bluesky.protocol import POST, REPOST, is_did
-from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.remote import (
     RETRIES,
     BackOff,
-    Findings,
     TransientError,
     batches,
     present,
     require_found,
     retrying,
 )
+from pipeline.connectors.source import AccountGroup, Findings
 from policy_state.errors import EarshotError
 from transforms.parse.problems import quoted
 from transforms.posts import Deletion, Profile
@@ -31,7 +31,6 @@ T = TypeVar("T")
 Query = Mapping[str, str | int | Sequence[str]]
 
 BATCH = 25  # accounts or posts in one call
-HIDDEN = "!no-unauthenticated"  # the label of an account that asks not to be shown to logged-out viewers
 
 _HANDLE = re.compile(r"(?=.{,253}$)([a-z0-9]([a-z0-9-]{,61}[a-z0-9])?\.)+[a-z]([a-z0-9-]{,61}[a-z0-9])?")
 _POST_URI = re.compile(r"at://([^/]+)/app\.bsky\.feed\.post/[\w.:~-]{1,64}", re.ASCII)
@@ -156,10 +155,6 @@ def is_post(uri: str) -> bool:
     return bool((match := _POST_URI.fullmatch(uri)) and is_did(match[1]))
 
 
-def is_hidden(profile: Profile) -> bool:
-    return HIDDEN in (profile.labels or ())
-
-
 def _wait_asked(headers: httpx.Headers) -> float:
     """The seconds that a 429 asks for. Bluesky's own servers give the time of the reset, and a proxy a delay."""
     with suppress(LookupError, ValueError):
@@ -189,14 +184,6 @@ _PAGE = 100
 _MOST_MEMBERS = 50_000
 _FEED_PAGES = 5  # a feed has no end, so its latest posts stand for it
 _SEARCH_PAGES = 50
-
-
-class Group(NamedTuple):
-    """Some accounts, and where they were found."""
-
-    title: str
-    members: list[Profile]
-    warning: str | None = None
 
 
 class _List(msgspec.Struct):
@@ -240,7 +227,7 @@ def is_address(name: str) -> bool:
     return bool(_ANY_ADDRESS.match(name))
 
 
-def group_at(appview: AppView, address: str) -> Group:
+def group_at(appview: AppView, address: str) -> AccountGroup:
     """The members of a list or a starter pack, or the authors of a feed's latest posts."""
     matches = ((match, collection) for pattern, collection in _ADDRESSES if (match := pattern.match(address)))
     if (found := next(matches, None)) is None:
@@ -261,17 +248,17 @@ def group_at(appview: AppView, address: str) -> Group:
     return group
 
 
-def search(appview: AppView, words: str, limit: int) -> Group:
+def search(appview: AppView, words: str, limit: int) -> AccountGroup:
     """The first accounts that Bluesky finds for some words. It searches profiles, not posts."""
     members: dict[str, Profile] = {}
     for page in _pages(appview, "app.bsky.actor.searchActors", {"q": words}, _SEARCH_PAGES):
         members |= {actor.did: actor.profile() for actor in page.actors}
         if len(members) >= limit:
             break
-    return Group(f"Profiles found for {words}", list(members.values())[:limit])
+    return AccountGroup(f"Profiles found for {words}", list(members.values())[:limit])
 
 
-def _list(appview: AppView, uri: str) -> Group:
+def _list(appview: AppView, uri: str) -> AccountGroup:
     pages = list(_pages(appview, "app.bsky.graph.getList", {"list": uri}, _MOST_MEMBERS // _PAGE))
     if pages[-1].cursor:
         raise EarshotError(f"it has over {_MOST_MEMBERS:,} members")
@@ -281,10 +268,12 @@ def _list(appview: AppView, uri: str) -> Group:
             f"{quoted(about.name)} is a moderation list: it names accounts that its owner wants muted or blocked. "
             "Check that you mean to follow them."
         )
-    return Group(f"Members of {about.name}", [item.subject.profile() for page in pages for item in page.items], warning)
+    return AccountGroup(
+        f"Members of {about.name}", [item.subject.profile() for page in pages for item in page.items], warning
+    )
 
 
-def _pack(appview: AppView, uri: str) -> Group:
+def _pack(appview: AppView, uri: str) -> AccountGroup:
     """A pack shows only a sample of its members. Its list has them all."""
     pack = appview.get("app.bsky.graph.getStarterPack", {"starterPack": uri}, _PackAnswer).starter_pack
     if pack.list is None:
@@ -292,10 +281,10 @@ def _pack(appview: AppView, uri: str) -> Group:
     return _list(appview, pack.list.uri)
 
 
-def _feed(appview: AppView, uri: str) -> Group:
+def _feed(appview: AppView, uri: str) -> AccountGroup:
     pages = _pages(appview, "app.bsky.feed.getFeed", {"feed": uri}, _FEED_PAGES)
     authors = {item.post.author.did: item.post.author.profile() for page in pages for item in page.feed}
-    return Group(f"Authors of the latest posts in the feed {uri.rpartition('/')[2]}", list(authors.values()))
+    return AccountGroup(f"Authors of the latest posts in the feed {uri.rpartition('/')[2]}", list(authors.values()))
 
 
 def _pages(appview: AppView, method: str, query: Query, most: int) -> Iterator[_Page]:
@@ -312,7 +301,11 @@ _AT_ONCE = 2000  # between one removal and the next, so that a failure hours in 
 
 
 def recheck(settings: BlueskySettings, ids: Sequence[str]) -> Iterator[Findings]:
-    """What became of posts and reposts, some at a time. A call that fails raises, and so finds nothing gone."""
+    """What became of posts and reposts, some at a time. A call that fails raises, and so finds nothing gone.
+
+    The API leaves a post out, with no reason, both when it was deleted and when its author cannot be seen for now. So
+    every absence is followed by a question about the author.
+    """
     uris = sorted(uri for uri in ids if is_post(uri.replace(REPOST, POST)))  # by author
     with closing(AppView(settings, RETRIES)) as appview:
         for batch in batches(uris, _AT_ONCE):

@@ -7,9 +7,10 @@ from collections import OrderedDict, deque
 from contextlib import closing
 from itertools import chain, islice
 
-from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal, is_hidden
-from pipeline.connectors.bluesky.settings import BlueskySettings
+from pipeline.connectors.bluesky import BlueskySettings
+from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
 from pipeline.connectors.remote import BackOff, TransientError
+from pipeline.connectors.source import is_hidden
 from pipeline.store import run as scanning
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError

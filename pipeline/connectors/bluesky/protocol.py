@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from pipeline.connectors.bluesky.settings import BlueskySettings
+from pipeline.connectors.bluesky import BlueskySettings
 from transforms.parse.json_text import decoded
 from transforms.parse.times import parse_time
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from pipeline.connectors.bluesky import BlueskySettings
 from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
 from pipeline.connectors.bluesky.protocol import Frame
-from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.remote import BackOff, TransientError, batches, span
 from pipeline.connectors.source import Payload, SourceContext, accounts_of
 from transforms.parse.problems import Unusable

@@ -9,15 +9,13 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from pipeline.config.wording import counted
-from pipeline.connectors.bluesky import appview as groups
-from pipeline.connectors.bluesky import protocol
-from pipeline.connectors.bluesky.appview import AppView, is_hidden
+from pipeline.connectors.bluesky import BlueskySettings, protocol
+from pipeline.connectors.bluesky.appview import AppView, group_at, is_address
 from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
-from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.bluesky.stream import Cursors, Mark, Reach, Session, Stream
 from pipeline.connectors.remote import RETRIES, Timeline, present, span
-from pipeline.connectors.source import Event, Payload, Source, SourceContext
+from pipeline.connectors.source import Event, Payload, Source, SourceContext, is_hidden
 from pipeline.store import files
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory
@@ -98,9 +96,9 @@ class Bluesky(Source):
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         with closing(AppView(self._settings, RETRIES)) as appview:
-            accounts = appview.ids([name for name in names if not groups.is_address(name)])
-            for address in filter(groups.is_address, names):
-                accounts += [member.account for member in groups.group_at(appview, address).members]
+            accounts = appview.ids([name for name in names if not is_address(name)])
+            for address in filter(is_address, names):
+                accounts += [member.account for member in group_at(appview, address).members]
         return accounts
 
     def check(self) -> list[str]:
@@ -268,7 +266,3 @@ class Bluesky(Source):
                     return f"{host} is far behind this machine's clock"
                 time.sleep(self._settings.beat)
             return session.pulse.failure
-
-
-def open_source(settings: BlueskySettings, context: SourceContext) -> Source:
-    return Bluesky(settings, context)

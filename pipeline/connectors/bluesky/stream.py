@@ -17,14 +17,17 @@ from typing import NamedTuple
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from pipeline.connectors.bluesky import protocol
+from pipeline.connectors.bluesky import BlueskySettings, protocol
 from pipeline.connectors.bluesky.protocol import Frame, Request, Signal
-from pipeline.connectors.bluesky.settings import BlueskySettings
 from pipeline.connectors.remote import LONGEST_REQUEST, BackOff, present, span
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable, quoted
 from transforms.posts import MICROSECONDS
 
+_log = logging.getLogger(__name__)
+
 _LONGEST_DETOUR = 3600 * MICROSECONDS  # an older number would bring more surplus than a time does
+_QUEUED_FRAMES = 50_000  # over a minute of the whole network, which outlasts a call to a silent API
+_SLOWEST_REPLAY = 10  # times real time; nothing tells when a quiet connection has caught up
 
 
 class Mark(NamedTuple):
@@ -35,7 +38,11 @@ class Mark(NamedTuple):
 
 
 class Cursors:
-    """One host's sequence numbers, noted `spacing` microseconds apart by the thread that reads its events."""
+    """One host's sequence numbers, noted `spacing` microseconds apart by the thread that reads its events.
+
+    A host honours its own sequence numbers exactly. It answers a recent time with its whole open segment, up to an
+    hour too much, and another host's numbers mean nothing to it. So a time is used only when no number is known.
+    """
 
     def __init__(self, host: str, spacing: int) -> None:
         self.host, self._spacing = host, spacing
@@ -66,10 +73,6 @@ class Cursors:
         return bisect_right(self._marks, moment, key=lambda mark: mark.time)
 
 
-_QUEUED_FRAMES = 20_000
-_SLOWEST_REPLAY = 10  # times real time; nothing tells when a quiet connection has caught up
-
-
 class _Dead(Exception):
     """Ends a connection. The message completes a sentence that begins with the host."""
 
@@ -77,7 +80,10 @@ class _Dead(Exception):
 class Session:
     """The connections that hear `accounts` from `start` on. With None it hears everyone, and is its own pulse.
 
-    With `replays` false it asks for no history, and hears from whenever the pulse's first event comes.
+    A few accounts are quiet for hours, and a stalled host still answers pings. So beside the filtered connections runs
+    the pulse, a thin stream of which only the times are read. They show how far the host has got.
+
+    A session never reconnects. With `replays` false it asks for no history, and hears from the pulse's first event.
     """
 
     def __init__(
@@ -87,6 +93,7 @@ class Session:
         self.floor = start - span(settings.rewind)  # earlier events are surplus
         self.opened_at = present()
         self.closing = threading.Event()
+        self.is_overrun = False  # its frames were not taken in time, so it has stopped reading
         self.frames: queue.Queue[Frame] = queue.Queue(_QUEUED_FRAMES)
         self.host, cursor = cursors.host, cursors.at(self.floor)
         self._by_number = replays and cursor != self.floor
@@ -167,6 +174,8 @@ class Line(threading.Thread):
                 if request.hello:
                     socket.send(request.hello)
                 self._listen(socket)
+        except queue.Full:
+            self._session.is_overrun = True
         except _Dead as error:
             cause = str(error)
         except InvalidStatus as error:
@@ -179,7 +188,8 @@ class Line(threading.Thread):
         except (OSError, WebSocketException) as error:
             cause = f"is unreachable ({getattr(error, 'strerror', None) or type(error).__name__})"
         finally:
-            self.failure = f"{self._session.host} {cause}"
+            if not self._session.is_overrun:
+                self.failure = f"{self._session.host} {cause}"
 
     def _listen(self, socket: ClientConnection) -> None:
         connected_at = heard_at = present()
@@ -225,13 +235,9 @@ class Line(threading.Thread):
         self.reached = max(self.reached, moment)
 
     def _deliver(self, frame: Frame) -> None:
-        while self._delivers and not self._session.closing.is_set():
-            with suppress(queue.Full):
-                self._session.frames.put(frame, timeout=self._beat)
-                return
-
-
-_log = logging.getLogger(__name__)
+        """Jetstream drops a client that keeps it waiting for five seconds, so this gives up before then."""
+        if self._delivers:
+            self._session.frames.put(frame, timeout=3 * self._beat)
 
 
 class Reach(NamedTuple):
@@ -308,10 +314,12 @@ class Stream:
         return fresh
 
     def mend(self, progress: Reach) -> None:
-        """End the session if it has failed, or if it is time to ask again for the connections that it lacks."""
+        """End the session if it cannot go on, or if it is time to ask again for the connections that it lacks."""
         if self._session is None:
             return
-        if self._broken:
+        if self._session.is_overrun:  # no fault of the host's, whose cursor will bring the rest
+            self.close()
+        elif self._broken:
             self.fail(str(self._broken.failure), self._broken.retry_after)
         elif progress.down:
             asked = min(max(line.retry_after for line in progress.down), LONGEST_REQUEST)

@@ -1,15 +1,20 @@
-"""What each record of someone else's topic holds, and the tally of those that cannot be used."""
+"""Decode each record of someone else's topic, as JSON, by a schema registry or by a user's function.
 
+Those that cannot be used are counted.
+"""
+
+import io
+import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
-import httpx
+import fastavro
 import msgspec
-from msgspec import Meta
 
-from pipeline.config.kafka import check_url
+from pipeline.connectors.kafka import KeyRole, RegistrySettings
 from pipeline.connectors.source import Payload, accounts_of
 from pipeline.inputs.roles import RecordReader
 from policy_state.errors import EarshotError
@@ -20,26 +25,18 @@ from transforms.posts import MICROSECONDS, Deletion, Loss, Post, Profile
 
 Decode = Callable[[bytes], bytes]
 
+_DAY = 86_400 * MICROSECONDS
 _FRAME_BYTES = 5  # a zero, then the schema's id
 _ANSWER_SECONDS = 5
+_EXAMPLES_A_DAY = 5
+_EXAMPLE_BYTES = 1000
+_REMEMBERED_RECORDS = 100
+_FEWEST_FAILURES = 5
+_DECISIVE_STREAK = 20
 
 
 class RegistryAway(EarshotError):
     """The schema registry does not answer, so records must wait. They are not unusable."""
-
-
-class RegistrySettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A source's [source.registry] table."""
-
-    url: Annotated[str, Meta(description="The address of a registry with Confluent's interface.")]
-    username: Annotated[str | None, Meta(description="Its user, or API key.")] = None
-    password_env: Annotated[str | None, Meta(description="Environment variable that holds the password.")] = None
-    tls_ca_file: Annotated[str | None, Meta(description="PEM file of the authority to trust.")] = None
-
-    def __post_init__(self) -> None:
-        check_url("url", self.url)
-        if bool(self.username) != bool(self.password_env):
-            raise ValueError("username and password_env go together")
 
 
 def is_framed(data: bytes) -> bool:
@@ -76,7 +73,6 @@ class Registry:
     def __init__(self, settings: RegistrySettings) -> None:
         try:
             from confluent_kafka.schema_registry import SchemaRegistryClient, SchemaRegistryError
-            from confluent_kafka.schema_registry.avro import AvroDeserializer
         except ImportError:
             raise EarshotError(
                 "[source.registry] needs Confluent's library. In Earshot's folder, run: pip install '.[registry]'"
@@ -93,52 +89,55 @@ class Registry:
         except OSError as error:
             raise EarshotError(f"{settings.tls_ca_file} is no readable PEM file: {error}") from None
         self._name, self._refusal = f"The schema registry at {settings.url}", SchemaRegistryError
-        self._read_avro = AvroDeserializer(self._client)
-        self._kinds: dict[int, str | None] = {}  # by schema id; None for one that the registry lacks
+        self._decoders: dict[int, Decode | str] = {}  # by schema id; a text says why its records cannot be used
 
     def __call__(self, data: bytes) -> bytes:
         if not is_framed(data):
             return data
-        number = int.from_bytes(data[1:_FRAME_BYTES])
-        try:
-            return self._decode(number, data)
-        except httpx.HTTPError as error:
-            raise RegistryAway(f"{self._name} does not answer ({error}).") from None
-        except self._refusal as error:
-            status = error.http_status_code
-            if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-                raise EarshotError(f"{self._name} refused the login. Check [source.registry].") from None
-            if status != httpx.codes.NOT_FOUND:
-                raise RegistryAway(f"{self._name} answers with status {status}.") from None
-            self._kinds[number] = None
-            return self._decode(number, data)
+        if (number := int.from_bytes(data[1:_FRAME_BYTES])) not in self._decoders:
+            self._decoders[number] = self._decoder_for(number)
+        if isinstance(decode := self._decoders[number], str):
+            raise Unusable(decode)
+        return decode(data[_FRAME_BYTES:])
 
-    def _decode(self, number: int, data: bytes) -> bytes:
-        if number not in self._kinds:
-            self._kinds[number] = self._client.get_schema(number).schema_type or "AVRO"
-        kind = self._kinds[number]
-        if kind is None:
-            raise Unusable(f"the schema registry lacks its schema, {number}")
-        if kind == "JSON":
-            return data[_FRAME_BYTES:]
-        if kind != "AVRO":
-            raise Unusable(f"it is {kind}, which needs a `decoder` function")
+    def _decoder_for(self, number: int) -> Decode | str:
+        """All that needs the registry happens here, so that its failures are never taken for a record's."""
         try:
-            return msgspec.json.encode(self._read_avro(data))
-        except (httpx.HTTPError, self._refusal):  # over a schema that this one refers to
-            raise
+            schema = self._client.get_schema(number)
+            kind = schema.schema_type or "AVRO"
+            texts = self._with_references(schema) if kind == "AVRO" else []
+        except self._refusal as error:
+            if (status := error.http_status_code) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                raise EarshotError(f"{self._name} refused the login. Check [source.registry].") from None
+            if status == HTTPStatus.NOT_FOUND:
+                return f"the schema registry lacks its schema, {number}"
+            raise RegistryAway(f"{self._name} answers with status {status}.") from None
+        except Exception as error:  # the client passes on the errors of whichever HTTP library it found
+            raise RegistryAway(f"{self._name} does not answer ({type(error).__name__}).") from None
+        if kind == "AVRO":
+            return _by_avro(texts, number)
+        return bytes if kind == "JSON" else f"it is {kind}, which needs a `decoder` function"
+
+    def _with_references(self, schema: Any) -> list[str]:
+        """The text of a schema, after those of all that it refers to."""
+        named = (self._client.get_version(each.subject, each.version, True) for each in schema.references or [])
+        return [*(text for each in named for text in self._with_references(each.schema)), schema.schema_str]
+
+
+def _by_avro(texts: list[str], number: int) -> Decode | str:
+    named: dict[str, Any] = {}
+    try:
+        *_, schema = (fastavro.parse_schema(json.loads(text), named) for text in dict.fromkeys(texts))
+    except Exception:
+        return f"its Avro schema, {number}, cannot be read"
+
+    def decode(data: bytes) -> bytes:
+        try:
+            return msgspec.json.encode(fastavro.schemaless_reader(io.BytesIO(data), schema, None))
         except Exception:  # damaged Avro fails in any way at all
             raise Unusable(f"it does not fit its Avro schema, {number}") from None
 
-
-KeyRole = Literal["id", "author", "none"]
-
-_DAY = 86_400 * MICROSECONDS
-_EXAMPLES_A_DAY = 5
-_EXAMPLE_BYTES = 1000
-_REMEMBERED_RECORDS = 100
-_FEWEST_FAILURES = 5
-_DECISIVE_STREAK = 20
+    return decode
 
 
 class Failure(NamedTuple):

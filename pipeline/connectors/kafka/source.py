@@ -1,29 +1,43 @@
-"""Someone else's Kafka topic of raw posts. The records' timestamps are the clock; nothing is written or committed."""
+"""Read someone else's topic, with its records' timestamps as the clock. Nothing is written or committed."""
 
 import heapq
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from kafka import KafkaConsumer, errors
-from msgspec import Meta
 
 from pipeline.broker import clients
-from pipeline.config.kafka import PATH_FIELDS, KafkaSettings
+from pipeline.config.kafka import PATH_FIELDS
 from pipeline.config.study import beside
-from pipeline.connectors.kafka import records as decoding
-from pipeline.connectors.kafka.records import Content, Failure, Failures, KeyRole, TopicReader
+from pipeline.connectors.kafka import TopicSettings
+from pipeline.connectors.kafka.records import (
+    Content,
+    Decode,
+    Failure,
+    Failures,
+    Registry,
+    RegistryAway,
+    TopicReader,
+    by_function,
+    plain,
+)
 from pipeline.connectors.remote import Timeline, present, span
-from pipeline.connectors.source import Event, Source, SourceContext, SourceSettings
+from pipeline.connectors.source import Event, Source, SourceContext
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.classify.scored import load_function
 from transforms.posts import MICROSECONDS
 
 _BOOKMARKS_KEPT = 3  # of the window being sealed, of the next, and the one written on closing
+_log = logging.getLogger(__name__)
+_ANSWER_MS = 5000
+_ASK_SECONDS = 0.25
+_BUFFERED_RECORDS = 10_000  # a partition; more wait in Kafka until the other partitions have caught up
+_CHECKED_RECORDS = 20
 
 
 class Place(NamedTuple):
@@ -110,45 +124,6 @@ class Bookmarks:
         files.write(self._path, msgspec.json.encode(self._stored))
 
 
-_log = logging.getLogger(__name__)
-
-_ANSWER_MS = 5000
-_ASK_SECONDS = 0.25
-_BUFFERED_RECORDS = 10_000  # a partition; more wait in Kafka until the other partitions have caught up
-_CHECKED_RECORDS = 20
-
-
-class TopicSettings(SourceSettings, tag="kafka", frozen=True, kw_only=True):
-    topic: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,249}\Z", description="The topic of posts.")]
-    kafka: Annotated[KafkaSettings, Meta(description="A table: the broker that holds it.")]
-    columns: Annotated[
-        dict[str, str], Meta(description='A table: the field for each role, as in { author = "by.name" }.')
-    ] = msgspec.field(default_factory=dict)
-    registry: Annotated[
-        decoding.RegistrySettings | None, Meta(description="A table: the schema registry, for Avro.")
-    ] = None
-    decoder: Annotated[
-        str | None, Meta(description="FILE.py:FUNCTION or MODULE:FUNCTION, from a record's bytes to a dict.")
-    ] = None
-    key: Annotated[
-        KeyRole, Meta(description="What a key names, and so a tombstone deletes: a post's id, an author, or none.")
-    ] = "id"
-    lateness: Annotated[
-        float, Meta(ge=0, le=3600, description="Seconds that a record may take from its timestamp to the topic.")
-    ] = 5.0
-    catch_up: Annotated[
-        float, Meta(gt=0, le=86400, description="Seconds that windows wait for a broker that does not answer.")
-    ] = 1800.0
-    max_silence: Annotated[
-        Annotated[float, Meta(gt=0)] | None,
-        Meta(description="Seconds without any record that mean its producer is down. Left out, silence is silence."),
-    ] = None
-
-    def __post_init__(self) -> None:
-        if self.kafka.servers is None:
-            raise ValueError("[source.kafka] needs servers")
-
-
 class TopicSource(Source):
     """Merges the topic's partitions in order of time, and moves the clock only as far as all of them have been read."""
 
@@ -181,7 +156,7 @@ class TopicSource(Source):
             return self._timeline.take()
         try:
             self._fetch(timeout)
-        except (clients.BrokerError, decoding.RegistryAway) as error:
+        except (clients.BrokerError, RegistryAway) as error:
             self._endure(error)
         else:
             self._report()
@@ -289,7 +264,7 @@ class TopicSource(Source):
 
     def _endure(self, error: EarshotError) -> None:
         """Wait out a broker or registry that is away. Records wait in the topic, so the clock does too, for a while."""
-        server = "schema registry" if isinstance(error, decoding.RegistryAway) else "broker"
+        server = "schema registry" if isinstance(error, RegistryAway) else "broker"
         if server == "broker" and not isinstance(error.__cause__, errors.RetriableError | errors.OffsetOutOfRangeError):
             raise error
         _log.warning("%s Connecting again.", error)
@@ -361,19 +336,13 @@ class TopicSource(Source):
         self._timeline.advance(moment)
 
 
-def open_source(settings: TopicSettings, context: SourceContext) -> Source:
-    return TopicSource(settings, context)
-
-
 def _topic_reader(settings: TopicSettings, folder: str) -> TopicReader:
-    decode: decoding.Decode = decoding.plain
+    decode: Decode = plain
     if registry := settings.registry:
         authority = registry.tls_ca_file and beside(folder, registry.tls_ca_file)
-        decode = decoding.Registry(msgspec.structs.replace(registry, tls_ca_file=authority))
+        decode = Registry(msgspec.structs.replace(registry, tls_ca_file=authority))
     decode_value = decode
     if reference := settings.decoder:
         is_file = reference.rpartition(":")[0].endswith(".py")
-        decode_value = decoding.by_function(
-            load_function(beside(folder, reference) if is_file else reference, "decoder")
-        )
+        decode_value = by_function(load_function(beside(folder, reference) if is_file else reference, "decoder"))
     return TopicReader(decode_value, decode, settings.columns, settings.key)

@@ -1,4 +1,4 @@
-"""Requests to X, their failures in plain words, and how long X asks a client to wait after each."""
+"""Requests to X: their failures in plain words, the waits after each, and the jobs that say which posts must go."""
 
 import logging
 import os
@@ -18,7 +18,6 @@ from pipeline.connectors.remote import (
     LONGEST_REQUEST,
     RETRIES,
     BackOff,
-    Findings,
     TransientError,
     batches,
     present,
@@ -26,7 +25,8 @@ from pipeline.connectors.remote import (
     require_url,
     retrying,
 )
-from pipeline.connectors.x.settings import XSettings
+from pipeline.connectors.source import Findings
+from pipeline.connectors.x import XSettings
 from policy_state.errors import EarshotError
 from transforms.parse.platforms.x import read_compliance
 from transforms.parse.problems import Unusable, quoted
@@ -38,6 +38,8 @@ _ID = re.compile(r"[0-9]{1,19}")
 _HANDLE = re.compile(r"\w{1,15}", re.ASCII)
 _HANDLES_AT_ONCE = 100
 USER_FIELDS = "username,name,description,public_metrics"  # X charges by the user, whatever the fields
+_log = logging.getLogger(__name__)
+_JOBS = "/2/compliance/jobs"
 
 
 def is_id(name: str) -> bool:
@@ -71,6 +73,7 @@ class Problem(msgspec.Struct):
     value: str = ""  # of a refused rule
     disconnect_type: str | None = None
     connection_issue: str | None = None
+    reset_date: str | None = None  # of a spending cap
 
     @property
     def name(self) -> str:
@@ -181,6 +184,13 @@ class Api:
             return TransientError(f"{response.url.host} answered HTTP {status}", "http")
         if status == httpx.codes.UNAUTHORIZED:
             return EarshotError(f"{cause}. Check the bearer token in {self._place}.")
+        if problem.title == "SpendCapReached":  # a 403. It is asked again hourly, since the cap may be raised
+            until = f" until {day}" if re.fullmatch(r"\d{4}-\d\d-\d\d", day := problem.reset_date or "") else ""
+            return TransientError(
+                f"X answered HTTP {status} (SpendCapReached): the account's spending limit blocks it{until}; "
+                "raise that in X's developer console",
+                "limit",
+            )
         if status == httpx.codes.FORBIDDEN:
             return EarshotError(f"{cause}. Check that the token's app has access to this part of X's API.")
         if status == httpx.codes.PAYMENT_REQUIRED:  # capture carries on by itself once there is credit again
@@ -200,11 +210,6 @@ class Api:
                     wait = int(response.headers.get("x-rate-limit-reset", "")) - time.time()
             return TransientError(cause, "limit", wait)
         return TransientError(cause, "http")
-
-
-_log = logging.getLogger(__name__)
-
-_JOBS = "/2/compliance/jobs"
 
 
 class _Job(msgspec.Struct):

@@ -8,8 +8,8 @@ import msgspec
 
 from pipeline.connectors.remote import TransientError, batches
 from pipeline.connectors.source import SourceContext
+from pipeline.connectors.x import XSettings
 from pipeline.connectors.x.api import Api, Problem
-from pipeline.connectors.x.settings import XSettings
 
 _PATH = "/2/tweets/search/stream/rules"
 _RULES_AT_ONCE = 250

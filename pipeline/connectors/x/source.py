@@ -18,9 +18,9 @@ import msgspec
 from pipeline.config.wording import counted
 from pipeline.connectors.remote import Timeline, TransientError, present, span
 from pipeline.connectors.source import Event, Payload, Source, SourceContext, accounts_of
+from pipeline.connectors.x import XSettings
 from pipeline.connectors.x.api import USER_FIELDS, Api, Problem, Waits, is_id
 from pipeline.connectors.x.rules import StreamRules, pack
-from pipeline.connectors.x.settings import XSettings
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse.json_text import decoded
@@ -29,6 +29,14 @@ from transforms.parse.records import parse_record
 from transforms.posts import Post
 
 _DAY = span(86400)
+_log = logging.getLogger(__name__)
+_RECHECK_SECONDS = 300  # someone else may delete our rules, and a refusal may not last
+_DOLLARS_A_POST = 0.005
+_SHORTEST_WINDOW = 60  # keep-alives come 20 s apart, and 100 changes of rules are allowed in 15 minutes
+
+
+def _today() -> int:
+    return present() // _DAY
 
 
 class _Spent(msgspec.Struct):
@@ -40,7 +48,8 @@ class _Spent(msgspec.Struct):
 class Budget:
     """Counts what X may bill against the day's `limit`.
 
-    The stored count runs a little ahead, so that a crash can only overstate what was spent.
+    X bills a post once a UTC day, however often it comes. The stored count runs a little ahead, and the ids are not
+    stored, so a crash or a restart can only overstate what was spent.
     """
 
     def __init__(self, run: str, limit: int, holds_lease: Callable[[], bool] = lambda: True) -> None:
@@ -52,14 +61,17 @@ class Budget:
         except (msgspec.DecodeError, UnicodeError):
             raise EarshotError(f"{self._path} is damaged. Delete it to count today's posts from zero.") from None
         self._stored = self._spent.posts
+        self._billed: set[str] = set()  # the ids of today's posts
 
     @property
     def left(self) -> int:
-        return max(0, self.limit - self._today().posts)
+        return max(0, self.limit - self._spent_today().posts)
 
-    def spend(self, posts: int) -> None:
-        spent = self._today()
-        spent.posts += posts
+    def spend(self, ids: Sequence[str | None]) -> None:
+        """Count the posts of one line. One whose id could not be read always counts."""
+        spent, new = self._spent_today(), set(filter(None, ids)) - self._billed
+        self._billed |= new
+        spent.posts += len(new) + ids.count(None)
         if spent.posts > self._stored:
             self._store(spent.posts + min(100, self.limit // 100))
 
@@ -68,9 +80,9 @@ class Budget:
         if self._stored != self._spent.posts:
             self._store(self._spent.posts)
 
-    def _today(self) -> _Spent:
-        if (day := present() // _DAY) > self._spent.day:  # a clock that is set back earns no second budget
-            self._spent, self._stored = _Spent(day, 0), 0
+    def _spent_today(self) -> _Spent:
+        if (day := _today()) > self._spent.day:  # a clock that is set back earns no second budget
+            self._spent, self._stored, self._billed = _Spent(day, 0), 0, set()
         return self._spent
 
     def _store(self, posts: int) -> None:
@@ -79,8 +91,6 @@ class Budget:
             self._stored = posts
 
 
-_log = logging.getLogger(__name__)
-
 # No user objects are asked for unless the study buys them, as X prices users too.
 _FIELDS = {
     "tweet.fields": "created_at,author_id,lang,entities,conversation_id,in_reply_to_user_id,referenced_tweets,"
@@ -88,7 +98,6 @@ _FIELDS = {
     "expansions": "referenced_tweets.id",
 }
 _WITH_AUTHORS = _FIELDS | {"expansions": "referenced_tweets.id,author_id", "user.fields": USER_FIELDS}
-_RECHECK_SECONDS = 300  # someone else may delete our rules, and a refusal may not last
 
 
 class Coverage(NamedTuple):
@@ -181,14 +190,18 @@ class RuleKeeper(_Worker):
         self.changes.append(Coverage(present(), covered, self._trouble))
 
 
-class _Includes(msgspec.Struct):
-    tweets: list[msgspec.Raw] = []
-    posts: list[msgspec.Raw] = []
+class _Billed(msgspec.Struct):
+    id: str | None = None
+
+
+class _Included(msgspec.Struct):
+    tweets: list[_Billed] = []
+    posts: list[_Billed] = []
 
 
 class _Line(msgspec.Struct):
-    data: msgspec.Raw = msgspec.Raw()
-    includes: _Includes | None = None
+    data: _Billed | None = None
+    includes: _Included | None = None
     errors: list[Problem] = []
 
 
@@ -237,12 +250,12 @@ class StreamReader(_Worker):
     def _read(self, response: httpx.Response) -> None:
         self.news.append(Heard(present()))
         for line in _lines(response):
-            content = _Line(msgspec.Raw(b"{}") if line else msgspec.Raw())  # what cannot be read counts as a post
+            content = _Line(_Billed() if line else None)  # what cannot be read counts as a post
             with suppress(Unusable):
                 content = decoded(_decode_line, line) if line else content
             if content.data:
-                included = content.includes or _Includes()
-                self._budget.spend(1 + len(included.tweets) + len(included.posts))
+                included = content.includes or _Included()
+                self._budget.spend([post.id for post in (content.data, *included.tweets, *included.posts)])
             elif closing := next((problem for problem in content.errors if problem.disconnect_type), None):
                 raise TransientError(f"X closed the stream ({closing.name})", "network")
             self._waits.reset()
@@ -260,10 +273,6 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
         yield from (line.strip() for line in lines)
         if len(rest) > MAX_RECORD_BYTES:
             raise TransientError("X sent a line with no end", "http")
-
-
-_DOLLARS_A_POST = 0.005
-_SHORTEST_WINDOW = 60  # keep-alives come 20 s apart, and 100 changes of rules are allowed in 15 minutes
 
 
 class X(Source):
@@ -397,10 +406,6 @@ class X(Source):
             self._timeline.interrupt(self._down)
         else:
             self._timeline.watch(self._coverage.accounts, self._coverage.trouble)
-
-
-def open_source(settings: XSettings, context: SourceContext) -> Source:
-    return X(settings, context)
 
 
 def _accounts_in(line: bytes) -> tuple[str, ...]:

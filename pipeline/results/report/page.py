@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config import wording
+from pipeline.connectors.registry import platform_of
 from pipeline.results import methods
 from pipeline.results.coverage import FEWEST_HITS, Truth, gaps_of, missed_of, truth_of
 from pipeline.results.methods import StudyProtocol
@@ -203,8 +204,8 @@ def latest_quote(
 ) -> Quote | None:
     """An on-topic post in a source's own words. A repost has someone else's, who may ask not to be quoted."""
     account, last = source["account"], source["last_on_topic"]
-    # On Bluesky, an account's wish is unknown until its profile has been fetched.
-    unasked = source_type(summary) == "bluesky" and account not in profiles.places
+    # An account's wish may be unknown until its profile has been fetched.
+    unasked = platform_of(source_type(summary)).reads_wishes and account not in profiles.places
     if last is None or unasked or account in profiles.withheld:
         return None
     its_own = (pc.field("author") == account) & pc.field("on_topic") & (pc.field("kind") != "repost")

@@ -87,6 +87,8 @@ class Host:
         self.stalled = False  # accepts connections and answers pings, but sends nothing
         self.most_connections = 1000
         self.longest_url = 8000
+        self.pong_seconds = None  # after which a client that has not answered a ping is dropped
+        self.dropped_as_deaf = 0
 
     def admit(self, socket, request):
         url = urlsplit(request.path)
@@ -121,12 +123,24 @@ class Host:
             if not self.stalled:
                 self._replay(subscriber)
             self.subscribers.append(subscriber)
+            pinging = asyncio.create_task(self._ping(socket))
             try:
                 async for _ in socket:
                     await socket.close(1008, "unexpected message")
             finally:
                 self.subscribers.remove(subscriber)
+                pinging.cancel()
         return None
+
+    async def _ping(self, socket):
+        with suppress(ConnectionClosed):
+            while self.pong_seconds:
+                try:
+                    await asyncio.wait_for(await socket.ping(), self.pong_seconds)
+                except TimeoutError:
+                    self.dropped_as_deaf += 1
+                    socket.transport.abort()
+                await asyncio.sleep(0.05)
 
     def place(self, cursor):
         """The index in the log at which a cursor starts, and whether it was moved up to the oldest event held."""

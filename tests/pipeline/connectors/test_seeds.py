@@ -60,7 +60,7 @@ def test_an_address_means_its_members_and_not_its_owner(address, members, api, d
     assert draft(address)[0] == members
     (tmp_path / "typed.txt").write_text(f"@member7.example.org\n{address}  # found by a colleague\n")
     with source_in(tmp_path, {"type": "bluesky", "hosts": "ws://127.0.0.1:1", "api": api.url}) as source:
-        assert source.resolve(read_accounts(str(tmp_path / "typed.txt"))) == [MEMBERS[7], *members]
+        assert source.resolve(read_accounts(str(tmp_path / "typed.txt"), groups=True)) == [MEMBERS[7], *members]
 
 
 def test_a_moderation_list_is_warned_of(draft, caplog):

@@ -9,7 +9,7 @@ import pytest
 from pipeline.connectors import recording
 from pipeline.connectors.kafka.source import Bookmarks
 from pipeline.connectors.source import Tick
-from pipeline.connectors.x import source as budget
+from pipeline.connectors.x.source import Budget
 from tests.pipeline.connectors.jetstream import Network, did
 from tests.pipeline.connectors.rig import source_in
 from tests.support import ROOT
@@ -26,8 +26,8 @@ def run(request, tmp_path):
 
 
 def test_x_remembers_what_the_day_has_cost(run, monkeypatch):
-    monkeypatch.setattr(budget, "present", lambda: STOPPED + 3600 * MICROSECONDS)
-    assert budget.Budget(str(run), 1000).left == 600
+    monkeypatch.setattr("pipeline.connectors.x.source._today", lambda: NEW_YEAR // 86400)
+    assert Budget(str(run), 1000).left == 600
 
 
 def test_a_topic_resumes_at_the_offsets_of_its_last_seal(run):

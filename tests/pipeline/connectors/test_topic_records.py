@@ -15,8 +15,8 @@ import pytest
 from msgspec.structs import replace
 
 from pipeline.broker import clients
-from pipeline.connectors.kafka import records
-from pipeline.connectors.kafka.records import Failure, Failures, TopicReader
+from pipeline.connectors.kafka import RegistrySettings
+from pipeline.connectors.kafka.records import Failure, Failures, Registry, RegistryAway, TopicReader, plain
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.feed import Feed
 from tests.pipeline.connectors.rig import Rig, source_in
@@ -72,12 +72,14 @@ def as_avro(record):
 
 @pytest.fixture
 def registry(monkeypatch):
-    """A schema registry on loopback. Set its `status` to make it fail."""
+    """A schema registry on loopback. Set its `status` to make it fail, or list paths in `cut` to have it hang up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
             server.asked.append(path)
+            if path in server.cut:
+                return
             admitted = self.headers["Authorization"] == f"Basic {base64.b64encode(b'key:secret').decode()}"
             status = server.status or (401 if not admitted else 200 if path in REGISTERED else 404)
             self.send_response(status)
@@ -90,7 +92,7 @@ def registry(monkeypatch):
 
     monkeypatch.setenv("REGISTRY_SECRET", "secret")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.status = [], None
+        server.asked, server.status, server.cut = [], None, []
         server.table = {"url": f"http://127.0.0.1:{server.server_port}", "username": "key"}
         server.table["password_env"] = "REGISTRY_SECRET"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -123,7 +125,9 @@ def test_every_codec_and_encoding_gives_the_same_post(broker, feed, registry, tm
         registry.status = 503
         send(broker, feed, as_avro(message(2**62 + 1, text=long)), framed(2, as_json(message(7, text=long))))
         wait_for(lambda: len(registry.asked) > 1, "a second try")
-        registry.status = None
+        registry.cut, registry.status = ["/subjects/person/versions/1"], None
+        wait_for(lambda: registry.asked.count(registry.cut[0]) > 1, "a second try for the reference")
+        registry.cut = []
         send(broker, feed, None, key=b"3")
         wait_for(rig.notices, "the deletion", 60)
     posts = [post for post, _ in rig.posts()]
@@ -170,7 +174,7 @@ def test_check_fails_until_most_records_can_be_used(broker, feed, tmp_path):
 
 
 def test_usual_names_need_no_columns_and_a_platforms_record_is_kept_whole():
-    read = TopicReader(records.plain, records.plain, {}, "id").read
+    read = TopicReader(plain, plain, {}, "id").read
     row = {"tweet_id": "8", "user_id": "70", "text": "flood", "created_at": "2024-03-01 12:00:00"}
     for value in (as_json(row), framed(9, as_json(row))):
         assert [post[:4] for post in items(read(5, None, value))] == [("8", "70", "flood", NOON.timestamp() * 10**6)]
@@ -196,7 +200,7 @@ def test_usual_names_need_no_columns_and_a_platforms_record_is_kept_whole():
     ],
 )
 def test_a_tombstone_deletes_what_its_key_names(key, named, registry):
-    decode = records.Registry(records.RegistrySettings(**registry.table))
+    decode = Registry(RegistrySettings(**registry.table))
     by_id, by_author, ignored = (
         TopicReader(decode, decode, {}, role).read(5, key, None) for role in ("id", "author", "none")
     )
@@ -209,7 +213,7 @@ def test_a_tombstone_deletes_what_its_key_names(key, named, registry):
 
 
 def test_what_the_registry_cannot_decode_is_explained_and_asked_for_once(registry, monkeypatch):
-    decode = records.Registry(records.RegistrySettings(**registry.table))
+    decode = Registry(RegistrySettings(**registry.table))
     for value, reason in 2 * [
         (framed(3, b"\0\x08"), "PROTOBUF, which needs a `decoder`"),
         (framed(404, b"x"), "lacks its schema, 404"),
@@ -220,7 +224,23 @@ def test_what_the_registry_cannot_decode_is_explained_and_asked_for_once(registr
     assert len(registry.asked) == len(set(registry.asked))
     monkeypatch.setenv("REGISTRY_SECRET", "wrong")
     with pytest.raises(EarshotError, match="refused the login"):
-        records.Registry(records.RegistrySettings(**registry.table))(as_avro(message(1)))
+        Registry(RegistrySettings(**registry.table))(as_avro(message(1)))
+
+
+@pytest.mark.parametrize("path", ["/schemas/ids/1", "/subjects/person/versions/1"])
+def test_a_record_waits_for_a_registry_that_hangs_up_or_goes_away(path, registry):
+    decode = Registry(RegistrySettings(**registry.table))
+    read = TopicReader(decode, decode, COLUMNS, "id").read
+    registry.cut = [path]
+    with pytest.raises(RegistryAway, match="does not answer"):
+        read(5, None, as_avro(message(1)))
+    registry.cut = []
+    assert [post.author for post in items(read(5, None, as_avro(message(1))))] == ["ann"]
+    registry.shutdown()
+    registry.server_close()
+    assert [post.id for post in items(read(5, None, as_avro(message(2))))] == ["2"]
+    with pytest.raises(RegistryAway, match="does not answer"):
+        read(5, None, framed(2, as_json(message(3))))
 
 
 @pytest.mark.parametrize(("share", "is_gap"), [(0.01, False), (0.3, False), (0.7, True), (1.0, True)])

@@ -14,9 +14,9 @@ from pipeline.connectors import x
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.remote import TransientError
 from pipeline.connectors.source import Interrupted, Payload, SourceContext
-from pipeline.connectors.x import source as budget
 from pipeline.connectors.x.api import Api, Waits
 from pipeline.connectors.x.rules import StreamRules, pack, rule_for
+from pipeline.connectors.x.source import Budget
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.rig import also_through_up, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
@@ -27,7 +27,6 @@ from transforms.parse.records import profiles_in
 TALKERS = A, B, C, D = [user(number) for number in range(4)]
 QUIET, STRANGER = user(50), user(51)
 MARGIN = 250_000  # X's posts are stamped on arrival
-DAY = 86400 * 10**6
 
 
 @pytest.fixture
@@ -144,7 +143,7 @@ def test_a_refused_rule_costs_one_account_and_a_failed_change_keeps_the_old_set(
 
 
 def test_the_budget_holds_across_a_restart_and_until_the_next_day(api, rig, monkeypatch):
-    monkeypatch.setattr(budget, "present", lambda: 20_000 * DAY + DAY - 1)
+    monkeypatch.setattr("pipeline.connectors.x.source._today", lambda: 20_000)
     with rig.capturing(table(api, daily_posts=20)):
         rig.follow(A, B)
         rig.wait_for_gap("the daily budget of 20 posts is spent")
@@ -152,7 +151,7 @@ def test_the_budget_holds_across_a_restart_and_until_the_next_day(api, rig, monk
     with rig.capturing(table(api, daily_posts=20)):
         rig.wait_for_gap("budget")
         assert (len(rig.posts()), api.billed, api.is_streaming) == (20, billed, False)
-        monkeypatch.setattr(budget, "present", lambda: 20_001 * DAY)
+        monkeypatch.setattr("pipeline.connectors.x.source._today", lambda: 20_001)
         wait_for(lambda: len(rig.posts()) == 40, "the next day's posts", 20)
         rig.wait_for_gap("budget")
     assert len(rig.posts()) == 40
@@ -171,7 +170,7 @@ def causes(events):
 
 
 def test_the_studys_budget_drives_the_stream_and_follows_an_amendment(api, tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "present", lambda: 20_000 * DAY)
+    monkeypatch.setattr("pipeline.connectors.x.source._today", lambda: 20_000)
     settings = {key: value for key, value in table(api).items() if key != "daily_posts"}
     with pytest.raises(EarshotError, match="needs a budget"):
         open_source(settings, context_in(tmp_path))
@@ -236,12 +235,44 @@ def test_it_says_what_it_hears(received, asked, hears, api, tmp_path):
 
 
 def test_a_crash_never_understates_what_was_spent(tmp_path):
-    spending = budget.Budget(str(tmp_path), 1000)
+    spending = Budget(str(tmp_path), 1000)
     for spent in range(1, 40):
-        spending.spend(1)
-        assert 1000 - spent - 10 <= budget.Budget(str(tmp_path), 1000).left <= 1000 - spent
+        spending.spend([str(spent)])
+        assert 1000 - spent - 10 <= Budget(str(tmp_path), 1000).left <= 1000 - spent
     spending.settle()
-    assert budget.Budget(str(tmp_path), 1000).left == 961
+    assert Budget(str(tmp_path), 1000).left == 961
+
+
+def test_a_post_is_billed_once_a_day_however_often_it_is_included(api, tmp_path, monkeypatch):
+    def repost_five_times():
+        for _ in range(5):
+            api.post(QUIET, "RT", {"id": "77", "author_id": STRANGER, "text": "flood"})
+        poll_until(source, lambda events: sum(isinstance(each, Payload) for each in events) == 5, "the reposts")
+
+    monkeypatch.setattr("pipeline.connectors.x.source._today", lambda: 20_000)
+    with source_in(tmp_path, table(api, daily_posts=7, patience=5)) as source:
+        source.follow(frozenset([QUIET]))
+        wait_for(lambda: api.is_streaming, "the stream", 20)
+        repost_five_times()
+        assert Budget(str(tmp_path / "run"), 7).left == 1
+        monkeypatch.setattr("pipeline.connectors.x.source._today", lambda: 20_001)
+        repost_five_times()
+        assert Budget(str(tmp_path / "run"), 7).left == 1
+
+
+def test_a_spending_cap_is_a_gap_until_it_is_lifted(api, tmp_path):
+    with source_in(tmp_path, table(api, patience=0.3)) as source:
+        source.follow(frozenset([A]))
+        poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
+        api.capped_until = "2031-05-13"
+        api.send(None)
+        poll_until(source, lambda events: "spending limit blocks it until 2031-05-13" in causes(events), "the cap")
+        api.capped_until = None
+        poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "another post")
+        api.refusals[STREAM] = 403
+        api.send(None)
+        with pytest.raises(EarshotError, match="has access"):
+            poll_until(source, lambda events: False, "the refusal")
 
 
 def test_attention_received_is_captured_whole(api, rig):
@@ -258,7 +289,7 @@ def test_attention_received_is_captured_whole(api, rig):
         ("reply", QUIET, "yes"),
     ]
     assert rig.notices() == ['{"data": {"id": "1", "te']
-    assert budget.Budget(str(rig.run), 100).left == 95  # the included original and the damaged line count too
+    assert Budget(str(rig.run), 100).left == 96  # the damaged line counts too, and the original once
 
 
 def test_few_rules_change_and_adding_comes_first(api, rules):

@@ -55,6 +55,7 @@ class XApi(HttpServer):
         self.banned = set()  # accounts that no rule may name
         self.all_or_nothing = False
         self.refusals = {}  # route: HTTP status
+        self.capped_until = None  # the day on which the account's spending cap is reset
         self.stalled = False
         self.billed = 0
         self.users_billed = set()
@@ -112,6 +113,8 @@ class XApi(HttpServer):
         self.requests.append((request.command, request.route, time.monotonic()))
         if (offered := request.headers["Authorization"]) != f"Bearer {TOKEN}":
             request.reply(401, {"title": "Unauthorized", "type": "about:blank", "detail": f"{offered} is wrong"})
+        elif self.capped_until:
+            request.reply(403, problem("credits", title="SpendCapReached", reset_date=self.capped_until))
         elif self.refusals.get(request.route) == 402:
             request.reply(402, problem("credits", title="CreditsDepleted", detail=f"for {offered}"))
         elif status := self.refusals.get(request.route):

@@ -96,7 +96,7 @@ def test_a_list_that_cannot_be_trusted(tmp_path, content, cause):
 )
 def test_a_list_of_accounts_is_never_taken_for_its_owner(tmp_path, address):
     path = str(save(tmp_path, f"@Ben\n{address}  # the rivers\n"))
-    assert read_accounts(path) == ["ben", address]
+    assert read_accounts(path, groups=True) == ["ben", address]
     with pytest.raises(EarshotError, match="earshot seeds"):
         read_seeds(Settings.of(keywords=["flood"], seeds=path))
 

@@ -14,10 +14,12 @@ import pytest
 import earshot
 from pipeline.broker import clients
 from pipeline.broker.topics import ensure_topics
+from pipeline.connectors.registry import links_for
+from pipeline.connectors.source import HIDDEN
 from pipeline.results import watching
 from pipeline.results.export.tables import KEY_VARIABLE, Pseudonyms
 from pipeline.results.lookup import open_run
-from pipeline.results.profiles import NOT_IN_PUBLIC, Profiles
+from pipeline.results.profiles import Profiles
 from pipeline.results.ranking import with_rates
 from pipeline.store.tables import TABLES
 from tests.pipeline.runs import FIRST, Live, Page, at, command, gap, post, profile, watch
@@ -47,7 +49,7 @@ def live(tmp_path_factory):
     profiles = [
         profile(HERON, "egret.example.org"),
         profile(OTTER, "otter.example.org", name="<b>Otter</b> News", description="By @heron.example.org"),
-        profile(SHY, "vole.example.org", name="Ratty", labels=[NOT_IN_PUBLIC]),
+        profile(SHY, "vole.example.org", name="Ratty", labels=[HIDDEN]),
         profile(NAMELESS, "handle.invalid"),
         profile("did:plc:stranger", "stranger.example.org"),
     ]
@@ -112,7 +114,10 @@ def test_the_report_links_handles_and_posts(live):
     ],
 )
 def test_only_a_well_formed_id_becomes_a_link(account, on_x, url):
-    assert Profiles(TABLES["profiles"].empty_table(), {}, on_x).named([account])[0].url == url
+    assert (
+        Profiles(TABLES["profiles"].empty_table(), {}, links_for("x" if on_x else None, [])).named([account])[0].url
+        == url
+    )
 
 
 def test_why_and_status_know_accounts_by_handle(live):
@@ -131,7 +136,7 @@ def test_profiles_has_one_row_for_each_account_followed(live, tmp_path):
     rows = pd.read_csv(tmp_path / "profiles.csv").set_index("account")
     assert sorted(rows.index) == sorted([HERON, OTTER, SHY, NAMELESS])
     assert rows.loc[HERON, ["handle", "followers", "withheld"]].tolist() == ["heron.example.org", 1234, False]
-    assert (json.loads(rows.loc[SHY, "labels"]), rows.loc[SHY, "withheld"]) == ([NOT_IN_PUBLIC], True)
+    assert (json.loads(rows.loc[SHY, "labels"]), rows.loc[SHY, "withheld"]) == ([HIDDEN], True)
 
 
 def test_an_account_that_asks_not_to_be_shown_is_not_named_or_quoted(live):

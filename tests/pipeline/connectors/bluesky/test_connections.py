@@ -12,7 +12,7 @@ from pipeline.connectors.bluesky import protocol
 from pipeline.connectors.bluesky.source import Bluesky
 from pipeline.connectors.bluesky.stream import Cursors, Session
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, table
-from tests.pipeline.connectors.jetstream import GATE, SEQUENCE_LIMIT
+from tests.pipeline.connectors.jetstream import GATE, POST, SEQUENCE_LIMIT
 from tests.pipeline.connectors.rig import also_through_up
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
@@ -211,6 +211,22 @@ def test_a_sleep_longer_than_catch_up_loses_nothing(network, rig, monkeypatch):
     rig.assert_true(network.published)
     assert not rig.failures()
     assert len(rig.spans()[A]) == 1
+
+
+def test_a_silent_api_never_leaves_jetstream_waiting(network, rig, monkeypatch):
+    """More events come than can be held, so the source must hang up by itself, and resume on the same host."""
+    monkeypatch.setattr("pipeline.connectors.bluesky.stream._QUEUED_FRAMES", 100)
+    first, second = network.hosts
+    first.pong_seconds, network.api.refusals["getPosts"] = 1.5, "hang"
+    with rig.capturing(table(network, mode="unfiltered", patience=3)):
+        rig.hear(A)
+        network.repost(A, f"at://{STRANGER}/{POST}/old")
+        wait_for(lambda: network.api.asked("getPosts"), "the call", 20)
+        network.fill([STRANGER], 600, "lunch")
+        rig.wait_until([A])
+    rig.assert_true(network.published)
+    assert len(rig.spans()[A]) == 1
+    assert (first.dropped_as_deaf, second.history) == (0, [])
 
 
 @pytest.mark.parametrize(("version", "connections"), [("v1", 3), ("v2", 135)])
