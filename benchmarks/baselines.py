@@ -88,7 +88,6 @@ def obvious(stream: str, model: str, out: str) -> None:
     from policy_state.feedback import Observation
     from transforms.parse.records import parse_record
     from transforms.posts import KINDS, MICROSECONDS
-    from transforms.rewards import topic_rewards
 
     tune_allocation()
     settings = Settings.of(model=model, topic="politics", policy="hidden-linucb", k=100, window="100s")
@@ -117,7 +116,7 @@ def obvious(stream: str, model: str, out: str) -> None:
                 window=window,
                 followed=followed,
                 heard=heard,
-                rewards=topic_rewards(on_topic, listener.rules.weights),
+                rewards=np.tanh(on_topic @ listener.rules.weights),
                 messages=messages,
                 on_topic=on_topic,
                 contexts=table[:, 10:] / np.maximum(messages[:, :3].sum(axis=1, keepdims=True), 1),

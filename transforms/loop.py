@@ -88,15 +88,10 @@ class Loop:
         watched = set(followed)
         is_followed = np.array([account in watched for account in sums.accounts], bool)
         finders, items = self._items(messages, visible[on_topic], sums.authors[on_topic])
-        match self.rules.reward:
-            case "topic":
-                earned = rewards.topic_rewards(sums.on_topic, self.listener.policy.setup.weights)
-            case "count":
-                earned = rewards.count_rewards(sums.on_topic, self.listener.policy.setup.weights)
-            case "activity":
-                earned = rewards.activity_rewards(sums.messages)
-            case "novelty":
-                earned = rewards.novelty_rewards(finders, items, is_followed, self.captured_items)
+        if self.rules.reward == "novelty":
+            earned = rewards.novelty_rewards(finders, items, is_followed, self.captured_items)
+        else:
+            earned = rewards.rewards_of(sums, self.rules.reward, self.listener.policy.setup.weights)
         # Only accounts seen in full have a context, so the others' texts need no inference.
         seen_in_full = np.ones_like(is_followed) if sample_rate else is_followed
         return Observation(
@@ -178,7 +173,9 @@ class Loop:
     def _items(self, messages: Messages, positions: Ints, authors: Ints) -> tuple[Ints, Hashes]:
         if not (self.rules.reward == "novelty" or self.listener.policy.uses_items):
             return no_rows(), no_hashes()
-        per_message = [items_of(text) for text in messages.column("text", positions).to_pylist()]
+        # Where a post lists its links in full, those in its text are the same ones, shortened anew for each post.
+        texts, links = (messages.column(name, positions).to_pylist() for name in ("text", "links"))
+        per_message = [listed or items_of(text) for text, listed in zip(texts, links, strict=True)]
         finders = np.repeat(authors, [len(items) for items in per_message])
         return finders, hash_texts(item for items in per_message for item in items)
 

@@ -43,18 +43,13 @@ def sum_per_account(messages: Messages, positions: Ints, on_topic: Bools, matche
     )
 
 
-def count_rewards(on_topic: Ints, weights: Sequence[float]) -> Floats:
+def rewards_of(sums: Sums, reward: str, weights: Sequence[float]) -> Floats:
+    """What each account earned, for any reward but `novelty`, which sums cannot tell."""
+    if reward == "activity":
+        return np.asarray(sums.messages[:, OWN].any(axis=1), float)
     # Not a matrix product: BLAS may round a row differently depending on its neighbours.
-    rewards: Floats = (on_topic * np.asarray(weights)).sum(axis=1)
-    return rewards
-
-
-def topic_rewards(on_topic: Ints, weights: Sequence[float]) -> Floats:
-    return np.tanh(count_rewards(on_topic, weights))
-
-
-def activity_rewards(messages: Ints) -> Floats:
-    return np.asarray(messages[:, OWN].any(axis=1), float)
+    weighted: Floats = (sums.on_topic * np.asarray(weights)).sum(axis=1)
+    return weighted if reward == "count" else np.tanh(weighted)
 
 
 def novelty_rewards(finders: Ints, items: Hashes, is_followed: Bools, captured: Set[int]) -> Floats:

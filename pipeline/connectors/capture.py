@@ -1,13 +1,13 @@
 """The connector's loop: pass on what concerns the study, and seal each window with the truth about it.
 
-These are replay's rules (transforms/windows/recorded.py), applied to a stream, so that both see the same messages.
+What concerns a study is for `transforms.delivery` to say, as it does in a replay.
 """
 
 import dataclasses
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import compress, groupby
 from threading import Event as Flag
 
 import msgspec
@@ -15,14 +15,14 @@ import numpy as np
 
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted
-from pipeline.connectors.budget import DailyBudget
 from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, SourceContext, Watching
 from pipeline.connectors.topics import ControlReader, PostsWriter, amended
 from pipeline.store import files
-from policy_state.accounts import hash_texts, is_sampled
-from policy_state.arrays import Hashes
+from policy_state.accounts import hash_texts
+from policy_state.arrays import Bools, Hashes
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser, load_analyser
+from transforms.delivery import DailyBudget, Parties, Pause
 from transforms.posts import MICROSECONDS, Deletion, Post, post_table, topic_text
 from transforms.windows.sorting import MAX_WINDOWS
 from transforms.windows.wire import BUDGET_SPENT, Control, Gap, Watched, Why
@@ -53,7 +53,7 @@ class Watch:
     def pause(self, start: int, end: int, cause: str) -> None:
         """Count nobody as watched from `start` until `end`, though the source delivers. This ends an earlier pause."""
         self._record_until(start)
-        self._pause = Gap(start, end, cause)
+        self._pause = Gap(start, end, cause, paused=True)
 
     def note_delay(self, start: int, end: int, cause: str) -> None:
         self._gaps.append(Gap(start, end, cause, lost=False))
@@ -79,7 +79,7 @@ class Watch:
         start, state = self._recorded_until, self._state
         self._recorded_until = max(start, end)
         if isinstance(state, Watching) and start < (paused_until := min(end, self._pause.end)):
-            self._gaps.append(Gap(start, paused_until, self._pause.cause))
+            self._gaps.append(msgspec.structs.replace(self._pause, start=start, end=paused_until))
             start = paused_until
         if end <= start:
             return
@@ -243,7 +243,8 @@ class Capture:
 
     def run(self, stop: Flag) -> None:
         """Capture until the source ends or `stop` is set, and then seal the open window."""
-        self._begin()
+        if not self._begin(stop):
+            return
         while not (self._ended or stop.is_set()):
             self._control.poll(_POLL_SECONDS if self._must_wait() else 0)
             if self._must_wait():
@@ -255,19 +256,24 @@ class Capture:
             self._watch.change(Interrupted(self._now, "the capture was stopped"))
             self._seal(final=True)
 
-    def _begin(self) -> None:
-        """Carry on after the last seal or, in a new study, open the window that the source's clock is in."""
+    def _begin(self, stop: Flag) -> bool:
+        """Carry on after the last seal or, in a new study, open the window that the source's clock is in.
+
+        Returns False if `stop` was set before the source said anything.
+        """
         while not (first := self._source.poll(_POLL_SECONDS)):
-            pass
+            if stop.is_set():
+                return False
         is_new = self._context.resume_at is None
         self._window = (self._context.resume_at or first[0].time) // self._length
         self._now = self._window * self._length
         cause = "the capture had not begun" if is_new else "the connector was not running"
         self._watch = Watch(Interrupted(self._now, cause))
-        self._pause_if_spent(self._now)
+        self._pause(self._budget.pause(self._now))
         if is_new:
             self._posts.seal(window=self._window - 1, window_seconds=self._settings.rules.window_seconds, opening=True)
         self._take(first)
+        return True
 
     def _must_wait(self) -> bool:
         newest = self._control.newest
@@ -283,7 +289,7 @@ class Capture:
 
     def _amend(self, settings: Settings) -> None:
         self._settings, self._budget.limit = settings, settings.rules.daily_posts
-        self._pause_if_spent(self._now)
+        self._pause(self._budget.pause(self._now))
         if self._matcher:
             self._matcher.analyser = load_analyser(settings.topic)
         self._source.amend(
@@ -320,21 +326,21 @@ class Capture:
 
     def _pass_on(self, payloads: list[Payload]) -> None:
         """Write the posts that the study may have, and then the notices that concern it."""
-        posts = {position: payload for position, payload in enumerate(payloads) if payload.accounts}
-        if self._settings.rules.discover == "active":
-            self._authors.update(post.accounts[0] for post in posts.values())
-        followed, sampled = self._followed(), self._sampled(posts)
+        posts, rules = [payload for payload in payloads if payload.accounts], self._settings.rules
+        if rules.discover == "active":
+            self._authors.update(post.accounts[0] for post in posts)
+        ids = [_id_of(post) for post in posts] if rules.sample_rate and rules.sample_unit == "message" else []
+        parties = Parties.of([post.accounts for post in posts], ids)
+        is_followed, is_heard = parties.heard(np.arange(len(posts)), self._followed(), rules, self._window)
+        is_heard[is_heard] = self._pay_for([post.time for post in compress(posts, is_heard)])
         matches = self._matcher.matches(payloads) if self._matcher else {}
         concerned: set[str] = set()
-        for position, payload in posts.items():
-            is_followed = not followed.isdisjoint(self._bringers(payload))
-            if (is_followed or position in sampled) and self._pay_for(payload.time):
-                self._write(matches.get(position, payload), "followed" if is_followed else "sampled")
-            elif position in matches:
-                self._write(matches[position], "matched")
-            else:
-                continue
-            concerned.update(payload.accounts)
+        positions = (position for position, payload in enumerate(payloads) if payload.accounts)
+        for position, followed, heard in zip(positions, is_followed.tolist(), is_heard.tolist(), strict=True):
+            if heard or position in matches:
+                payload = matches.get(position) or payloads[position]
+                self._write(payload, ("followed" if followed else "sampled") if heard else "matched")
+                concerned.update(payload.accounts)
         if self._captured:
             self._captured.remember(concerned)
         for notice in (payload for payload in payloads if not payload.accounts):
@@ -348,53 +354,33 @@ class Capture:
             return self._requested
         return watched if self._source.sees_everyone else watched | self._requested
 
-    def _bringers(self, post: Payload) -> tuple[str, ...]:
-        """The accounts that bring a post if they are followed or sampled."""
-        return post.accounts[:1] if self._settings.rules.hears == "own" else post.accounts
+    def _pay_for(self, times: list[int]) -> Bools:
+        """Count posts against the day's budget, and return which of them it covers."""
+        paid, pauses = self._budget.pay(np.array(times, np.int64))
+        for pause in pauses:
+            self._pause(pause)
+        return paid
 
-    def _sampled(self, posts: dict[int, Payload]) -> set[int]:
-        """The positions of the posts that the sample shows, which it draws by their accounts or by their own ids."""
-        settings = self._settings
-        if not settings.rules.sample_rate:
-            return set()
-        if settings.rules.sample_unit == "message":
-            units = [(at, item.id) for at, post in posts.items() for item in post.items() if isinstance(item, Post)]
-        else:
-            units = [(at, account) for at, post in posts.items() for account in self._bringers(post)]
-        shown = is_sampled(
-            hash_texts(unit for _, unit in units), settings.rules.sample_rate, settings.rules.seed, self._window
-        )
-        return {position for (position, _), is_shown in zip(units, shown.tolist(), strict=True) if is_shown}
-
-    def _pay_for(self, moment: int) -> bool:
-        """Count one post against the day's budget, unless that is spent."""
-        if self._budget.is_spent(moment):
-            return False
-        self._budget.spend(moment)
-        if self._budget.is_spent(moment):
-            self._pause_if_spent(moment, after=1)
-        return True
-
-    def _pause_if_spent(self, moment: int, after: int = 0) -> None:
-        cause = f"{BUDGET_SPENT} of {counted(self._budget.limit or 0, 'post')} is spent"
-        self._watch.pause(moment + after, self._budget.reopens(moment), cause)
+    def _pause(self, pause: Pause) -> None:
+        self._watch.pause(*pause, f"{BUDGET_SPENT} of {counted(self._budget.limit or 0, 'post')} is spent")
 
     def _charge_unsealed(self, before: int) -> None:
         """Count what a killed connector wrote after its last seal. The source will repeat the rest, from `before`."""
         unsealed, self._unsealed = self._unsealed, []
-        for moment in unsealed:
-            if moment < before:
-                self._pay_for(moment)
+        self._pay_for([moment for moment in unsealed if moment < before])
 
     def _write(self, payload: Payload, why: Why) -> None:
         largest = self._posts.max_payload_bytes
-        if len(payload.raw) > largest:
-            why = "oversize"
-        elif payload.time < self._window * self._length and (why != "matched" or self._settings.keep_matches):
-            why = "late"
-        text, attached = (added and added[:_ADDED_CHARACTERS] for added in (payload.text, payload.attached))
-        key = {"window": self._window, "why": why, "time": payload.time, "text": text, "attached": attached}
-        self._posts.write(payload.raw[:largest], type="payload", **key)
+        self._posts.write(
+            payload.raw[:largest],
+            type="payload",
+            window=self._window,
+            why="oversize" if len(payload.raw) > largest else why,
+            late=payload.time < self._window * self._length,
+            time=payload.time,
+            text=payload.text and payload.text[:_ADDED_CHARACTERS],
+            attached=payload.attached and payload.attached[:_ADDED_CHARACTERS],
+        )
 
     def _seal(self, *, final: bool = False) -> None:
         authors, self._authors = sorted(self._authors), set()
@@ -421,3 +407,7 @@ class Capture:
             cause = f"the broker did not answer for {waited:.0f}s"
             self._watch.note_delay(end, end + min(int(waited * MICROSECONDS), self._length), cause)
         self._window, self._now = self._window + 1, max(self._now, end)
+
+
+def _id_of(payload: Payload) -> str:
+    return next((item.id for item in payload.items() if isinstance(item, Post)), "")

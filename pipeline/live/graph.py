@@ -16,7 +16,8 @@ from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.tables import conform
 from policy_state.errors import EarshotError
 from transforms import ipc
-from transforms.beam import ChooseAccounts, ClassifyPosts, ParsePosts
+from transforms.beam import ClassifyPosts, ParsePosts
+from transforms.beam.steps import Choose
 from transforms.classify.analyser import Analyser
 from transforms.loop import Loop
 from transforms.windows.orders import in_run
@@ -24,7 +25,7 @@ from transforms.windows.sealed import ClosedRows, SealedChooser
 from transforms.windows.state import Chosen, LoopKeeper
 from transforms.windows.wire import Control, Outcome, Result
 
-Record = tuple[bytes, bytes]
+KeyValue = tuple[bytes, bytes]
 
 
 def add_live_loop(runner: Runner, study: Study, kafka: KafkaSettings, start: Loop) -> None:
@@ -34,11 +35,11 @@ def add_live_loop(runner: Runner, study: Study, kafka: KafkaSettings, start: Loo
     classify = ClassifyPosts.for_run(
         in_run(start.orders.topic or study.topic, study.out), terms=bool(start.rules.dimensions)
     )
-    choose = ChooseAccounts.for_run(chooser_for(study.out, keep_matches=study.keep_matches))
+    choose = "ChooseAccounts" >> Choose(chooser_for(study.out, keep_matches=study.keep_matches))
     closed = (records | ParsePosts(sealed=True)).posts | classify | choose
 
-    control = closed.chosen | "Control" >> beam.Map(control_record, study.name).with_output_types(Record)
-    results = beam.FlatMap(result_records, study.name, kafka.max_message_bytes).with_output_types(Record)
+    control = closed.chosen | "Control" >> beam.Map(control_record, study.name).with_output_types(KeyValue)
+    results = beam.FlatMap(result_records, study.name, kafka.max_message_bytes).with_output_types(KeyValue)
     _ = control | "Write control" >> runner.write(kafka, topics.control)
     _ = closed.rows | "Results" >> results | "Write results" >> runner.write(kafka, topics.results)
 
@@ -49,12 +50,12 @@ def chooser_for(run: str, *, keep_matches: bool = False) -> SealedChooser:
     return SealedChooser(keeper, keep_matches=keep_matches, run=run)
 
 
-def control_record(chosen: Chosen, study: str) -> Record:
+def control_record(chosen: Chosen, study: str) -> KeyValue:
     control = Control(run=study, window=chosen.window, accounts=chosen.accounts, amendment=chosen.amendment)
     return study.encode(), msgspec.json.encode(control)
 
 
-def result_records(rows: ClosedRows, study: str, max_message_bytes: int) -> Iterator[Record]:
+def result_records(rows: ClosedRows, study: str, max_message_bytes: int) -> Iterator[KeyValue]:
     tables = {name: conform(name, table) for name, table in rows.tables.items() if len(table)}
     for result in results_of(study, rows.window, rows.outcome, tables, max_message_bytes):
         yield study.encode(), msgspec.json.encode(result)
@@ -69,6 +70,7 @@ def _resume(run: str, analyser: Analyser) -> Loop:
 def results_of(
     run: str, window: int | None, outcome: Outcome, tables: Mapping[str, pa.Table], max_message_bytes: int
 ) -> list[Result]:
+    """Cut a window's tables into messages that fit the results topic."""
     room = max_message_bytes * 2 // 3  # base64 adds a third, and the rest of the message a little
     parts: list[dict[str, bytes]] = [{}]
     for name, table in tables.items():

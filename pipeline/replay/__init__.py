@@ -1,1 +1,1 @@
-"""Replay: put recorded posts in window order on disk, featurise them in parallel, then play them in order."""
+"""Replay: read and classify recorded posts in parallel, put them in window order, and play them as if live."""

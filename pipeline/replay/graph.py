@@ -1,4 +1,4 @@
-"""The Beam batch pipeline of a replay."""
+"""The Beam batch pipeline of a replay, and how its workers write the run directory."""
 
 import copy
 from collections import defaultdict
@@ -24,8 +24,9 @@ from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_up, batches, window_part
 from pipeline.store.tables import conform, table_of
 from policy_state.errors import EarshotError
-from transforms.beam import ChooseAccounts, ClassifyPosts
+from transforms.beam import ClassifyPosts
 from transforms.beam.sorting import Gather, Shuffle, SortByWindow
+from transforms.beam.steps import Choose
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
@@ -180,9 +181,7 @@ def add_replay(pipeline: beam.Pipeline, replay: Replay, seeds: Sequence[str], sc
 
     read = pipeline | ReadPosts(replay)
     # Classifying comes before the sort, because there it is spread over every worker at no cost.
-    played = (
-        read.posts | ClassifyPosts.for_run(replay.topic, terms=replay.terms) | sort | ChooseAccounts.for_run(chooser)
-    )
+    played = read.posts | ClassifyPosts.for_run(replay.topic, terms=replay.terms) | sort | Choose(chooser)
     _ = (played.rows, read.rest) | WriteRun(replay, shuffle)
 
 

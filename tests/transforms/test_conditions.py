@@ -130,6 +130,15 @@ def test_count_gives_one_for_each_on_topic_message_delivered(hears, delivered, r
     assert (len(window.visible), rewards(window)["ada"]) == (delivered, reward)
 
 
+def test_novelty_counts_the_links_that_a_post_lists():
+    """Its text may hide them, or give each post's own short form of one."""
+    links = ["https://a.example", "https://b.example", "https://c.example", "https://a.example"]
+    texts = [ON, ON, f"{ON} https://t.co/1", f"{ON} https://t.co/2"]
+    posts = [post(n * HOUR, "u0", texts[n])._replace(links=[links[n]]) for n in range(4)]
+    windows = played(opened(["u0"], reward="novelty"), posts, 4)
+    assert [rewards(window)["u0"] for window in windows] == pytest.approx(np.tanh([0.1, 0.1, 0.1, 0]))
+
+
 def test_a_reply_heard_only_because_its_author_is_followed_earns_its_target_nothing():
     loop = opened(["ada", "bob"], hears="own", reward="topic")
     assert rewards(played(loop, [post(1, "bob", kind="reply", target="ada")], 1)[0]) == {"ada": 0, "bob": 0}

@@ -1,4 +1,4 @@
-"""Put bounded input in window order. The steps are the plain functions of `transforms.windows.sorting`."""
+"""Put bounded input in window order, with the plain functions of `transforms.windows.sorting` as Beam's steps."""
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""The transforms that work on one block at a time: parsing, classifying and summing."""
+"""The public Beam transforms: thin wrappers of plain functions, and of the choosers in `transforms.windows`."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ from transforms.messages import Messages
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
 from transforms.posts import Block, Deletion, Loss, Post, Profile, post_table
-from transforms.rewards import sum_per_account, topic_rewards
+from transforms.rewards import rewards_of, sum_per_account
 from transforms.windows.arrivals import parse_arrivals, reject
 from transforms.windows.recorded import RecordedChooser
 from transforms.windows.sealed import ClosedRows, SealedChooser
@@ -39,10 +39,17 @@ _OTHER_OUTPUTS = ("rejected", "deletions", "losses")
 
 
 class ParsePosts(beam.PTransform):
-    """JSON records, as bytes or str -> `.posts`, in blocks, and all else that the records held.
+    """Turn JSON records of any known platform, as bytes or str, into blocks of posts.
 
-    `.rejected` has (place, reason, record) tuples, `.deletions` (id, account) and `.losses` (time, cause). With
-    `sealed=True` the records are the (key, value) pairs of a study's posts topic, and the blocks carry its seals.
+    The blocks are in `.posts`. All else that the records held is in `.rejected`, as (place, reason, record) tuples,
+    `.deletions`, as (id, account), and `.losses`, as (time, cause). With `sealed=True` the records are the (key, value)
+    pairs of a study's posts topic, and the blocks carry its seals.
+
+    >>> line = '{"id": "7", "author": "ann", "text": "A flood", "time": "2024-03-01T12:00:00Z"}'
+    >>> with beam.Pipeline("FnApiRunner") as pipeline:
+    ...     parsed = pipeline | beam.Create([line]) | ParsePosts()
+    ...     _ = parsed.posts | beam.Map(lambda block: print(block["text"].to_pylist()))
+    ['A flood']
     """
 
     def __init__(self, label: str | None = None, *, sealed: bool = False) -> None:
@@ -61,7 +68,14 @@ class ParsePosts(beam.PTransform):
 
 
 class ClassifyPosts(beam.PTransform):
-    """Blocks -> blocks with `on_topic`. The arguments are a study file's topic settings, such as `keywords`."""
+    """Say which posts are on topic, in each block's `on_topic`. It takes a study's topic settings, such as `keywords`.
+
+    >>> line = '{"id": "7", "author": "ann", "text": "A flood", "time": "2024-03-01T12:00:00Z"}'
+    >>> with beam.Pipeline("FnApiRunner") as pipeline:
+    ...     blocks = (pipeline | beam.Create([line]) | ParsePosts()).posts | ClassifyPosts(keywords=["flood"])
+    ...     _ = blocks | beam.Map(lambda block: print(block["on_topic"].to_pylist()))
+    [True]
+    """
 
     def __init__(self, **topic: Any) -> None:
         super().__init__()
@@ -79,9 +93,16 @@ class ClassifyPosts(beam.PTransform):
 
 
 class SumRewards(beam.PTransform):
-    """Classified blocks -> a dict per window and account: its on-topic messages of the five kinds, and its reward.
+    """Work out what each account would have earned in each window, had it been followed.
 
-    Duplicates within a window are dropped. The input must be bounded, or windowed by the caller.
+    It takes classified blocks, which must be bounded or windowed by the caller, and drops duplicates within a window.
+    Each dict has `window_start`, `account`, its on-topic messages of the five kinds, and its `reward`.
+
+    >>> line = '{"id": "7", "author": "ann", "text": "A flood", "time": "2024-03-01T12:00:00Z"}'
+    >>> with beam.Pipeline("FnApiRunner") as pipeline:
+    ...     blocks = (pipeline | beam.Create([line]) | ParsePosts()).posts | ClassifyPosts(keywords=["flood"])
+    ...     _ = blocks | SumRewards(window_seconds=900) | beam.Map(lambda row: print(row["account"], row["own_post"]))
+    ann 1
     """
 
     def __init__(self, *, window_seconds: int, weights: Sequence[float] = Setup.weights) -> None:
@@ -145,19 +166,23 @@ def _sum(group: tuple[int, Iterable[Any]], window_seconds: int, weights: Sequenc
     messages = Messages(distinct(pa.concat_tables(blocks)))
     sums = sum_per_account(messages, np.arange(len(messages)), messages.table["on_topic"].to_numpy())
     start = datetime.fromtimestamp(window * window_seconds, UTC)
-    for account, counts, reward in zip(
-        sums.accounts, sums.on_topic, topic_rewards(sums.on_topic, weights), strict=True
-    ):
+    for account, counts, reward in zip(sums.accounts, sums.on_topic, rewards_of(sums, "topic", weights), strict=True):
         kinds = dict(zip(MESSAGE_KINDS, counts.tolist(), strict=True))
         yield {"window_start": start, "account": account, **kinds, "reward": float(reward)}
 
 
 class ChooseAccounts(beam.PTransform):
-    """Classified blocks -> a dict for each window: its `window_start`, and the `accounts` to follow in it.
+    """Run the bandit on classified blocks, and give each window's `window_start` and `accounts` to follow, as a dict.
 
     Bounded input may be in any order, and gives the sets that `earshot replay` would choose. With `sealed=True` the
     blocks come from `ParsePosts(sealed=True)`, and each set is given as soon as the window before it is sealed.
     Other keywords are fields of `policy_state.Rules`, such as `policy` and `seed`.
+
+    >>> line = '{"id": "7", "author": "ann", "text": "A flood", "time": "2024-03-01T12:00:00Z"}'
+    >>> with beam.Pipeline("FnApiRunner") as pipeline:
+    ...     blocks = (pipeline | beam.Create([line]) | ParsePosts()).posts | ClassifyPosts(keywords=["flood"])
+    ...     _ = blocks | ChooseAccounts(k=1, seeds=["ann"]) | beam.Map(lambda row: print(row["accounts"]))
+    ['ann']
     """
 
     def __init__(
@@ -169,23 +194,25 @@ class ChooseAccounts(beam.PTransform):
         keeper = LoopKeeper(partial(_new_loop, checked, seeds if sealed else ()))
         self._chooser = SealedChooser(keeper) if sealed else RecordedChooser(keeper)
         self._sort = None if sealed else SortByWindow(window_seconds, seeds)
-        self._window_seconds: int | None = window_seconds
+        self._window_seconds = window_seconds
 
-    @classmethod
-    def for_run(cls, chooser: RecordedChooser | SealedChooser) -> Self:
-        """For Earshot's own graphs, which bring their state: sorted or sealed blocks -> `.chosen` and `.rows`."""
-        transform = cls()
-        transform._chooser, transform._sort, transform._window_seconds = chooser, None, None
-        return transform
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        blocks = blocks | "Sort" >> self._sort if self._sort else blocks
+        # Not a step within this one, since runners find the stored state by the steps' names.
+        return Choose(self._chooser).expand(blocks).chosen | "As dicts" >> beam.Map(_as_dict, self._window_seconds)
+
+
+class Choose(beam.PTransform):
+    """Sorted or sealed blocks -> the follow sets, `.chosen`, and the run's `.rows`. Earshot's own graphs use it."""
+
+    def __init__(self, chooser: RecordedChooser | SealedChooser) -> None:
+        super().__init__()
+        self._chooser = chooser
 
     def expand(self, blocks: beam.PCollection) -> Any:
-        blocks = blocks | "Sort" >> self._sort if self._sort else blocks
         # One key, because each choice depends on the one before.
         keyed = blocks | "Key" >> beam.Map(lambda block: (b"policy", block)).with_output_types(tuple[bytes, pa.Table])
-        outputs = keyed | "Policy" >> beam.ParDo(ChooseFn(self._chooser)).with_outputs("rows", main="chosen")
-        if self._window_seconds is None:
-            return outputs
-        return outputs.chosen | "As dicts" >> beam.Map(_as_dict, self._window_seconds)
+        return keyed | "Policy" >> beam.ParDo(ChooseFn(self._chooser)).with_outputs("rows", main="chosen")
 
 
 class ChooseFn(beam.DoFn):

@@ -1,4 +1,7 @@
-"""Parse records of the posts topic into a block. What is not a post, such as a seal, travels in the block's label."""
+"""What arrives on the posts topic: parse its records into blocks, and tally them until a window may close.
+
+What is not a post, such as a seal, travels in the block's label.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -17,8 +20,6 @@ from transforms.parse.records import parse_record
 from transforms.posts import Deletion, Loss, Post, Profile, Rejected, post_table
 from transforms.windows.orders import Order
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, RecordKey, Seal
-
-Record = tuple[bytes | None, bytes | None]
 
 _KEPT_OF_A_REJECT = 1 << 16
 _read_key = msgspec.json.Decoder(RecordKey).decode
@@ -51,7 +52,7 @@ class Notices(msgspec.Struct):
 
 @dataclass
 class Arrivals:
-    """A live block, unpacked. Its posts also have `window`, `serial`, `id_hash`, `clock`, `why` and `raw`."""
+    """A live block, unpacked. Its posts also have `window`, `serial`, `id_hash`, `clock`, `why`, `late`, `raw`."""
 
     posts: pa.Table
     notices: Notices
@@ -95,7 +96,7 @@ class Arrivals:
         return Counter({row["window"]: row["serial_count_distinct"] for row in rows})
 
 
-def parse_arrivals(records: Iterable[Record]) -> Arrivals:
+def parse_arrivals(records: Iterable[tuple[bytes | None, bytes | None]]) -> Arrivals:
     posts: list[Post] = []
     keys: list[RecordKey] = []
     payloads: list[bytes] = []
@@ -127,6 +128,7 @@ def parse_arrivals(records: Iterable[Record]) -> Arrivals:
         ("id_hash", hash_texts(post.id for post in posts), pa.uint64()),
         ("clock", [key.time for key in keys], pa.int64()),
         ("why", [key.why for key in keys], pa.string()),
+        ("late", [key.late or key.why == "late" for key in keys], pa.bool_()),
         ("raw", [raw.decode(errors="backslashreplace") for raw in payloads], pa.string()),
     ]:
         table = table.append_column(name, pa.array(values, kind))
@@ -183,7 +185,10 @@ class _Count(msgspec.Struct):
 
 
 class Tally(msgspec.Struct):
-    """What has arrived for the windows still open."""
+    """What has arrived for the windows still open.
+
+    Windows close on data, because a clock cannot tell a quiet account from a dead connector.
+    """
 
     next_window: int | None  # unknown until a study's first seal
     resumed_at: int = 0  # windows before this were closed by an earlier job, and are read again only in passing

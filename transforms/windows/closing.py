@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import astuple
 
-from policy_state.arrays import Ints
+from policy_state.arrays import Bools, Ints
 from policy_state.feedback import Choice
 from transforms.blocks import with_column
 from transforms.classify.analyser import Analyser
@@ -19,7 +20,7 @@ from transforms.windows.arrivals import Arrivals, Note
 from transforms.windows.ledger import Ledger, rows_of, stored_posts, truth
 from transforms.windows.sorting import distinct
 from transforms.windows.state import Step, is_recent
-from transforms.windows.wire import BUDGET_SPENT, Gap, Outcome, Seal
+from transforms.windows.wire import Gap, Outcome, Seal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class ClosedWindow:
     length: int
     analyser: Analyser
     messages: Messages
-    matched: Ints  # positions of the messages that only a scan of everyone showed
+    is_match: Bools  # which messages only a scan of everyone showed
     notes: list[Note]
     seconds: dict[str, float]
     gaps: list[Gap]
@@ -41,28 +42,30 @@ class ClosedWindow:
         messages, window = self.messages, self.choice.window
         everything = np.arange(len(messages))
         on_topic = messages.on_topic(everything, self.analyser)
-        delivered = np.setdiff1d(everything, self.matched)
-        stored = np.union1d(delivered, self.matched[on_topic[self.matched]]) if keep_matches else delivered
+        delivered = np.flatnonzero(~self.is_match)
+        stored = np.flatnonzero(~self.is_match | on_topic) if keep_matches else delivered
         ledger = Ledger(self.length)
         ledger.note_window(self.choice, self.step.seen, on_topic[stored], self.seconds)
         ledger.note_found(window + 1, found)
         tables = ledger.tables() | {
             "posts": self._posts(stored),
             "profiles": self._profiles(),
-            "gaps": rows_of(Gap.__struct_fields__, [(gap.start, gap.end, gap.cause, gap.lost) for gap in self.gaps]),
+            "gaps": rows_of(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps]),
             "rejected": rows_of(Rejected._fields, [note.rejected for note in self.notes if note.rejected]),
             "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
         }
-        if self.step.seen.scanned or len(self.matched):
+        if self.step.seen.scanned or self.is_match.any():
             tables["truth"] = truth(messages, everything[on_topic], delivered)
         return tables
 
     def _posts(self, stored: Ints) -> pa.Table:
         why, length = self.messages.column("why", stored), self.length * MICROSECONDS
+        late = self.messages.column("late", stored)
+        why = pc.if_else(pc.and_(late, pc.not_equal(why, "matched")), "late", why)
         posts = stored_posts(self.messages, stored, why, self.analyser, self.length)
         # A late post is filed under the window that it happened in.
         happened = pc.multiply(pc.divide(self.messages.column("clock", stored), length), length)
-        starts = pc.coalesce(pc.if_else(pc.equal(why, "late"), happened, None), posts["window_start"])
+        starts = pc.coalesce(pc.if_else(late, happened, None), posts["window_start"])
         return with_column(posts, "window_start", starts)
 
     def _profiles(self) -> pa.Table:
@@ -90,21 +93,21 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
     posts = distinct(arrivals.posts)
     again = is_recent(loop, posts["id_hash"].to_numpy())
     messages = Messages(posts.filter(~again) if again.any() else posts)
-    why = messages.table["why"].to_numpy()
-    on_time, matched = np.flatnonzero(why != "late"), np.flatnonzero(why == "matched")
+    on_time = np.flatnonzero(~messages.table["late"].to_numpy())
+    is_match = pc.equal(messages.table["why"], "matched").to_numpy()
 
     trusted = seal is not None and shortfall is None
     lost = [gap for gap in seal.gaps if gap.lost] if seal else []
-    deaf = [gap for gap in lost if not gap.cause.startswith(BUDGET_SPENT)]  # matches come even after that
+    deaf = [gap for gap in lost if not gap.paused]  # matches come even then
     seen = loop.summarise(
         messages,
-        np.setdiff1d(on_time, matched),
+        on_time[~is_match[on_time]],
         analyser,
         window=window,
         followed=[account for account, watched in seconds.items() if trusted and 2 * watched >= length],
         active=[*messages.authors(on_time), *(account for note in notes for account in note.active)],
         sample_rate=seal.sample_rate if seal and trusted and not _is_most_of(length, lost) else 0.0,
-        matched=matched,
+        matched=on_time[is_match[on_time]],
         complete=trusted and not _is_most_of(length, deaf),
     )
     step = Step(seen, messages.table["id_hash"].to_numpy(), seal.sealed_at if seal else loop.sealed_at)
@@ -124,7 +127,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
         length=length,
         analyser=analyser,
         messages=messages,
-        matched=matched,
+        is_match=is_match,
         notes=notes,
         seconds=seconds,
         gaps=_gaps(window * length * MICROSECONDS, length * MICROSECONDS, seal, notes, shortfall),

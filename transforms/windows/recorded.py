@@ -1,4 +1,4 @@
-"""The chooser for a recording: spans of windows go in, in any order, and follow sets and rows come out, in order."""
+"""Play a recording's windows in order, showing the policy only what a live study would have heard."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -14,6 +14,7 @@ from policy_state.listener import DAY, Listener
 from transforms import ipc
 from transforms.blocks import analyser_of, classification_of, classify_posts, label_of
 from transforms.classify.analyser import Analyser
+from transforms.delivery import DailyBudget
 from transforms.loop import Found, Loop
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
@@ -22,6 +23,8 @@ from transforms.windows.sorting import Span
 from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
 
 _NO_ORDERS = Steering()
+_EXPOSURE_ROWS_AT_ONCE = 500_000
+_WHY = pa.array(["sampled", "followed", "matched"])
 
 
 class Played(NamedTuple):
@@ -42,8 +45,7 @@ def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> 
         rules, choice = loop.rules, loop.choice
         assert choice is not None
         positions = messages.in_window(window)
-        followed = messages.concerning(positions, choice.accounts, rules.hears)
-        shown = followed | messages.sampled(positions, rules, window)
+        followed, shown = messages.heard(positions, choice.accounts, rules, window)
         seconds = float(rules.window_seconds)
         if rules.daily_posts:
             shown[shown], seconds = _within_budget(loop.listener, window, messages.times[positions[shown]])
@@ -65,26 +67,12 @@ def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> 
 
 
 def _within_budget(listener: Listener, window: int, times: Ints) -> tuple[Bools, float]:
-    """Which of a window's messages the budget pays for, and for how many seconds delivery ran.
-
-    Delivery stops just after the day's last message, and starts again at midnight.
-    """
-    rules, day_length = listener.rules, DAY * MICROSECONDS
-    assert rules.daily_posts
-    start, end = (number * rules.window_seconds * MICROSECONDS for number in (window, window + 1))
-    paid, watched = np.zeros(len(times), bool), 0
-    for day in range(start // day_length, (end - 1) // day_length + 1):
-        opens, closes = max(start, day * day_length), min(end, (day + 1) * day_length)
-        first, last = np.searchsorted(times, [opens, closes])
-        left = rules.daily_posts - listener.spent(day)
-        if left > 0:
-            paid[first : min(last, first + left)] = True
-            watched += (closes if last - first < left else int(times[first + left - 1]) + 1) - opens
-    return paid, watched / MICROSECONDS
-
-
-_EXPOSURE_ROWS_AT_ONCE = 500_000
-_WHY = pa.array(["sampled", "followed", "matched"])
+    """Which of a window's messages the budget pays for, and for how many seconds delivery ran."""
+    start, end = (number * listener.rules.window_seconds * MICROSECONDS for number in (window, window + 1))
+    budget = DailyBudget(listener.rules.daily_posts, start, listener.spent(start // MICROSECONDS // DAY))
+    standing = budget.pause(start)
+    paid, pauses = budget.pay(times)
+    return paid, (end - start - sum(min(until, end) - since for since, until in [standing, *pauses])) / MICROSECONDS
 
 
 class PlayedRows(NamedTuple):
@@ -103,7 +91,10 @@ class _Head(msgspec.Struct):
 
 
 class RecordedChooser:
-    """Plays a recording's windows by the rules of replay. It runs without Beam: give `receive` a new `State()`."""
+    """Spans of windows go in, in any order; follow sets and rows come out, in order.
+
+    It runs without Beam: give `receive` a new `State()`.
+    """
 
     def __init__(self, keeper: LoopKeeper, *, keep_matches: bool = False) -> None:
         self._keeper, self._keep_matches = keeper, keep_matches

@@ -3,9 +3,10 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 MAX_PAYLOAD_BYTES = 1 << 20
-BUDGET_SPENT = "the daily budget"  # how the cause of a gap begins when delivery was stopped on purpose
+BUDGET_SPENT = "the daily budget"  # how the cause of a pause begins, which once was all that marked it
 
 Version = Literal[1]
 Window = Annotated[int, Meta(ge=0, lt=2**40, description="Seconds since the Unix epoch, divided by the window's.")]
@@ -28,10 +29,11 @@ class RecordKey(Struct, frozen=True, kw_only=True):
     why: Annotated[
         Why,
         Meta(
-            description="matched: on topic, by anyone. late: its own window was already sealed. "
-            "oversize: cut short, as it exceeded 1 MiB."
+            description="matched: on topic, by anyone. oversize: cut short, as it exceeded 1 MiB. "
+            "late: an older way to say `late`, which leaves the reason untold."
         ),
     ] = "followed"
+    late: Annotated[bool, Meta(description="Its own window was already sealed, so it earns nothing.")] = False
     time: Time | None = None
     text: Annotated[str | None, Meta(description="The original's text, for a repost that carries none.")] = None
     attached: Annotated[
@@ -53,6 +55,11 @@ class Gap(Struct, frozen=True):
     end: Time
     cause: str
     lost: Annotated[bool, Meta(description="False if posts were only delayed.")] = True
+    paused: Annotated[bool, Meta(description="Delivery was stopped on purpose, as the day's budget was spent.")] = False
+
+    def __post_init__(self) -> None:
+        if self.cause.startswith(BUDGET_SPENT):
+            force_setattr(self, "paused", True)
 
 
 class Seal(Struct, frozen=True, kw_only=True):
@@ -93,7 +100,7 @@ class Control(Struct, frozen=True, kw_only=True):
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
-    """What the tables do not say of a closed window."""
+    """A closed window's counts and times, from which the archiver keeps the run's summary."""
 
     opening: bool = False
     final: bool = False

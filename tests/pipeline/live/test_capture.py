@@ -10,6 +10,7 @@ from pipeline.connectors.capture import Capture
 from pipeline.connectors.source import Finished, Payload, Source, SourceContext, Tick, Watching, accounts_of
 from pipeline.connectors.topics import Tail
 from tests.pipeline.connectors.rig import Sealed, stored_bytes
+from tests.transforms import test_conditions as conditions
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, Deletion, Post
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, Seal
@@ -134,3 +135,30 @@ def test_what_a_killed_connector_wrote_is_paid_for_once(since, expected, tmp_pat
     log = Log(tmp_path, daily_posts=3).capture([], 0, 1).capture(offered, since, 2, unsealed=posts[:2])
     assert list(log.sent()) == expected
     assert log.seals[-1].delivered == 3
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_late_post_keeps_the_reason_for_which_it_came(keep, tmp_path):
+    posts = [post("now", "ann", 1.5), post("followed", "ann", 0.5), post("matched", "eve", 0.5, "flood")]
+    log = Log(tmp_path, discover="topic", keep_matches=keep).capture(posts, 0, 2)
+    assert log.sent() == {"now": "followed", "followed": "followed", "matched": "matched"}
+    assert [key["late"] for key, _ in log.records] == [False, True, True]
+
+
+@pytest.mark.parametrize("hears", ["all", "own"])
+@pytest.mark.parametrize("unit", ["account", "message"])
+def test_the_connector_passes_on_what_a_replay_hears(hears, unit, tmp_path):
+    rules = {"hears": hears, "sample_unit": unit, "sample_rate": 0.1, "daily_posts": 40, "k": 1, "newcomers": 0}
+    posts = [conditions.post(0, "ann"), *conditions.stream(accounts=10)]
+    posts = [each._replace(author=each.author.replace("u0", "ann"), target=each.target and "ann") for each in posts]
+    windows = conditions.played(conditions.opened(["ann"], window_seconds=5 * 3600, policy="cucb", **rules), posts, 12)
+    payloads = [Payload(each.time, as_record(each), accounts_of(each)) for each in posts]
+    log = Log(tmp_path, window="5h", discover="interactions", **rules).capture(payloads, 0, 60)
+    assert log.sent() == {
+        posts[position].id: "followed" if is_followed else "sampled"
+        for window in windows
+        for position, is_followed in zip(window.visible, window.is_followed, strict=True)
+    }
+    assert len(log.sent()) == 3 * 40
+    watched = [sum(end - start for group in seal.watched for start, end in group.spans) for seal in log.seals[1:]]
+    assert [length / MICROSECONDS for length in watched] == [window.seconds for window in windows]

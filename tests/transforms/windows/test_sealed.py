@@ -155,9 +155,10 @@ def test_a_window_that_stays_short_closes_as_incomplete(tmp_path):
     assert ["after its window had closed" in row["reason"] for row in job.rows("rejected")] == [False, True]
 
 
-def test_a_late_or_redelivered_post_earns_nothing(tmp_path):
+@pytest.mark.parametrize("mark", [{"late": True}, {"why": "late"}], ids=["as today", "as 0.2.0 wrote it"])
+def test_a_late_or_redelivered_post_earns_nothing(mark, tmp_path):
     clock = FIRST * LENGTH * SECOND
-    again, late = payload(1, 0, post_id="0-0"), payload(1, 1, why="late", time=clock)
+    again, late = payload(1, 0, post_id="0-0"), payload(1, 1, time=clock, **mark)
     job = Job(tmp_path).feed([*OPENING, payload(0, 0), *seals(0, 1), again, late, *seals(1, 2)])
     assert [row["reward"] > 0 for row in job.rows("windows")] == [True, False]
     assert [(row["id"], row["window_start"].timestamp()) for row in job.rows("posts")] == [
@@ -280,6 +281,20 @@ def test_a_match_makes_a_candidate_and_is_stored_only_if_asked(keep, tmp_path):
         (None, 2, 1),
         ("flood", 2, 1),
     ]
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_late_match_is_not_caught(keep, tmp_path):
+    clock = (FIRST - 1) * LENGTH * SECOND
+    posts = [payload(0, 0, "eve", why="matched", late=True, time=clock), payload(0, 1, late=True, time=clock)]
+    job = Job(tmp_path, discover="topic", keep_matches=keep).feed([*OPENING, *posts, *seals(0, 2)])
+    assert {(row["on_topic"], row["caught"]) for row in job.rows("truth")} == {(2, 1)}
+    assert [row["window_start"].timestamp() for row in job.rows("posts")] == [clock / SECOND] * (1 + keep)
+
+
+def test_a_pause_is_known_by_its_field_or_as_it_was_first_marked():
+    gaps = [{"cause": "spent", "paused": True}, {"cause": "the daily budget of 2 posts is spent"}, {"cause": "cut off"}]
+    assert [msgspec.convert({"start": 0, "end": 1} | gap, Gap).paused for gap in gaps] == [True, True, False]
 
 
 @pytest.mark.parametrize("limit", [8 << 20, 1_000_000])
