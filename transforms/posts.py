@@ -1,8 +1,14 @@
-"""The canonical post table, and the block of it that moves through every stage."""
+"""What Earshot reads from a platform, as rows and as Arrow tables.
+
+Each column is declared here, once. Its schema, its entry in the data dictionary, its field in the events topic and
+the way in which it is erased all follow from the declaration.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from enum import StrEnum, auto
+from itertools import zip_longest
+from typing import Annotated, Any, NamedTuple, Self, get_args, get_type_hints
 
 import numpy as np
 import pyarrow as pa
@@ -12,75 +18,112 @@ KINDS = ("post", "repost", "reply")
 TIMESTAMP = pa.timestamp("us", tz="UTC")
 TEXTS = pa.list_(pa.string())
 MICROSECONDS = 1_000_000
+NOT_IN_PUBLIC = "!no-unauthenticated"  # the label of an account that asks not to be shown in public
 
-POSTS = pa.schema(
-    [
-        ("id", pa.string()),
-        ("author", pa.string()),
-        ("text", pa.string()),
-        ("time", TIMESTAMP),
-        ("kind", pa.string()),
-        ("target", pa.string()),
-        ("original", pa.string()),
-        ("language", pa.string()),
-        ("links", TEXTS),
-        ("hashtags", TEXTS),
-        ("parent", pa.string()),
-        ("root", pa.string()),
-        ("quoted", pa.string()),
-        ("attached", pa.string()),
-    ]
-)
-PROFILES = pa.schema(
-    [
-        ("account", pa.string()),
-        ("handle", pa.string()),
-        ("name", pa.string()),
-        ("description", pa.string()),
-        ("followers", pa.int64()),
-        ("labels", TEXTS),
-        ("fetched", TIMESTAMP),
-    ]
-)
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_(), list[str]: TEXTS}
+
+
+class Holds(StrEnum):
+    """What a column's text can say of people, and so what a removal does to it. `pipeline.store.erasure` applies it."""
+
+    NOTHING = auto()  # only Earshot's own words
+    OWNER = auto()  # the account that the row belongs to: the row goes with it
+    ACCOUNT = auto()  # another account: emptied when that is forgotten
+    POST = auto()  # a post's id: emptied when its author is forgotten
+    WORDS = auto()  # free text: a forgotten name in it is replaced by a mark
+    LINKS = auto()  # addresses: those that name a forgotten account are dropped
+    QUOTATION = auto()  # words, some of them other people's: emptied when any post in the row's credits goes
+    CREDITS = auto()  # whose those words are, as `credit` gives it: emptied with them
+    PAYLOAD = auto()  # a platform's JSON: emptied when any post or account in it goes
+    UNPARSED = auto()  # text of no known shape: the row goes with any post or account that it names
+
+
+@dataclass(frozen=True)
+class Column:
+    """Annotates a field of a row. One that can hold text must say what it `holds`."""
+
+    meaning: str
+    holds: Holds | None = None
+    type: pa.DataType | None = None  # if the Python type does not tell
+
+    def field(self, name: str, python_type: Any) -> pa.Field:
+        kind = self.type or next(_ARROW_TYPES[t] for t in (python_type, *get_args(python_type)) if t in _ARROW_TYPES)
+        if self.holds is None and not pa.types.is_primitive(kind):
+            raise TypeError(f"The column {name} can hold text, so it needs a rule of erasure: say what it holds.")
+        return pa.field(name, kind, metadata={"description": self.meaning, "holds": self.holds or Holds.NOTHING})
+
+
+def fields_of(row: type) -> list[pa.Field]:
+    """The described Arrow fields of a class whose attributes are each annotated with a `Column`."""
+    hints = get_type_hints(row, include_extras=True)
+    return [hint.__metadata__[0].field(name, hint.__origin__) for name, hint in hints.items()]
 
 
 class Post(NamedTuple):
-    """One row of `POSTS`. What a record does not give is None. A repost carries its original's content."""
+    """A post, repost or reply, as a reader gives it. What its record does not say is None.
 
-    id: str
-    author: str
-    text: str
-    time: int  # microseconds since the epoch
-    kind: str = "post"
-    target: str | None = None  # the account reposted or replied to
-    original: str | None = None  # the id of the post reposted, where the format gives it
-    language: str | None = None
-    links: list[str] | None = None  # in full, not as the platform shortened them
-    hashtags: list[str] | None = None  # without the #
-    parent: str | None = None  # the id of the post replied to
-    root: str | None = None  # the id of the first post of a reply's thread
-    quoted: str | None = None  # the id of the post quoted
-    attached: str | None = None  # link cards, alt text, tags and the quoted post's text, one to a line
+    `time` is in microseconds since the epoch. A repost carries its original's content.
+
+    >>> Post("17", "ann", "The weir is under water", 1_700_000_000_000_000).kind
+    'post'
+    """
+
+    id: Annotated[str, Column("The platform's id of the message.", Holds.POST)]
+    author: Annotated[str, Column("The account that wrote it.", Holds.OWNER)]
+    text: Annotated[str, Column("Its fullest text; for a repost, the original's.", Holds.WORDS)]
+    time: Annotated[int, Column("When the platform received it, in UTC.", type=TIMESTAMP)]
+    kind: Annotated[str, Column("post, repost or reply; a quote is a post.", Holds.NOTHING)] = "post"
+    target: Annotated[str | None, Column("The account reposted or replied to, if known.", Holds.ACCOUNT)] = None
+    original: Annotated[str | None, Column("The id of the post reposted, if known.", Holds.POST)] = None
+    language: Annotated[str | None, Column("The language that the platform or the author gave.", Holds.WORDS)] = None
+    links: Annotated[list[str] | None, Column("Its links, in full.", Holds.LINKS)] = None
+    hashtags: Annotated[list[str] | None, Column("Its hashtags, without the #.", Holds.WORDS)] = None
+    parent: Annotated[str | None, Column("The id of the post that it replies to.", Holds.POST)] = None
+    root: Annotated[str | None, Column("The id of the first post of its thread.", Holds.POST)] = None
+    quoted: Annotated[str | None, Column("The id of the post that it quotes.", Holds.POST)] = None
+    attached: Annotated[
+        str | None,
+        Column("Other text that the topic saw: link cards, alt text, tags and a quoted post.", Holds.QUOTATION),
+    ] = None
+    attached_from: Annotated[
+        list[str] | None,
+        Column("The ids of the other posts whose words `attached` holds, and their authors' after @.", Holds.CREDITS),
+    ] = None
+
+
+class Captured:
+    """The columns that a run adds to a post's own."""
+
+    window_start: Annotated[int, Column("Start of the window, in UTC.", type=TIMESTAMP)]
+    on_topic: Annotated[bool | None, Column("Whether the study's topic matched it.")]
+    why: Annotated[
+        str,
+        Column("followed, sampled, matched (on topic, by anyone), or late (after its window's seal).", Holds.NOTHING),
+    ]
+    raw: Annotated[str | None, Column("The platform's payload, unchanged. Live runs only.", Holds.PAYLOAD)]
+    keywords: Annotated[list[str] | None, Column("The study's keywords that it matched.", Holds.WORDS)]
 
 
 class Profile(NamedTuple):
-    """Who an account was at one moment: one row of `PROFILES`."""
+    """Who an account was at one moment. For a profile inside a post, `fetched` is the post's time."""
 
-    account: str
-    handle: str | None = None
-    name: str | None = None
-    description: str | None = None
-    followers: int | None = None
-    labels: list[str] | None = None
-    fetched: int | None = None  # microseconds since the epoch; for a profile inside a post, the post's time
+    account: Annotated[str, Column("An account. Of several rows for one, the latest holds.", Holds.OWNER)]
+    handle: Annotated[str | None, Column("Its handle.", Holds.OWNER)] = None
+    name: Annotated[str | None, Column("Its display name.", Holds.WORDS)] = None
+    description: Annotated[str | None, Column("What it says of itself.", Holds.WORDS)] = None
+    followers: Annotated[int | None, Column("How many accounts follow it on the platform.")] = None
+    labels: Annotated[
+        list[str] | None, Column(f"The platform's labels on it, such as {NOT_IN_PUBLIC}.", Holds.WORDS)
+    ] = None
+    fetched: Annotated[int | None, Column("When this was true, in UTC.", type=TIMESTAMP)] = None
 
 
 class Rejected(NamedTuple):
     """A record that could not be used."""
 
-    place: str
-    reason: str
-    record: str
+    place: Annotated[str, Column("Where the record came from.", Holds.WORDS)]
+    reason: Annotated[str, Column("Why it could not be used.", Holds.UNPARSED)]
+    record: Annotated[str, Column("The record.", Holds.UNPARSED)]
 
 
 class Deletion(NamedTuple):
@@ -89,8 +132,13 @@ class Deletion(NamedTuple):
     Where the platform does not say which of the two its id names, `id` and `account` are both that id.
     """
 
-    id: str | None
-    account: str | None
+    id: Annotated[str | None, Column("A post that the platform reported deleted.", Holds.POST)]
+    account: Annotated[
+        str | None, Column("Its author if known; with no id, an account deleted with all its posts.", Holds.OWNER)
+    ]
+    edited: Annotated[
+        bool | None, Column("Whether a newer version replaced it. Others' reposts and quotes of it then stay.")
+    ] = None
 
 
 class Loss(NamedTuple):
@@ -100,19 +148,31 @@ class Loss(NamedTuple):
     cause: str
 
 
+# Blocks are many, so they go without the descriptions.
+POSTS, PROFILES = (pa.schema(each.remove_metadata() for each in fields_of(row)) for row in (Post, Profile))
+
+
+def credit(post: str | None, author: str | None = None, earlier: Iterable[str] | None = None) -> list[str] | None:
+    """The `attached_from` of a post that repeats the words of this one, and of those that this one repeats in turn.
+
+    >>> credit("17", "ann", ["16", "@bob"])
+    ['17', '@ann', '16', '@bob']
+    """
+    return list(dict.fromkeys(filter(None, [post, author and f"@{author}", *(earlier or ())]))) or None
+
+
 def post_table(posts: Sequence[Sequence[object]]) -> pa.Table:
-    return _table(posts, POSTS)
+    return rows_table(posts, POSTS)
 
 
 def profile_table(profiles: Sequence[Sequence[object]]) -> pa.Table:
-    return _table(profiles, PROFILES)
+    return rows_table(profiles, PROFILES)
 
 
-def _table(rows: Sequence[Sequence[object]], schema: pa.Schema) -> pa.Table:
-    if not rows:
-        return schema.empty_table()
-    columns = zip(zip(*rows, strict=True), schema.types, strict=True)
-    return pa.table([pa.array(values, kind) for values, kind in columns], schema=schema)
+def rows_table(rows: Sequence[Sequence[object]], schema: pa.Schema) -> pa.Table:
+    """A table of tuples. One that stops short leaves the later columns empty, so a new column breaks no reader."""
+    given = [pa.array(values, schema[place].type) for place, values in enumerate(zip_longest(*rows))]
+    return pa.table([*given, *(pa.nulls(len(rows), kind) for kind in schema.types[len(given) :])], schema=schema)
 
 
 def as_posts(table: pa.Table) -> pa.Table:

@@ -20,11 +20,12 @@ from pipeline.store import files, index
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import prune_checkpoints
 from pipeline.store.deletions import apply_pending, store_deletions, without_deleted
-from pipeline.store.erasure import without_forgotten
+from pipeline.store.erasure import signed, without_forgotten
 from pipeline.store.manifest import Damaged, Summary
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory, add_up
 from pipeline.store.tables import TABLES, conform, lost_windows, table_of
+from pipeline.store.upgrade import with_new_columns
 from policy_state.errors import EarshotError
 from transforms import ipc
 from transforms.posts import MICROSECONDS
@@ -163,7 +164,7 @@ class Archiver:
             raise ValueError("it is incomplete")
         if not all(0 <= second <= _LAST_SECOND for second in seconds):
             raise ValueError("its time is out of range")
-        return _Closed(result.outcome, tables)
+        return _Closed(result.outcome, {name: with_new_columns(name, rows) for name, rows in tables.items()})
 
     def _in_line(self, first: int, *, opening: bool = False) -> dict[int, _Closed]:
         windows: dict[int, _Closed] = {}
@@ -201,9 +202,8 @@ class Archiver:
         add_up(change.summary, {name: rows for name, rows in tables.items() if name != "deletions"})
         captured = len(tables.get("posts", ()))
         tables = without_forgotten(tables, forgotten_in(self._run.path))
-        if captured:
-            tables["posts"] = without_deleted(change, tables["posts"])
-            counts.withheld += captured - len(tables["posts"])
+        tables = {name: without_deleted(change, name, rows) for name, rows in tables.items()}
+        counts.withheld += captured - len(tables.get("posts", ()))
         deletions = tables.pop("deletions", None)
         for name, rows in tables.items():
             change.extend(name, rows, first)
@@ -230,10 +230,11 @@ class Archiver:
 def _without_repeats(change: Change, windows: list[dict[str, pa.Table]]) -> list[dict[str, pa.Table]]:
     """The windows' tables without posts that the run has had before. Those count as duplicates, not as captured."""
     holding = [tables for tables in windows if "posts" in tables]
-    keys = index.keys(index.Role.POST, (post for tables in holding for post in tables["posts"]["id"].to_pylist()))
+    posts = (signed(tables["posts"]["id"], tables["posts"]["author"].fill_null("")) for tables in holding)
+    keys = index.keys(index.Role.SIGNED, (post for column in posts for post in column.to_pylist()))
     is_new = np.zeros(len(keys), bool)
     is_new[np.unique(keys, return_index=True)[1]] = True
-    is_new &= ~index.held_in(change.run, change.record, "posts", keys)
+    is_new &= ~index.held_in(change.run, change.manifest, "posts", keys)
     change.summary.counts.duplicates += int(np.count_nonzero(~is_new))
     for tables in holding:
         kept, is_new = np.split(is_new, [len(tables["posts"])])

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime
 from itertools import islice
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 import pyarrow as pa
@@ -21,41 +21,28 @@ from pipeline.config.kafka import KafkaSettings
 from pipeline.store import files
 from pipeline.store.changes import OUTBOX
 from pipeline.store.run import RunDirectory
-from pipeline.store.tables import TABLES
+from pipeline.store.tables import TABLES, holding, meanings
+from transforms.posts import TIMESTAMP, Captured, Holds, Post
 
 _UNACKNOWLEDGED_RECORDS = 10_000
+_COLUMNS = [name for name in meanings("posts") if name not in holding("posts", Holds.PAYLOAD)]
 
 
-def _described(column: str) -> Meta:
-    return Meta(description=TABLES["posts"].field(column).metadata[b"description"].decode())
-
-
-class Event(msgspec.Struct, frozen=True, kw_only=True):
-    """One stored post. The message's key is its id, and a null value means that it was deleted or forgotten."""
-
+class _Header(msgspec.Struct, frozen=True, kw_only=True):
     format_version: Literal[1] = 1
     study: Annotated[str, Meta(description="The study's name.")]
-    id: Annotated[str, _described("id")]
-    author: Annotated[str, _described("author")]
-    text: Annotated[str, _described("text")]
-    time: Annotated[datetime, _described("time")]
-    kind: Annotated[str, _described("kind")]
-    target: Annotated[str | None, _described("target")]
-    original: Annotated[str | None, _described("original")]
-    window_start: Annotated[datetime, _described("window_start")]
-    on_topic: Annotated[bool | None, _described("on_topic")]
-    why: Annotated[str, _described("why")]
-    language: Annotated[str | None, _described("language")]
-    links: Annotated[list[str] | None, _described("links")]
-    hashtags: Annotated[list[str] | None, _described("hashtags")]
-    parent: Annotated[str | None, _described("parent")]
-    root: Annotated[str | None, _described("root")]
-    quoted: Annotated[str | None, _described("quoted")]
-    attached: Annotated[str | None, _described("attached")]
-    keywords: Annotated[list[str] | None, _described("keywords")]
 
 
-_COLUMNS = [name for name in Event.__struct_fields__ if name in TABLES["posts"].names]
+def _event_type() -> Any:
+    """A struct with the columns of a stored post, as they are declared."""
+    types = get_type_hints(Post) | get_type_hints(Captured)
+    types |= {field.name: datetime for field in TABLES["posts"] if field.type == TIMESTAMP}
+    fields = [(name, Annotated[types[name], Meta(description=meanings("posts")[name])]) for name in _COLUMNS]
+    about = "One stored post. The message's key is its id, and a null value means that it was deleted or forgotten."
+    return msgspec.defstruct("Event", fields, bases=(_Header,), namespace={"__doc__": about}, kw_only=True)
+
+
+Event = _event_type()
 
 
 class _Marker(msgspec.Struct):

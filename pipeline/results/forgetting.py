@@ -14,11 +14,12 @@ from pipeline.results.report.page import write_report
 from pipeline.store import files, orders
 from pipeline.store.changes import Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
+from pipeline.store.deletions import apply_pending
 from pipeline.store.erasure import TYPED, Forgetting, pending, survey, typed_names, unfinished_orders
-from pipeline.store.manifest import Damaged, Summary, read_manifest
+from pipeline.store.manifest import SET_ASIDE, Damaged, Summary, read_manifest
 from pipeline.store.names import erased, recognise
 from pipeline.store.orders import digests_of, file_order, forgotten_in, give_order, read_order
-from pipeline.store.run import SET_ASIDE, RunDirectory
+from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES
 from policy_state.errors import EarshotError
 from policy_state.feedback import Steering
@@ -49,9 +50,9 @@ def forget(run: RunDirectory, typed: Collection[str]) -> Erasure:
 
 def finish_forgetting(run: RunDirectory) -> bool:
     """Complete a `forget` that was interrupted, if there is one. Returns False if it could not be done."""
-    record = read_manifest(run.path)
+    manifest = read_manifest(run.path)
     # Format 1 did not note which orders were carried out, so there it takes a trace of the account to tell.
-    is_due = unfinished_orders(run.path, record) if record.format_version > 1 else pending(run.path, record)
+    is_due = unfinished_orders(run.path, manifest) if manifest.format_version > 1 else pending(run.path, manifest)
     if not (is_due or files.exists(run.file(TYPED))):
         return True
     try:
@@ -69,16 +70,17 @@ def _carry_out(run: RunDirectory) -> Erasure:
         files.delete(run.file("report.html"))
     erasure, faults = Erasure(), []
     with changing(run.path) as change:
-        orders = unfinished_orders(run.path, change.record)
-        if orders and (found := survey(run.path, change.record, orders)):
+        apply_pending(change)
+        orders = unfinished_orders(run.path, change.manifest)
+        if orders and (found := survey(run.path, change.manifest, orders)):
             _file_other_names(run, found, orders[-1])
             faults = _rewrite_tables(change, found, erasure)
         faults += Sweeper(run).sweep()
-        change.record.summary = _cleaned(change.summary, forgotten_in(run.path))
+        change.manifest.summary = _cleaned(change.summary, forgotten_in(run.path))
         _delete_leftovers(run)
         if not faults:
-            for name in unfinished_orders(run.path, change.record):
-                change.record.forgotten[name] = read_order(run.file("steering", name))
+            for name in unfinished_orders(run.path, change.manifest):
+                change.manifest.forgotten[name] = read_order(run.file("steering", name))
     if faults:
         raise faults[0]
     files.delete(run.file(TYPED))
@@ -99,7 +101,7 @@ def _rewrite_tables(change: Change, found: Forgetting, erasure: Erasure) -> list
     """Returns the files that could not be read, and so may still hold the account."""
     erasure.names, faults = sorted(found.names.names), []
     for table in TABLES:
-        for part in change.record.tables[table]:
+        for part in change.manifest.tables[table]:
             try:
                 removed, edited = change.rewrite(part, partial(found.removed_from, table))
             except Damaged as fault:

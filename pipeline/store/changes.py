@@ -11,7 +11,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 from itertools import accumulate
 
@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec.structs import asdict
 
-from pipeline.store import files, locks
+from pipeline.store import files, locks, upgrade
 from pipeline.store.index import INDEXED, keys_of, read_index
 from pipeline.store.manifest import (
     FORMAT_VERSION,
@@ -65,15 +65,15 @@ def locked(run: str) -> Iterator[None]:
 
 
 @contextmanager
-def changing(run: str, record: Manifest | None = None) -> Iterator["Change"]:
-    """Commit a change when the block ends well. `record` is for a run that is new, or has lost its own."""
+def changing(run: str, manifest: Manifest | None = None) -> Iterator["Change"]:
+    """Commit a change when the block ends well. `manifest` is for a run that is new, or has lost its own."""
     with locked(run):
-        if record is None:
-            record = read_manifest(run)
-            record.summary = read_summary(run)
-        if record.format_version < FORMAT_VERSION:
-            _upgrade(Change(run, record))
-        change = Change(run, record)
+        if manifest is None:
+            manifest = read_manifest(run)
+            manifest.summary = read_summary(run)
+        if manifest.format_version < FORMAT_VERSION:
+            upgrade.to_today(Change(run, manifest))
+        change = Change(run, manifest)
         with change.until_committed:
             yield change
             change.commit()
@@ -82,27 +82,27 @@ def changing(run: str, record: Manifest | None = None) -> Iterator["Change"]:
 class Change:
     """The files that one commit writes and removes. What it reads includes its own writes."""
 
-    def __init__(self, run: str, record: Manifest) -> None:
-        self.run, self.record = run, record
-        record.moves, record.removals = {}, []
+    def __init__(self, run: str, manifest: Manifest) -> None:
+        self.run, self.manifest = run, manifest
+        manifest.moves, manifest.removals = {}, []
         self.until_committed = ExitStack()
         self._touched: list[str] = []  # ids of posts
 
     @property
     def summary(self) -> Summary:
-        return self.record.summary
+        return self.manifest.summary
 
     def read(self, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
-        return read_part(self.run, self.record, part, columns)
+        return read_part(self.run, self.manifest, part, columns)
 
     def write(self, path: str, data: bytes) -> File:
         """Give any file of the run new content."""
-        self.record.moves[path] = name = uuid.uuid4().hex
+        self.manifest.moves[path] = name = uuid.uuid4().hex
         files.write(files.join(self.run, STAGED, name), data)
         return File(path=path, size=len(data), sha256=sha256(data).hexdigest())
 
     def remove(self, path: str) -> None:
-        self.record.removals.append(path)
+        self.manifest.removals.append(path)
 
     def write_schemas(self) -> None:
         for table, schema in TABLES.items():
@@ -112,13 +112,13 @@ class Change:
         """Store rows as a file of their own, in place of any of the same name."""
         rows = conform(table, rows)
         self._store(f"{table}/{name}.parquet", rows, self._index_of(table, rows))
-        self.record.tables[table].sort(key=lambda part: part.path)
+        self.manifest.tables[table].sort(key=lambda part: part.path)
 
     def extend(self, table: str, rows: pa.Table, window: int | None = None, more_keys: Hashes | None = None) -> None:
         """Add rows at a table's end. If they begin a file, it is named after `window`."""
         if not len(rows):
             return
-        rows, parts = conform(table, rows), self.record.tables[table]
+        rows, parts = conform(table, rows), self.manifest.tables[table]
         index = self._index_of(table, rows)
         if index is not None and more_keys is not None:
             index = np.union1d(index, more_keys)
@@ -127,7 +127,7 @@ class Change:
         if parts and not (last := parts[-1]).is_full:
             try:
                 joined = pa.concat_tables([self.read(last), rows])
-                index = None if index is None else np.union1d(index, read_index(self.run, self.record, last))
+                index = None if index is None else np.union1d(index, read_index(self.run, self.manifest, last))
                 groups = [*last.groups, len(rows)] if len(last.groups) < _MOST_GROUPS else None
                 self._store(last.path, joined, index, groups=groups)
                 return
@@ -135,9 +135,17 @@ class Change:
                 _log.warning("%s New rows go to another file.", error)
         self._store(self._new_path(table, window), rows, index)
 
-    def begin_file(self, table: str, rows: pa.Table, window: int) -> None:
-        """Store rows that the run already held in a new file at the table's end."""
-        self._store(self._new_path(table, window), rows, self._index_of(table, rows))
+    def refill(self, table: str, pieces: Iterable[pa.Table], window: int) -> None:
+        """Store rows that the run already held in as few new files as will take them, at the table's end."""
+        for rows in _filled(pieces):
+            self._store(self._new_path(table, window), rows, self._index_of(table, rows))
+
+    def replace(self, part: Part, rows: pa.Table) -> None:
+        """Give a file other rows. Its index keeps the keys that it had."""
+        index = self._index_of(part.table, rows)
+        with suppress(Damaged):
+            index = index if index is None else np.union1d(index, read_index(self.run, self.manifest, part))
+        self._store(part.path, rows, index, replacing=part)
 
     def rewrite(self, part: Part, edit: Callable[[pa.Table], pa.Table]) -> tuple[pa.Table, int]:
         """Replace a file's rows by what `edit` leaves of them. Returns the rows removed, and how many were edited.
@@ -151,24 +159,24 @@ class Change:
         edited = after.filter(_differing(before.take(positions) if len(removed) else before, after))
         if len(removed) or len(edited):
             self._store(part.path, after, None, replacing=part)
-            if part.path.startswith("posts/"):
+            if part.table == "posts":
                 self._touched += removed["id"].to_pylist() + edited["id"].to_pylist()
         return removed, len(edited)
 
     def reindex(self, part: Part) -> None:
         """Write a file's index again."""
-        index = read_index(self.run, self.record, part)
+        index = read_index(self.run, self.manifest, part)
         self._list(msgspec.structs.replace(part, index=self._write_index(part.path, index)))
 
     def commit(self) -> None:
         if self._touched and files.exists(files.join(self.run, _EVENTS_MARKER)):
             self.write(f"{OUTBOX}/{time.time_ns()}.v1.json", msgspec.json.encode(self._touched))
-        self.record.orders = sorted({*self.record.orders, *order_names(self.run)})
+        self.manifest.orders = sorted({*self.manifest.orders, *order_names(self.run)})
         self.summary.format_version = max(self.summary.format_version, FORMAT_VERSION)
         self.write(SUMMARY, msgspec.json.format(msgspec.json.encode(self.summary)) + b"\n")
         locks.confirm(files.join(self.run, ".lock"))
-        files.write(files.join(self.run, MANIFEST), msgspec.json.encode(self.record))
-        _finish(self.run, self.record)
+        files.write(files.join(self.run, MANIFEST), msgspec.json.encode(self.manifest))
+        _finish(self.run, self.manifest)
 
     def _store(
         self,
@@ -196,9 +204,8 @@ class Change:
         )
 
     def _list(self, part: Part) -> None:
-        table = part.path.partition("/")[0]
-        by_path = {each.path: each for each in [*self.record.tables[table], part]}
-        self.record.tables[table] = list(by_path.values())
+        by_path = {each.path: each for each in [*self.manifest.tables[part.table], part]}
+        self.manifest.tables[part.table] = list(by_path.values())
 
     def _index_of(self, table: str, rows: pa.Table) -> Hashes | None:
         """A replay has none: it has seen all its duplicates and deletions before it ends."""
@@ -210,52 +217,23 @@ class Change:
 
     def _new_path(self, table: str, window: int | None) -> str:
         """Names sort by time, and the number after the window tells apart files begun in the same one."""
-        taken = {part.path for part in self.record.tables[table]} | set(self.record.removals)
+        taken = {part.path for part in self.manifest.tables[table]} | set(self.manifest.removals)
         window = (self.summary.last_window or 0) if window is None else window
         paths = (f"{table}/{window:012d}_{number:04d}.parquet" for number in range(len(taken) + 1))
         return next(path for path in paths if path not in taken)
 
 
-def _finish(run: str, record: Manifest | None) -> None:
+def _finish(run: str, manifest: Manifest | None) -> None:
     """Carry out the committed change, as far as it is still to be done, and empty .staged/."""
     staged = set(files.names(files.join(run, STAGED)))
     # The summary moves last, so once it has gone all is done.
-    if record and record.moves.get(SUMMARY) in staged:
-        for path in record.removals:  # first, so that rows that change files are never in both
+    if manifest and manifest.moves.get(SUMMARY) in staged:
+        for path in manifest.removals:  # first, so that rows that change files are never in both
             files.delete(files.join(run, path))
-        for path, name in record.moves.items():
+        for path, name in manifest.moves.items():
             if name in staged:
                 files.move(files.join(run, STAGED, name), files.join(run, path))
     files.delete(files.join(run, STAGED))
-
-
-def _upgrade(change: Change) -> None:
-    """Bring a run of format 1 up to date: join its small files, give them today's columns, and record them."""
-    record, old = change.record, change.record.tables
-    record.format_version, record.tables = FORMAT_VERSION, {table: [] for table in TABLES}
-    change.write_schemas()
-    for name in files.names(files.join(change.run, "index")):  # of a run that has lost its record
-        change.remove(f"index/{name}")
-    for table, parts in old.items():
-        for name in files.names(files.join(change.run, table), hidden=True):
-            if name != SCHEMA_FILE and name.endswith((".parquet", ".tmp")):
-                change.remove(f"{table}/{name}")
-        stems = [part.path.partition("/")[2].removesuffix(".parquet") for part in parts]
-        record.appended += [stem for stem in stems if stem.startswith(("stray-", "outage-"))]
-        for rows in _filled(_readable(change, parts)):
-            change.begin_file(table, rows, max((change.summary.first_window or 0) - 1, 0))
-    change.commit()
-
-
-def _readable(change: Change, parts: Iterable[Part]) -> Iterator[pa.Table]:
-    """The rows of the files that open. The others stay where they are, for `earshot verify` to deal with."""
-    for part in parts:
-        try:
-            yield change.read(part)
-        except Damaged as error:
-            _log.warning("%s", error)
-            change.record.removals.remove(part.path)
-            change.record.tables[part.path.partition("/")[0]].insert(0, part)
 
 
 def _filled(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:

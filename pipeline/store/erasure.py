@@ -1,46 +1,165 @@
-"""Take accounts out of a table's rows: what they wrote, and their names wherever others' rows give them."""
+"""What a removal takes from a table's rows. Each column is treated by what its declaration says that it `Holds`.
+
+There are two strengths. `Deleted` takes away words: posts, and every copy of them in others' rows. `without` also
+takes away accounts' names, as forgetting and exports need.
+"""
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.store import files
-from pipeline.store.index import distinct
+from pipeline.store import files, payloads
 from pipeline.store.manifest import Damaged, Manifest, read_manifest, read_part
-from pipeline.store.names import ERASED, Names, ids_with_handles, recognise
+from pipeline.store.names import ERASED, Names, recognise
 from pipeline.store.orders import forgetting_orders, read_order
-from pipeline.store.tables import TABLES
+from pipeline.store.tables import TABLES, conform, holding, with_values
 from policy_state.arrays import Bools
+from transforms.posts import NOT_IN_PUBLIC, TEXTS, Holds
 from transforms.windows.orders import forgotten
 
-ACCOUNT_COLUMNS = ("author", "target", "account", "handle")
-# Free text, in which a name is replaced by a mark.
-_PROSE = {
-    "posts": ("id", "text", "attached", "hashtags", "keywords"),
-    "profiles": ("name", "description"),
-    "gaps": ("cause",),
-    "rejected": ("place",),
-    "amendments": ("before", "after"),
-    "truth": ("keyword",),
-}
-_REFERENCES = ("parent", "root", "quoted")
-_SEARCHED = {*(name for names in _PROSE.values() for name in names), *_REFERENCES}
-_SEARCHED |= {"original", "links", "raw", "reason", "record"}
+TYPED = ".forgetting.json"  # the names as they were given, kept only for as long as the tables still hold them
+_SHORTEST_UNIQUE_ID = 10  # posts of different authors may share a shorter one, as on Telegram
+_ACCOUNTS = (Holds.OWNER, Holds.ACCOUNT)
+_REFERENCES = [name for name in holding("posts", Holds.POST) if name not in ("id", "original")]
+_TEXTS = tuple(kind for kind in Holds if kind not in (Holds.NOTHING, *_ACCOUNTS))
+
+
+@dataclass
+class Deleted:
+    """What must go. A post is in `posts` if its id alone tells which it is, and otherwise in `rows` and `copies`."""
+
+    accounts: set[str] = field(default_factory=set)
+    posts: set[str] = field(default_factory=set)
+    rows: set[str] = field(default_factory=set)  # as `signed` gives them
+    copies: set[str] = field(default_factory=set)  # ids of posts whose words must leave others' rows
+
+    @classmethod
+    def named_in(cls, deletions: pa.Table) -> "Deleted":
+        deleted = cls()
+        for row in zip(*conform("deletions", deletions).to_pydict().values(), strict=True):
+            deleted.add(*row)
+        return deleted
+
+    def add(self, post: str | None, account: str | None, edited: bool | None = None) -> bool:
+        """Take in a `Deletion`, and say whether it was news."""
+        before = len(self)
+        if account and post in (None, account):
+            self.accounts.add(account)
+        if post and post not in self.posts:
+            self.add_post(post, None if account == post else account, edited=bool(edited))
+        return len(self) > before
+
+    def add_post(self, post: str, author: str | None, *, edited: bool = False) -> None:
+        if author and (edited or len(post) < _SHORTEST_UNIQUE_ID):
+            self.rows.add(f"{post}\n{author}")
+            self.copies.update([] if edited else [post])
+        else:
+            self.posts.add(post)
+
+    def __len__(self) -> int:
+        return len(self.accounts) + len(self.posts) + len(self.rows) + len(self.copies)
+
+    def removed_from(self, rows: pa.Table, table: str = "posts") -> pa.Table:
+        """The rows without the deleted words. A quote stays, without the text that it quotes."""
+        if not self:
+            return rows
+        if table == "profiles":
+            return self._profiles_without(rows)
+        if table == "posts":
+            rows = rows.filter(~self._is_gone(rows))
+            quotes = self._is_among(credits_of(rows))
+            rows = blanked(rows, holding(table, Holds.QUOTATION, Holds.CREDITS, Holds.PAYLOAD), quotes)
+        for name in _present(rows, holding(table, Holds.PAYLOAD)):
+            rows = blanked(rows, [name], self._is_among(payloads.carried(rows[name])))
+        for name in holding(table, Holds.UNPARSED):
+            rows = rows.filter(~self._is_among(payloads.named(rows[name])))
+        return rows
+
+    def _is_gone(self, posts: pa.Table) -> Bools:
+        reposted = pc.if_else(pc.equal(posts["kind"], "repost"), posts["target"], None)
+        original = posts["original"]
+        tests = [
+            (self.accounts, posts["author"], reposted, owners(original)),
+            (self.posts, posts["id"], original),
+            (self.copies, pc.if_else(reposted.is_null(), original, None)),
+        ]
+        gone = np.any([_is_in(column, wanted) for wanted, *columns in tests for column in columns], axis=0)
+        if self.rows:
+            gone |= _is_in(signed(posts["id"], posts["author"]), self.rows)
+            gone |= _is_in(signed(original, reposted), self.rows) & _is_in(original, self.copies)
+        return np.asarray(gone)
+
+    def _is_among(self, credits: pa.Array) -> Bools:
+        """Which of the lists of credits name a deleted post or account."""
+        named = credits.flatten()
+        is_deleted = _is_in(named, self.posts | self.copies) | _is_in(credited_accounts(named), self.accounts)
+        return _any_item(is_deleted, credits)
+
+    def _profiles_without(self, profiles: pa.Table) -> pa.Table:
+        """The wish not to be shown outlives the account, and it takes the handle to honour it in others' texts."""
+        labels, is_gone = profiles["labels"].combine_chunks(), _is_in(profiles["account"], self.accounts)
+        stays = ~is_gone | _any_item(pc.equal(labels.flatten(), NOT_IN_PUBLIC), labels)
+        return blanked(profiles, ["name", "description", "followers"], is_gone).filter(stays)
+
+
+def signed(ids: pa.ChunkedArray, authors: pa.ChunkedArray) -> pa.ChunkedArray:
+    """What tells one post from another: its id with its author."""
+    return pc.binary_join_element_wise(ids, authors, "\n")
+
+
+def owners(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The author of each post whose id names one, as Bluesky's do."""
+    return pc.struct_field(pc.extract_regex(ids, "^at://(?P<owner>[^/]+)/"), "owner")
+
+
+def credits_of(posts: pa.Table) -> pa.Array:
+    """For each post, the list of those whose words its `attached` may hold. The post that it quotes always counts."""
+    quoted = posts["quoted"].combine_chunks()
+    alone = pa.ListArray.from_arrays(pa.array(np.arange(len(quoted) + 1, dtype=np.int32)), quoted)
+    given = posts["attached_from"].combine_chunks()
+    if given.null_count == len(given):
+        return alone
+    return pa.array(
+        [[one, *(more or ())] for one, more in zip(quoted.to_pylist(), given.to_pylist(), strict=True)], TEXTS
+    )
+
+
+def credited_accounts(credits: pa.Array) -> pa.Array:
+    """The account that each credit names, if it names one."""
+    return pc.if_else(pc.starts_with(credits, "@"), pc.utf8_slice_codeunits(credits, 1), owners(credits))
+
+
+def words_in(table: str, rows: pa.Table) -> tuple[list[str], list[str]]:
+    """The other posts whose words some rows hold, and all the accounts whose words they hold."""
+    lists = [payloads.carried(rows[name]) for name in _present(rows, holding(table, Holds.PAYLOAD))]
+    lists += [payloads.named(rows[name]) for name in holding(table, Holds.UNPARSED)]
+    credits, accounts = [each.flatten() for each in lists], [rows[name] for name in holding(table, Holds.OWNER)[:1]]
+    if table == "posts":
+        credits += [credits_of(rows).flatten(), *rows["original"].chunks]
+        accounts.append(rows["target"].filter(pc.equal(rows["kind"], "repost")))
+    found = pa.chunked_array(credits, pa.string()).unique()
+    return distinct(found.filter(pc.invert(pc.starts_with(found, "@")))), distinct(credited_accounts(found), *accounts)
+
+
+def distinct(*columns: pa.ChunkedArray) -> list[str]:
+    return list({value for column in columns for value in column.unique().drop_null().to_pylist()})
 
 
 def without_forgotten(tables: Mapping[str, pa.Table], digests: Collection[int]) -> dict[str, pa.Table]:
     """Clean rows that are about to be stored, when only the hashes of the forgotten names are left."""
     if not digests:
         return dict(tables)
-    accounts = _values(tables.values(), ACCOUNT_COLUMNS)
-    found = recognise(digests, _values(tables.values(), _SEARCHED), accounts)
+    accounts = _values(tables, _ACCOUNTS)
+    found = recognise(digests, _values(tables, _TEXTS), accounts)
     if not found:
         return dict(tables)
     names = Names(found, accounts - found)
@@ -48,27 +167,22 @@ def without_forgotten(tables: Mapping[str, pa.Table], digests: Collection[int]) 
 
 
 def without(table: str, rows: pa.Table, names: Names) -> pa.Table:
-    """A table's rows, with all its columns, less the named accounts."""
-    accounts = pa.array(names.names, pa.string())
-    if "account" in rows.column_names:
-        rows = rows.filter(~pc.field("account").isin(accounts))
-    match table:
-        case "posts":
-            return _posts_without(rows, names, accounts)
-        case "deletions":
-            rows = rows.filter(~_naming(rows["id"], names))
-        case "profiles":
-            rows = rows.filter(~pc.utf8_lower(pc.field("handle")).isin(accounts))
-        case "rejected":
-            named = [_where(column, names, names.in_record) for column in (rows["record"], rows["reason"])]
-            rows = rows.filter(~(named[0] | named[1]))
-    return _erased(rows, _PROSE.get(table, ()), names)
+    """A table's rows, with all its columns, less the named accounts' words and names."""
+    for name in holding(table, Holds.OWNER):
+        rows = rows.filter(~_is_in(pc.utf8_lower(rows[name]) if name == "handle" else rows[name], names.names))
+    for name in holding(table, Holds.UNPARSED):
+        rows = rows.filter(~_where(rows[name], names, names.in_record))
+    if table == "posts":
+        return _posts_without(rows, names)
+    for name in holding(table, Holds.POST):
+        rows = rows.filter(~_naming(rows[name], names))
+    return _erased(rows, holding(table, Holds.WORDS), names)
 
 
 def blanked(rows: pa.Table, columns: Iterable[str], where: pa.Array | Bools) -> pa.Table:
     """Rows with these columns emptied where a mask is true."""
-    for name in columns if pc.any(where).as_py() else ():
-        rows = _with(rows, name, pc.if_else(where, None, rows[name]))
+    for name in _present(rows, columns) if pc.any(where).as_py() else ():
+        rows = with_values(rows, name, pc.if_else(where, None, rows[name]))
     return rows
 
 
@@ -79,26 +193,147 @@ def may_name(column: pa.ChunkedArray, names: Collection[str]) -> Bools:
     return found
 
 
-def _posts_without(posts: pa.Table, names: Names, accounts: pa.Array) -> pa.Table:
-    is_repost = pc.field("kind") == "repost"
-    posts = posts.filter(~(pc.field("author").isin(accounts) | (is_repost & pc.field("target").isin(accounts))))
-    posts = posts.filter(~_naming(posts["original"], names))
+@dataclass(frozen=True)
+class Forgetting:
+    """What orders to forget take from a run. `earshot forget` rewrites the tables by it, and until then readers do."""
 
-    cleaned = _erased(posts, _PROSE["posts"], names)
-    is_target = pc.is_in(posts["target"], accounts).to_numpy()
-    refers = {name: _naming(posts[name], names) for name in _REFERENCES}
-    links_to = _naming(_joined(posts["links"]), names)
-    in_payload = _where(posts["raw"], names, names.in_payload)
-    for name, where in {**refers, "target": is_target}.items():
+    names: Names  # with the other ids and handles of the same accounts
+    accounts: frozenset[str]  # those of the names that are accounts' ids
+    written: Deleted  # their posts, since others' rows may carry one without saying whose it is
+    texts: pa.Array
+
+    def removed_from(self, table: str, rows: pa.Table) -> pa.Table:
+        if table == "posts":
+            unsigned = pc.field("kind").isin(["repost"]) & pc.field("target").is_null()
+            rows = self.written.removed_from(rows.filter(~(unsigned & pc.field("text").isin(self.texts))))
+            for name in _REFERENCES:
+                rows = blanked(rows, [name], _is_in(rows[name], self.written.posts | self.written.copies))
+        elif holding(table, Holds.UNPARSED):
+            rows = self.written.removed_from(rows, table)
+        return without(table, rows, self.names)
+
+
+def unfinished_orders(run: str, manifest: Manifest) -> tuple[str, ...]:
+    return tuple(name for name in forgetting_orders(run) if name not in manifest.forgotten)
+
+
+def typed_names(run: str) -> set[str]:
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(files.read(files.join(run, TYPED)), type=set[str])
+    return set()
+
+
+def pending(run: str, manifest: Manifest) -> Forgetting | None:
+    """What a reader must leave out."""
+    orders = unfinished_orders(run, manifest)
+    return _remembered(run, orders) if orders else None
+
+
+@functools.lru_cache(maxsize=1)
+def _remembered(run: str, orders: tuple[str, ...]) -> Forgetting | None:
+    return survey(run, read_manifest(run), orders)
+
+
+def survey(run: str, manifest: Manifest, orders: Sequence[str]) -> Forgetting | None:
+    """Find the accounts that the orders name, their other names and their posts. None if there is no trace."""
+    scan, known = partial(_readable, run, manifest), set[str]()
+    digests = forgotten(read_order(files.join(run, "steering", name)) for name in orders)
+    names = recognise(digests, (), typed := typed_names(run))
+    for table in TABLES:
+        if columns := holding(table, *_ACCOUNTS):
+            known.update(value for rows in scan(table, columns) for value in distinct(*rows.columns))
+        if not typed and (columns := holding(table, *_TEXTS)):  # the orders have come from another copy of the run
+            names.update(*(recognise(digests, _values({table: rows}, _TEXTS)) for rows in scan(table, columns)))
+    if not (names := names | recognise(digests, (), known)):
+        return None
+
+    # Handles lead to ids, and those to the handles that the account had at other times.
+    ids = {one for handle, (one, *more) in holders_of(run, manifest, names).items() if handle in names and not more}
+    accounts = frozenset(ids | (names & known))
+    names |= ids
+    handles = {handle for handle, holders in holders_of(run, manifest, names).items() if holders & names}
+    if others := handles - names:  # one that somebody else has had too would take their mentions and profile with it
+        holders = holders_of(run, manifest, others)
+        names |= {handle for handle in others if holders[handle] <= names}
+
+    written, texts = Deleted(), set()
+    is_own = pc.field("author").isin(list(names)) & (pc.field("kind") != "repost")
+    for rows in scan("posts", ["id", "text", "author", "kind"]):
+        for row in rows.filter(is_own).to_pylist():
+            written.add_post(row["id"], row["author"])
+            texts.add(row["text"] or None)
+    return Forgetting(Names(names, known - names), accounts, written, pa.array(texts - {None}, pa.string()))
+
+
+def holders_of(run: str, manifest: Manifest, names: Collection[str]) -> dict[str, set[str]]:
+    """The ids to which the platform has tied each handle, wherever the handle or the id is one of these names."""
+    pairs: set[tuple[str, str]] = set()
+    for rows in _readable(run, manifest, "profiles", ["account", "handle"]):
+        pairs.update((row["account"], row["handle"].lower()) for row in rows.drop_null().to_pylist())
+    for rows in _readable(run, manifest, "posts", ["raw"]):
+        pairs.update(*map(payloads.vouched_handles, rows["raw"].filter(may_name(rows["raw"], names)).to_pylist()))
+    holders = defaultdict(set)
+    for account, handle in pairs:
+        if handle != payloads.NO_HANDLE and (account in names or handle in names):
+            holders[handle].add(account)
+    return holders
+
+
+def _readable(run: str, manifest: Manifest, table: str, columns: list[str]) -> Iterator[pa.Table]:
+    for part in manifest.tables[table]:
+        with suppress(Damaged):  # whoever reads or rewrites that file names it
+            yield read_part(run, manifest, part, columns)
+
+
+def _posts_without(posts: pa.Table, names: Names) -> pa.Table:
+    columns = partial(holding, "posts")
+    posts = Deleted(accounts=set(names.names)).removed_from(posts.filter(~_naming(posts["original"], names)))
+    prose = columns(Holds.WORDS, Holds.QUOTATION)
+    cleaned = _erased(_without_mentions(posts, names), ["id", *prose], names)
+    named = {name: _is_in(posts[name], names.names) for name in columns(Holds.ACCOUNT)}
+    named |= {name: _naming(posts[name], names) for name in _REFERENCES}
+    for name, where in named.items():
         cleaned = blanked(cleaned, [name], where)
-    cleaned = _edited(cleaned, "links", links_to, lambda links: [url for url in links if names.erased(url) == url])
-    # Where a quoted post's id does not tell its author, only the payload or a link does.
-    may_quote = refers["quoted"] | (posts["quoted"].is_valid().to_numpy() & (in_payload | links_to))
-    cleaned = blanked(cleaned, ["attached"], may_quote)
+    elsewhere = [_where(posts[name], names, names.in_payload) for name in columns(Holds.PAYLOAD)]
+    for name in columns(Holds.LINKS):
+        elsewhere.append(_naming(_joined(posts[name]), names))
+        cleaned = _edited(cleaned, name, elsewhere[-1], lambda urls: [url for url in urls if names.erased(url) == url])
+    # Where nothing recorded whose a quoted post is, only the payload or a link can tell.
+    is_unsigned = posts["quoted"].is_valid().to_numpy() & ~_any_signed(credits_of(posts))
+    may_quote = named["quoted"] | (is_unsigned & np.any(elsewhere, axis=0))
+    cleaned = blanked(cleaned, columns(Holds.QUOTATION, Holds.CREDITS), may_quote)
     # A payload that names the account may hold its profile or a whole quoted post, so none of it is kept.
-    reworded = [pc.not_equal(cleaned[name], posts[name]).fill_null(False).to_numpy() for name in ("text", "attached")]
-    cleaned = blanked(cleaned, ["raw"], np.any([is_target, in_payload, links_to, *refers.values(), *reworded], axis=0))
+    reworded = [pc.not_equal(_joined(cleaned[name]), _joined(posts[name])).fill_null(False) for name in prose]
+    cleaned = blanked(cleaned, columns(Holds.PAYLOAD), np.any([*elsewhere, *named.values(), *reworded], axis=0))
+    is_repost = pc.field("kind") == "repost"
     return cleaned.filter(~(is_repost & pc.field("target").is_null() & pc.field("text").isin([f"RT @{ERASED}"])))
+
+
+def _without_mentions(posts: pa.Table, names: Names) -> pa.Table:
+    """Erase what a post itself marks as a mention of the accounts. That can be false, so it counts only there."""
+    may_mention = may_name(posts["raw"], names.names)
+    raws = iter(posts["raw"].filter(may_mention).to_pylist())
+
+    def erased(text: str | None) -> str | None:
+        shown = [handle for account, handle in payloads.mentions(next(raws)) if account in names.names]
+        return Names(shown).erased(text) if shown and text else text
+
+    return _edited(posts, "text", may_mention, erased)
+
+
+def _any_signed(credits: pa.Array) -> Bools:
+    return _any_item(credited_accounts(credits.flatten()).is_valid(), credits)
+
+
+def _any_item(chosen: pa.Array, lists: pa.Array) -> Bools:
+    """Which lists have a chosen item, given a mask over all their items."""
+    found = np.zeros(len(lists), bool)
+    found[pc.list_parent_indices(lists).filter(chosen).to_numpy()] = True
+    return found
+
+
+def _is_in(column: pa.ChunkedArray, values: Collection[str]) -> Bools:
+    return np.array(pc.is_in(column, pa.array(values, pa.string())), bool)
 
 
 def _naming(column: pa.ChunkedArray, names: Names) -> Bools:
@@ -113,10 +348,8 @@ def _where(column: pa.ChunkedArray, names: Names, test: Callable[[str], bool]) -
 
 def _erased(rows: pa.Table, columns: Iterable[str], names: Names) -> pa.Table:
     for name in columns:
-        if pa.types.is_list(rows[name].type):
-            rows = _edited(rows, name, may_name(_joined(rows[name]), names.names), names.erased_throughout)
-        else:
-            rows = _edited(rows, name, may_name(rows[name], names.names), names.erased)
+        erase = names.erased_throughout if pa.types.is_list(rows[name].type) else names.erased
+        rows = _edited(rows, name, may_name(_joined(rows[name]), names.names), erase)
     return rows
 
 
@@ -127,100 +360,17 @@ def _edited(rows: pa.Table, name: str, where: Bools, edit: Callable[..., object]
     edits = pa.array(map(edit, column.filter(where).to_pylist()), column.type)
     order = np.arange(len(column))
     order[where] = len(column) + np.arange(len(edits))
-    return _with(rows, name, pa.chunked_array([*column.chunks, edits]).take(order))
+    return with_values(rows, name, pa.chunked_array([*column.chunks, edits]).take(order))
 
 
-def _joined(lists: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.binary_join(lists, " ")
+def _joined(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.binary_join(column, " ") if pa.types.is_list(column.type) else column
 
 
-def _with(rows: pa.Table, name: str, column: pa.Array) -> pa.Table:
-    return rows.set_column(rows.schema.get_field_index(name), rows.schema.field(name), column)
+def _present(rows: pa.Table, columns: Iterable[str]) -> list[str]:
+    return [name for name in columns if name in rows.column_names]
 
 
-def _values(tables: Collection[pa.Table], columns: Collection[str]) -> set[str]:
-    found = (rows[name] for rows in tables for name in columns if name in rows.column_names)
-    flat = (pc.list_flatten(column) if pa.types.is_list(column.type) else column for column in found)
-    return {value for column in flat for value in column.unique().drop_null().to_pylist()}
-
-
-TYPED = ".forgetting.json"  # the names as they were given, kept only for as long as the tables still hold them
-
-
-@dataclass(frozen=True)
-class Forgetting:
-    names: Names  # with the other ids and handles of the same accounts
-    accounts: frozenset[str]  # those of the names that are accounts' ids
-    ids: pa.Array  # of the posts that they wrote
-    texts: pa.Array
-
-    def removed_from(self, table: str, rows: pa.Table) -> pa.Table:
-        if table == "posts":
-            # A repost may carry one of their posts without saying whose it is.
-            unsigned = pc.field("target").is_null() & pc.field("text").isin(self.texts)
-            is_repost = pc.field("kind").isin(["repost"])
-            rows = rows.filter(~(is_repost & (pc.field("original").isin(self.ids) | unsigned)))
-            rows = blanked(rows, ["quoted", "attached", "raw"], pc.is_in(rows["quoted"], self.ids))
-            for name in ("parent", "root"):
-                rows = blanked(rows, [name], pc.is_in(rows[name], self.ids))
-        return without(table, rows, self.names)
-
-
-def unfinished_orders(run: str, record: Manifest) -> tuple[str, ...]:
-    return tuple(name for name in forgetting_orders(run) if name not in record.forgotten)
-
-
-def typed_names(run: str) -> set[str]:
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        return msgspec.json.decode(files.read(files.join(run, TYPED)), type=set[str])
-    return set()
-
-
-def pending(run: str, record: Manifest) -> Forgetting | None:
-    """What a reader must leave out."""
-    orders = unfinished_orders(run, record)
-    return _remembered(run, orders) if orders else None
-
-
-@functools.lru_cache(maxsize=1)
-def _remembered(run: str, orders: tuple[str, ...]) -> Forgetting | None:
-    return survey(run, read_manifest(run), orders)
-
-
-def survey(run: str, record: Manifest, orders: Sequence[str]) -> Forgetting | None:
-    """Find the accounts that the orders name, their other names and their posts. None if there is no trace."""
-
-    def scan(table: str, columns: list[str]) -> Iterator[pa.Table]:
-        for part in record.tables[table]:
-            with suppress(Damaged):  # whoever reads or rewrites that file names it
-                yield read_part(run, record, part, columns)
-
-    def pairs_naming(names: Collection[str]) -> set[tuple[str, str]]:
-        payloads = (posts["raw"].filter(may_name(posts["raw"], names)) for posts in scan("posts", ["raw"]))
-        return handles | {pair for column in payloads for raw in column.to_pylist() for pair in ids_with_handles(raw)}
-
-    known: set[str] = set()
-    for table, schema in TABLES.items():
-        if columns := [name for name in ACCOUNT_COLUMNS if name in schema.names]:
-            for rows in scan(table, columns):
-                known.update(distinct(*rows.columns))
-    digests = forgotten(read_order(files.join(run, "steering", name)) for name in orders)
-    names = recognise(digests, (), known | typed_names(run))
-    if not names:
-        return None
-
-    # Handles lead to ids, and those to the handles that the account had at other times.
-    profiles = (row for rows in scan("profiles", ["account", "handle"]) for row in rows.drop_null().to_pylist())
-    handles = {(row["account"], row["handle"].lower()) for row in profiles}
-    pairs = pairs_naming(names)
-    if ids := {account for account, handle in pairs if handle in names} - names:
-        pairs |= pairs_naming(ids)
-    names |= ids
-    accounts = frozenset(ids | (names & known))
-    names |= {handle for account, handle in pairs if account in names}
-
-    is_own = pc.field("author").isin(list(names)) & (pc.field("kind") != "repost")
-    written = [rows.filter(is_own) for rows in scan("posts", ["id", "text", "author", "kind"])]
-    own_ids, own_texts = (distinct(*(rows[name] for rows in written)) for name in ("id", "text"))
-    texts = pa.array([text for text in own_texts if text], pa.string())
-    return Forgetting(Names(names, known - names), accounts, pa.array(own_ids, pa.string()), texts)
+def _values(tables: Mapping[str, pa.Table], kinds: Sequence[Holds]) -> set[str]:
+    found = (rows[name] for table, rows in tables.items() for name in _present(rows, holding(table, *kinds)))
+    return set(distinct(*(pc.list_flatten(each) if pa.types.is_list(each.type) else each for each in found)))

@@ -1,4 +1,7 @@
-"""summary.json: what a run was, and how far it has got."""
+"""A run's two descriptions of itself, and reading its tables' files as they are listed there.
+
+summary.json says what the run was and how far it has got. files.json, the manifest, lists the files of its tables.
+"""
 
 import platform
 from collections.abc import Iterator, Sequence
@@ -17,7 +20,10 @@ from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
 from transforms.windows.orders import Order
 
-FORMAT_VERSION = 2  # of the whole run directory
+FORMAT_VERSION = 3  # of the whole run directory
+MANIFEST, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
+SET_ASIDE = "damaged"  # the folder to which a repair moves the files that it cannot use
+SCHEMA_FILE = "0.parquet"  # has no rows; it sorts first, so pandas takes a table's columns from it
 _PACKAGES = ("earshot", "apache-beam", "kafka-python", "numpy", "scipy", "scikit-learn", "gensim", "pyarrow")
 
 
@@ -54,7 +60,6 @@ class Progress(msgspec.Struct, kw_only=True):
     sealed_at: datetime | None = None
     archived_at: datetime | None = None
     results_offset: int = 0  # where the archiver resumes
-    deletions_applied: str = ""  # format 1: the last file of deletions/ that posts/ reflects
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -82,10 +87,6 @@ class Summary(msgspec.Struct, kw_only=True):
     topic_words: list[list[str]] = []
     warnings: list[str] = []
     progress: Progress | None = None
-
-
-MANIFEST, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
-SCHEMA_FILE = "0.parquet"  # has no rows; it sorts first, so pandas takes a table's columns from it
 
 
 class Damaged(EarshotError):
@@ -121,6 +122,10 @@ class Part(File, frozen=True, kw_only=True):
     is_full: bool = True  # otherwise new rows are added to it
     index: File | None = None
 
+    @property
+    def table(self) -> str:
+        return self.path.partition("/")[0]
+
 
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
@@ -132,7 +137,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     appended: list[str] = []  # the latest tokens given to `append_once`
     orders: list[str] = []  # the names in steering/
     forgotten: dict[str, Order] = {}  # a copy of each order to forget that has been carried out, by its name
-    deletions_pending: bool = False  # whether posts/ may hold something that deletions/ names
+    deletions_pending: bool = False  # whether a table may hold something that deletions/ names
 
 
 _Stored = TypeVar("_Stored", Summary, Manifest)
@@ -156,7 +161,9 @@ def read_summary(run: str) -> Summary:
 
 def read_manifest(run: str) -> Manifest:
     with suppress(FileNotFoundError):
-        return _decoded(run, MANIFEST, Manifest)
+        manifest = _decoded(run, MANIFEST, Manifest)
+        manifest.deletions_pending |= manifest.format_version < 3  # until then, they missed some copies of the words
+        return manifest
     summary = read_summary(run)
     if summary.format_version > 1:
         raise Damaged(run, MANIFEST, "is missing")
@@ -170,8 +177,8 @@ def has_rows(run: str) -> bool:
 
 
 def listed_manifest(run: str, summary: Summary) -> Manifest:
-    """The record of a run that has none, from the files that are there. Format 1 named each by its first window."""
-    record = Manifest(format_version=1, summary=summary)
+    """The manifest of a run that has none, from the files that are there. Format 1 named each by its first window."""
+    manifest = Manifest(format_version=1, summary=summary, deletions_pending=True)
     for table in TABLES:
         names = [name for name in files.names(files.join(run, table)) if name.endswith(".parquet")]
         stems = [name.removesuffix(".parquet") for name in names if name != SCHEMA_FILE]
@@ -180,28 +187,28 @@ def listed_manifest(run: str, summary: Summary) -> Manifest:
             if summary.mode == "replay" or (first or 0) <= (summary.last_window or 0):  # else it was never committed
                 # A late post is filed under a window before its file's first.
                 first = None if table == "posts" else first
-                record.tables[table].append(Part(path=f"{table}/{stem}.parquet", first_window=first, last_window=last))
-    applied = f"deletions/{summary.progress.deletions_applied}.parquet" if summary.progress else None
-    record.deletions_pending = any(applied and part.path > applied for part in record.tables["deletions"])
-    return record
+                manifest.tables[table].append(
+                    Part(path=f"{table}/{stem}.parquet", first_window=first, last_window=last)
+                )
+    return manifest
 
 
-def scan(run: str, record: Manifest, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+def scan(run: str, manifest: Manifest, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
     """Every row in a table's files, one file at a time, with nothing left out."""
-    return (read_part(run, record, part, columns) for part in record.tables[table])
+    return (read_part(run, manifest, part, columns) for part in manifest.tables[table])
 
 
-def read_part(run: str, record: Manifest, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
-    """A file's rows with today's columns. If a writer has replaced the file since `record`, the newer rows."""
-    table = part.path.partition("/")[0]
+def read_part(run: str, manifest: Manifest, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
+    """A file's rows with today's columns. If a writer has replaced the file since `manifest`, the newer rows."""
+    table = part.table
     try:
-        with open_file(run, record, part) as file:
+        with open_file(run, manifest, part) as file:
             rows = pq.ParquetFile(file, page_checksum_verification=True).read(columns, use_threads=False)
         return conform(table, rows).select(TABLES[table].names if columns is None else columns)
     except (Damaged, pa.ArrowException, OSError, UnicodeError) as error:
         latest = read_manifest(run)
         newer = next((each for each in latest.tables[table] if each.path == part.path), None)
-        if newer is None and latest.format_version > record.format_version:
+        if newer is None and latest.format_version > manifest.format_version:
             raise EarshotError(f"The files of {run} were rearranged while they were being read. Try again.") from None
         if newer and newer != part and newer.size:
             return read_part(run, latest, newer, columns)
@@ -210,9 +217,9 @@ def read_part(run: str, record: Manifest, part: Part, columns: Sequence[str] | N
         raise Damaged(run, part.path, f"is damaged ({str(error).strip().rstrip('.')})") from None
 
 
-def open_file(run: str, record: Manifest, file: File) -> BinaryIO:
+def open_file(run: str, manifest: Manifest, file: File) -> BinaryIO:
     """Open a recorded file, which is still in .staged/ if the last change has not been finished."""
-    staged = [f"{STAGED}/{record.moves[file.path]}"] if file.path in record.moves else []
+    staged = [f"{STAGED}/{manifest.moves[file.path]}"] if file.path in manifest.moves else []
     for path in [*staged, file.path]:
         with suppress(FileNotFoundError):
             opened = files.open_bytes(files.join(run, path))

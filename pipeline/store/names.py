@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from policy_state.accounts import hash_texts
@@ -109,41 +107,3 @@ class Names:
 
 def _follows(pattern: re.Pattern[str], match: re.Match[str]) -> bool:
     return pattern.search(match.string, max(0, match.start() - _LOOK_BACK), match.start()) is not None
-
-
-_ID_KEYS = ("id_str", "id", "did")
-_HANDLE_KEYS = ("screen_name", "username", "handle")
-_LONGEST_MENTION = 254  # a handle is a domain name
-
-
-def ids_with_handles(raw: str) -> set[tuple[str, str]]:
-    """The accounts that a platform's payload gives by both id and handle."""
-    pairs: set[tuple[str, str]] = set()
-    # Anyone can write a record, so one of an unexpected shape ties nothing further.
-    with suppress(msgspec.DecodeError, AttributeError, KeyError, UnicodeError, TypeError, RecursionError):
-        pairs.update(_pairs(msgspec.json.decode(raw)))
-    return pairs
-
-
-def _pairs(value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        account = next((value[key] for key in _ID_KEYS if value.get(key)), None)
-        # Mastodon's `username` lacks the server, so many accounts share it.
-        handle = value.get("acct") or next((value[key] for key in _HANDLE_KEYS if value.get(key)), None)
-        if account and isinstance(handle, str):
-            yield str(account), handle.lower()
-        text = value["text"].encode() if value.get("facets") else b""
-        for facet in value.get("facets") or []:
-            yield from _mentioned(facet, text)
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _pairs(item)
-
-
-def _mentioned(facet: dict[str, Any], text: bytes) -> Iterator[tuple[str, str]]:
-    """Bluesky marks a mention by the bytes of the text that it covers."""
-    start, end = facet["index"]["byteStart"], facet["index"]["byteEnd"]
-    shown = text[start:end].decode(errors="replace") if 0 <= start < end <= start + _LONGEST_MENTION else ""
-    for feature in facet["features"]:
-        if "did" in feature and shown.startswith("@") and "." in shown:
-            yield feature["did"], shown[1:].lower()

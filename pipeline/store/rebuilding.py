@@ -45,7 +45,7 @@ def windows_of(change: Change, span: range) -> pa.Table:
 
     def totals(table: str, column: str | None = None, *, valid: bool = False, earlier: bool = False) -> np.ndarray:
         sums = np.zeros(len(span))
-        for part in change.record.tables[table]:
+        for part in change.manifest.tables[table]:
             rows = change.read(part, ["window_start", *([column] if column else [])])
             values = np.ones(len(rows))
             if column:
@@ -88,11 +88,11 @@ def summary_of(run: RunDirectory, study: Settings | None) -> Summary:
             f"{run.path} has lost its settings. Name its study file in place of the folder or, if it is a replay, "
             "replay it again."
         )
-    record = listed_manifest(run.path, msgspec.structs.replace(summary, mode="replay"))  # which takes every file
+    manifest = listed_manifest(run.path, msgspec.structs.replace(summary, mode="replay"))  # which takes every file
     for table in ("windows", "gaps", "rejected", "deletions", "truth"):
-        for part in record.tables[table]:
+        for part in manifest.tables[table]:
             with suppress(Damaged):
-                add_up(summary, {table: (rows := read_part(run.path, record, part))})
+                add_up(summary, {table: (rows := read_part(run.path, manifest, part))})
                 if table == "windows" and len(windows := window_numbers(rows, summary)):
                     summary.first_window = summary.first_window or int(windows.min())
                     summary.last_window = int(windows.max())

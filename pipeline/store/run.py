@@ -1,4 +1,4 @@
-"""A run directory, as the rest of Earshot reads and writes it."""
+"""A run directory, as the rest of Earshot reads and writes it, and scans of tables that may outgrow memory."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,12 +12,14 @@ import pyarrow.compute as pc
 from pipeline.config.keys import as_keys
 from pipeline.config.rules import rules_for
 from pipeline.config.settings import Settings
-from pipeline.store import deletions, erasure, files, index, locks
+from pipeline.store import deletions, erasure, files, index, locks, upgrade
 from pipeline.store.changes import OUTBOX, changing, locked
 from pipeline.store.erasure import without_forgotten
 from pipeline.store.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     SCHEMA_FILE,
+    SET_ASIDE,
     STAGED,
     SUMMARY,
     Manifest,
@@ -34,10 +36,21 @@ from policy_state.errors import EarshotError
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.posts import MICROSECONDS, TIMESTAMP
 
-SET_ASIDE = "damaged"  # the folder to which a repair moves the files that it cannot use
-_ENTRIES = {*TABLES, "state", "steering", "connector", "index", "report.html", OUTBOX, SET_ASIDE, SUMMARY, MANIFEST}
+# Everything in a run's folder, with what keeps people's words and names out of it once they have been removed.
+ENTRIES = {
+    **dict.fromkeys(TABLES, "each column is erased by what it holds"),
+    **dict.fromkeys(["state", "steering", "connector"], "holds no words; `forget` and the archiver sweep it for names"),
+    **dict.fromkeys([SUMMARY, MANIFEST], "holds no words; `forget` erases names"),
+    "index": "holds only hashes",
+    "report.html": "is written again",
+    OUTBOX: "holds only ids, until they are published",
+    SET_ASIDE: "a file is deleted with any words that it may hold",
+}
 _LITTER = {"desktop.ini", "Thumbs.db"}  # which file managers leave in any folder
 _TOKENS_KEPT = 1000
+_ROWS_AT_ONCE = {"posts": 100_000, "rejected": 10_000}
+_NARROW_ROWS_AT_ONCE = 1_000_000
+_WINDOWS_AHEAD = {"posts": 0, "exposure": 0, "windows": 0, "accounts": 1}  # an account is listed for the next window
 
 
 def window_part(window: int) -> str:
@@ -59,7 +72,7 @@ class RunDirectory:
         return files.exists(self.file(SUMMARY)) or files.exists(self.file(MANIFEST)) or has_rows(self.path)
 
     def refuse_foreign_files(self) -> None:
-        foreign = set(files.names(self.path)) - _ENTRIES - _LITTER
+        foreign = set(files.names(self.path)) - ENTRIES.keys() - _LITTER
         if not self.has_summary():  # then a folder named like one of ours is the user's, unless it is empty
             folders = [*TABLES, "index", OUTBOX, SET_ASIDE]
             foreign |= {name for name in folders if set(files.names(self.file(name))) - {SCHEMA_FILE}}
@@ -81,7 +94,7 @@ class RunDirectory:
 
     def remove(self) -> None:
         # The summary goes last, so that a removal that was interrupted can be done again.
-        for name in [STAGED, erasure.TYPED, *(_ENTRIES - {SUMMARY}), SUMMARY]:
+        for name in [STAGED, erasure.TYPED, *(ENTRIES.keys() - {SUMMARY}), SUMMARY]:
             files.delete(self.file(name))
 
     def lock(self, purpose: Literal["files", "report"] = "files") -> AbstractContextManager[object]:
@@ -91,12 +104,12 @@ class RunDirectory:
     def create(self, summary: Summary) -> None:
         """Begin a run. A retry keeps the files that have been stored since."""
         with changing(self.path, None if files.exists(self.file(MANIFEST)) else Manifest(summary=summary)) as change:
-            change.record.summary = summary
+            change.manifest.summary = summary
             change.write_schemas()
 
     def write_summary(self, summary: Summary) -> None:
         with changing(self.path) as change:
-            change.record.summary = summary
+            change.manifest.summary = summary
 
     def append(self, part: str, tables: Mapping[str, pa.Table]) -> None:
         """Store each table's rows as a file named `part`. Doing it again replaces those files."""
@@ -108,11 +121,11 @@ class RunDirectory:
     def append_once(self, token: str, tables: Mapping[str, pa.Table]) -> None:
         """Add and count rows that belong to no window. Doing it again with the same token changes nothing."""
         with changing(self.path) as change:
-            if token not in change.record.appended:
-                change.record.appended = [*change.record.appended[-_TOKENS_KEPT:], token]
+            if token not in change.manifest.appended:
+                change.manifest.appended = [*change.manifest.appended[-_TOKENS_KEPT:], token]
                 storable = self._storable(tables)
                 for table, rows in storable.items():
-                    change.extend(table, rows)
+                    change.extend(table, deletions.without_deleted(change, table, rows))
                 add_up(change.summary, storable)
 
     def summary(self) -> Summary:
@@ -120,20 +133,20 @@ class RunDirectory:
 
     def require_whole(self) -> None:
         """Name the first file of a table that is missing or has the wrong size. This reads no rows."""
-        record = read_manifest(self.path)
-        for table, parts in record.tables.items():
+        manifest = read_manifest(self.path)
+        for table, parts in manifest.tables.items():
             sizes = files.sizes(self.file(table)) if parts and parts[-1].size else {}
             for part in parts:
                 if part.size and sizes.get(part.path.partition("/")[2]) != part.size:
-                    read_part(self.path, record, part, [])  # raises, unless a writer has only just replaced it
+                    read_part(self.path, manifest, part, [])  # raises, unless a writer has only just replaced it
 
     def scan(
         self, table: str, columns: Sequence[str] | None = None, *, windows: range | None = None
     ) -> Iterator[pa.Table]:
         """A table one file at a time, in order. With `windows`, only the files that may hold rows of those."""
-        record = read_manifest(self.path)
-        parts = [part for part in record.tables[table] if windows is None or _overlaps(part, windows)]
-        return self._shown(record, table, parts, columns)
+        manifest = read_manifest(self.path)
+        parts = [part for part in manifest.tables[table] if windows is None or _overlaps(part, windows)]
+        return self._shown(manifest, table, parts, columns)
 
     def read(self, table: str, columns: Sequence[str] | None = None, where: pc.Expression | None = None) -> pa.Table:
         empty = TABLES[table].empty_table().select(columns or TABLES[table].names)
@@ -142,20 +155,23 @@ class RunDirectory:
 
     def posts_by_id(self, ids: Collection[str]) -> pa.Table:
         """Those of the posts that the run holds. Only the files that have them are read."""
-        record, wanted = read_manifest(self.path), index.keys(index.Role.POST, ids)
-        parts = [part for part in record.tables["posts"] if index.held_by(self.path, record, part, wanted).any()]
+        manifest, wanted = read_manifest(self.path), index.keys(index.Role.POST, ids)
+        parts = [part for part in manifest.tables["posts"] if index.held_by(self.path, manifest, part, wanted).any()]
         is_wanted = pc.field("id").isin(pa.array(ids, pa.string()))
-        found = (posts.filter(is_wanted) for posts in self._shown(record, "posts", parts, None))
+        found = (posts.filter(is_wanted) for posts in self._shown(manifest, "posts", parts, None))
         return pa.concat_tables([TABLES["posts"].empty_table(), *found])
 
     def _shown(
-        self, record: Manifest, table: str, parts: list[Part], columns: Sequence[str] | None
+        self, manifest: Manifest, table: str, parts: list[Part], columns: Sequence[str] | None
     ) -> Iterator[pa.Table]:
-        deleted = deletions.pending(self.path, record) if table == "posts" else None
-        forgotten = erasure.pending(self.path, record)
+        deleted = deletions.pending(self.path, manifest) if table in deletions.WITH_WORDS else None
+        forgotten = erasure.pending(self.path, manifest)
         for part in parts:
-            rows = read_part(self.path, record, part, None if deleted or forgotten else columns)
-            rows = deleted.removed_from(rows) if deleted else rows
+            if not (deleted or forgotten) and manifest.format_version == FORMAT_VERSION:
+                yield read_part(self.path, manifest, part, columns)
+                continue
+            rows = upgrade.rows_today(self.path, manifest, part)
+            rows = deleted.removed_from(rows, table) if deleted else rows
             rows = forgotten.removed_from(table, rows) if forgotten else rows
             yield rows if columns is None else rows.select(columns)
 
@@ -201,11 +217,6 @@ def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) 
         model_checksum=analyser.model_checksum,
         topic_words=analyser.topic_words(),
     )
-
-
-_ROWS_AT_ONCE = {"posts": 100_000, "rejected": 10_000}
-_NARROW_ROWS_AT_ONCE = 1_000_000
-_WINDOWS_AHEAD = {"posts": 0, "exposure": 0, "windows": 0, "accounts": 1}  # an account is listed for the next window
 
 
 def batches(

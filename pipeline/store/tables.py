@@ -1,106 +1,106 @@
-"""The tables of a run directory. Each column's description becomes the data dictionary of an export."""
+"""The tables of a run directory. The columns of those with a platform's data are declared in `transforms.posts`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
-from transforms.posts import MICROSECONDS, TIMESTAMP
+from transforms.posts import (
+    MICROSECONDS,
+    TIMESTAMP,
+    Captured,
+    Column,
+    Deletion,
+    Holds,
+    Post,
+    Profile,
+    Rejected,
+    fields_of,
+    rows_table,
+)
 
 
-def _schema(*columns: tuple[str, pa.DataType, str]) -> pa.Schema:
-    return pa.schema([pa.field(name, kind, metadata={"description": text}) for name, kind, text in columns])
+def _field(name: str, kind: pa.DataType, meaning: str, holds: Holds | None = None) -> pa.Field:
+    return Column(meaning, holds, kind).field(name, None)
+
+
+def _schema(*columns: tuple[Any, ...]) -> pa.Schema:
+    return pa.schema(_field(*column) for column in columns)
 
 
 _MOST_GAP_ROWS = 100_000
-_TEXTS = pa.list_(pa.string())
+_TEXT, _COUNT, _NUMBER = pa.string(), pa.int64(), pa.float64()
 _WINDOW_START = ("window_start", TIMESTAMP, "Start of the window, in UTC.")
+_OWN, _ADDED = fields_of(Post), fields_of(Captured)
 
 TABLES = {
-    "posts": _schema(
-        ("id", pa.string(), "The platform's id of the message."),
-        ("author", pa.string(), "The account that wrote it."),
-        ("text", pa.string(), "Its fullest text; for a repost, the original's."),
-        ("time", TIMESTAMP, "When the platform received it, in UTC."),
-        ("kind", pa.string(), "post, repost or reply; a quote is a post."),
-        ("target", pa.string(), "The account reposted or replied to, if known."),
-        ("original", pa.string(), "The id of the post reposted, if known."),
-        _WINDOW_START,
-        ("on_topic", pa.bool_(), "Whether the study's topic matched it."),
-        ("why", pa.string(), "followed, sampled, matched (on topic, by anyone), or late (after its window's seal)."),
-        ("raw", pa.string(), "The platform's payload, unchanged. Live runs only."),
-        ("language", pa.string(), "The language that the platform or the author gave."),
-        ("links", _TEXTS, "Its links, in full."),
-        ("hashtags", _TEXTS, "Its hashtags, without the #."),
-        ("parent", pa.string(), "The id of the post that it replies to."),
-        ("root", pa.string(), "The id of the first post of its thread."),
-        ("quoted", pa.string(), "The id of the post that it quotes."),
-        ("attached", pa.string(), "Other text that the topic saw: link cards, alt text, tags and a quoted post."),
-        ("keywords", _TEXTS, "The study's keywords that it matched."),
-    ),
+    "posts": pa.schema([*_OWN[:7], *_ADDED[:4], *_OWN[7:], *_ADDED[4:]]),  # the first eleven keep their places
     "exposure": _schema(
         _WINDOW_START,
-        ("account", pa.string(), "An account that was asked for, or really watched, in the window."),
-        ("seconds", pa.float64(), "How long it was really watched."),
-        ("reward", pa.float64(), "What it earned. Empty if watched for under half the window: that is not silence."),
-        ("score", pa.float64(), "The policy's score when choosing it."),
-        ("reason", pa.string(), "policy, pinned, random, or previous: still in force from an earlier set."),
-        ("chance", pa.float64(), "For a random slot, the probability with which it was drawn."),
-        ("messages", pa.int64(), "Messages heard from it."),
-        ("on_topic", pa.int64(), "Those of them that were on topic."),
-        ("received", pa.int64(), "On-topic reposts and replies that it received."),
+        ("account", _TEXT, "An account that was asked for, or really watched, in the window.", Holds.OWNER),
+        ("seconds", _NUMBER, "How long it was really watched."),
+        ("reward", _NUMBER, "What it earned. Empty if watched for under half the window: that is not silence."),
+        ("score", _NUMBER, "The policy's score when choosing it."),
+        ("reason", _TEXT, "policy, pinned, random, or previous: still in force from an earlier set.", Holds.NOTHING),
+        ("chance", _NUMBER, "For a random slot, the probability with which it was drawn."),
+        ("messages", _COUNT, "Messages heard from it."),
+        ("on_topic", _COUNT, "Those of them that were on topic."),
+        ("received", _COUNT, "On-topic reposts and replies that it received."),
     ),
     "windows": _schema(
         _WINDOW_START,
-        ("known", pa.int64(), "Candidates when the follow set was chosen."),
-        ("followed", pa.int64(), "Accounts watched long enough to learn from."),
-        ("posts", pa.int64(), "Distinct messages captured."),
-        ("on_topic", pa.int64(), "Those of them that were on topic."),
-        ("reward", pa.float64(), "The followed accounts' total reward."),
+        ("known", _COUNT, "Candidates when the follow set was chosen."),
+        ("followed", _COUNT, "Accounts watched long enough to learn from."),
+        ("posts", _COUNT, "Distinct messages captured."),
+        ("on_topic", _COUNT, "Those of them that were on topic."),
+        ("reward", _NUMBER, "The followed accounts' total reward."),
     ),
     "accounts": _schema(
         _WINDOW_START,
-        ("account", pa.string(), "An account that became a candidate for this window and later ones."),
-        ("how", pa.string(), "seed, pilot, active (it wrote), interaction (met in a visible message) or topic."),
+        ("account", _TEXT, "An account that became a candidate for this window and later ones.", Holds.OWNER),
+        (
+            "how",
+            _TEXT,
+            "seed, pilot, active (it wrote), interaction (met in a visible message) or topic.",
+            Holds.NOTHING,
+        ),
     ),
     "gaps": _schema(
         ("start", TIMESTAMP, "When the interruption began, in UTC."),
         ("end", TIMESTAMP, "When it ended, or the end of its window."),
-        ("cause", pa.string(), "What happened."),
+        ("cause", _TEXT, "What happened.", Holds.WORDS),
         ("lost", pa.bool_(), "Whether posts may have been missed. If not, they were only delayed."),
     ),
-    "rejected": _schema(
-        ("place", pa.string(), "Where the record came from."),
-        ("reason", pa.string(), "Why it could not be used."),
-        ("record", pa.string(), "The record."),
-    ),
-    "deletions": _schema(
-        ("id", pa.string(), "A post that the platform reported deleted."),
-        ("account", pa.string(), "Its author if known; with no id, an account deleted with all its posts."),
-    ),
-    "profiles": _schema(
-        ("account", pa.string(), "An account that was followed. Of several rows for one, the latest holds."),
-        ("handle", pa.string(), "Its handle."),
-        ("name", pa.string(), "Its display name."),
-        ("description", pa.string(), "What it says of itself."),
-        ("followers", pa.int64(), "How many accounts follow it on the platform."),
-        ("labels", _TEXTS, "The platform's labels on it, such as !no-unauthenticated."),
-        ("fetched", TIMESTAMP, "When this was true, in UTC."),
-    ),
+    "rejected": pa.schema(fields_of(Rejected)),
+    "deletions": pa.schema(fields_of(Deletion)),
+    "profiles": pa.schema(fields_of(Profile)),
     "amendments": _schema(
         _WINDOW_START,
-        ("setting", pa.string(), "A setting that changed from this window on."),
-        ("before", pa.string(), "Its value until then, as JSON."),
-        ("after", pa.string(), "Its value from then on, as JSON."),
+        ("setting", _TEXT, "A setting that changed from this window on.", Holds.NOTHING),
+        ("before", _TEXT, "Its value until then, as JSON.", Holds.WORDS),
+        ("after", _TEXT, "Its value from then on, as JSON.", Holds.WORDS),
     ),
     "truth": _schema(
         ("day", TIMESTAMP, "Start of a UTC day. Only a run that sees every on-topic message has these rows."),
-        ("kind", pa.string(), "post, repost or reply."),
-        ("language", pa.string(), "The messages' language, if known."),
-        ("keyword", pa.string(), "A keyword that they matched. Rows with none count every message once."),
-        ("on_topic", pa.int64(), "On-topic messages in the stream. Add up rows that agree in the other columns."),
-        ("caught", pa.int64(), "Those of them that the follow set or the sample brought in."),
+        ("kind", _TEXT, "post, repost or reply.", Holds.NOTHING),
+        ("language", _TEXT, "The messages' language, if known.", Holds.WORDS),
+        ("keyword", _TEXT, "A keyword that they matched. Rows with none count every message once.", Holds.WORDS),
+        ("on_topic", _COUNT, "On-topic messages in the stream. Add up rows that agree in the other columns."),
+        ("caught", _COUNT, "Those of them that the follow set or the sample brought in."),
     ),
 }
+
+
+def meanings(table: str) -> dict[str, str]:
+    """A table's data dictionary. Credits serve only to erase by, so nothing that leaves the run has them."""
+    described = {field.name: field.metadata[b"description"].decode() for field in TABLES[table]}
+    return {name: text for name, text in described.items() if name not in holding(table, Holds.CREDITS)}
+
+
+def holding(table: str, *kinds: Holds) -> list[str]:
+    """The columns of a table whose text is of one of these kinds."""
+    texts = (field for field in TABLES[table] if not pa.types.is_primitive(field.type))
+    return [field.name for field in texts if field.metadata[b"holds"].decode() in kinds]
 
 
 def conform(name: str, rows: pa.Table) -> pa.Table:
@@ -110,9 +110,13 @@ def conform(name: str, rows: pa.Table) -> pa.Table:
     return pa.table(columns, schema=schema)
 
 
+def with_values(rows: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    """Rows with other values in a column, which keeps its place and its description."""
+    return rows.set_column(rows.schema.get_field_index(name), rows.schema.field(name), values)
+
+
 def table_of(name: str, rows: Sequence[Sequence[object]]) -> pa.Table:
-    schema = TABLES[name]
-    return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
+    return rows_table(rows, TABLES[name])
 
 
 def lost_windows(windows: range, window_seconds: int, cause: str) -> pa.Table:

@@ -1,4 +1,4 @@
-"""Check every file of a run against its record, and repair the run around those that are damaged or missing."""
+"""Check every file of a run against its manifest, and repair the run around those that are damaged or missing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +17,7 @@ from pipeline.store.deletions import apply_pending
 from pipeline.store.manifest import (
     MANIFEST,
     SCHEMA_FILE,
+    SET_ASIDE,
     STAGED,
     SUMMARY,
     Damaged,
@@ -31,7 +32,7 @@ from pipeline.store.manifest import (
     read_summary,
 )
 from pipeline.store.orders import file_order, order_names, read_order
-from pipeline.store.run import SET_ASIDE, RunDirectory
+from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, lost_windows
 
 _STRAY = "is no part of the run, but pandas would read it with the table"
@@ -42,7 +43,7 @@ _CAPTURE = ("posts", "exposure")  # without these, a window is as good as not ca
 class Findings:
     checked: int = 0  # files
     faults: list[Damaged] = field(default_factory=list)
-    # Format 1 kept no record, so a missing file shows only as windows that a table lacks.
+    # Format 1 kept no manifest, so a missing file shows only as windows that a table lacks.
     absent: dict[str, list[range]] = field(default_factory=dict)
 
     def check(self, test: Callable[[], object]) -> None:
@@ -61,28 +62,28 @@ def verify(run: RunDirectory) -> Findings:
     orders = order_names(run.path)
     found.check(run.summary)
     found.check(partial(read_manifest, run.path))
-    record = _best_record(run)
-    for table, parts in record.tables.items():
-        if record.format_version > 1:
-            found.check(partial(_check_schema, run, record, table))
+    manifest = _best_manifest(run)
+    for table, parts in manifest.tables.items():
+        if manifest.format_version > 1:
+            found.check(partial(_check_schema, run, manifest, table))
         for part in parts:
-            found.check(partial(_check_part, run, record, part))
+            found.check(partial(_check_part, run, manifest, part))
             if part.index:
-                found.check(partial(_check_sum, run, record, part.index))
-        ours = {part.path for part in parts} | {f"{table}/{SCHEMA_FILE}", *record.removals}
+                found.check(partial(_check_sum, run, manifest, part.index))
+        ours = {part.path for part in parts} | {f"{table}/{SCHEMA_FILE}", *manifest.removals}
         for name in present[table]:
-            is_uncommitted = record.format_version == 1 and name.endswith(".parquet")
+            is_uncommitted = manifest.format_version == 1 and name.endswith(".parquet")
             if f"{table}/{name}" not in ours and not (name.startswith("_") or is_uncommitted):
                 found.faults.append(Damaged(run.path, f"{table}/{name}", _STRAY))
-    for name in sorted({*orders, *record.orders}):
+    for name in sorted({*orders, *manifest.orders}):
         found.check(partial(_check_order, run, name))
-    _check_state(run, record.summary, found)
+    _check_state(run, manifest.summary, found)
     for folder in ("connector", OUTBOX):
         for name in files.names(run.file(folder)):
             if name.endswith(".json"):
                 found.check(partial(_check_json, run.file(folder, name)))
-    if record.format_version == 1 and not found.faults:
-        found.absent = _absent_windows(run, record)
+    if manifest.format_version == 1 and not found.faults:
+        found.absent = _absent_windows(run, manifest)
     return found
 
 
@@ -93,17 +94,17 @@ def repair(run: RunDirectory, found: Findings, settings: Settings | None = None)
     if MANIFEST in faulty:
         _set_aside(run, MANIFEST)
     with run.lock():
-        record = listed_manifest(run.path, rebuilt) if rebuilt else _best_record(run)
+        manifest = listed_manifest(run.path, rebuilt) if rebuilt else _best_manifest(run)
         if MANIFEST in faulty or rebuilt:
-            record.deletions_pending = True
+            manifest.deletions_pending = True
             done.append(
                 f"Recorded the files that are there in {MANIFEST}. One that was already missing cannot be named."
             )
         if SUMMARY in faulty:
             done.append(f"Rebuilt {SUMMARY} from the tables." if rebuilt else f"Restored {SUMMARY} from its copy.")
-        if record.format_version == 1 and not done:
+        if manifest.format_version == 1 and not done:
             done.append("Joined the run's small files and recorded them, which brings it to format 2.")
-        with changing(run.path, record) as change:
+        with changing(run.path, manifest) as change:
             done += _repair_tables(run, change, found)
             done += _repair_others(run, change, sorted(faulty))
             apply_pending(change)
@@ -123,29 +124,29 @@ def _has_no_summary(run: RunDirectory) -> bool:
     return True
 
 
-def _best_record(run: RunDirectory) -> Manifest:
-    """The run's record or, if that is lost, a list of the files that are there."""
+def _best_manifest(run: RunDirectory) -> Manifest:
+    """The run's manifest or, if that is lost, a list of the files that are there."""
     with suppress(Damaged):
-        record = read_manifest(run.path)
+        manifest = read_manifest(run.path)
         if not files.names(run.file(STAGED)):
             with suppress(Damaged):
-                record.summary = run.summary()
-        return record
+                manifest.summary = run.summary()
+        return manifest
     with suppress(Damaged):
         return listed_manifest(run.path, run.summary())
     return listed_manifest(run.path, Summary(mode="replay", name="", window_seconds=1, seed=0, settings={}))
 
 
-def _check_part(run: RunDirectory, record: Manifest, part: Part) -> None:
+def _check_part(run: RunDirectory, manifest: Manifest, part: Part) -> None:
     if part.sha256:
-        _check_sum(run, record, part)
+        _check_sum(run, manifest, part)
     else:
-        read_part(run.path, record, part)
+        read_part(run.path, manifest, part)
 
 
-def _check_sum(run: RunDirectory, record: Manifest, file: File) -> None:
+def _check_sum(run: RunDirectory, manifest: Manifest, file: File) -> None:
     try:
-        with open_file(run.path, record, file) as opened:
+        with open_file(run.path, manifest, file) as opened:
             if sha256(opened.read()).hexdigest() != file.sha256:
                 raise Damaged(run.path, file.path, "is damaged (its checksum has changed)")
     except (Damaged, OSError):
@@ -157,8 +158,8 @@ def _check_sum(run: RunDirectory, record: Manifest, file: File) -> None:
         _check_sum(run, latest, newer)  # a writer has just replaced it
 
 
-def _check_schema(run: RunDirectory, record: Manifest, table: str) -> None:
-    read_part(run.path, record, Part(path=f"{table}/{SCHEMA_FILE}"))
+def _check_schema(run: RunDirectory, manifest: Manifest, table: str) -> None:
+    read_part(run.path, manifest, Part(path=f"{table}/{SCHEMA_FILE}"))
 
 
 def _check_order(run: RunDirectory, name: str) -> None:
@@ -185,8 +186,8 @@ def _check_state(run: RunDirectory, summary: Summary, found: Findings) -> None:
         found.faults.append(Damaged(run.path, "state/", "has lost the policy's state"))
 
 
-def _absent_windows(run: RunDirectory, record: Manifest) -> dict[str, list[range]]:
-    summary = record.summary
+def _absent_windows(run: RunDirectory, manifest: Manifest) -> dict[str, list[range]]:
+    summary = manifest.summary
     if summary.first_window is None or summary.last_window is None or not (summary.finished or summary.progress):
         return {}
 
@@ -212,8 +213,8 @@ def _repair_tables(run: RunDirectory, change: Change, found: Findings) -> Iterat
     if any(path.endswith(f"/{SCHEMA_FILE}") for path in faulty):
         change.write_schemas()
         yield "Wrote the files that give the tables' columns again."
-    for table, parts in list(change.record.tables.items()):
-        change.record.tables[table] = [part for part in parts if part.path not in faulty]
+    for table, parts in list(change.manifest.tables.items()):
+        change.manifest.tables[table] = [part for part in parts if part.path not in faulty]
         lost += [(table, span, f"a file of {table}/") for span in found.absent.get(table, [])]
         for part in parts:
             if part.path in faulty:
@@ -243,11 +244,11 @@ def _repair_others(run: RunDirectory, change: Change, faulty: list[str]) -> Iter
         is_stray = folder in TABLES and name != SCHEMA_FILE
         if name and (is_stray or folder in ("state", "steering", "connector", OUTBOX)) and _set_aside(run, path):
             yield f"Moved {path} to {SET_ASIDE}/."
-        if folder == "steering" and name in change.record.forgotten:
-            file_order(run.path, change.record.forgotten[name])
+        if folder == "steering" and name in change.manifest.forgotten:
+            file_order(run.path, change.manifest.forgotten[name])
             yield f"Restored {path} from its copy."
         elif folder == "steering":
-            change.record.orders = [each for each in change.record.orders if each != name]
+            change.manifest.orders = [each for each in change.manifest.orders if each != name]
             yield f"The order in {path} is lost. Give it again if it still matters."
 
 

@@ -191,7 +191,7 @@ def test_a_stored_run_of_format_1_is_brought_up_to_date_with_no_row_changed(tmp_
     found = verify(run)
     assert (found.faults, found.absent, run.summary().format_version) == ([], {}, 1)
     repair(run, found)
-    assert (verify(run).faults, run.summary().format_version) == ([], 2)
+    assert (verify(run).faults, run.summary().format_version) == ([], 3)
     for table, rows in before.items():
         after = pq.read_table(path / table)
         assert after.column_names == TABLES[table].names

@@ -1,0 +1,145 @@
+"""Bring what an earlier release stored up to date. Every migration of a run is here.
+
+A reader gets an old run's rows as they would be today, and changes nothing. The first writer rewrites the run.
+
+Format 1 had a file for each window and no manifest. Format 2 did not record whose words `attached` holds.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.store import files, payloads
+from pipeline.store.manifest import FORMAT_VERSION, SCHEMA_FILE, Damaged, Manifest, Part, read_manifest, read_part
+from pipeline.store.tables import TABLES, with_values
+from transforms.posts import TEXTS, credit
+
+if TYPE_CHECKING:
+    from pipeline.store.changes import Change
+
+_log = logging.getLogger(__name__)
+
+_SHORTEST_QUOTATION = 20  # a shorter line may equal a post's by chance
+
+# The columns that are not simply empty in older rows: by table, each with its values given those rows, in order.
+_NEW_COLUMNS: dict[str, dict[str, Callable[[pa.Table], pa.ChunkedArray]]] = {}
+
+
+def with_new_columns(table: str, rows: pa.Table) -> pa.Table:
+    """Rows from an older file or result, with what today's columns would have said. Newer rows come back unchanged."""
+    for name, values_of in _NEW_COLUMNS.get(table, {}).items():
+        rows = with_values(rows, name, values_of(rows))
+    return rows
+
+
+def rows_today(run: str, manifest: Manifest, part: Part) -> pa.Table:
+    """The rows of a file in a run of any format."""
+    rows = read_part(run, manifest, part)
+    if manifest.format_version == FORMAT_VERSION:
+        return rows
+    rows = with_new_columns(part.table, rows)
+    return _credited(rows, *_quotations(run, manifest.summary.last_window)) if part.table == "posts" else rows
+
+
+def to_today(change: "Change") -> None:
+    """Rewrite a run's files in today's format, in one commit. Those that will not open are left for a repair."""
+    old = Manifest(format_version=change.manifest.format_version, summary=change.summary, tables=change.manifest.tables)
+    change.manifest.format_version = FORMAT_VERSION
+    change.write_schemas()
+    if old.format_version == 1:
+        _join_small_files(change, old)
+    else:
+        for parts in list(old.tables.values()):
+            for part, rows in _readable(change.run, old, parts):
+                change.replace(part, rows)
+    change.commit()
+
+
+def hears_of(settings: dict[str, Any]) -> str:
+    """What a run's source heard. Format 1 did not record it, and there it follows from the source's settings."""
+    source = settings.get("source") or {}
+    filtered = source.get("type") == "bluesky" and source.get("mode", "filtered") == "filtered"
+    usual = "own" if filtered or (source.get("type") == "x" and not source.get("received")) else "all"
+    return str(settings.get("hears", usual))
+
+
+def _join_small_files(change: "Change", old: Manifest) -> None:
+    change.manifest.tables = {table: [] for table in TABLES}
+    for name in files.names(files.join(change.run, "index")):  # of a run that has lost its manifest
+        change.remove(f"index/{name}")
+    for table, parts in old.tables.items():
+        stems = [part.path.partition("/")[2].removesuffix(".parquet") for part in parts]
+        change.manifest.appended += [stem for stem in stems if stem.startswith(("stray-", "outage-"))]
+        for name in files.names(files.join(change.run, table), hidden=True):
+            if name != SCHEMA_FILE and name.endswith((".parquet", ".tmp")):
+                change.remove(f"{table}/{name}")
+        unread = {part.path: part for part in parts}
+        pieces = (rows for part, rows in _readable(change.run, old, parts) if unread.pop(part.path))
+        change.refill(table, pieces, max((change.summary.first_window or 0) - 1, 0))
+        change.manifest.tables[table][:0] = unread.values()
+        change.manifest.removals = [path for path in change.manifest.removals if path not in unread]
+
+
+def _readable(run: str, manifest: Manifest, parts: Iterable[Part]) -> Iterator[tuple[Part, pa.Table]]:
+    for part in parts:
+        try:
+            yield part, rows_today(run, manifest, part)
+        except Damaged as error:
+            _log.warning("%s", error)
+
+
+Credits = dict[str, list[str] | None]
+
+
+@functools.lru_cache(maxsize=1)
+def _quotations(run: str, last_window: int | None) -> tuple[dict[str, tuple[str, str]], Credits]:
+    """What the stored posts tell of each other, for rows that do not say whose words they were given.
+
+    By each quote's id, its `attached` and the post that it quotes. And by their first lines, the posts that a repost
+    seems to quote.
+    """
+    manifest, quotes, lines, by_line = read_manifest(run), {}, set[str](), Credits()
+
+    def posts(columns: list[str], where: pc.Expression) -> Iterator[dict[str, Any]]:
+        for part in manifest.tables["posts"]:
+            with suppress(Damaged):
+                yield from read_part(run, manifest, part, columns).filter(where).to_pylist()
+
+    for row in posts(["id", "kind", "quoted", "attached"], pc.field("attached").is_valid()):
+        if row["quoted"]:
+            quotes[row["id"]] = (row["attached"], row["quoted"])
+        elif row["kind"] == "repost":
+            lines.update(line for line in row["attached"].split("\n") if len(line) >= _SHORTEST_QUOTATION)
+    for row in posts(["id", "author", "kind", "text"], pc.field("kind") != "repost") if lines else ():
+        if (line := (row["text"] or "").partition("\n")[0]) in lines:
+            by_line[line] = credit(row["id"], row["author"], by_line.get(line))
+    return quotes, by_line
+
+
+def _credited(posts: pa.Table, quotes: dict[str, tuple[str, str]], by_line: Credits) -> pa.Table:
+    """Fill in `attached_from`, as far as the payload and the run's other posts tell."""
+
+    def credits(row: dict[str, Any]) -> list[str] | None:
+        found, lender = row["attached_from"], row["quoted"] or row["original"]
+        if found:
+            return list(found)
+        if row["quoted"]:
+            found = credit(row["quoted"], payloads.author_of(row["quoted"], row["raw"] or ""))
+        attached, quoted = quotes.get(lender, ("", None))
+        if quoted and attached in row["attached"]:
+            found = credit(None, None, [*(found or ()), quoted])
+        for line in row["attached"].split("\n") if row["kind"] == "repost" and not found else ():
+            found = credit(None, None, [*(found or ()), *(by_line.get(line) or ())])
+        return list(found) if found else None
+
+    has_attached = posts["attached"].is_valid()
+    rows = posts.filter(has_attached).select(["kind", "original", "quoted", "attached", "attached_from", "raw"])
+    found = map(credits, rows.to_pylist())
+    return with_values(
+        posts, "attached_from", pa.array([next(found) if has else None for has in has_attached.to_pylist()], TEXTS)
+    )
