@@ -24,7 +24,7 @@ from pipeline.config.settings import ReadOptions
 from pipeline.inputs.blocks import read_piece
 from pipeline.inputs.pieces import Piece, plan
 from pipeline.store import files
-from pipeline.store.deletions import Deleted
+from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
 from transforms.parse.completion import LENT, completed, is_cut, is_escaped, lender_of

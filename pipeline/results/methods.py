@@ -24,6 +24,7 @@ from pipeline.store.manifest import Input, Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
+from pipeline.store.upgrade import hears_of
 from policy_state.feedback import MESSAGE_KINDS
 from transforms.classify.spec import TopicSpec
 from transforms.windows.orders import Order, amendments_from
@@ -81,11 +82,7 @@ class StudyProtocol:
 
     @property
     def hears_only_own(self) -> bool:
-        """Older runs did not record `hears`, which then follows from the source's settings."""
-        kind, source = self.source.get("type"), self.source
-        filtered = kind == "bluesky" and source.get("mode", "filtered") == "filtered"
-        usual = "own" if filtered or (kind == "x" and not source.get("received")) else "all"
-        return bool(self.settings.get("hears", usual) == "own")
+        return hears_of(self.settings | {"source": self.source}) == "own"
 
     @property
     def period(self) -> str:

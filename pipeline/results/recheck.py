@@ -14,15 +14,15 @@ from pipeline.connectors.remote import present, span
 from pipeline.connectors.source import Findings, is_hidden
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
-from pipeline.store import run as scanning
 from pipeline.store.deletions import record_deletions
+from pipeline.store.erasure import distinct, words_in
+from pipeline.store.run import batches
 from pipeline.store.tables import conform, table_of
 from policy_state.errors import EarshotError
 from transforms.posts import Deletion, profile_table
 
 _log = logging.getLogger(__name__)
 
-_IDS = ["id", "original", "quoted"]  # a repost or a quote also holds the text of the post that it names
 _TOO_MANY = 100  # if this many are asked about and all seem gone, the answer is more likely wrong
 
 
@@ -52,11 +52,12 @@ def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
     ask, counts, run = _platform(opened, options), RecheckCounts(), opened.run
     followed, until = accounts_in(run, "exposure"), present() - span(options.older_than)
     try:
-        for posts in scanning.batches(run, opened.summary, "posts", [*_IDS, "time"]):
+        for posts in batches(run, opened.summary, "posts"):
             due = posts.filter(pc.less(posts["time"].cast(pa.int64()), until))
             counts.stored += len(posts)
             counts.too_recent += len(posts) - len(due)
-            for findings in ask(list({each for column in _IDS for each in due[column].drop_null().to_pylist()})):
+            carried, _ = words_in("posts", due)
+            for findings in ask(list({*distinct(due["id"]), *carried})):
                 _act_on(findings, due, opened, options, counts)
                 # Whoever was not followed has no row, unless a label on them has to be respected.
                 kept = [each for each in findings.profiles if each.account in followed or is_hidden(each)]

@@ -147,7 +147,7 @@ def _set_aside_touched(change: Change, wanted: Hashes) -> Iterator[str]:
 
 
 def _withdraw_report(change: Change, ids: list[str], accounts: Collection[str]) -> None:
-    """Have report.html removed if it quotes one of the posts, or names one of the accounts. It is then written afresh."""
+    """Have report.html removed if it quotes one of the posts or names one of the accounts. It is written afresh."""
     path = files.join(change.run, "report.html")
     # The lock is kept until the commit, so that a page begun earlier cannot land afterwards.
     change.until_committed.enter_context(locks.hold(files.join(change.run, ".report.lock")))

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from transforms.parse.platforms.common import attachment
+from transforms.posts import TEXTS, credit
 
 # What a post lends to those that refer to it.
-LENT = ["id", "author", "text", "language", "links", "hashtags", "quoted", "attached"]
+LENT = ["id", "author", "text", "language", "links", "hashtags", "quoted", "attached", "attached_from"]
 
 _CUT = r"(?s)^RT @\w+:? .*(…|\.\.\.)$|… https?://t\.co/\w+$"
 _SHORTEST_CUT = 125  # Twitter cut texts at 140 characters, or at the word before
@@ -54,7 +55,7 @@ def completed(posts: pa.Table, lenders: pa.Table) -> pa.Table:
 
     is_addressed = pc.or_(is_lent_by("original"), is_lent_by("parent"))
     changed = {"target": pc.coalesce(posts["target"], pc.if_else(is_addressed, lenders["author"], None))}
-    changed["attached"] = _with_quote(posts["attached"], lenders, is_lent_by("quoted").combine_chunks())
+    changed |= _with_quote(posts, lenders, is_lent_by("quoted").combine_chunks())
     borrows = pc.and_(is_lent_by("original"), _lacks_content(posts))
     for name in LENT[2:]:
         own = changed.get(name, posts[name])
@@ -68,11 +69,17 @@ def _lacks_content(posts: pa.Table) -> pa.ChunkedArray:
     return pc.or_(pc.equal(posts["text"], ""), is_cut(posts))
 
 
-def _with_quote(attached: pa.ChunkedArray, lenders: pa.Table, quotes: pa.Array) -> pa.Array:
-    """Add a quoted post's text and attached text, unless the platform already gave them."""
-    columns = (column.filter(quotes).to_pylist() for column in (attached, lenders["text"], lenders["attached"]))
-    joined = [
-        attachment([own, *(part for part in quoted if part and part not in (own or ""))])
-        for own, *quoted in zip(*columns, strict=True)
-    ]
-    return pc.replace_with_mask(attached.combine_chunks(), quotes, pa.array(joined, pa.string()))
+def _with_quote(posts: pa.Table, lenders: pa.Table, quotes: pa.Array) -> dict[str, pa.Array]:
+    """Add a quoted post's text and attached text, unless the platform already gave them, and say whose they are."""
+    attached, credits = posts["attached"].combine_chunks(), posts["attached_from"].combine_chunks()
+    texts, more_credits = [], []
+    for own, quoted in zip(attached.filter(quotes).to_pylist(), lenders.filter(quotes).to_pylist(), strict=True):
+        parts = [quoted["text"], quoted["attached"]]
+        texts.append(attachment([own, *(part for part in parts if part and part not in (own or ""))]))
+        more_credits.append(credit(quoted["id"], quoted["author"], quoted["attached_from"]))
+    # Arrow cannot replace a list by a mask.
+    order = pc.replace_with_mask(pa.arange(0, len(posts)), quotes, pa.arange(len(posts), len(posts) + len(texts)))
+    return {
+        "attached": pc.replace_with_mask(attached, quotes, pa.array(texts, pa.string())),
+        "attached_from": pa.concat_arrays([credits, pa.array(more_credits, TEXTS)]).take(order),
+    }

@@ -11,8 +11,7 @@ from pipeline.connectors.bluesky import BlueskySettings
 from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
 from pipeline.connectors.remote import BackOff, TransientError
 from pipeline.connectors.source import is_hidden
-from pipeline.store import run as scanning
-from pipeline.store.run import RunDirectory
+from pipeline.store.run import RunDirectory, batches
 from policy_state.errors import EarshotError
 from transforms.posts import Profile
 
@@ -98,5 +97,5 @@ class ProfileFetcher(threading.Thread):
 
 def accounts_in(run: RunDirectory, table: str) -> set[str]:
     """The distinct accounts of one of a run's tables; none if the run has not begun."""
-    parts = scanning.batches(run, run.summary(), table, ["account"]) if run.has_summary() else []
+    parts = batches(run, run.summary(), table, ["account"]) if run.has_summary() else []
     return {account for rows in parts for account in rows["account"].unique().to_pylist()}

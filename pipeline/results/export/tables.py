@@ -19,15 +19,15 @@ from pipeline.store.erasure import without
 from pipeline.store.manifest import Summary
 from pipeline.store.names import SHORTEST_UNMARKED, Names
 from pipeline.store.run import RunDirectory, batches
-from pipeline.store.tables import TABLES, conform, table_of
+from pipeline.store.tables import TABLES, conform, meanings, table_of
 from policy_state.errors import EarshotError
+from transforms.posts import Holds
 
 KEY_VARIABLE = "EARSHOT_PSEUDONYM_KEY"
 _SHORTEST_KEY = 16
 
 # Columns that no pseudonym could make safe, and which are therefore left out.
 IDENTIFYING = ("raw", "handle", "name", "description", "followers", "url")
-_OUR_OWN_WORDS = ("kind", "why", "reason", "how", "setting")
 
 # Each alternative starts at a fixed mark or at the start of a word. So a long word is read once, not from each letter.
 _PIECES = re.compile(
@@ -83,19 +83,21 @@ class Pseudonyms:
 
     def rows(self, rows: pa.Table) -> pa.Table:
         """Rows without `IDENTIFYING` columns. Text in a column that is not known here is taken to hold names."""
-        return pa.table({name: self._column(name, rows[name].combine_chunks()) for name in rows.column_names})
+        return pa.table(
+            {each.name: self._column(_holds(each), rows[each.name].combine_chunks()) for each in rows.schema}
+        )
 
-    def _column(self, name: str, values: pa.Array) -> pa.Array:
+    def _column(self, holds: Holds, values: pa.Array) -> pa.Array:
         if pa.types.is_list(values.type):
-            return pa.ListArray.from_arrays(values.offsets, self._column(name, values.values), mask=values.is_null())
-        if not pa.types.is_string(values.type) or name in _OUR_OWN_WORDS:
+            return pa.ListArray.from_arrays(values.offsets, self._column(holds, values.values), mask=values.is_null())
+        if not pa.types.is_string(values.type) or holds == Holds.NOTHING:
             return values
-        match name:
-            case "author" | "target" | "account":
+        match holds:
+            case Holds.OWNER | Holds.ACCOUNT:
                 return _mapped(values, self.account)
-            case "id" | "original" | "parent" | "root" | "quoted":
+            case Holds.POST:
                 return _mapped(values, self.post)
-            case "links":
+            case Holds.LINKS:
                 return _mapped(values, self._link)
         # No name spans a space, and there are far fewer distinct words than words.
         words = pc.split_pattern(values.fill_null(""), " ")
@@ -119,6 +121,12 @@ class Pseudonyms:
 
     def _code(self, kind: str, value: str) -> str:
         return f"{kind}_{hmac.digest(self._key, f'{kind}:{value}'.encode(), 'sha256')[:10].hex()}"
+
+
+def _holds(column: pa.Field) -> Holds:
+    """What a column holds: as it is declared, or else as the first stored column of its name is."""
+    declared = [column, *(table.field(column.name) for table in TABLES.values() if column.name in table.names)]
+    return next((Holds(each.metadata[b"holds"].decode()) for each in declared if each.metadata), Holds.WORDS)
 
 
 def _mapped(values: pa.Array, function: Callable[[str], str]) -> pa.Array:
@@ -148,11 +156,9 @@ class Exported:
 
     def columns(self, table: str, *, raw: bool) -> dict[str, str]:
         """Each with its meaning."""
-        meanings = SOURCE_COLUMNS
-        if table != "sources":
-            meanings = {field.name: field.metadata[b"description"].decode() for field in TABLES[table]}
+        own = SOURCE_COLUMNS if table == "sources" else meanings(table)
         dropped = {*(IDENTIFYING if self.pseudonyms else ()), *(() if raw and self.summary.mode == "live" else ["raw"])}
-        return {name: text for name, text in (meanings | _ADDED.get(table, {})).items() if name not in dropped}
+        return {name: text for name, text in (own | _ADDED.get(table, {})).items() if name not in dropped}
 
     def rows(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         names = Names(self.left_out) if self.left_out else None

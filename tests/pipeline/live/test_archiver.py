@@ -89,7 +89,7 @@ def test_a_deleted_post_stays_deleted(run):
 
 
 def test_a_newer_format_is_refused(run):
-    run.write_summary(msgspec.structs.replace(run.summary(), format_version=3))
+    run.write_summary(msgspec.structs.replace(run.summary(), format_version=99))
     with pytest.raises(EarshotError, match="Upgrade Earshot"):
         run.summary()
 

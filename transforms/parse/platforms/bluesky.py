@@ -10,7 +10,7 @@ from transforms.parse.platforms.common import Id, Item, attachment, decoder, dis
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
 from transforms.parse.values import content_id, owner_of
-from transforms.posts import Deletion, Loss, Post, Profile
+from transforms.posts import Deletion, Loss, Post, Profile, credit
 
 _POST = "app.bsky.feed.post"
 _REPOST = "app.bsky.feed.repost"
@@ -193,7 +193,8 @@ def read_view(raw: bytes) -> list[Item]:
 def _view_items(uri: str, author: _Actor, record: _Record, view: _View, reason: _View | None) -> list[Item]:
     post, actors = _post(uri, author.did, record, view.indexedAt or view.indexed_at), [author]
     if (quote := (view.embed or _NO_EMBED).quote()) and quote.value:
-        post = post._replace(attached=attachment([post.attached, quote.value.text, *_attached(quote.value)]))
+        attached = attachment([post.attached, quote.value.text, *_attached(quote.value)])
+        post = post._replace(attached=attached, attached_from=credit(quote.uri))
     if reason and reason.by:
         actors.append(reason.by)
         post = post._replace(

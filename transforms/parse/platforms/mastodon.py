@@ -9,7 +9,7 @@ import msgspec
 from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
-from transforms.posts import Deletion, Post, Profile
+from transforms.posts import Deletion, Post, Profile, credit
 
 # Servers sanitise a status down to a few plain tags, so patterns are enough.
 _BREAK = re.compile(r"<br\s*/?>|</(?:p|li|blockquote|pre|h\d)>", re.IGNORECASE)
@@ -107,6 +107,7 @@ def _items(status: _Status) -> list[Item]:
         hashtags=distinct(tag.name for tag in shown.tags or []),
         quoted=post_reference(quoted.id if quoted else quote.quoted_status_id),
         attached=attachment(shown.attached() + ([quoted.text(), *quoted.attached()] if quoted else [])),
+        attached_from=credit(identifier(quoted.id), identifier(quoted.account.id)) if quoted else None,
     )
     accounts: list[tuple[str | None, _Account]] = [(author, status.account)]
     if status.reblog:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ from transforms.parse.platforms.common import Id, Item, attachment, decoder, dis
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
-from transforms.posts import Deletion, Loss, Post, Profile
+from transforms.posts import Deletion, Loss, Post, Profile, credit
 
 Row = tuple[Any, ...]  # the fields of a `Post` or a `Profile`
 
@@ -121,7 +122,7 @@ def read_tweets(lines: Iterable[bytes]) -> tuple[list[Row], list[Row]]:
 def items_of(tweet: Tweet) -> list[Item]:
     """A tweet's post, then the profiles of its author and of the account that it retweets."""
     profiles: list[Row] = []
-    return [Post._make(_row(tweet, profiles)), *map(Profile._make, profiles)]
+    return [Post(*_row(tweet, profiles)), *starmap(Profile, profiles)]
 
 
 def _row(tweet: Tweet, profiles: list[Row]) -> Row:
@@ -136,7 +137,7 @@ def _row(tweet: Tweet, profiles: list[Row]) -> Row:
     if original and not original.user and original == _NO_TWEET:  # R writes {} for null
         original = None
     kind, shown = "post", original or tweet
-    target = original_id = parent = root = links = hashtags = quoted_id = attached = None
+    target = original_id = parent = root = links = hashtags = quoted_id = attached = credits = None
     if original:
         kind, original_id = "repost", _id(original.id_str or original.id)
         target = _id(original.user.id_str or original.user.id) if original.user else None
@@ -150,12 +151,14 @@ def _row(tweet: Tweet, profiles: list[Row]) -> Row:
         links, hashtags, attached = _entities(shown)
     if (quote := shown.quoted_status) or shown.quoted_status_id_str:
         quoted_id = post_reference(shown.quoted_status_id_str or (quote and (quote.id_str or quote.id)))
-        attached = attachment([attached, _text(quote), _entities(quote)[2]]) if quote else attached
+        if quote:
+            attached = attachment([attached, _text(quote), _entities(quote)[2]])
+            credits = credit(quoted_id, post_reference(quote.user and (quote.user.id_str or quote.user.id)))
     if user and user.screen_name:
         profiles.append(_profile(author, user, time))
     if target and original and original.user and original.user.screen_name:
         profiles.append(_profile(target, original.user, time))
-    return post_id, author, text, time, kind, target, original_id, language, links, hashtags, parent, root, quoted_id, attached  # fmt: skip # noqa: E501
+    return post_id, author, text, time, kind, target, original_id, language, links, hashtags, parent, root, quoted_id, attached, credits  # fmt: skip # noqa: E501
 
 
 def _id(value: object) -> str | None:

@@ -21,7 +21,7 @@ from transforms.parse.platforms.common import (
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
-from transforms.posts import Deletion, Loss, Post, Profile
+from transforms.posts import Deletion, Loss, Post, Profile, credit
 
 # Posts' ids have been above this number since this day. A smaller id of something made later is an account's.
 _FIRST_LONG_ID, _FIRST_LONG_ID_TIME = 29_000_000_000, parse_time("2010-11-05")
@@ -238,6 +238,7 @@ def _with_content(post: Post, shown: _Tweet, page: _Page) -> Post:
         hashtags=distinct(hashtag.tag for entities in shown.all_entities() for hashtag in entities.hashtags or []),
         quoted=post_reference(quote and quote.id),
         attached=attachment(page.attached(shown) + ([quote.fullest_text(), *page.attached(quote)] if quote else [])),
+        attached_from=credit(identifier(quote.id), quote.account()) if quote and quote.fullest_text() else None,
     )
 
 
