@@ -16,7 +16,7 @@ from transforms.posts import Deletion, Post, Profile, post_table, topic_text
 
 LINK = "https://news.example/a?b=1&c=2"
 ANNS, BENS, ROOT = (f"at://{did}/app.bsky.feed.post/{key}" for did, key in [(ANN, "k"), (BEN, "b"), (BEN, "r")])
-CONTENT = {"language": "en", "links": [LINK], "hashtags": ["Flood"], "quoted": "3"}
+CONTENT = {"language": "en", "links": [LINK], "hashtags": ["Flood"], "quoted": "3", "attached_from": ["3", "@10"]}
 WHOLE = Post("1", "10", "hi", NOON, "reply", "20", parent="2", attached="Title\nSummary\nAlt\nQuoted", **CONTENT)
 ANNS_PROFILE = Profile("10", "Ann", "Ann Ash", "Rivers", 7, None, NOON)
 
