@@ -100,4 +100,4 @@ def test_a_run_reads_back_as_its_posts(tmp_path):
     earshot("replay", source, "--keywords", "title", "--seeds", seeds, "--out", run)
     copied = shutil.copytree(run / "posts", tmp_path / "copied")
     for path in (run, run / "posts", copied):
-        assert s.posts_of(s.read(path)) == [whole.WHOLE._replace(id=id, attached_from=None) for id in "17"]
+        assert s.posts_of(s.read(path)) == [whole.WHOLE, whole.WHOLE._replace(id="7")]
