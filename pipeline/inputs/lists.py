@@ -242,9 +242,9 @@ def read_columns(
     parts, workbooks = [], set()
     with files.scratch_folder() as scratch:
         for file in expand([path], scratch):
-            if file.workbook and file.workbook in workbooks:
+            if file.workbook and file.among in workbooks:
                 continue
-            workbooks.add(file.workbook)
+            workbooks.add(file.among)
             try:
                 data = b"".join(content.chunks(file.path, file.name, content.compression_of(file.path)))
                 if file.damage:

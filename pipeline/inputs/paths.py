@@ -1,5 +1,6 @@
 """Turn what a user named (files, folders, globs, URLs, archives, runs) into plain files that can be read twice."""
 
+import json
 import logging
 import lzma
 import os
@@ -21,7 +22,7 @@ from pipeline.inputs import content
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import tables
-from transforms.parse.problems import Damaged
+from transforms.parse.problems import MAX_RECORD_BYTES, Damaged
 from transforms.posts import POSTS
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ class File:
     name: str  # as shown to users
     size: int
     damage: str | None = None  # to the archive that held it, met at this file's end
-    workbook: str | None = None  # of which this is one sheet, as CSV
+    among: str | None = None  # the folder, glob, archive or workbook in which it was found
+    workbook: bool = False  # it is a sheet of one, as CSV
 
 
 def expand(paths: Iterable[str], scratch: str) -> list[File]:
@@ -70,7 +72,7 @@ def _named(path: str, scratch: str) -> list[File]:
         wanted = (entries[name] for name in sorted(entries) if not _hidden(name.removeprefix(named)))
         found = [file for entry in wanted if (file := _listed(system, entry, path))]
     _refuse_personal_archive(path, (file.name for file in found))
-    if found := _data_among(found):
+    if found := _data_among(found, path, scratch):
         return found
     raise EarshotError(f"{path} holds no files with data.")
 
@@ -119,7 +121,7 @@ def _refuse_personal_archive(name: str, members: Iterable[str]) -> None:
                 )
 
 
-def _data_among(found: Iterable[File]) -> list[File]:
+def _data_among(found: Iterable[File], among: str, scratch: str) -> list[File]:
     kept = []
     for file in found:
         name = PurePosixPath(file.name.lower())
@@ -127,7 +129,22 @@ def _data_among(found: Iterable[File]) -> list[File]:
             kept.append(file)
         else:
             logger.warning("Passing over %r: %s.", file.name, "not a data file" if file.size else "empty")
-    return kept
+    return [replace(file, among=among) for file in _as_pages(kept, scratch)]
+
+
+def _as_pages(found: list[File], scratch: str) -> list[File]:
+    """academictwitteR saves each of X's pages in two files, data_N.json and users_N.json. Join them again."""
+    by_name, joined, used = {file.name: file for file in found}, {}, set()
+    for file in found:
+        other = by_name.get(re.sub(r"\bdata(_\d+\.json)$", r"users\1", file.name), file)
+        if other is not file and file.size + other.size < MAX_RECORD_BYTES // 2:
+            data, includes = files.read(file.path), files.read(other.path)
+            with suppress(ValueError, RecursionError):
+                page = {"data": json.loads(data), "includes": json.loads(includes)}
+                if isinstance(page["includes"], dict) and "users" in page["includes"]:
+                    joined[file] = _spool([json.dumps(page).encode()], file.name, scratch)
+                    used.add(other)
+    return [joined.get(file, file) for file in found if file not in used]
 
 
 def _scratch_file(name: str, scratch: str) -> IO[bytes]:
@@ -157,7 +174,7 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
     is_zip, is_tar = start.startswith(b"PK\3\4"), start[257:263] in (b"ustar\0", b"ustar ")
     is_old_workbook = start.startswith(tables.OLD_WORKBOOK)
     if compression and (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")):  # read out of order
-        file = _spool(content.chunks(file.path, file.name, compression), file.name, scratch)
+        file = replace(_spool(content.chunks(file.path, file.name, compression), file.name, scratch), among=file.among)
     if not (is_zip or is_tar or is_old_workbook):
         return [file]
     with files.open_bytes(file.path) as stream:
@@ -167,7 +184,7 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
             raise EarshotError(f"{file.name}: archives are nested too deeply. Unpack them first.")
         stream.seek(0)
         found = (_zip_members if is_zip else _tar_members)(file, stream, scratch)
-    if not (members := _data_among(found)):
+    if not (members := _data_among(found, file.name, scratch)):
         raise EarshotError(f"{file.name} is an archive that holds no files with data.")
     members[-1] = replace(members[-1], damage=members[-1].damage or file.damage)
     return [inner for member in members for inner in _unpacked(member, scratch, depth + 1)]
@@ -175,8 +192,9 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
 
 def _sheets(file: File, scratch: str) -> list[File]:
     sheets = tables.sheets_as_csv(files.read(file.path), file.name)
-    names = {sheet: f"{file.name}/{sheet}" if len(sheets) > 1 else file.name for sheet in sheets}
-    return [replace(_spool([sheets[sheet]], name, scratch), workbook=file.name) for sheet, name in names.items()]
+    names = [f"{file.name}/{sheet}" for sheet in sheets] if len(sheets) > 1 else [file.name]
+    copies = (_spool([data], name, scratch) for data, name in zip(sheets.values(), names, strict=True))
+    return [replace(copy, among=file.name, workbook=True) for copy in copies]
 
 
 def _zip_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:

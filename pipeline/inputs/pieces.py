@@ -14,7 +14,7 @@ from pipeline.inputs.containers import (
     open_input,
 )
 from pipeline.inputs.paths import File, expand
-from pipeline.inputs.roles import NoPosts, familiarity
+from pipeline.inputs.roles import NoPosts, NoTexts, familiarity
 from pipeline.inputs.survey import Rebuilt, Survey, as_platform, check_options, reconcile, survey
 from pipeline.store import files
 from policy_state.errors import EarshotError
@@ -47,17 +47,19 @@ class Piece:
 def plan(paths: Sequence[str], options: ReadOptions, scratch: str) -> list[Piece]:
     """Recognise every file and cut the large ones. Keep `scratch` until the pieces are read."""
     check_options(options)
-    found = _recognise_all(expand(paths, scratch), options)
+    found, passed_over = _recognise_all(expand(paths, scratch), options)
     reconcile([known for _, known in found if isinstance(known, Survey)])
-    pieces = []
+    pieces: list[Piece] = []
     for opened, known in found:
         whole = Piece(opened.file.path, opened.file.name, _format(opened, known), opened.file.size, opened)
         if isinstance(known, Rebuilt):
             whole = replace(whole, layout=known)
         elif isinstance(known, Survey):
             whole = replace(whole, layout=known.layout, notes=tuple(known.notes))
-            for note in known.notes:
-                logger.warning("%s", note if note.isprintable() else ascii(note))
+        if not pieces:
+            whole = replace(whole, notes=(*passed_over, *whole.notes))
+        for note in whole.notes:
+            logger.warning("%s", note if note.isprintable() else ascii(note))
         pieces += _cut(whole)
     return pieces
 
@@ -66,23 +68,25 @@ def plan(paths: Sequence[str], options: ReadOptions, scratch: str) -> list[Piece
 _Recognised = tuple[InputFile, str | Rebuilt | Survey]
 
 
-def _recognise_all(inputs: Sequence[File], options: ReadOptions) -> list[_Recognised]:
-    """Recognise each file, passing over a workbook's other sheets and the empty parts of a Parquet data set."""
+def _recognise_all(inputs: Sequence[File], options: ReadOptions) -> tuple[list[_Recognised], list[str]]:
+    """Recognise each file, and say which were passed over: what a tool keeps beside its posts, such as its query."""
     found: list[_Recognised] = []
     refused: list[tuple[File, EarshotError]] = []
     for file in inputs:
         try:
             found.append(_recognise(file, options))
-        except EarshotError as error:
-            if not (file.workbook and isinstance(error, NoPosts)):
+        except NoPosts as error:
+            if not (file.workbook or (file.among and isinstance(error, NoTexts))):
                 raise
             refused.append((file, error))
+    notes = []
     for file, reason in refused:
-        if not any(opened.file.workbook == file.workbook for opened, _ in found):
+        if not any(each.file.among == file.among for each, _ in found):
             raise reason
-        logger.warning("Passing over the sheet %r: it has no columns of posts.", file.name)
+        sheet = f"the sheet {file.name!r}: it has no columns of posts."
+        notes.append(f"Passing over {sheet}" if file.workbook else f"Passing over a file: {reason}")
     filled = [each for each in found if each[0].container != "parquet" or next(each[0].rows(each[0].columns[:1]), None)]
-    return filled or found
+    return filled or found, notes
 
 
 def _recognise(file: File, options: ReadOptions) -> _Recognised:

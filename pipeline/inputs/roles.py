@@ -8,7 +8,7 @@ from typing import Any
 
 from policy_state.errors import EarshotError
 from transforms.parse import json_text
-from transforms.parse.columns import EXPORT, ID_ROLES, RANKED_NAMES, USUAL_NAMES, Tool, listed, matching, plain, tool_of
+from transforms.parse.columns import ID_ROLES, RANKED_NAMES, USUAL_NAMES, Tool, listed, matching, plain, tool_of
 from transforms.parse.layout import FLAG_WORDS, KIND_WORDS, Layout, Row, word
 from transforms.parse.platforms.canonical import NOTICES
 from transforms.parse.platforms.common import Item
@@ -16,12 +16,13 @@ from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quot
 from transforms.parse.records import platforms_in, read_items, usable
 from transforms.parse.times import parse_time, readings
 from transforms.parse.values import filled, handle, identifier, rounded_example
-from transforms.posts import MICROSECONDS, POSTS, Deletion, Loss, Post, Profile
+from transforms.posts import KINDS, MICROSECONDS, POSTS, Deletion, Loss, Post, Profile
 
 CANONICAL_ROLES = ("id", "author", "text", "time", "kind")
 
 _CLOCK = re.compile(r"\d\d?[:.]\d\d([:.]\d\d(\.\d+)?)?( ?[AaPp][Mm])?( ?(Z|[A-Z]{3,4}|[+-][\d:]+))?")
 _ACCOUNT_ID = re.compile(r"\d+(\.0)?|did:.*|\d[.,]\d+[eE]\+\d+")
+_KIND_NAME = re.compile(r"(?!.*(parent|root|media|quote|source|original)).*(type|kind|relation|action)")
 _COUNT = re.compile(r"\d+(\.0)?")
 _LIST = re.compile(r"\[(?!deleted).*", re.DOTALL)
 _SENTENCE = re.compile(r"[^{\d]\S* .*", re.DOTALL)
@@ -29,7 +30,7 @@ _PARAGRAPHS = re.compile(r"<p>.*</p>", re.DOTALL)
 _NOT_WORDS = re.compile(r"^RT @\w+|https?://\S+|<[^<>]*>|&\w+;|\W")
 # Any cell will do for these. The other roles hold ids and handles, or have a test of their own.
 _FREE_ROLES = {"time", "date", "offset", "references", "title", "links", "hashtags", "language", "attached"}
-_FREE_ROLES |= {"card_title", "card_description", "alt_text", "name", "description", "followers"}
+_FREE_ROLES |= {"card_title", "card_description", "alt_text", "name", "description", "followers", "chat"}
 _ROWS_COMPARED = 200
 _MINUTE = 60 * MICROSECONDS
 _ANOTHER_ZONE = timezone(timedelta(hours=1))
@@ -37,6 +38,10 @@ _ANOTHER_ZONE = timezone(timedelta(hours=1))
 
 class NoPosts(EarshotError):
     """A table lacks a column that every post needs."""
+
+
+class NoTexts(NoPosts):
+    """A table lacks even a column of texts, so it is about something else."""
 
 
 def familiarity(header: Sequence[str], given: Mapping[str, str]) -> int:
@@ -64,19 +69,38 @@ def assign(file: str, names: list[str], sample: Sequence[Row], given: Mapping[st
     open_roles = [role for role in (("date", "offset") if canonical else USUAL_NAMES) if role not in stated]
     free = [name for name in names if name not in stated.values()]
     candidates = {role: _candidates(role, free, sample) for role in open_roles}
+    if "kind" in candidates:
+        candidates["kind"] = _kind_columns(candidates["kind"], free, sample)
     chosen = {role: found[0] for role, found in candidates.items() if found} | stated
     columns = {role: chosen[role] for role in [*USUAL_NAMES, *stated] if chosen.get(role)}
     _join_date_and_clock(columns, names, sample, given)
     if canonical:
         _require_main_roles(file, names, columns)
-        return Layout(columns, tool=tool if tool is EXPORT else None, canonical=True)
+        return Layout(columns, tool=tool if tool and tool.canonical else None, canonical=True)
     _sort_out(columns, sample, given)
     _require_main_roles(file, names, columns)
     # Beside ids, a handle only names the account. A clock and a date are no rivals.
     decisive = ["id", "text", "author_id" if "author_id" in columns else "author"]
     for role in decisive if "date" in columns else [*decisive, "time"]:
         _refuse_rivals(file, role, candidates.get(role, []), sample)
-    return Layout(columns, tool=tool, html=_mostly(_PARAGRAPHS, cells_of(sample, columns["text"])))
+    unnamed = frozenset(KINDS).difference(kinds_in(sample, columns.get("kind", "")))
+    return Layout(columns, tool=tool, unnamed=unnamed, html=_mostly(_PARAGRAPHS, cells_of(sample, columns["text"])))
+
+
+def kinds_in(sample: Sequence[Row], column: str) -> set[str | None]:
+    """The kinds that a column's cells name, with None for any cell that names none."""
+    return {KIND_WORDS.get(word(cell)) for cell in cells_of(sample, column)}
+
+
+def may_be_kind(name: str) -> bool:
+    return bool(_KIND_NAME.match(plain(name)))
+
+
+def _kind_columns(usual: list[str], names: list[str], sample: Sequence[Row]) -> list[str]:
+    """Tools have many names for the kind, so a column is also known by its words. One that says more comes first."""
+    kinds = {name: kinds_in(sample, name) for name in [*usual, *filter(may_be_kind, names)]}
+    telling = [name for name in kinds if kinds[name] - {"post", None} and (name in usual or None not in kinds[name])]
+    return telling or usual
 
 
 def _stated(file: str, names: list[str], given: Mapping[str, str], tool: Tool | None) -> dict[str, str]:
@@ -87,7 +111,10 @@ def _stated(file: str, names: list[str], given: Mapping[str, str], tool: Tool | 
         stated = tool.columns(names) if tool else {}
     for role, name in given.items():
         if name and not matching(names, [name]):
-            raise NoPosts(f"{file} has no column {name!r}. Its columns are: {listed(names)}.")
+            has_texts = matching(names, [given["text"]] if given.get("text") else USUAL_NAMES["text"])
+            raise (NoPosts if has_texts else NoTexts)(
+                f"{file} has no column {name!r}. Its columns are: {listed(names)}."
+            )
         stated[role] = matching(names, [name])[0] if name else ""
     return stated
 
@@ -95,7 +122,7 @@ def _stated(file: str, names: list[str], given: Mapping[str, str], tool: Tool | 
 def _require_main_roles(file: str, names: list[str], columns: Mapping[str, str]) -> None:
     missing = [role for role in ("author", "text", "time") if role not in columns and ID_ROLES.get(role) not in columns]
     if missing:
-        raise NoPosts(
+        raise (NoTexts if "text" in missing else NoPosts)(
             f"{file} holds no posts that Earshot recognises: it has no column for {' or '.join(missing)}. "
             f"Its columns are: {listed(names)}. "
             f"If they are there under other names, add --columns {','.join(f'{role}=NAME' for role in missing)}."
@@ -121,6 +148,8 @@ def _could_hold(role: str, cells: list[Any]) -> bool:
         return all(word(cell) in FLAG_WORDS for cell in cells)
     if role in _FREE_ROLES:
         return True
+    if role in ("replied", "reposted") and any(word(cell) in ("true", "yes") for cell in cells):
+        return not all(word(cell) in FLAG_WORDS for cell in cells)
     if "text" in role:
         return not (cells and all(isinstance(cell, list) for cell in cells)) and not _mostly(_COUNT, cells)
     return not _mostly(_LIST, cells) and (role in ("author", "id") or not _mostly(_SENTENCE, cells))
@@ -341,9 +370,9 @@ def _kind_of(name: str, cell: Any) -> object:
     text = word(cell)[:40]
     if plain(name) in _TEXTS:
         return text.isdecimal(), text.startswith("<p>")
-    is_plain_name = plain(name) in _USUAL
+    is_plain_name = plain(name) in _USUAL or may_be_kind(name)
     return (
         text.isdecimal(),
         text.startswith(("did:", "at:", "http")),
-        is_plain_name and (text in KIND_WORDS, text in FLAG_WORDS),
+        is_plain_name and (KIND_WORDS.get(text), text in FLAG_WORDS),
     )

@@ -2,6 +2,8 @@
 
 import json
 import re
+import zlib
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,18 +11,29 @@ from datetime import UTC, tzinfo
 from itertools import islice
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+import numpy as np
+
 from pipeline.config.settings import ReadOptions
 from pipeline.inputs.containers import InputFile
-from pipeline.inputs.roles import CANONICAL_ROLES, are_display_names, assign, cells_of, check_roles
+from pipeline.inputs.roles import (
+    CANONICAL_ROLES,
+    NoTexts,
+    are_display_names,
+    assign,
+    cells_of,
+    check_roles,
+    kinds_in,
+    may_be_kind,
+)
 from policy_state.errors import EarshotError
-from transforms.parse.columns import USUAL_NAMES, Cells, matching, tool_of
-from transforms.parse.layout import Layout, Row
+from transforms.parse.columns import USUAL_NAMES, Cells, matching, plain, tool_of
+from transforms.parse.layout import FLAG_WORDS, Layout, Row, chat_of, word
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import NOT_UTF8, Unusable, quoted
 from transforms.parse.records import read_items
 from transforms.parse.times import DateOrder, readings, zone_of
-from transforms.parse.values import Rounded, filled, handle, nested, owner_of, rounded_example
-from transforms.posts import POSTS, Post
+from transforms.parse.values import Rounded, filled, handle, identifier, nested, owner_of, rounded_example
+from transforms.posts import KINDS, POSTS, Post
 
 # A table qualifies if each pattern matches one of its columns. These are what the platform's reader needs to tell the
 # kinds apart; a table that was pared down further is read by its columns' names.
@@ -76,6 +89,15 @@ _SAMPLE_ROWS = 2000
 _MAX_COLUMNS = 5000
 _ID_ROLES = "id author_id author original target target_id reposted_id replied_id parent root quoted".split()  # noqa: SIM905
 _BY_CONTENT = "so rows are told apart by their author, time and text"
+_SHORT_NUMBER = re.compile(r"\d{1,10}(\.0)?", re.ASCII)  # a platform that numbers all its posts has longer ids
+_OWN_ID = re.compile(r"\d{15,}|at://\S+|https?://\S+/(status(es)?|post|comments)/\S+")
+# What the name of a column that has no role may suggest, once it is plain.
+_OF_ANOTHER_POST = re.compile(r"repl(y|ied)|parent|inresponse|retweet|repost|reblog|forward|fwd|^is(comment|rt|share)")
+_SAYS_A_RELATION = re.compile(r"(?i)repl[yi]|comment|answer|respon|re-?(tweet|post|blog)|boost|share|forward|^rt$")
+_NOTHING = {"0", "0.0", "-1", "[]", "{}", "list()"} | {spelling for spelling, yes in FLAG_WORDS.items() if not yes}
+_NAMES_ONE = re.compile(r"^is|parent|(to|of|from|by|id)$")
+_NOT_A_RELATION = re.compile(r"count|num|total|setting|allow|can|abled|restrict|markup|forwards|replies|quote|thumb")
+_OF_AN_AUTHOR = re.compile(r"(.*_)?(user|author|sender|from|poster|owner|by)(_?(id|name|username|handle))?", re.I)
 
 
 @dataclass
@@ -85,12 +107,19 @@ class Survey:
     opened: InputFile
     layout: Layout
     notes: list[str] = field(default_factory=list)  # what the user should know about how it is read
-    numbered: bool = False  # its ids only count its own rows or messages, so another file's may be the same
+    numbered: bool = False  # its ids only count its rows, and say nothing of the posts
+    short_ids: bool = False  # so they may count the messages of one chat, and another's may be the same
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.opened.file.name}: {text}")
+
+    def drop(self, role: str) -> None:
+        self.layout = replace(self.layout, columns={r: name for r, name in self.layout.columns.items() if r != role})
 
     def distrust_ids(self, because: str) -> None:
-        columns = dict(self.layout.columns)
-        self.notes.append(f"{self.opened.file.name}: column {columns.pop('id')!r} {because}, {_BY_CONTENT}.")
-        self.layout = replace(self.layout, columns=columns)
+        self.note(f"column {self.layout.columns['id']!r} {because}, {_BY_CONTENT}.")
+        self.drop("id")
+        self.short_ids = False
 
     def rows(self) -> Iterator[tuple[int, Cells]]:
         entries = self.opened.rows(self.layout.needed)
@@ -126,29 +155,99 @@ def survey(opened: InputFile, options: ReadOptions) -> Survey:
         columns = {role: role for role in POSTS.names if role not in options.columns} | columns
     found = Survey(opened, replace(layout, columns=columns, date_order=options.date_order, zone=check_options(options)))
     _settle_rounding(found, sample)
-    if "id" in columns and not layout.canonical and "id" not in found.layout.rounded:
-        _check_ids(found, sample)
     cells = [found.layout.cells(row) for row in sample]
     if options.date_order is None and any(readings(row["time"]) for row in cells):
         found.layout = replace(found.layout, date_order=_date_order(found))
-    _note_doubts(found, cells, options)
+    _check_zones(found, cells, options)
+    if not layout.canonical:
+        unused = [name for name in names if name not in columns.values()]
+        if "id" in columns and "id" not in found.layout.rounded:
+            _check_ids(found, cells, sample, [] if "id" in options.columns else unused)
+        if options.columns.keys().isdisjoint(["author", "author_id"]):
+            _check_authors(found, cells, sample, unused)
+        _check_kinds(found, cells, sample, unused, options)
     return found
 
 
-def _note_doubts(found: Survey, sample: list[Cells], options: ReadOptions) -> None:
-    columns, name = found.layout.columns, found.opened.file.name
-    zones = [zone for row in sample if (zone := filled(row.get("offset"))) is not None]
-    if options.timezone == "UTC" and (unknown := [zone for zone in zones if not zone_of(zone)]):
-        found.notes.append(
-            f"{name}: column {columns['offset']!r} has an unknown or ambiguous time zone ({quoted(unknown[0])}), "
+def _check_zones(found: Survey, cells: list[Cells], options: ReadOptions) -> None:
+    if options.timezone == "UTC" and (unknown := [zone for zone in cells_of(cells, "offset") if not zone_of(zone)]):
+        found.note(
+            f"column {found.layout.columns['offset']!r} has an unknown or ambiguous time zone ({quoted(unknown[0])}), "
             "so those times are read as UTC. If they are local, name their zone with --timezone."
         )
-    is_guessed = "author_id" not in columns and "author" not in options.columns and not found.layout.canonical
-    if is_guessed and are_display_names(cells_of(sample, "author")):
-        found.notes.append(
-            f"{name}: column {columns['author']!r} seems to hold display names, which several accounts may share. "
+
+
+def _check_authors(found: Survey, cells: list[Cells], sample: list[Row], unused: list[str]) -> None:
+    """Read the authors as a whole: they are not rows' numbers, nor posts' ids, nor one chat that many write in."""
+    columns = found.layout.columns
+    role = "author_id" if "author_id" in columns else "author"
+    authors, handles = _texts(cells, role), set(_texts(cells, "author")) if role == "author_id" else set()
+    if len(authors) >= 3 and len(set(authors)) == 1:
+        flaw = f"is {quoted(authors[0])} in every row"
+        others = [name for name in unused if _OF_AN_AUTHOR.fullmatch(re.sub(r"\W+", "_", name))]
+        varied = [name for name in others if len(set(_texts(sample, name))) > 1 and not _names_another(name)]
+        is_certain, is_doubtful = len(handles) > 2, bool(varied) or len(handles) == 2
+    else:
+        flaw, varied = "only numbers the rows or the posts", []
+        counts = _counts_rows(authors) or (authors == _texts(cells, "id") and len(set(authors)) == len(authors))
+        is_certain = counts and len(authors) >= 3 and 0 < len(handles) < len(set(authors))
+        is_doubtful = counts and len(authors) >= 5 and not handles
+    if is_certain:
+        found.note(f"column {columns[role]!r} {flaw}, so accounts are known by their handles.")
+        found.drop(role)
+    elif is_doubtful:
+        better = varied[0] if varied else columns["author"] if handles else "NAME"
+        found.note(
+            f"column {columns[role]!r} is read as the author, but it {flaw}. "
+            f"If another column says who wrote each post, name it with --columns author={better}."
+        )
+    elif role == "author" and are_display_names(authors):
+        found.note(
+            f"column {columns[role]!r} seems to hold display names, which several accounts may share. "
             "If another column has handles or ids, name it with --columns author=NAME."
         )
+
+
+def _check_kinds(found: Survey, cells: list[Cells], sample: list[Row], unused: list[str], options: ReadOptions) -> None:
+    """Name a column that has no role, and suggests that rows which are read as posts are replies or reposts."""
+    posts = []
+    for row, by_role in zip(sample, cells, strict=True):
+        with suppress(Unusable):
+            posts += [row] if found.layout.relation(by_role)[0] == "post" else []
+    for name in unused:
+        if not (telling := [cell for cell in _texts(posts, name) if word(cell) not in _NOTHING]):
+            continue
+        is_repost = re.search("retweet|repost|reblog|forward|fwd|isrt|share", plain(name))
+        if kinds_in(sample, name) <= set(KINDS) or may_be_kind(name):
+            role, telling = "kind", [cell for cell in telling if _SAYS_A_RELATION.search(cell)]
+        elif not _names_another(name):
+            continue
+        elif plain(name).startswith("is") or all(word(cell) in FLAG_WORDS and cell.isalpha() for cell in telling):
+            role = "is_repost" if is_repost else "is_reply"
+        elif re.search("user|author|name|account", plain(name)):
+            role = "reposted" if is_repost else "replied"
+        else:
+            role = "original" if is_repost else "parent"
+        is_count = role != "kind" and not _NAMES_ONE.search(plain(name)) and all(map(_SHORT_NUMBER.fullmatch, telling))
+        if telling and not is_count and role not in options.columns:
+            found.note(
+                f"column {name!r} is not used, but it has {quoted(telling[0])} in a row that is read as a plain post. "
+                f"If it marks replies or reposts, add --columns {role}={name}; if not, --columns {role}= says so."
+            )
+            return
+
+
+def _names_another(name: str) -> bool:
+    """Whether a column's name suggests that it is about a post that was answered or passed on."""
+    return bool(_OF_ANOTHER_POST.search(plain(name))) and not _NOT_A_RELATION.search(plain(name))
+
+
+def _texts(rows: Sequence[Row], column: str) -> list[str]:
+    return [str(cell).strip() for cell in cells_of(rows, column)]
+
+
+def _counts_rows(ids: list[str], starts: Sequence[int] = (0, 1)) -> bool:
+    return any(ids == [str(start + n) for n in range(len(ids))] for start in starts)
 
 
 def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
@@ -156,6 +255,8 @@ def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Ro
     wishes = [name for usual in USUAL_NAMES.values() for name in usual] + list(options.columns.values())
     if tool := tool_of(opened.columns, is_text_file=True):
         wishes += tool.columns(opened.columns).values()
+    wishes += [name for name in opened.columns if may_be_kind(name) or _names_another(name)]
+    wishes += filter(_OF_AN_AUTHOR.fullmatch, opened.columns)
     entries = opened.rows(matching(opened.columns, filter(None, wishes)) if opened.columns else None)
     head = list(islice(entries, _SAMPLE_ROWS))
     sample: list[Row] = [row for _, row, _ in head if isinstance(row, dict)]
@@ -168,7 +269,7 @@ def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Ro
         return list(opened.columns), sample
     if not sample:
         reason = f" {opened.place(problems[0][0])}: {problems[0][1]}." if problems else ""
-        raise EarshotError(f"{opened.file.name} holds no posts.{reason}")
+        raise (EarshotError if problems else NoTexts)(f"{opened.file.name} holds no posts.{reason}")
     names = dict.fromkeys(name for row in sample for name in row)
     if not names.keys() >= set(CANONICAL_ROLES):
         for _, row, _ in entries:  # a field may first appear at the first reply
@@ -204,20 +305,27 @@ def _settle_rounding(found: Survey, sample: list[Row]) -> None:
     found.layout = replace(found.layout, columns=columns, rounded=frozenset(rounded))
 
 
-def _check_ids(found: Survey, sample: list[Row]) -> None:
+def _check_ids(found: Survey, cells: list[Cells], sample: list[Row], unused: list[str]) -> None:
     """Distrust ids that are not the posts' own: a column called `id` may hold accounts' ids or rows' numbers."""
-    columns = found.layout.columns
-    ids = [str(cell) for cell in cells_of(sample, columns["id"])]
-    rows = [row for row in sample if cells_of([row], columns["id"])]
+    rows = [row for row in cells if filled(row["id"]) is not None]
+    ids, keys = _texts(rows, "id"), [(chat_of(row), str(row["id"])) for row in rows]
     # A second copy of a post may differ in its text or in its time, but not in both.
-    versions = min(
-        len({(str(row[columns["id"]]), str(row.get(columns[role]))) for row in rows}) for role in ("text", "time")
-    )
-    if versions > 1.05 * len(set(ids)):
+    versions = min(len(set(zip(keys, (str(row[role]) for row in rows), strict=True))) for role in ("text", "time"))
+    if versions > 1.05 * len(set(keys)):
         found.distrust_ids("gives the same id to different posts")
-    else:
-        counts = ids in ([str(n + start) for n in range(len(ids))] for start in (0, 1))
-        found.numbered = counts or bool(found.layout.tool and found.layout.tool.local_ids)
+        return
+    found.short_ids = bool(ids) and all(map(_SHORT_NUMBER.fullmatch, ids))
+    if not found.short_ids or not {text.removesuffix(".0") for text in _texts(cells, "parent")}.isdisjoint(ids):
+        return
+    found.numbered = _counts_rows(ids)
+    if len(ids) >= 3 and _counts_rows(ids, [int(float(ids[0]))]):
+        for name in filter(re.compile(r"(?i)id|ur[il]|link").search, unused):
+            if len(own := set(_texts(sample, name))) > 0.9 * len(ids) and all(map(_OWN_ID.fullmatch, own)):
+                found.note(
+                    f"column {found.layout.columns['id']!r} is read as the id, but it only numbers the rows, so copies "
+                    f"of a post are not found. If {name!r} has the posts' own ids, add --columns id={name}."
+                )
+                return
 
 
 def _date_order(found: Survey) -> DateOrder | None:
@@ -250,7 +358,39 @@ def reconcile(surveys: Sequence[Survey]) -> None:
     if len(numbered := [found for found in surveys if found.numbered]) > 1:
         for found in numbered:
             found.distrust_ids("numbers the rows, as another file's does")
+    short = [found for found in surveys if found.short_ids]
+    if len(short) > 1 or any("chat" in found.layout.columns for found in short):
+        _keep_chats_apart(short)
     _link_accounts(surveys)
+
+
+def _keep_chats_apart(surveys: Sequence[Survey]) -> None:
+    """If an id stands for different posts, put its chat before every id, so that no reply finds another's parent.
+
+    Where a table does not name the chat, each file is one, and files that share a post are the same one.
+    """
+    numbers = array("q")
+    for index, found in enumerate(surveys):
+        for _, cells in found.rows():
+            with suppress(Unusable, ValueError, OverflowError):
+                account_id, name = found.layout.author(cells)
+                parts = (account_id or name, chat_of(cells)), str(cells["time"]), cells["text"]
+                checksums = [zlib.crc32(ascii(part).encode()) for part in parts]
+                numbers.extend([int(identifier(cells["id"]) or ""), *checksums, index])
+    rows = np.frombuffer(numbers, np.int64).reshape(-1, 5)
+    rows = rows[np.lexsort(rows.T[::-1])]
+    same_id, same_writer, same_time, same_text = (rows[1:, :4] == rows[:-1, :4]).T
+    is_copy = same_id & same_writer & (same_time | same_text)
+    if not (same_id & ~is_copy).any():
+        return
+    chats = np.arange(len(surveys))
+    for one, other in np.unique(np.column_stack([rows[:-1, 4], rows[1:, 4]])[is_copy], axis=0):
+        chats[chats == chats[one]] = chats[other]
+    names, firsts = np.unique(chats[rows[:, 4]], return_index=True)
+    # A file's scope comes from its first post, so that neither its name nor its place in the command matters.
+    scopes = {name: f"{zlib.crc32(rows[first, :4].tobytes()):08x}" for name, first in zip(names, firsts, strict=True)}
+    for found, chat in zip(surveys, chats, strict=True):
+        found.layout = replace(found.layout, scope=scopes.get(chat))
 
 
 def _link_accounts(surveys: Sequence[Survey]) -> None:

@@ -2,25 +2,29 @@
 
 Names are compared without case, spaces or punctuation, so `user.screen_name` also covers `User Screen Name`.
 A role's names come best first. A bar divides them into ranks: a name of a later rank is vaguer, and gives way to one
-of an earlier rank without question. The layouts of particular tools are in `tools.py`.
+of an earlier rank without question. The layouts of particular tools are in `tools.toml`.
 """
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.resources import files
 from typing import Any
 
+import msgspec
+
 from transforms.parse.values import content_id, filled, post_reference
+
+Cells = dict[str, Any]  # a row's, by role
 
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "gesamt", "summe", "totale", "totaal"}
 _NAMES = {
     "id": "tweet_id_str tweet_id status_id post_id comment_id | id_str | id | message_id | uri post_uri",
     "author_id": """author_id author_id_str user_id_str user_id from_user_id from_user_id_str user_did author_did
-        | account_id from_id sender_id | did external_author_id""",
+        | account_id from_id sender_id from_id.user_id sender_id.user_id | did external_author_id""",
     "author": """user_screen_name screen_name author_screen_name author_username user_username author_handle
         user_handle handle twitter_handle account_acct acct | from_user_name from_user account_username
-        | username author user account | author_name name""",
+        | username author user account | author_name name | sender_username sender""",
     "long_text": "extended_tweet.full_text note_tweet.text full_text raw_content",
     "text": """text full_text tweet_text raw_content content body tweet post_text record.text message status_text
         tweet_content | comment selftext post status tweets rendered_content | title""",
@@ -30,6 +34,7 @@ _NAMES = {
         published_at published posted_at posted post_date tweet_date tweet_timestamp timestamp_ms date_utc time_utc
         datetime_utc utc created_at_utc utc_time utc_timestamp unix_time epoch epoch_time date local_time
         | indexed_at | record.created_at""",
+    "chat": "chat_id channel_id peer_id group_id chat channel chat_name channel_name channel_username chat_title",
     "date": "date day",
     "offset": "timezone utc_offset tz",
     "kind": "kind tweet_type post_type type",
@@ -42,18 +47,19 @@ _NAMES = {
         retweeted_status retweeted_tweet reblog""",
     "reposted_id": """retweeted_user_id retweet_user_id retweeted_status.user.id_str retweeted_status.user.id
         retweeted_tweet.user.id retweeted_author_id reposted_user_id retweet_or_quote_user_id user_rt_id
-        reblog.account.id""",
+        reblog.account.id retweet.author.id retweeted_tweet.author.id""",
     "reposted": """retweeted_username retweeted_user retweeted_screen_name retweet_screen_name retweet_username
         retweeted_status.user.screen_name retweeted_tweet.user.username retweet_or_quote_screen_name reposted_user
-        reblog.account.acct""",
+        reblog.account.acct retweet.author.username retweeted_tweet.author.username""",
     "original_long_text": "retweeted_status.extended_tweet.full_text",
     "original_text": """retweeted_status.full_text retweeted_status.text retweet_text retweeted_text
-        retweeted_tweet.raw_content retweeted_tweet.content reblog.content""",
+        retweeted_tweet.raw_content retweeted_tweet.content reblog.content retweeted_tweet.text""",
     "is_reply": "is_reply",
     "parent": """in_reply_to_status_id in_reply_to_status_id_str in_reply_to_tweet_id referenced_tweets.replied_to.id
         reply_to_status_id reply_to_sid to_tweetid to_post_uri in_reply_to_id parent_id replied_to_post replied_to_id
         reply_to_id reply_to_message_id reply_to_msg_id reply_to.reply_to_msg_id record.reply.parent.uri
-        reply.parent.uri reply_parent_uri reply_parent reply_to_uri parent_uri parent""",
+        reply.parent.uri reply_parent_uri reply_parent reply_to_uri parent_uri parent
+        reply_to_tweet_id parent_tweet_id parent_comment_id reference.message_id""",
     "replied_id": """in_reply_to_user_id_str in_reply_to_user_id reply_to_user_id reply_to_uid to_user_id to_user_did
         in_reply_to_account_id""",
     "replied": """in_reply_to_screen_name in_reply_to_username in_reply_to_user.username in_reply_to_user
@@ -63,6 +69,7 @@ _NAMES = {
         reply_root_uri reply_root root_uri in_reply_root""",
     "quoted": """quoted_status_id_str quoted_status_id quoted_status.id_str quoted_id quoted_tweet_id quoted_tweet.id
         referenced_tweets.quoted.id quoted_uri quoted_post""",
+    "quoted_author_id": "quoted_status.user.id_str quoted_status.user.id quoted_user_id quoted_tweet.user.id",
     "language": "language lang tweet_language langs languages record.langs",
     "links": "links urls outlinks entities.urls urls_expanded_url expanded_urls expanded_url",
     "hashtags": "hashtags entities.hashtags",
@@ -86,8 +93,8 @@ ID_ROLES = {"author": "author_id", "target": "target_id", "reposted": "reposted_
 
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
-    """A column's name as it is compared."""
-    return re.sub(r"[\W_]+", "", name).casefold()
+    """A column's name as it is compared. `from_id._` is an object's type, and so is not `from_id`."""
+    return re.sub(r"[\W_]+", "", re.sub(r"(?<=\w[./_])_$", "tag", name)).casefold()
 
 
 def matching(names: Sequence[str], usual: Iterable[str]) -> list[str]:
@@ -109,20 +116,41 @@ def says_total(cell: str) -> bool:
     return cell.strip(" :").casefold() in _TOTALS
 
 
-Cells = dict[str, Any]  # a row's, by role
+class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Undoes one of a tool's quirks in a row: if `when` holds, it does `set`, and then changes the `cells`."""
 
-_SPELLED_OUT = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4})")
-_BYLINE = re.compile(r"^@\w+\n·", re.MULTILINE)
+    when: dict[str, str] = {}  # for some roles, a pattern that the cell must hold; an empty cell is ""
+    set: dict[str, str] = {}  # new cells, as "{root}_{id}"; of several divided by bars, the first that can be made
+    cells: str = ""  # roles, or * for all
+    replace: str = ""  # a pattern in those cells
+    by: str = ""
+    convert: str = ""  # or else, one of `_CONVERSIONS`
+
+    def apply(self, cells: Cells) -> None:
+        for role, pattern in self.when.items():
+            if not re.search(pattern, "" if (cell := filled(cells.get(role))) is None else str(cell)):
+                return
+        cells.update({role: _made(template, cells) for role, template in self.set.items()})
+        for role in list(cells) if self.cells == "*" else self.cells.split():
+            if (cell := cells.get(role)) is None:
+                continue
+            if self.convert:
+                cells[role] = _CONVERSIONS[self.convert](cell)
+            elif isinstance(cell, str | int):
+                changed, times = re.subn(self.replace, self.by, str(cell))
+                cells[role] = changed if times else cell
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The table that a known tool writes: how it is recognised, what its columns hold, and its quirks."""
+
     name: str
     marks: str  # columns that together show this tool; a bar divides alternatives
-    roles: str = ""  # as in --columns, where "role=" means that there is none; a bar divides alternatives
-    mend: Callable[[Cells], None] | None = None  # undoes its quirks in one row. It may use roles of its own
+    lacks: str = ""  # a column that rules it out
+    roles: str = ""  # as in --columns; a bar divides alternatives. It may make up further roles for its steps
+    steps: list[Step] = []
     only_text_files: bool = False  # the quirks are those of its CSV writer
-    local_ids: bool = False  # its ids are unique only within one file
+    canonical: bool = False  # it has Earshot's own columns
 
     def columns(self, names: Sequence[str]) -> dict[str, str]:
         """The column for each stated role that the table has one for, and "" for each role to be left empty."""
@@ -131,167 +159,60 @@ class Tool:
         return {role: columns[0] for role, columns in found.items() if columns}
 
 
-def _mend_export(cells: Cells) -> None:
-    """An export guards cells against spreadsheets with an apostrophe, and spells out control characters."""
-    for role, cell in cells.items():
-        if isinstance(cell, str):
-            cell = cell.removeprefix("'")
-            # Exports from before the `language` column did not spell out backslashes, so theirs cannot be undone.
-            cells[role] = _SPELLED_OUT.sub(_character, cell) if "language" in cells else cell
-
-
-def _character(spelled: re.Match[str]) -> str:
-    code = int(spelled[1][1:], 16)
-    return spelled[0] if 0xD800 <= code < 0xE000 else chr(code)
-
-
-def _mend_twarc_csv(cells: Cells) -> None:
-    """It writes a line break as a backslash and an n."""
-    for role in ("text", "long_text", "description"):
-        if isinstance(cells.get(role), str):
-            cells[role] = cells[role].replace("\\n", "\n")
-
-
-def _mend_academictwitter(cells: Cells) -> None:
-    """One set of columns describes the source tweet, whether that was retweeted or quoted."""
-    source = {role: cells.get(role) for role in ("original", "reposted_id", "original_text")}
-    if cells.get("source_type") != "retweeted":
-        cells.update(dict.fromkeys(source))
-    if cells.get("source_type") == "quoted":
-        cells.update(quoted=source["original"], quoted_text=source["original_text"])
-
-
-def _mend_rtweet(cells: Cells) -> None:
-    """It writes an x before each id, so that spreadsheets do not round it."""
-    for role in ("id", "author_id", "original", "reposted_id", "parent", "replied_id", "quoted"):
-        if isinstance(cell := cells.get(role), str) and cell.startswith("x") and cell[1:].isdecimal():
-            cells[role] = cell[1:]
-        elif cell == "xNA":
-            cells[role] = None
-
-
-def _mend_minet_bluesky(cells: Cells) -> None:
-    """A repost is a copy of the original's row, with the reposter in further columns."""
-    if reposter := filled(cells.get("reposter_id")):
-        cells.update(kind="repost", original=cells.get("id"), id=content_id(reposter, cells.get("id")))
-        cells.update(reposted_id=cells.get("author_id"), reposted=cells.get("author"), time=cells.get("repost_time"))
-        cells.update(author_id=reposter, author=cells.get("reposter"), name=None)
-
-
-def _mend_4cat_bluesky(cells: Cells) -> None:
-    """In place of a quoted post that is gone, it writes a word such as DELETED."""
-    if not str(cells.get("quoted")).startswith("https://"):
-        cells["quoted"] = None
-
-
-def _mend_twint(cells: Cells) -> None:
-    """A spreadsheet takes its offset of +0530 for the number 530."""
-    if re.fullmatch(r"-?\d{1,4}", str(cells.get("offset"))):
-        cells["offset"] = f"{int(cells['offset']):+05}"
-
-
-def _mend_scweet(cells: Cells) -> None:
-    """After a change to the site, its `Text` caught the byline and `Embedded_text` the tweet."""
-    if "attached" in cells and (not filled(cells.get("text")) or _BYLINE.search(str(cells["text"]).replace("\r", ""))):
-        cells.update(text=cells["attached"], attached=None)
-    cells["id"] = post_reference(cells.get("id"))
-
-
-def _mend_reddit(cells: Cells) -> None:
-    """A comment has a `body` and a submission a `selftext`. A reference begins with its type, as in t3_."""
-    texts = [cells.get("text"), cells.get("selftext")]
-    if filled(cells.get("title")):
-        texts = [text for text in texts if filled(text) not in (None, "[removed]")]
-    cells["text"] = next((text for text in texts if text and text == text), "")
-    for role in ("id", "parent", "root"):
-        if isinstance(cells.get(role), str):
-            cells[role] = re.sub(r"^t\d_", "", cells[role])
-    if "/comments/" in str(cells.get("links")):  # a submission that links nowhere has its own address there
-        cells["links"] = None
-
-
-def _mend_telegram(cells: Cells) -> None:
-    """A text with any markup is a list of its parts."""
-    if isinstance(parts := cells.get("text"), list):
-        cells["text"] = "".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in parts)
-        cells["links"] = [part.get("href") or part.get("text") for part in parts if _is_of(part, "link", "text_link")]
-        cells["hashtags"] = [part.get("text") for part in parts if _is_of(part, "hashtag")]
-
-
-def _is_of(part: object, *types: str) -> bool:
-    return isinstance(part, dict) and part.get("type") in types
-
-
-EXPORT = Tool("Earshot's export", "window_start on_topic why", mend=_mend_export, only_text_files=True)
-TOOLS = (
-    EXPORT,
-    Tool(
-        "twarc-csv",
-        """__twarc.version | __twarc.url | __twarc.retrieved_at | referenced_tweets.retweeted.id
-        | referenced_tweets.replied_to.id | referenced_tweets.quoted.id""",
-        "time=created_at",
-        _mend_twarc_csv,
-        only_text_files=True,
-    ),
-    Tool("twarc's json2csv", "tweet_type retweet_or_quote_id", "time=created_at"),
-    Tool(
-        "academictwitteR",
-        "sourcetweet_type sourcetweet_id",
-        """source_type=sourcetweet_type original=sourcetweet_id original_text=sourcetweet_text
-        reposted_id=sourcetweet_author_id""",
-        _mend_academictwitter,
-    ),
-    Tool("rtweet", "status_id user_id | status_id screen_name", "name=name description=description", _mend_rtweet),
-    Tool("atrrr", "uri author_handle in_reply_root", "parent=in_reply_to replied= quoted=quotes hashtags=tags"),
-    Tool(
-        "minet (Bluesky)",
-        "uri user_did timestamp_utc",
-        """id=uri author_id=user_did time=timestamp_utc name=user_display_name|user_diplay_name language=user_langs
-        reposter_id=repost_by_user_did reposter=repost_by_user_handle repost_time=repost_timestamp_utc""",
-        _mend_minet_bluesky,
-    ),
-    Tool("minet (Twitter)", "timestamp_utc local_time user_screen_name", "time=timestamp_utc"),
-    Tool("4CAT (Bluesky)", "thread_id body replied_to_post", "time=created_at hashtags=tags", _mend_4cat_bluesky),
-    Tool(
-        "4CAT",
-        "thread_id body author timestamp",
-        """author=author text=body title=subject time=unix_timestamp|timestamp name=author_fullname
-        language=language_guess quoted_text=quote_body""",
-    ),
-    Tool("TAGS", "id_str from_user created_at time", "time=created_at"),
-    Tool("TCAT", "from_user_name from_user_id", "name=from_user_realname followers=from_user_followercount"),
-    Tool("twint", "date timezone username tweet", "author=username name=name", _mend_twint),
-    Tool("snscrape", "rendered_content date", "time=date"),
-    Tool("GetOldTweets", "permalink username to favorites"),
-    Tool(
-        "Scweet",
-        "UserScreenName UserName Timestamp Text Embedded_text | UserScreenName UserName Timestamp Text Emojis",
-        "id=Tweet_URL author=UserName name=UserScreenName text=Text attached=Embedded_text",
-        _mend_scweet,
-    ),
-    Tool(
-        "Reddit",
-        "selftext | subreddit created_utc | link_id parent_id | parent_id created_utc",
-        """text=body|selftext|text|title selftext=selftext author=author time=created_utc root=link_id
-        links=url kind= name=""",
-        _mend_reddit,
-    ),
-    Tool(
-        "Telegram Desktop",
-        "from_id from date",
-        "author_id=from_id author= name=from time=date_unixtime title= kind=",
-        _mend_telegram,
-        local_ids=True,
-    ),
-)
-
-
 def tool_of(names: Sequence[str], *, is_text_file: bool) -> Tool | None:
     """The first tool whose marks are among a table's columns."""
     present = set(map(plain, names))
-    for tool in TOOLS:
+    for tool in _tools():
         marked = any(present.issuperset(map(plain, marks.split())) for marks in tool.marks.split("|"))
-        # A run's own table, saved by pandas, has an export's columns and `raw`, but none of its guards.
-        if marked and (is_text_file or not tool.only_text_files) and not (tool is EXPORT and "raw" in present):
+        if marked and (is_text_file or not tool.only_text_files) and present.isdisjoint(tool.lacks.split()):
             return tool
     return None
+
+
+@cache
+def _tools() -> list[Tool]:
+    text = files("transforms.parse").joinpath("tools.toml").read_bytes()
+    return msgspec.toml.decode(text, type=dict[str, list[Tool]])["tool"]
+
+
+def _made(templates: str, cells: Cells) -> Any:
+    for template in templates.split("|"):
+        parts = {role: cells.get(role) for role in re.findall(r"\{(\w+)\}", template)}
+        if template and all(part not in (None, "") and part == part for part in parts.values()):
+            return parts.get(template[1:-1]) or template.format_map(parts)  # a lone cell keeps its type
+    return None
+
+
+def _unescaped(cell: str) -> str:
+    return re.sub(r"\\(x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4})", lambda code: chr(int(code[1][1:], 16)), cell)
+
+
+def _base36(cell: object) -> str:
+    number, digits = int(float(str(cell))), ""
+    while number:
+        number, digit = divmod(number, 36)
+        digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
+    return digits
+
+
+def _parts(cell: object, *types: str) -> list[str]:
+    """Of a text that is a list of typed parts, the address or else the text of each that has one of the types."""
+    parts = [part for part in cell if isinstance(part, dict)] if isinstance(cell, list) else []
+    return [part.get("href") or part.get("text", "") for part in parts if part.get("type") in types]
+
+
+def _joined(cell: object) -> object:
+    if not isinstance(cell, list):
+        return cell
+    return "".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in cell)
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "base36": _base36,
+    "hashed": content_id,
+    "post_id": post_reference,
+    "unescaped": _unescaped,
+    "joined_parts": _joined,
+    "link_parts": lambda cell: _parts(cell, "link", "text_link"),
+    "hashtag_parts": lambda cell: _parts(cell, "hashtag"),
+}

@@ -13,6 +13,7 @@ from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import DateOrder, parse_time, zone_of
 from transforms.parse.values import (
     Rounded,
+    bare,
     content_id,
     filled,
     handle,
@@ -22,7 +23,9 @@ from transforms.parse.values import (
     post_reference,
     storable,
     unpacked,
+    within,
     words_in,
+    writer_of,
     zero_filled,
 )
 from transforms.posts import KINDS, POSTS, Post, Profile
@@ -32,12 +35,13 @@ Row = Mapping[Any, Any]  # by column name
 KIND_WORDS = {
     spelling: kind
     for kind, spellings in {
-        "post": "post tweet original status quote quoted quote_tweet quotetweet submission toot mention",
-        "repost": "repost reposted retweet retweeted rt reblog boost share",
+        "post": "post tweet original status quote quoted quote_tweet quotetweet submission toot mention mentions",
+        "repost": "repost reposted retweet retweeted rt reblog boost share forward forwarded",
         "reply": "reply replied_to replies_to reply_to comment",
     }.items()
     for spelling in spellings.split()
 }
+_ANY_POST = ("post", "tweet", "status", "toot")  # some tools call replies and reposts so, too
 FLAG_WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso"], False),
@@ -53,6 +57,10 @@ _LEADING = re.compile(r"\s*(RT ?)?@(\w+(?:@[\w.-]*\w|(?:-\w+)*(?:\.[a-z0-9-]+)*\
 # Where an id is optional, databases, `fillna` and R put these for none.
 _NO_ID = frozenset(["0", "0.0", "-1", "-1.0", "[]", "{}", "list()", "False", "FALSE", "false"])
 _OPTIONAL_IDS = ("original", "parent", "reposted_id", "replied_id", "root", "quoted")
+# The fields to take where a cell holds a whole account or post.
+_ID_FIELDS = ("id_str", "id", "did", "user_id", "channel_id", "chat_id")
+_HANDLE_FIELDS = ("username", "screen_name", "userName", "acct", "handle", *_ID_FIELDS, "name")
+_POST_FIELDS = ("id_str", "id", "uri", "reply_to_msg_id", "message_id")
 _ATTACHED_ROLES = ("attached", "card_title", "card_description", "alt_text", "quoted_text")
 
 
@@ -66,6 +74,8 @@ class Layout:
     tool: Tool | None = None
     rounded: frozenset[str] = frozenset()  # the roles whose long ids lost their last digits
     accounts: Mapping[str, str] = field(default_factory=dict)  # by another name that some rows use for them
+    unnamed: frozenset[str] = frozenset()  # the kinds that the `kind` column has no word for
+    scope: str | None = None  # where ids are unique only in a file or a chat, what is put before this file's
     html: bool = False  # the texts are Mastodon's HTML
     canonical: bool = False  # Earshot's own columns, whose accounts are taken as they are
 
@@ -80,8 +90,8 @@ class Layout:
     def cells(self, row: Row) -> Cells:
         """A row's cells by role, without its tool's quirks."""
         cells = {role: row.get(name) for role, name in self.columns.items()}
-        if self.tool and self.tool.mend:
-            self.tool.mend(cells)
+        for step in self.tool.steps if self.tool else ():
+            step.apply(cells)
         if "date" in cells:
             cells["time"] = f"{cells['date']} {cells['time']}"
         if not self.canonical:
@@ -99,30 +109,55 @@ class Layout:
 
     def author(self, cells: Cells) -> tuple[str | None, str | None]:
         """The author's id and handle, as far as the row gives them."""
-        return identifier(cells.get("author_id")), handle(cells.get("author"))
+        account_id, name = _named(cells, "author")
+        found = identifier(account_id), handle(name)
+        if not any(found) and (cell := filled(cells.get("author_id")) or filled(cells.get("author"))):
+            raise Unusable(f"the author {quoted(cell)} is neither an id nor a handle")
+        return found
 
     def relation(self, row_cells: Cells) -> tuple[str, str | None, str | None]:
         """The post's kind, then its target's id and handle."""
         cells = {role: filled(cell) for role, cell in row_cells.items()}
         leading = _LEADING.match(str(cells["text"]))
         written = leading and ("repost" if leading[1] else "reply")
-        kind = named_kind(cells.get("kind")) or _inferred_kind(cells, written)
+        kind = self._kind(cells, written)
         if kind == "post":
             return kind, None, None
         role = "reposted" if kind == "repost" else "replied"
         if not (cells.get(role) or cells.get(f"{role}_id")):
             role = "target"
-        # A Bluesky post's address names its author, who is the target wherever the address stands.
-        addresses = (f"{role}_id", role, "original" if kind == "repost" else "parent")
-        if did := next(filter(None, (owner_of(cells.get(each)) for each in addresses)), None):
-            return kind, did, None if owner_of(cells.get(role)) else handle(cells.get(role))
-        name = handle(cells.get(role) or (leading[2] if leading and written == kind else None))
-        if "author_id" not in cells or cells.get(f"{role}_id") is None:
+        cells[f"{role}_id"], cells[role] = _named(cells, role)
+        other = cells.get("original" if kind == "repost" else "parent")
+        # A post's address names its author, who is the target wherever the address stands.
+        if did := next(filter(None, map(owner_of, (cells[f"{role}_id"], cells[role], other))), None):
+            return kind, did, None if owner_of(cells[role]) else handle(cells[role])
+        name = handle(cells[role] or writer_of(other) or (leading[2] if leading and written == kind else None))
+        if "author_id" not in cells or cells[f"{role}_id"] is None:
             return kind, None, name  # an id would never match authors known only by handle
         return kind, self._target_id(cells, f"{role}_id", name), name
 
+    def _kind(self, cells: Cells, written: str | None) -> str:
+        """What the `kind` column says, unless that is only "a post" and the row has more to say."""
+        named, said = named_kind(cells.get("kind")), word(cells.get("kind"))
+        if named in ("repost", "reply"):
+            return named
+        for kind, (flag, signs, reference) in _EVIDENCE.items():
+            if cells.get(flag) is not None:
+                found = FLAG_WORDS.get(word(cells[flag]), False)
+            elif named and not (said in _ANY_POST and kind in self.unnamed):
+                found = False
+            elif "references" in cells:
+                found = bool(reference.search(str(cells["references"])))
+            elif any(sign in cells for sign in signs):
+                found = any(cells.get(sign) for sign in signs)
+            else:  # a leading "RT @name" or "@name" speaks for a kind that no column covers
+                found = written == kind and (said, kind) != ("post", "reply")
+            if found:
+                return kind
+        return "reply" if "kind" not in cells and (cells.get("target") or cells.get("target_id")) else "post"
+
     def _post(self, cells: Cells) -> Post:
-        time = parse_time(cells["time"], self.date_order, zone_of(cells.get("offset"), self.zone) or self.zone)
+        time = parse_time(bare(cells["time"]), self.date_order, zone_of(cells.get("offset"), self.zone) or self.zone)
         if self.canonical:
             author, kind = identifier(cells["author"]), named_kind(cells.get("kind")) or "post"
             target = None if kind == "post" else self._target_id(cells, "target", None)
@@ -137,7 +172,7 @@ class Layout:
         original = self._reference(cells, "original") if kind == "repost" else None
         languages = words_in(cells.get("language"))
         return Post(
-            id=self._exact(cells, "id") or content_id(author, time, text, target, original),
+            id=self._scoped(cells, self._exact(cells, "id")) or content_id(author, time, text, target, original),
             author=author,
             text=text,
             time=time,
@@ -178,14 +213,18 @@ class Layout:
 
     def _reference(self, cells: Cells, role: str) -> str | None:
         """The id of another post, from its id, its web address or the whole post."""
-        cell = unpacked(cells.get(role))
-        found = post_reference(cell.get("id_str") or cell.get("id") if isinstance(cell, dict) else cell)
+        found = post_reference(unpacked(within(cells.get(role), _POST_FIELDS)))
         if found is None or (role in self.rounded and zero_filled(found)):
             return None
         if found.startswith("at://") and not owner_of(found):  # a web address has the handle in place of the DID
             name, _, rest = found.removeprefix("at://").partition("/")
             return f"at://{self.accounts.get(name, name)}/{rest}"
-        return storable(found)
+        return self._scoped(cells, storable(found))
+
+    def _scoped(self, cells: Cells, post_id: str | None) -> str | None:
+        if self.scope is None or post_id is None:
+            return post_id
+        return f"{chat_of(cells) or self.scope}:{post_id}"
 
     def _target_id(self, cells: Cells, role: str, name: str | None) -> str | None:
         """A rounded id rejects its row, unless the handle is there or the user was told of the whole column."""
@@ -193,7 +232,7 @@ class Layout:
 
     def _exact(self, cells: Cells, role: str) -> str | None:
         try:
-            text = identifier(cells.get(role))
+            text = identifier(bare(cells.get(role)))
         except Rounded:
             return None
         return None if text and role in self.rounded and zero_filled(text) else text
@@ -218,20 +257,15 @@ def named_kind(value: object) -> str | None:
     return KIND_WORDS[word(value)]
 
 
-def _inferred_kind(cells: Cells, written: str | None) -> str:
-    """The kind that the other columns imply. A leading "RT @name" or "@name" speaks for a kind that none covers."""
-    for kind, (flag, signs, reference) in _EVIDENCE.items():
-        if cells.get(flag) is not None:
-            found = FLAG_WORDS.get(word(cells[flag]), False)
-        elif "references" in cells:
-            found = bool(reference.search(str(cells["references"])))
-        elif any(sign in cells for sign in signs):
-            found = any(cells.get(sign) for sign in signs)
-        else:
-            found = written == kind
-        if found:
-            return kind
-    return "reply" if "kind" not in cells and (cells.get("target") or cells.get("target_id")) else "post"
+def chat_of(cells: Cells) -> str | None:
+    """The chat or channel in which a row's post is numbered, if the table says."""
+    chat = within(filled(cells.get("chat")), _HANDLE_FIELDS)
+    return None if chat is None else storable(str(chat).strip().removesuffix(".0"))
+
+
+def _named(cells: Cells, role: str) -> tuple[Any, Any]:
+    """The cells for an account's id and for its handle. An object in either gives its field, and never its type."""
+    return within(cells.get(f"{role}_id"), _ID_FIELDS), within(cells.get(role), _HANDLE_FIELDS)
 
 
 def _referenced(cell: Any) -> Cells:

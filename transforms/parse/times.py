@@ -38,7 +38,10 @@ _DOTTED_CLOCK = re.compile(r"(?<=[ T])(\d\d?)[.h](\d\d)(?:\.(\d\d))?(?=$| ?[AaPp
 # dateutil takes GMT+1 the POSIX way, as an hour behind; no export means that.
 _BEFORE_OFFSET = re.compile(r"(GMT|UTC) ?(?=[+-]\d)")
 _OFFSET = re.compile(r"(?:GMT|UTC)? ?([+-])(0?\d|1[0-4])(?::?([0-5]\d))?", re.ASCII)
-_DECORATION = re.compile(r"\(.{6,}\)$|\[.*\]$|[·•]| - ")
+_DECORATION = re.compile(r"\(.{6,}\)$|\[.*\]$|[·•@|]| - |(?<=[+-]\d{4}) [A-Z]{3,5}$")
+# Quotes of any kind, a spreadsheet's ="...", and a program's Timestamp('...'), ISODate("...") or /Date(...)/.
+_WRAPPED = re.compile(r"""(?:=|[\w.]+\()?['"\u201c]+(.+?)['"\u201d]+(?:\)|, .*\))?|/Date\((\d+)[+\d-]*\)/""")
+_NAMED_PARTS = re.compile(r"^(\d{4})[年년] ?(\d\d?)[月월] ?(\d\d?)[日일]")
 
 
 def parse_time(value: object, order: DateOrder | None = None, zone: tzinfo = UTC) -> int:
@@ -115,7 +118,9 @@ def _from_text(text: str, order: DateOrder | None, zone: tzinfo) -> datetime | i
         if text[13:14] == ":":
             with suppress(ValueError):
                 return datetime.fromisoformat(text)
-        return _from_words(_with_iso_date(text, order), zone)
+        if wrapped := _WRAPPED.fullmatch(text):
+            return _from_text((wrapped[1] or wrapped[2]).strip(), order, zone)
+        return _from_words(_with_iso_date(_NAMED_PARTS.sub(r"\1-\2-\3 ", text), order), zone)
     except (ValueError, ArithmeticError):
         raise Unusable(f"{quoted(text)} is not a date and time") from None
 

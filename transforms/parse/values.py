@@ -25,10 +25,11 @@ _PROFILE = re.compile(
     r"""(?:https?://)?(?:\w+\.)?(?:
         (?:twitter|x)\.com/(?:i/user/|intent/user\?(?:user_id|screen_name)=|\#!/|@)?(\w+)
         | bsky\.app/profile/@?([\w.:-]+)
-        | reddit\.com/u(?:ser)?/([\w-]+))
+        | reddit\.com/u(?:ser)?/([\w-]+)
+        | (?:t\.me/(?:s/)?|instagram\.com/|(?:threads\.(?:net|com)|tiktok\.com|youtube\.com)/@)([\w.-]+))
+    | /?u/([\w-]+)
     | https?://[\w.-]+/@(\w+@[\w.-]+)
     | https?://(?P<server>[\w.-]+)/(?:@|users/)(?P<name>\w+)
-    | \{.*?['"](?:username|screen_name)['"]:\ ?['"](\w+)  # a whole user, as pandas writes one into a cell
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -87,6 +88,7 @@ def handle(value: object) -> str | None:
     text = identifier(value)
     if text is None:
         return None
+    text = text.strip("\"'")
     if not text.isalnum() and (profile := _PROFILE.match(text)):
         text = f"{profile['name']}@{profile['server']}" if profile["server"] else profile[profile.lastindex or 0]
     return unicodedata.normalize("NFKC", text).removeprefix("@").rstrip(".").lower() or None
@@ -105,6 +107,12 @@ def post_reference(value: object) -> str | None:
     if found := _BLUESKY_POST.match(text):
         return f"at://{found[1]}/app.bsky.feed.post/{found[2]}"
     return found[1] if (found := _X_POST.match(text)) else text
+
+
+def writer_of(address: object) -> str | None:
+    """The handle in a post's web address, if it has one."""
+    text = str(address)
+    return handle(text) if (_X_POST.match(text) and "/i/" not in text) or _BLUESKY_POST.match(text) else None
 
 
 def owner_of(address: object) -> str | None:
@@ -142,6 +150,11 @@ _LONGEST_LITERAL = 1 << 20
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _BETWEEN_WORDS = re.compile(r"[\s,;|]+")
 _BETWEEN_LINKS = re.compile(r"[\s|]+|[,;](?=\s|https?:)")
+# An object as Python, its libraries or JavaScript print one, and each of its fields that holds one word.
+_OBJECT = re.compile(r"""\{['"]|\[object |<[\w.]+ [^>]|[\w.]+\(\w+=""")
+_FIELD = re.compile(r"""([\w$@]+)['"]?(?:: ?|=)['"]?(?!None\b|null\b)([\w@.:/-]+)(?=['",)}\s>])""")
+_TYPE_TAGS = frozenset(["_", "_type", "__typename", "__class__", "__type__", "$type", "@type", "py_type"])
+_TYPED_VALUES = frozenset(["$date", "$numberLong", "$numberInt"])  # MongoDB's
 _FREE_TEXT = ("text", "full_text", "content", "spoiler_text", "description", "name")
 
 
@@ -165,6 +178,38 @@ def unpacked(cell: Any) -> Any:
             return ast.literal_eval(_WithoutCalls().visit(ast.parse(cell, mode="eval")))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
+
+
+def bare(value: Any) -> Any:
+    """The one value in an object that only gives it a type; anything else as it is.
+
+    >>> bare({"_": "PeerUser", "user_id": 7})
+    7
+    """
+    if isinstance(value, dict) and len(value) <= 2:
+        fields = [key for key in value if key not in _TYPE_TAGS]
+        if len(fields) == 1 and (len(value) == 2 or fields[0] in _TYPED_VALUES):
+            return bare(value[fields[0]])
+    return value
+
+
+def within(cell: Any, keys: Iterable[str]) -> Any:
+    """Of a cell that holds a whole object, the first of these fields, or else None. Any other cell as it is.
+
+    >>> within("Redditor(name='ann')", ["name"]), within("[object Object]", ["name"]), within("ann", ["name"])
+    ('ann', None, 'ann')
+    """
+    if not (isinstance(cell, dict) or (isinstance(cell, str) and _OBJECT.match(cell))):
+        return cell
+    inner = unpacked(cell)
+    fields = inner if isinstance(inner, dict) else {}
+    if not isinstance(value := bare(fields), dict):
+        return value
+    if found := next(filter(None, map(fields.get, keys)), None):
+        return found
+    printed = dict(reversed(_FIELD.findall(str(cell))))  # the first of each name, at any depth
+    # An `id` further in is something else's, whereas a `user_id` says what it is.
+    return next((printed[key] for key in keys if key in printed and not (fields and key.startswith("id"))), None)
 
 
 def links_in(cell: Any) -> list[str] | None:
@@ -202,6 +247,8 @@ def flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> dict[
     for key, value in record.items():
         if isinstance(value, dict) and depth:
             flat.update(flattened(value, f"{prefix}{key}.", depth - 1))
+            if not isinstance(inner := bare(value), dict):
+                flat[prefix + key] = inner
         else:
             flat[prefix + key] = value
     return flat

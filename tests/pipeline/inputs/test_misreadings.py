@@ -1,0 +1,250 @@
+"""Ordinary files that could be misread in silence, by the kind of mistake."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from pipeline.config.settings import ReadOptions
+from pipeline.inputs import inspection
+from policy_state.errors import EarshotError
+from tests.pipeline.inputs.test_layouts import CUT, LONG, SECOND, converted
+from tests.transforms.parse import samples as s
+from tests.transforms.parse.samples import ISO, NOON, save
+
+
+def saved(folder, content, name="data"):
+    content = content if isinstance(content, str) else s.json_lines(content)
+    return save(folder, content.replace("NOON", ISO).replace("UNIX", str(SECOND)), name)
+
+
+def relations(path, **options):
+    return [(post.author, post.kind, post.target) for post in converted(path, **options)]
+
+
+def notes(path, **options):
+    return [note for file in inspection.inspect([str(path)], ReadOptions(**options)).files for note in file.notes]
+
+
+def peer(kind, number):
+    return {"_": f"Peer{kind.title()}", f"{kind}_id": number}
+
+
+def message(id, sender, **fields):
+    usual = {"_": "Message", "id": id, "peer_id": peer("channel", 9), "date": ISO, "message": f"m{id}"}
+    return usual | {"from_id": sender and peer("user", sender), "reply_to": None, "fwd_from": None} | fields
+
+
+CHAT = [
+    message(1, 10),
+    message(2, 20, reply_to={"_": "MessageReplyHeader", "forum_topic": False, "reply_to_msg_id": 1}),
+    message(3, None),
+    message(4, 20, fwd_from={"_": "MessageFwdHeader", "date": ISO, "from_id": peer("channel", 8)}),
+]
+IN_THE_CHAT = [("10", "post", None), ("20", "reply", "10"), ("9", "post", None), ("20", "repost", "8")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CHAT,
+        json.dumps(CHAT, indent=1),
+        pd.DataFrame(CHAT).to_csv(),
+        pd.json_normalize(CHAT).to_csv(),
+        "id,peer_id,date,message,from_id,reply_to,fwd_from\n"
+        "1,PeerChannel(channel_id=9),NOON,a,PeerUser(user_id=10),,\n"
+        '2,PeerChannel(channel_id=9),NOON,b,PeerUser(user_id=20),"ReplyHeader(quote=False, reply_to_msg_id=1)",\n'
+        "3,PeerChannel(channel_id=9),NOON,c,,,\n"
+        "4,PeerChannel(channel_id=9),NOON,d,PeerUser(user_id=20),,FwdHeader(from_id=PeerChannel(channel_id=8))\n",
+    ],
+    ids=["lines", "array", "cells", "columns", "printed"],
+)
+def test_a_type_tag_is_never_an_id(tmp_path, content):
+    path = saved(tmp_path, content)
+    assert (relations(path), notes(path)) == (IN_THE_CHAT, [])
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "author"),
+    [
+        ("sender_id", {"@type": "messageSenderUser", "user_id": 10}, "10"),
+        ("author", {"__typename": "User", "login": "Ann"}, "ann"),
+        ("user_id", {"$numberLong": "10"}, "10"),
+        ("author", "Redditor(name='Ann')", "ann"),
+        ("user", "<User id=10 name=A username=Ann>", "ann"),
+        ("user", "{'id': 10, 'verified': False}", "10"),
+        ("user", '"Ann"', "ann"),
+    ],
+)
+def test_an_object_in_place_of_an_account_gives_its_field(tmp_path, column, cell, author):
+    path = saved(tmp_path, [{"id": 5, column: cell, "date": {"$date": ISO}, "text": "hi"}])
+    assert [(post.author, post.time) for post in converted(path)] == [(author, NOON)]
+
+
+@pytest.mark.parametrize("cell", ["[object Object]", "<tweepy.models.User object at 0x7f00>"])
+def test_an_object_without_fields_is_nobody(tmp_path, cell):
+    with pytest.raises(EarshotError, match=r"neither an id nor a handle|no column for author"):
+        converted(saved(tmp_path, f"id,user,date,text\n5,{cell},NOON,hi"))
+
+
+def five_rows(header, row):
+    names = ["ann", "ben", "ann", "cy", "ben"]
+    return header + "".join(f"\n{row.format(n=n, name=name)},NOON,t{n}" for n, name in enumerate(names, 1))
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "mend"),
+    [
+        ("username,posted_by", "rivers,{name}", "--columns author=posted_by"),
+        ("user_id,who", "{n},{name}", "--columns author=NAME"),
+        ("id,user,link", "1{n},{name},https://x.com/{name}/status/{n}00", "--columns id=link"),
+    ],
+)
+def test_a_reading_that_is_absurd_as_a_whole_names_its_mend(tmp_path, header, row, mend):
+    assert [mend in note for note in notes(saved(tmp_path, five_rows(f"{header},date,text", row)))] == [True]
+
+
+@pytest.mark.parametrize("row", ["77,{name}", "{n},{name}"], ids=["the chat's", "row numbers"])
+def test_ids_that_cannot_be_the_authors_give_way_to_handles(tmp_path, row):
+    path = saved(tmp_path, five_rows("account_id,username,date,text", row))
+    assert [post.author for post in converted(path)] == ["ann", "ben", "ann", "cy", "ben"]
+    assert ["known by their handles" in note for note in notes(path)] == [True]
+
+
+def test_one_accounts_timeline_is_no_misreading(tmp_path):
+    assert notes(saved(tmp_path, five_rows("user_id,username,user_followers,date,text", "10,ann,{n}"))) == []
+
+
+def test_a_reply_finds_its_parent_in_its_own_chat(tmp_path):
+    header = "id,date,username,message,reply_to_msg_id\n"
+    saved(tmp_path, f"{header}41,NOON,ann,a,\n42,NOON,ben,b,41\n43,NOON,cy,c,40", "weir.csv")
+    saved(tmp_path, f"{header}42,NOON,ben,b,41\n44,NOON,cy,d,41", "weir-later.csv")
+    saved(tmp_path, f"{header}40,NOON,dee,e,\n41,NOON,eve,f,\n42,NOON,dee,g,41", "road.csv")
+    targets = {post.text: post.target for post in converted(tmp_path)}
+    assert targets == {"a": None, "b": "ann", "c": None, "d": "ann", "e": None, "f": None, "g": "eve"}
+    assert inspection.inspect([str(tmp_path)], ReadOptions()).duplicates == 1
+
+
+def test_chats_in_one_table_are_kept_apart(tmp_path):
+    rows = "id,chat_id,date,sender_id,message,reply_to_msg_id\n1,8,NOON,10,a,\n1,9,NOON,20,b,\n2,9,NOON,30,c,1"
+    assert [(post.id, post.target) for post in converted(saved(tmp_path, rows))] == [
+        ("8:1", None),
+        ("9:1", None),
+        ("9:2", "20"),
+    ]
+
+
+def test_ids_that_never_clash_stay_as_they_are(tmp_path):
+    for day, row in enumerate(["41,NOON,ann,a,", "42,NOON,ben,b,41"]):
+        saved(tmp_path, f"id,date,username,message,reply_to_msg_id\n{row}", f"{day}.csv")
+    assert [(post.id, post.target) for post in converted(tmp_path)] == [("41", None), ("42", "ann")]
+
+
+ANN_THEN_BEN = {
+    "a flag beside a type": "id,type,user,isReply,isRetweet,inReplyToUsername,retweet/author/userName,date,text\n"
+    "1,tweet,ann,false,false,,,NOON,a\n2,tweet,ben,true,false,ann,,NOON,b\n3,tweet,ben,false,true,,ann,NOON,c",
+    "a type that says nothing": "id,type,user,date,text\n"
+    "1,tweet,ann,NOON,a\n2,tweet,ben,NOON,@ann b\n3,tweet,ben,NOON,RT @ann: a",
+    "a type that knows no replies": "id,type,user,parent_id,target,date,text\n"
+    "1,post,ann,,,NOON,a\n2,post,ben,1,,NOON,b\n3,repost,ben,,ann,NOON,a",
+    "a kind under another name": "id,type,Interaction Type,user,target,date,text\n"
+    "1,tweet,Original,ann,,NOON,a\n2,tweet,Reply,ben,ann,NOON,b\n3,tweet,Retweet,ben,ann,NOON,a",
+    "Brandwatch": "Date,Url,Author,Title,Full Text,Thread Entry Type,Twitter Reply to,Twitter Retweet of\n"
+    "NOON,http://twitter.com/ann/statuses/1,Ann,T,a,post,,\n"
+    "NOON,http://twitter.com/ben/statuses/2,Ben,T,b,reply,http://twitter.com/Ann/statuses/7,\n"
+    "NOON,http://twitter.com/ben/statuses/3,Ben,T,a,share,,http://twitter.com/Ann/statuses/1",
+    "Pyrogram": [
+        {"_": "Message", "id": n, "date": ISO, "chat": {"_": "Chat", "id": -9, "title": "T"}, "text": "a"} | more
+        for n, more in [
+            (1, {"from_user": {"_": "User", "id": "ann"}}),
+            (2, {"from_user": {"_": "User", "id": "ben"}, "reply_to_message_id": 1}),
+            (3, {"from_user": {"_": "User", "id": "ben"}, "forward_date": ISO, "forward_from": {"id": "ann"}}),
+        ]
+    ],
+    "Telegram Desktop": [
+        {"id": n, "date": ISO, "from": "A B", "from_id": "ben", "text": "a"} | more
+        for n, more in [
+            (1, {"from_id": "ann"}),
+            (2, {"reply_to_message_id": 1}),
+            (3, {"forwarded_from": "Ann Ash", "forwarded_from_id": "ann"}),
+        ]
+    ],
+}
+
+
+@pytest.mark.parametrize("case", ANN_THEN_BEN)
+def test_replies_and_reposts_are_not_read_as_posts(tmp_path, case):
+    path = saved(tmp_path, ANN_THEN_BEN[case])
+    assert relations(path) == [("ann", "post", None), ("ben", "reply", "ann"), ("ben", "repost", "ann")]
+    assert notes(path) == []
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,author,body,created_utc,link_id,parent_id\n"
+        f"kuv01aa,ann,a,UNIX,t3_x,\nkuv01bb,ben,b,UNIX,t3_x,{int('kuv01aa', 36)}.0",
+        "url,author,timestamp,golds,comment,comment_id\n"
+        "https://reddit.com/r/a/comments/x/t/,ann,UNIX,0,a,1\nhttps://reddit.com/r/a/comments/x/t/,ben,UNIX,0,b,1_1\n"
+        "https://reddit.com/r/a/comments/y/t/,cy,UNIX,0,c,1",
+    ],
+    ids=["Pushshift", "RedditExtractoR"],
+)
+def test_every_comment_on_reddit_is_a_reply(tmp_path, content):
+    first, second, *_ = converted(saved(tmp_path, content))
+    assert (first.kind, first.parent, second.kind, second.target) == ("reply", "x", "reply", "ann")
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "role"),
+    [
+        ("answer_parent_key", "1", "parent"),
+        ("Reposted From User", "ann", "reposted"),
+        ("is_comment", "TRUE", "is_reply"),
+        ("event_type", "comment_created", "kind"),
+        ("Art", "Retweet", "kind"),
+    ],
+)
+def test_an_unused_column_that_suggests_a_reply_is_named(tmp_path, column, cell, role):
+    path = saved(tmp_path, f"id,user,date,text,{column}\n1,ann,NOON,a,\n2,ben,NOON,b,{cell}")
+    assert [f"--columns {role}={column};" in note for note in notes(path)] == [True]
+    assert notes(path, columns={role: ""}) == []
+
+
+def test_counts_and_settings_suggest_no_reply(tmp_path):
+    header = "id,user,date,text,reply_count,retweets,replies,reply_settings,retweeted,media_type,quoted_retweet_id"
+    assert notes(saved(tmp_path, f"{header}\n1,ann,NOON,a,3,4,5,everyone,False,photo,7")) == []
+
+
+def test_what_a_tool_keeps_beside_its_posts_is_passed_over_aloud(tmp_path):
+    retweet = s.x_tweet(2, author_id="20", text=CUT, referenced_tweets=[{"type": "retweeted", "id": "1"}])
+    saved(tmp_path, json.dumps([retweet]), "data_2.json")
+    users = [{"id": "20", "username": "ben"}]
+    saved(tmp_path, json.dumps({"users": users, "tweets": [s.x_tweet(1, text=LONG)]}), "users_2.json")
+    query = saved(tmp_path, "flood lang:en\n2024-03-01T00:00:00Z\n", "query")
+    assert [(post.id, post.target, post.text) for post in converted(tmp_path)] == [("2", "10", LONG)]
+    assert [f"Passing over a file: {query}" in note for note in notes(tmp_path)] == [True]
+
+    with pytest.raises(EarshotError, match="no column for"):
+        converted(query)
+    saved(tmp_path, "Who,date,text\nann,NOON,hi", "more.csv")
+    with pytest.raises(EarshotError, match=r"more\.csv.*no column for author"):
+        converted(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        '"2024-03-01T12:00:00.000Z"',
+        "'1709294400'",
+        '="2024-03-01 12:00"',
+        "Timestamp('2024-03-01 13:00:00+0100', tz='Europe/Paris')",
+        'ISODate("2024-03-01T12:00:00Z")',
+        "/Date(1709294400000)/",
+        "Mar 1, 2024 @ 12:00:00.000",
+        "2024-03-01 13:00:00 +0100 CET",
+        "2024年3月1日 12:00",
+    ],
+)
+def test_a_time_in_any_wrapping(tmp_path, time):
+    assert converted(save(tmp_path, s.delimited([{"user": "ann", "date": time, "text": "hi"}])))[0].time == NOON
