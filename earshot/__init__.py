@@ -1,8 +1,5 @@
 """Earshot from Python: replay and compare policies, open a run, read posts, and apply a topic.
 
-    run = earshot.replay(posts, keywords=["flood"], window="1h", k=20, out="run")
-    run.posts.groupby("author").size()
-
 The names in `__all__` are public. Anything slow to import, such as Beam, is loaded by the function that needs it.
 """
 

@@ -20,6 +20,15 @@ def replay(posts: Any, *, out: Path, overwrite: bool = False, beam_options: Sequ
     """Play recorded posts as if live, write what the policy would have captured to `out`, and return that run.
 
     `posts` is a path, a DataFrame, an Arrow table or a list of those.
+
+    >>> import earshot, pandas as pd
+    >>> posts = pd.DataFrame({"id": range(12), "author": ["ann", "bo"] * 6, "text": ["a flood", "lunch"] * 6})
+    >>> posts["time"] = pd.date_range("2030-01-01", periods=12, freq="30min")
+    >>> run = earshot.replay(posts, keywords=["flood"], window="1h", k=1, out="run")
+    >>> set(run.posts.query("on_topic")["author"])
+    {'ann'}
+    >>> earshot.open("run").summary["counts"]["windows"]
+    6
     """
     from pipeline.config.settings import ReplayOptions, Settings
     from pipeline.replay import launch
@@ -39,6 +48,12 @@ def compare(posts: Any, *, out: Path | None = None, overwrite: bool = False, **s
     """Replay recorded posts with several `policies`, and return a row for each, with the highest reward first.
 
     The frame's `attrs["verdicts"]` says which differences are clear. With `out`, the command's page is written too.
+
+    >>> import earshot, pandas as pd
+    >>> posts = pd.DataFrame({"id": range(12), "author": ["ann", "bo"] * 6, "text": ["a flood", "lunch"] * 6})
+    >>> posts["time"] = pd.date_range("2030-01-01", periods=12, freq="30min")
+    >>> earshot.compare(posts, keywords=["flood"], window="1h", k=1, policies=["cucb"]).loc["cucb", "role"]
+    'policy'
     """
     import msgspec
     import pandas as pd
@@ -78,6 +93,11 @@ def read(posts: Any, *, drop_deleted: bool = False, **options: Any) -> "pd.DataF
     """The distinct posts of any files that Earshot reads, as one table with the same columns whatever their source.
 
     Records that cannot be used raise a warning, and the frame's `attrs["report"]` is what `earshot inspect` finds.
+
+    >>> import earshot, pandas as pd
+    >>> sheet = pd.DataFrame({"id": ["p1"], "Who": ["ann"], "text": ["A flood"], "time": ["2030-01-01 09:00"]})
+    >>> earshot.read(sheet, columns={"author": "Who"})[["author", "kind"]].to_dict("records")
+    [{'author': 'ann', 'kind': 'post'}]
     """
     import msgspec
     import pyarrow.parquet as pq
@@ -98,7 +118,13 @@ def read(posts: Any, *, drop_deleted: bool = False, **options: Any) -> "pd.DataF
 
 
 def topic(keywords: Iterable[str] | None = None, **settings: Any) -> Topic:
-    """A topic as a function of texts, which decides exactly as a run would."""
+    """A topic as a function of texts, which decides exactly as a run would.
+
+    >>> import earshot
+    >>> flood = earshot.topic(["flood*", "-pub"])
+    >>> flood(["Flooding in town", "the Flood pub"]).tolist()
+    [True, False]
+    """
     from transforms.classify.analyser import load_analyser
     from transforms.classify.spec import TopicSpec
 

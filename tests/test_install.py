@@ -1,10 +1,11 @@
+import re
 import subprocess
 import sys
 import venv
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, earshot
 from tests.wheel import installed, pip_install, site_packages  # noqa: F401 (a fixture)
 
 
@@ -41,3 +42,9 @@ def test_help_imports_nothing_slow():
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"apache_beam", "sklearn", "gensim", "kafka", "matplotlib", "scipy"}
+
+
+def test_help_groups_the_commands_by_task_with_the_parts_of_up_last():
+    groups = earshot("--help").stdout.split("\n\n")
+    assert "..." not in "".join(groups[1:])
+    assert re.findall(r"^  (\w+)", groups[-1], re.MULTILINE) == ["capture", "run", "archive"]

@@ -3,8 +3,10 @@
 import importlib
 import logging
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from pipeline.cli.flags import with_flags
 from pipeline.cli.terminal import stderr
@@ -12,27 +14,37 @@ from pipeline.config.allocation import tune_allocation
 from pipeline.config.wording import printable
 from policy_state.errors import EarshotError
 
-# Each command is the function of its own name in one of these modules, in the order that --help lists them.
-COMMANDS = {
-    "demo": ["demo"],
-    "files": ["inspect", "convert"],
-    "models": ["train", "preview"],
-    "replay": ["replay"],
-    "compare": ["compare"],
-    "policies": ["policies", "simulate"],
-    "study": ["init", "check", "amend"],
-    "accounts": ["seeds", "recheck"],
-    "live": ["up", "capture", "run", "archive"],
-    "results": ["status", "tail", "sources", "report", "why", "export"],
-    "upkeep": ["steer", "forget", "verify"],
+# The commands by task, as --help lists them. Each is a function, named with its module in this package.
+TASKS = {
+    "Try it": ["demo.demo"],
+    "Read files, and shape a topic": ["files.inspect", "files.convert", "models.preview", "models.train"],
+    "Plan a study on a recording": ["replay.replay", "compare.compare"],
+    "Start a study": ["study.init", "accounts.seeds", "study.check", "live.up"],
+    "Watch and steer it": ["results.status", "results.tail", "upkeep.steer", "study.amend"],
+    "Read and share a run": ["results.report", "results.sources", "results.why", "results.export"],
+    "Keep a run right": ["upkeep.forget", "accounts.recheck", "upkeep.verify"],
+    "The published policies": ["policies.policies", "policies.simulate"],
+    "The three parts of `up`, to run apart": ["live.capture", "live.run", "live.archive"],
 }
 _TAKING_BEAM_OPTIONS = {"replay", "run", "up"}
 # Kafka's failures reach us as exceptions.
 LOG_LEVELS = {"root": "ERROR", "pipeline": "INFO", "transforms": "INFO", "kafka": "CRITICAL"}
 
 
+class _ByTask(TyperGroup):
+    """Lists the commands under their tasks, each with its whole first sentence."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for task, paths in TASKS.items():
+            names = [path.partition(".")[2] for path in paths]
+            with formatter.section(task):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
+        cls=_ByTask,
         help="Focused real-time capture from social media: learn which k accounts to listen to.",
         no_args_is_help=True,
         add_completion=False,
@@ -40,12 +52,13 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(lambda: None)
-    for module_name, names in COMMANDS.items():
-        module = importlib.import_module(f"{__name__}.{module_name}")
-        for name in names:
+    for paths in TASKS.values():
+        for path in paths:
+            module, name = path.split(".")
+            command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
             lenient = name in _TAKING_BEAM_OPTIONS
             settings = {"allow_extra_args": lenient, "ignore_unknown_options": lenient}
-            app.command(name, context_settings=settings)(with_flags(getattr(module, name)))
+            app.command(name, context_settings=settings)(with_flags(command))
     return app
 
 

@@ -2,14 +2,13 @@
 
 import os
 import shlex
-from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
 from pipeline.cli.live import StudyFile
 from pipeline.cli.terminal import say
-from pipeline.config.keys import seconds_in
+from pipeline.config.keys import moment_in, seconds_in
 from pipeline.config.starter import study_text
 from pipeline.config.wording import counted
 from pipeline.store import files
@@ -84,17 +83,9 @@ def amend(
     from pipeline.connectors.registry import load_study
     from pipeline.live import amending
 
-    changes, starts = amending.amend(load_study(study), None if since is None else _moment(since))
+    changes, starts = amending.amend(load_study(study), moment_in(since, "--from"))
     if not changes:
         say(f"{study} already matches the study, so nothing was amended.")
         return
     when = f"the window that begins at {starts:%Y-%m-%d %H:%M:%S} UTC" if starts else "the next follow set"
     say(f"Amended, from {when}:", *(f"  {change}" for change in changes), "Stored posts keep their verdicts.")
-
-
-def _moment(typed: str) -> datetime:
-    try:
-        moment = datetime.fromisoformat(typed.strip())
-    except ValueError:
-        raise EarshotError(f"--from takes a date or time such as 2030-03-01T12:00, not {typed!r}.") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -7,6 +7,7 @@ A rule whose name ends in `_seconds` is written as a length of time, under the r
 import difflib
 import re
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any, NamedTuple, TypeVar, get_args
 
@@ -122,6 +123,17 @@ def seconds_in(length: str, setting: str = "window") -> int:
     if not (1 <= seconds <= _LONGEST and seconds.is_integer()):
         raise EarshotError(f"The {setting} {length!r} must be a whole number of seconds, from 1s to 31d.")
     return int(seconds)
+
+
+def moment_in(typed: str | None, setting: str) -> datetime | None:
+    """A date or time in ISO 8601, which is UTC unless it names a zone."""
+    if typed is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(typed.strip())
+    except ValueError:
+        raise EarshotError(f"{setting} takes a date or time such as 2030-05-31T18:00, not {typed!r}.") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def written_length(seconds: int) -> str:

@@ -1,12 +1,12 @@
-"""The settings that replay and live capture share."""
+"""The settings that replay and live capture share, and the options of reading recordings."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
-from pipeline.config.keys import FLAT, from_keys, with_keys
+from pipeline.config.keys import FLAT, from_keys, moment_in, with_keys
 from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.classify.spec import TopicSpec
@@ -64,14 +64,4 @@ class ReplayOptions(ReadOptions, frozen=True, kw_only=True):
     batch_size: Annotated[int, Meta(ge=1, description="Posts per block.")] = 100_000
 
     def period(self) -> tuple[datetime | None, datetime | None]:
-        return _moment("since", self.since), _moment("until", self.until)
-
-
-def _moment(name: str, text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise EarshotError(f"--{name} {text!r} is not a date like 2024-05-31 or 2024-05-31T18:00.") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        return moment_in(self.since, "--since"), moment_in(self.until, "--until")

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
 from pipeline.broker import jvm
 from pipeline.broker.local import POM as KAFKA_POM
-from pipeline.cli import COMMANDS
+from pipeline.cli import TASKS
 from pipeline.runners import base as options
 from pipeline.runners.java import POM as BEAM_POM
 from tests.support import ROOT
@@ -61,7 +61,7 @@ def test_containers_run_commands_and_options_that_exist():
     commands = [services[name]["command"] for name in ("connector", "pipeline", "archiver")]
     pod = documents("kubernetes/earshot.yaml")[1]["spec"]["template"]["spec"]
     for command, _, *arguments in commands + [container["args"] for container in pod["containers"]]:
-        assert command in COMMANDS["live"]
+        assert f"live.{command}" in [*TASKS.values()][-1]
         assert options.parse(arguments)[1] == []
 
 

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from pipeline.cli import COMMANDS
+from pipeline.cli import TASKS
 from pipeline.config.keys import keys_of
 from pipeline.config.settings import ReplayOptions
 from pipeline.config.study import Study
@@ -120,6 +120,6 @@ def test_every_setting_is_in_the_manual():
     names = {
         *keys_of(Study),
         *ReplayOptions.__struct_fields__,
-        *(name for names in COMMANDS.values() for name in names),
+        *(path.partition(".")[2] for paths in TASKS.values() for path in paths),
     }
     assert {name for name in names if f"`{name}`" not in manual} == set()
