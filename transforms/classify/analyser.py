@@ -155,7 +155,7 @@ def _check(spec: TopicSpec) -> None:
         raise EarshotError(
             f"{' and '.join(given)} each define the topic. Keep one; only keywords combine with another."
         )
-    if len(spec.keywords) == 1 and spec.keywords[0].endswith((".txt", ".csv")) and os.path.isfile(spec.keywords[0]):
+    if spec.looks_like_a_file and os.path.isfile(spec.keywords[0]):
         raise EarshotError(f"{spec.keywords[0]} is a file. Give it to --keywords-file.")
     if spec.topic and not spec.model:
         raise EarshotError("--topic names a class of a trained model. Add --model, or use --keywords or --describe.")

@@ -1,4 +1,4 @@
-"""The interface that every kind of topic has, and two ways to make a costly one cheaper."""
+"""The interface that every kind of topic has, two ways to make a costly one cheaper, and the user's own function."""
 
 import hashlib
 import importlib
@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache
 
 from policy_state.arrays import Floats
 from policy_state.errors import EarshotError
@@ -49,7 +49,7 @@ class Remembered:
 
     def __init__(self, topic: Topic) -> None:
         self._topic = topic
-        self._scores: OrderedDict[bytes, float] = OrderedDict()
+        self._scores: LRUCache[bytes, float] = LRUCache(_MAX_REMEMBERED)
         self._lock = threading.Lock()  # a Beam worker's threads share one analyser
         self.threshold = topic.threshold
         self.fingerprint = topic.fingerprint
@@ -57,12 +57,11 @@ class Remembered:
     def scores(self, texts: pa.Array) -> Floats:
         keys = [text_key(text) for text in texts.to_pylist()]
         with self._lock:
-            if new := {key: row for row, key in enumerate(keys) if key not in self._scores}:
-                self._scores.update(zip(new, self._topic.scores(texts.take(list(new.values()))).tolist(), strict=True))
-            scores = np.array([self._scores[key] for key in keys], np.float64)
-            while len(self._scores) > _MAX_REMEMBERED:
-                self._scores.popitem(last=False)
-        return scores
+            scores = {key: self._scores[key] for key in keys if key in self._scores}
+            if new := {key: row for row, key in enumerate(keys) if key not in scores}:
+                scores.update(zip(new, self._topic.scores(texts.take(list(new.values()))).tolist(), strict=True))
+                self._scores.update((key, scores[key]) for key in new)
+        return np.array([scores[key] for key in keys], np.float64)
 
 
 class Sieved:
@@ -86,6 +85,8 @@ _CONTRACT = "It must take a list of texts and return as many numbers, or as many
 
 
 class Scorer:
+    """A topic as the user's own function."""
+
     threshold = 0.5
     costly = True
 

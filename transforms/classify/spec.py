@@ -38,3 +38,13 @@ class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     threshold: Annotated[
         float | None, Meta(description="The lowest score that is on topic. `earshot preview` shows the default.")
     ] = None
+
+    @property
+    def looks_like_a_file(self) -> bool:
+        """Whether the only keyword may be a path that was meant for --keywords-file."""
+        return len(self.keywords) == 1 and self.keywords[0].endswith((".txt", ".csv"))
+
+    @property
+    def is_only_keywords(self) -> bool:
+        """Whether applying it touches no file, model or code."""
+        return self == TopicSpec(keywords=self.keywords, match=self.match) and not self.looks_like_a_file

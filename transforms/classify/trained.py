@@ -1,4 +1,7 @@
-"""TF-IDF and a linear SVM, applied with sparse products."""
+"""A model from `earshot train`: its classifier, its LDA contexts, its file, and its classes as a topic.
+
+`fitting.py` makes one with scikit-learn and gensim. This module applies it without them.
+"""
 
 import hashlib
 import io
@@ -23,7 +26,7 @@ from transforms.classify.words import Bags, Encoder
 
 @dataclass(frozen=True)
 class Classifier:
-    """Sorts texts into the classes that `earshot train --labelled` learned."""
+    """Sorts texts into the classes that `earshot train --labelled` learned, by TF-IDF and a linear SVM."""
 
     classes: list[str]
     groups: dict[str, list[str]]  # topics that are several classes
@@ -160,7 +163,7 @@ class Model:
         return _checksum(_arrays(self))
 
     def to_bytes(self) -> bytes:
-        """The content of the model's file."""
+        """The model's file: a NumPy `.npz` of arrays and JSON, with a format version and a checksum."""
         buffer = io.BytesIO()
         np.savez_compressed(
             buffer, allow_pickle=False, format_version=FORMAT_VERSION, checksum=self.checksum, **_arrays(self)

@@ -1,6 +1,6 @@
-"""A message's words as trained models see them, and its items as the novelty reward does.
+"""A message's words, as text and as numbers for trained models, and its items for the novelty reward.
 
-Stored models and studies depend on these exactly. Keywords read a message more closely, in `topics/spelling.py`.
+Stored models and studies depend on these exactly. Keywords read a message more closely, in `spelling.py`.
 """
 
 import html

@@ -14,6 +14,7 @@ from policy_state.errors import EarshotError
 from transforms import ipc
 from transforms.blocks import Classification, classification_of, classify_posts
 from transforms.classify.analyser import load_analyser
+from transforms.classify.files import read_file
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Found, Loop
 from transforms.posts import MICROSECONDS, Rejected
@@ -181,7 +182,7 @@ def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _
     for order in due:
         try:
             changes += apply_amendment(loop, order, topic, run) if order.action == "amend" else []
-        except (EarshotError, OSError, msgspec.ValidationError) as error:
+        except (EarshotError, OSError, msgspec.DecodeError) as error:
             reason = f"the amendment cannot be applied: {error}"
             refused.append(reject(f"posts topic, window {window}", reason, msgspec.json.encode(order)))
     found = loop.open(window, steering_for(due, window, loop.listener.pinned))
@@ -193,6 +194,7 @@ def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _
 def apply_amendment(loop: Loop, order: Order, first_topic: TopicSpec, run: str) -> list[tuple[str, str, str]]:
     """Apply an amendment, and return each setting that it changed with its old and new value."""
     rules = order.applied_to(loop.rules)
+    _require_filed(order, run)
     old_topic = in_run(loop.orders.topic or first_topic, run)
     topic = in_run(order.topic, run) if order.topic else old_topic
     if order.topic and load_analyser(topic).fingerprint != order.fingerprint:
@@ -203,6 +205,19 @@ def apply_amendment(loop: Loop, order: Order, first_topic: TopicSpec, run: str) 
     after = msgspec.to_builtins(rules) | msgspec.to_builtins(topic)
     encoded = [(name, *(msgspec.json.encode(side[name]).decode() for side in (before, after))) for name in after]
     return [(name, old, new) for name, old, new in encoded if old != new]
+
+
+def _require_filed(order: Order, run: str) -> None:
+    """Whoever can write to the broker can send an order, but only the study's owner can file one in the run.
+
+    So nothing that an order's topic names is opened, fetched or imported until the run is found to hold that order.
+    """
+    if order.topic is None or order.topic.is_only_keywords:
+        return
+    unfiled = "its topic is more than keywords, and `earshot amend` did not file it in the run."
+    filed = run and read_file(f"{run.rstrip('/')}/steering/{order.id}.json", unfiled)
+    if not filed or msgspec.json.decode(filed, type=Order).topic != order.topic:
+        raise EarshotError(unfiled)
 
 
 def _with_orders(rows: ClosedRows, opening: _Opening) -> Iterator[ClosedRows]:

@@ -11,11 +11,9 @@ from Stemmer import Stemmer
 from pipeline.experiments.network import generate
 from policy_state.errors import EarshotError
 from transforms.classify import fitting
-from transforms.classify import trained as contexts
-from transforms.classify import trained as storage
 from transforms.classify.analyser import Analyser
 from transforms.classify.spec import TopicSpec
-from transforms.classify.trained import Model, Vocabulary, load_model
+from transforms.classify.trained import FORMAT_VERSION, STEPS, Model, Vocabulary, exp_digamma, load_model
 from transforms.classify.words import words_of
 from transforms.posts import Post, post_table
 
@@ -88,7 +86,7 @@ def test_contexts_are_gensims_from_a_constant_start(trained, monkeypatch):
         stems = Stemmer("porter").stemWords([word for word in words_of(text) if word not in fitting.STOP_WORDS])
         np.add.at(bags[owner], [ids[stem] for stem in stems if stem in ids], 1)
     monkeypatch.setattr(trained.lda, "random_state", SimpleNamespace(gamma=lambda _, __, shape: np.ones(shape)))
-    monkeypatch.setattr(trained.lda, "iterations", contexts.STEPS)
+    monkeypatch.setattr(trained.lda, "iterations", STEPS)
     monkeypatch.setattr(trained.lda, "gamma_threshold", 0)
     gamma, _ = trained.lda.inference([[(term, bag[term]) for term in np.flatnonzero(bag)] for bag in bags])
 
@@ -99,7 +97,7 @@ def test_contexts_are_gensims_from_a_constant_start(trained, monkeypatch):
 
 def test_exp_digamma_is_scipys():
     x = np.geomspace(0.03, 1e6, 500, dtype=np.float32)
-    np.testing.assert_allclose(contexts.exp_digamma(x), np.exp(digamma(x.astype(float))), rtol=2e-4)
+    np.testing.assert_allclose(exp_digamma(x), np.exp(digamma(x.astype(float))), rtol=2e-4)
 
 
 def test_batch_and_order_change_no_bit(trained):
@@ -170,7 +168,7 @@ def test_a_damaged_model_is_refused(trained, tmp_path, damage):
     ("change", "message"),
     [
         ({"contexts.prior": np.ones(30, np.float32)}, "checksum"),
-        ({"format_version": storage.FORMAT_VERSION + 1}, "Upgrade"),
+        ({"format_version": FORMAT_VERSION + 1}, "Upgrade"),
         ({"manifest": np.array([{}], object)}, "not a model"),
     ],
 )

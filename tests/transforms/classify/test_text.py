@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transforms.classify import words as encoding
+from transforms.classify import words
 from transforms.classify.words import Encoder, items_of, words_of
 
 
@@ -41,7 +41,7 @@ def test_the_fast_encoder_finds_exactly_the_words_of_each_text(texts, offset):
 
 
 def test_a_full_cache_changes_nothing(monkeypatch):
-    monkeypatch.setattr(encoding, "_MAX_REMEMBERED", 2)
+    monkeypatch.setattr(words, "_MAX_REMEMBERED", 2)
     assert encoded_words(["aa bb cc dd aa", "x" * 99]) == [["aa", "bb", "cc", "dd", "aa"], ["x" * 99]]
 
 
