@@ -4,12 +4,13 @@ Labels carry what is true of the whole block, such as the topic that classified 
 storage, so every step takes and gives this one shape.
 """
 
+import functools
 from typing import TypeVar
 
 import msgspec
 import pyarrow as pa
 
-from transforms.classify.analyser import Analyser, load_analyser
+from transforms.classify.analyser import Analyser, forget_analysers, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.posts import topic_text
 
@@ -40,10 +41,13 @@ class Classification(msgspec.Struct, frozen=True, kw_only=True):
     terms: bool = False  # also add `terms`, from which a policy's contexts are inferred
     lazy: bool = False  # leave a costly topic's verdicts null, to be settled only for the posts that a run sees
     fingerprint: str = ""  # of the topic, as the worker that classified the block found it
+    job: str = ""  # a worker may outlive a job, so it reads the topic's files afresh for each one named here
 
 
 def classify_posts(block: pa.Table, how: Classification) -> pa.Table:
     """Add `on_topic`, the `keywords` that each post matched, and the label that says how they were found."""
+    if how.job:
+        _begin(how.job)
     analyser, texts = load_analyser(how.topic), topic_text(block)
     columns = analyser.columns(texts, terms=how.terms)
     if analyser.costly and not how.lazy:
@@ -51,6 +55,11 @@ def classify_posts(block: pa.Table, how: Classification) -> pa.Table:
     for name, values in columns.items():
         block = with_column(block, name, values)
     return labelled(block, msgspec.structs.replace(how, fingerprint=analyser.fingerprint))
+
+
+@functools.cache
+def _begin(job: str) -> None:
+    forget_analysers()
 
 
 def classification_of(block: pa.Table) -> Classification:

@@ -1,6 +1,7 @@
 """The public Beam transforms: thin wrappers of plain functions, and of the choosers in `transforms.windows`."""
 
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -79,7 +80,7 @@ class ClassifyPosts(beam.PTransform):
 
     def __init__(self, **topic: Any) -> None:
         super().__init__()
-        self._how = Classification(topic=frozen(msgspec.convert(topic, TopicSpec)))
+        self._how = Classification(topic=frozen(msgspec.convert(topic, TopicSpec)), job=uuid.uuid4().hex)
 
     @classmethod
     def for_run(cls, topic: TopicSpec, *, terms: bool) -> Self:
