@@ -292,9 +292,7 @@ class Capture:
         self._pause(self._budget.pause(self._now))
         if self._matcher:
             self._matcher.analyser = load_analyser(settings.topic)
-        self._source.amend(
-            dataclasses.replace(self._context, k=settings.rules.k, daily_posts=settings.rules.daily_posts)
-        )
+        self._source.amend(dataclasses.replace(self._context, rules=settings.rules))
 
     def _take(self, events: Sequence[Event]) -> None:
         for (kind, _), run in groupby(events, lambda event: (type(event), event.time // self._length)):

@@ -91,21 +91,8 @@ def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceCont
     return settings, opener
 
 
-def context_of(study: Study, resume_at: int | None = None, **more: Any) -> SourceContext:
-    return SourceContext(
-        study=study.name,
-        k=study.rules.k,
-        window_seconds=study.rules.window_seconds,
-        sample_rate=study.rules.sample_rate,
-        sample_unit=study.rules.sample_unit,
-        seed=study.rules.seed,
-        run=study.out,
-        folder=study.folder,
-        resume_at=resume_at,
-        hears=study.rules.hears,
-        daily_posts=study.rules.daily_posts,
-        **more,
-    )
+def context_of(study: Study, **more: Any) -> SourceContext:
+    return SourceContext(study=study.name, rules=study.rules, run=study.out, folder=study.folder, **more)
 
 
 def source_of(study: Study, context: SourceContext | None = None) -> Source:

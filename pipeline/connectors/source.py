@@ -15,11 +15,11 @@ from typing import ClassVar, Literal, NamedTuple
 import msgspec
 
 from pipeline.config.starter import Starter
-from policy_state.accounts import hash_texts, is_sampled
 from policy_state.errors import EarshotError
+from policy_state.rules import Rules
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
-from transforms.posts import MICROSECONDS, Deletion, Post, Profile
+from transforms.posts import Deletion, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
 
@@ -151,30 +151,15 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
 @dataclass(frozen=True, kw_only=True)
 class SourceContext:
-    """What a source may need to know of its study."""
+    """What a source is told of its study when it is opened."""
 
     study: str
-    k: int
-    window_seconds: int
-    sample_rate: float = 0.0
-    sample_unit: Literal["account", "message"] = "account"
-    seed: int = 0
+    rules: Rules  # the capture loop enforces them; a source that pays by the post also hangs up at `daily_posts`
     run: str  # the run directory; a source may keep its own small files under connector/
     folder: str  # of the study file, which relative paths start from
-    resume_at: int | None  # the end of the last sealed window, after a restart
-    hears: Hears | None = None  # what the study asks for; None leaves it to the source
-    daily_posts: int | None = None  # the capture loop enforces it; a source that pays by the post also hangs up
+    resume_at: int | None = None  # the end of the last sealed window, after a restart
     in_force: frozenset[str] = frozenset()  # after a restart, the accounts that were last being watched
     holds_lease: Callable[[], bool] = lambda: True  # ask, from any thread, before changing anything on the platform
-
-    def shows(self, accounts: Sequence[str], moment: int, followed: frozenset[str], post_id: str = "") -> bool:
-        """Whether the follow set or the sample brings a post, for a source that must pay to complete one."""
-        accounts = accounts[:1] if self.hears == "own" else accounts
-        if not followed.isdisjoint(accounts):
-            return True
-        units = [post_id] if self.sample_unit == "message" else accounts
-        window = moment // (self.window_seconds * MICROSECONDS)
-        return bool(self.sample_rate and is_sampled(hash_texts(units), self.sample_rate, self.seed, window).any())
 
 
 class Source(ABC):
@@ -194,7 +179,7 @@ class Source(ABC):
         """Ask for a new set, which may be empty. A `Watching` event tells when, and how far, it took effect."""
 
     def amend(self, context: SourceContext) -> None:  # noqa: B027 (optional)
-        """Take note that the study's `k` or `daily_posts` has changed. The `follow` for that window comes next."""
+        """Take note that the study's rules have changed. The `follow` for that window comes next."""
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         """The stable ids of accounts as a person would type them; a list may give several. Works before `poll`."""

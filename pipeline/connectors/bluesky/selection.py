@@ -2,17 +2,20 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import compress, groupby
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from pipeline.connectors.bluesky import BlueskySettings
 from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
 from pipeline.connectors.bluesky.protocol import Frame
 from pipeline.connectors.remote import BackOff, TransientError, batches, span
 from pipeline.connectors.source import Payload, SourceContext, accounts_of
+from transforms.delivery import Parties
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
 from transforms.parse.times import parse_time
@@ -102,15 +105,17 @@ class Selection:
     def payloads(self, frames: Sequence[Frame]) -> list[Payload]:
         read = [pair for frame in frames if self._is_due(frame) and (pair := self._read(frame))]
         # The API is asked only for the sake of posts that will be kept.
-        self._originals.fetch(
-            [
-                uri
-                for payload, post in read
-                if post and (uri := post.original or post.quoted)
-                if self._context.shows(payload.accounts, payload.time, self._followed, post.id)
-            ]
-        )
+        referring = [(payload, post) for payload, post in read if post and (post.original or post.quoted)]
+        self._originals.fetch([post.original or post.quoted or "" for post in self._heard(referring)])
         return [self._originals.complete(payload, post) if post else payload for payload, post in read]
+
+    def _heard(self, posts: Sequence[tuple[Payload, Post]]) -> Iterator[Post]:
+        """Those that the follow set or the sample brings."""
+        rules = self._context.rules
+        for window, pairs in groupby(posts, lambda pair: pair[0].time // span(rules.window_seconds)):
+            payloads, group = zip(*pairs, strict=True)
+            parties = Parties.of([payload.accounts for payload in payloads], [post.id for post in group])
+            yield from compress(group, parties.heard(np.arange(len(group)), self._followed, rules, window)[1])
 
     def _is_due(self, frame: Frame) -> bool:
         """Leave out what came before an account was chosen, which a cursor that is set early also brings."""

@@ -27,6 +27,7 @@ from transforms.parse.json_text import decoded
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable
 from transforms.parse.records import parse_record
 from transforms.posts import Post
+from transforms.windows.wire import BUDGET_SPENT
 
 _DAY = span(86400)
 _log = logging.getLogger(__name__)
@@ -226,7 +227,7 @@ class StreamReader(_Worker):
 
     def _reason_to_rest(self) -> str | None:
         if not self._budget.left:
-            return f"the daily budget of {counted(self._budget.limit, 'post')} is spent"
+            return f"{BUDGET_SPENT} of {counted(self._budget.limit, 'post')} is spent"
         return None if self._keeper.covered else "the stream was not yet open"
 
     def _turn(self) -> None:
@@ -279,7 +280,7 @@ class X(Source):
     """Follows accounts through rules on X's filtered stream, within a daily budget of posts."""
 
     def __init__(self, settings: XSettings, context: SourceContext) -> None:
-        if context.hears == "own":  # what the study would drop is not bought
+        if context.rules.hears == "own":  # what the study would drop is not bought
             settings = msgspec.structs.replace(settings, received=False)
         self._settings, self._context = settings, context
         self.hears = "all" if settings.received else "own"
@@ -340,10 +341,10 @@ class X(Source):
         if rules.foreign:
             others = counted(rules.foreign, "other rule")
             warnings.append(f"The app has {others}. What they match is paid for from the budget, and not kept.")
-        needed = len(pack((f"{number:019}" for number in range(context.k)), settings))
+        needed = len(pack((f"{number:019}" for number in range(context.rules.k)), settings))
         if needed > (room := settings.max_rules - rules.foreign):
             warnings.append(f"This k may take {needed:,} rules, and there is room for {max(room, 0):,}. Lower k.")
-        if context.window_seconds < _SHORTEST_WINDOW:
+        if context.rules.window_seconds < _SHORTEST_WINDOW:
             warnings.append(f"X cannot change rules fast enough for windows under {_SHORTEST_WINDOW}s.")
         if not Budget(context.run, self._daily_posts).left:
             warnings.append("Today's budget is spent. The stream will open at midnight UTC.")
@@ -362,7 +363,7 @@ class X(Source):
         self._api.close()
 
     def _limit_in(self, context: SourceContext) -> int:
-        if (limit := context.daily_posts or self._settings.daily_posts) is None:
+        if (limit := context.rules.daily_posts or self._settings.daily_posts) is None:
             raise EarshotError("X charges for each post, so a study on X needs a budget, as in daily_posts = 1000.")
         return limit
 

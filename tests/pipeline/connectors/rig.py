@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 
 import pytest
+from msgspec.structs import replace
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
@@ -13,6 +14,7 @@ from pipeline.connectors.registry import open_source
 from pipeline.connectors.source import SourceContext
 from pipeline.connectors.topics import Tail
 from pipeline.live.preparation import last_watched
+from policy_state.rules import Rules
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
 from transforms.parse.records import parse_record
@@ -27,10 +29,13 @@ def source_in(folder, table, k=3, resume_at=None, **more):
     return closing(open_source(table, context_in(folder, table, k, resume_at, **more)))
 
 
-def context_in(folder, table, k=3, resume_at=None, **more):
-    more["daily_posts"] = more.get("daily_posts") or table.get("daily_posts")  # as a study file is read
+def context_in(folder, table=None, k=3, resume_at=None, rules=None, **more):
+    """`more` are further rules, or else fields of the context."""
+    stated = {name: more.pop(name) for name in list(more) if name in Rules.__struct_fields__}
+    rules = replace(rules or Rules(k=k, window_seconds=1), **stated)
+    rules = replace(rules, daily_posts=rules.daily_posts or (table or {}).get("daily_posts"))  # as a study file is read
     run = str(folder / "run")
-    return SourceContext(study="flood", k=k, window_seconds=1, run=run, folder=str(folder), resume_at=resume_at, **more)
+    return SourceContext(study="flood", rules=rules, run=run, folder=str(folder), resume_at=resume_at, **more)
 
 
 class Sealed:
@@ -100,9 +105,9 @@ class Rig(Sealed):
         """With `crash`, the last window's records and its seal never reach Kafka. `more` goes into the context."""
         last, stop = self.seals[-1] if self.seals else None, threading.Event()
         self.tail = Tail(last, [], 0, 0)
-        asked = {name: getattr(self.settings.rules, name) for name in ("sample_rate", "hears", "daily_posts")}
+        in_force = frozenset(last_watched(last))
         resume_at = last and (last.window + 1) * MICROSECONDS
-        context = context_in(self.folder, table, 3, resume_at, in_force=frozenset(last_watched(last)), **asked | more)
+        context = context_in(self.folder, table, 3, resume_at, self.settings.rules, in_force=in_force, **more)
 
         def capture():
             try:

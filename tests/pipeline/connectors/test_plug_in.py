@@ -7,14 +7,17 @@ import signal
 import subprocess
 import sys
 import tomllib
+import uuid
 import zipfile
+from functools import partial
 
 import pytest
 
 from pipeline.connectors.registry import settings_type
+from pipeline.inputs.lists import read_accounts
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.serving import now
-from tests.pipeline.studies import rows_of, running, summary_of, wait_for, windows_archived, write_study
+from tests.pipeline.studies import rows_of, running, summary_of, wait_for, windows_archived
 from tests.support import ROOT, earshot
 
 
@@ -36,7 +39,7 @@ def wheel_of(project, modules, folder):
 
 
 @pytest.mark.kafka
-def test_the_manuals_package_is_captured_from(broker, tmp_path, monkeypatch):
+def test_the_manuals_package_can_do_all_that_earshots_own_sources_do(broker, tmp_path, monkeypatch):
     section = (ROOT / "docs" / "platforms.md").read_text().partition("## Adding a source")[2]
     project, code = (re.search(f"```{kind}\n(.*?)```", section, re.DOTALL)[1] for kind in ("toml", "python"))
     site, log = tmp_path / "site", tmp_path / "chirps.jsonl"
@@ -51,8 +54,11 @@ def test_the_manuals_package_is_captured_from(broker, tmp_path, monkeypatch):
                 print(json.dumps({"chirp": f"{bird}{now()}", "bird": bird, "song": song, "micros": now()}), file=file)
 
     chirp()
-    source = {"type": "chirps", "log": log.name}
-    study = write_study(tmp_path, broker, source, keywords=["flood"], discover="topic", k=1, window="1s")
+    study = tmp_path / "birds.toml"
+    command = partial(earshot, process=True, cwd=tmp_path)  # only a new process finds the package
+    command("init", study, "--source", "chirps", "--keywords", "flood", "--k", 1, "--window", "1s")
+    text = study.read_text().replace("[kafka]\n", f'[kafka]\nservers = "{broker.servers}"\n')
+    study.write_text(f'name = "test-{uuid.uuid4().hex[:8]}"\nout = "run"\n{text}')
     with running("up", study) as process:
         run = tmp_path / "run"
         wait_for(
@@ -64,7 +70,18 @@ def test_the_manuals_package_is_captured_from(broker, tmp_path, monkeypatch):
     assert {(row["author"], row["text"], row["on_topic"]) for row in rows_of(run, "posts")} == {
         ("wren", "a flood", True)
     }
-    assert "chirps" in earshot("inspect", log).stdout
+    report = (run / "report.html").read_text()
+    assert "from the chirp log" in report
+    assert 'href="https://chirps.example/wren"' in report
+    assert "chirps" in command("inspect", log).stdout
+
+    command("seeds", "--source", "chirps", "--search", "lunch")
+    assert read_accounts(str(tmp_path / "seeds.txt")) == ["rook"]
+
+    gone, *kept = [row["id"] for row in rows_of(run, "posts")]
+    log.write_text("".join(line for line in log.read_text().splitlines(True) if gone not in line))
+    command("recheck", study, "--older-than", "1s")
+    assert sorted(row["id"] for row in rows_of(run, "posts")) == sorted(kept)
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from pipeline.connectors import x
 from pipeline.connectors.registry import open_source
 from pipeline.connectors.remote import TransientError
-from pipeline.connectors.source import Interrupted, Payload, SourceContext
+from pipeline.connectors.source import Interrupted, Payload
 from pipeline.connectors.x.api import Api, Waits
 from pipeline.connectors.x.rules import StreamRules, pack, rule_for
 from pipeline.connectors.x.source import Budget
 from policy_state.errors import EarshotError
-from tests.pipeline.connectors.rig import also_through_up, source_in, stored_bytes
+from tests.pipeline.connectors.rig import also_through_up, context_in, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.connectors.xapi import RULES, STREAM, TOKEN, XApi, problem, user
 from tests.pipeline.studies import wait_for
@@ -40,20 +40,15 @@ def api(monkeypatch, caplog, tmp_path):
 
 
 @pytest.fixture
-def rules(api):
+def rules(api, tmp_path):
     """Three accounts fit in a rule, and five rules in the project."""
     api.rule_length, api.max_rules = 100, 5
     options = msgspec.convert(api.settings(rule_length=100, max_rules=5), x.XSettings)
     covered = []
     with closing(Api(options, ".")) as client:
-        rules = StreamRules(client, options, context_in("."), covered.append)
+        rules = StreamRules(client, options, context_in(tmp_path), covered.append)
         rules.covered = covered
         yield rules
-
-
-def context_in(folder, **changes):
-    run = f"{folder}/run"
-    return SourceContext(study="flood", k=3, window_seconds=1, run=run, folder=str(folder), resume_at=None, **changes)
 
 
 def table(api, **changes):
@@ -227,7 +222,7 @@ def test_no_user_is_paid_for_unless_the_study_asks(buy_profiles, api, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("received", "asked", "hears"), [(False, None, "own"), (True, None, "all"), (True, "own", "own")]
+    ("received", "asked", "hears"), [(False, "all", "own"), (True, "all", "all"), (True, "own", "own")]
 )
 def test_it_says_what_it_hears(received, asked, hears, api, tmp_path):
     with closing(open_source(table(api, received=received), context_in(tmp_path, hears=asked))) as source:

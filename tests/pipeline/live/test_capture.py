@@ -57,9 +57,7 @@ class Log(Sealed):
         self.tail = Tail(last, [], len(unsealed), 0, [payload.time for payload in unsealed])
         resume_at = last and (last.window + 1) * seconds * MICROSECONDS
         place = str(self.folder)
-        context = SourceContext(
-            study="study", k=1, window_seconds=seconds, run=place, folder=place, resume_at=resume_at
-        )
+        context = SourceContext(study="study", rules=self.settings.rules, run=place, folder=place, resume_at=resume_at)
         source = Script(payloads, START + round(since * HOUR), START + until * HOUR)
         Capture(self.settings, context, source, self, self).run(threading.Event())
         return self
@@ -162,3 +160,12 @@ def test_the_connector_passes_on_what_a_replay_hears(hears, unit, tmp_path):
     assert len(log.sent()) == 3 * 40
     watched = [sum(end - start for group in seal.watched for start, end in group.spans) for seal in log.seals[1:]]
     assert [length / MICROSECONDS for length in watched] == [window.seconds for window in windows]
+
+
+def test_a_source_that_says_nothing_does_not_keep_the_connector_from_stopping(tmp_path):
+    log, source, stop = Log(tmp_path), Script([], START, START), threading.Event()
+    log.tail, source.batches = Tail(None, [], 0, 0), [[]] * 3
+    stop.set()
+    context = SourceContext(study="study", rules=log.settings.rules, run=str(tmp_path), folder=str(tmp_path))
+    Capture(log.settings, context, source, log, log).run(stop)
+    assert not log.seals
