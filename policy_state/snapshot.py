@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,10 @@ from numpy.typing import NDArray
 from policy_state.errors import EarshotError
 
 FORMAT_VERSION = 2
+
+
+class DamagedState(EarshotError):
+    """The bytes are no stored state at all, as against one that this Earshot cannot use."""
 
 
 def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:
@@ -26,8 +31,8 @@ def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             arrays = dict(archive)
         header = json.loads(arrays.pop("header").tobytes())
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
-        raise EarshotError(f"The stored policy state is damaged ({error}).") from None
+    except (zipfile.BadZipFile, ValueError, KeyError, EOFError, zlib.error, NotImplementedError) as error:
+        raise DamagedState(f"The stored policy state is damaged ({error}).") from None
     version = header.pop("format_version")
     if version > FORMAT_VERSION:
         raise EarshotError(f"The stored policy state has format {version}. Upgrade Earshot to open it.")

@@ -19,13 +19,14 @@ from pipeline.results.forgetting import Sweeper, finish_forgetting
 from pipeline.store import files, index
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import prune_checkpoints
-from pipeline.store.deletions import apply_pending, store_deletions, without_deleted
+from pipeline.store.deletions import apply_pending, record_deletions, store_deletions, without_deleted
 from pipeline.store.erasure import signed, without_forgotten
 from pipeline.store.manifest import Damaged, Summary
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory, add_up
 from pipeline.store.tables import TABLES, conform, lost_windows, table_of
 from pipeline.store.upgrade import with_new_columns
+from pipeline.store.verifying import mend_copy
 from policy_state.errors import EarshotError
 from transforms import ipc
 from transforms.posts import MICROSECONDS
@@ -82,6 +83,8 @@ class Archiver:
         self._stuck_since: float | None = None
         if run.summary().mode != "live":
             raise EarshotError(f"{run.path} holds a replay. Choose another `out`.")
+        for line in mend_copy(run):
+            _log.warning("The run was copied while it changed. %s", line)
         with changing(run.path) as change:
             apply_pending(change)
         assert change.summary.progress is not None
@@ -100,6 +103,8 @@ class Archiver:
             if result.window is not None:
                 if self._last_window is not None and result.window <= self._last_window:
                     self._stuck_since = None  # the pipeline is repeating itself, and may yet reach a missing window
+                    if "deletions" in result.tables:  # a repaired run may have the window without them
+                        record_deletions(self._run, self._decoded(result).tables["deletions"])
                     return
                 arriving = self._waiting.setdefault(result.window, _Arriving(offset))
             part = self._decoded(result)

@@ -70,7 +70,9 @@ def changing(run: str, manifest: Manifest | None = None) -> Iterator["Change"]:
     with locked(run):
         if manifest is None:
             manifest = read_manifest(run)
-            manifest.summary = read_summary(run)
+            # They differ only in a copy that was made during a commit, and the manifest is what lists the tables.
+            if (summary := read_summary(run)).last_window == manifest.summary.last_window:
+                manifest.summary = summary
         if manifest.format_version < FORMAT_VERSION:
             upgrade.to_today(Change(run, manifest))
         change = Change(run, manifest)
@@ -141,7 +143,7 @@ class Change:
             self._store(self._new_path(table, window), rows, self._index_of(table, rows))
 
     def replace(self, part: Part, rows: pa.Table) -> None:
-        """Give a file other rows. Its index keeps the keys that it had."""
+        """Give a file other rows, whether or not it can be read. Its index keeps the keys that it had."""
         index = self._index_of(part.table, rows)
         with suppress(Damaged):
             index = index if index is None else np.union1d(index, read_index(self.run, self.manifest, part))

@@ -5,11 +5,10 @@ that a newer one has learned.
 """
 
 import re
-import zlib
 
 from pipeline.store import files
 from pipeline.store.manifest import Damaged
-from policy_state.errors import EarshotError
+from policy_state.snapshot import DamagedState
 from transforms.loop import Loop
 
 _NAME = re.compile(r"-?\d+\.npz")
@@ -28,9 +27,7 @@ def save_checkpoint(run: str, loop: Loop, encoded: bytes | None = None) -> None:
 def read_checkpoint(path: str) -> Loop:
     try:
         return Loop.from_bytes(files.read(path))
-    except (EarshotError, zlib.error, NotImplementedError) as error:
-        if isinstance(error, EarshotError) and "is damaged" not in str(error):  # a newer format, or an absent plugin
-            raise
+    except DamagedState as error:
         raise Damaged.at(path, error.__context__ or error) from None
 
 

@@ -1,6 +1,10 @@
-"""Check every file of a run against its manifest, and repair the run around those that are damaged or missing."""
+"""Check every file of a run against its manifest, and repair the run, keeping every row that can be read.
 
-from collections.abc import Callable, Iterator
+A copy of a running study is a case of damage: its files are sound, but they are from different commits.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,13 +12,18 @@ from hashlib import sha256
 
 import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from pipeline.config.settings import Settings
 from pipeline.store import files, rebuilding
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint, save_checkpoint
 from pipeline.store.deletions import apply_pending
+from pipeline.store.erasure import without_forgotten
+from pipeline.store.index import read_index
 from pipeline.store.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     SCHEMA_FILE,
     SET_ASIDE,
@@ -31,11 +40,14 @@ from pipeline.store.manifest import (
     read_part,
     read_summary,
 )
-from pipeline.store.orders import file_order, order_names, read_order
-from pipeline.store.run import RunDirectory
-from pipeline.store.tables import TABLES, lost_windows
+from pipeline.store.orders import file_order, forgotten_in, order_names, read_order
+from pipeline.store.run import RunDirectory, add_up
+from pipeline.store.tables import TABLES, conform, holding, lost_windows
+from pipeline.store.upgrade import with_new_columns
+from transforms.posts import MICROSECONDS, Holds
 
 _STRAY = "is no part of the run, but pandas would read it with the table"
+_LIVE_FILE = re.compile(r"\d{12}_\d{4}\.parquet")
 _CAPTURE = ("posts", "exposure")  # without these, a window is as good as not captured
 
 
@@ -62,6 +74,7 @@ def verify(run: RunDirectory) -> Findings:
     orders = order_names(run.path)
     found.check(run.summary)
     found.check(partial(read_manifest, run.path))
+    found.check(partial(_check_moment, run))
     manifest = _best_manifest(run)
     for table, parts in manifest.tables.items():
         if manifest.format_version > 1:
@@ -102,11 +115,11 @@ def repair(run: RunDirectory, found: Findings, settings: Settings | None = None)
             )
         if SUMMARY in faulty:
             done.append(f"Rebuilt {SUMMARY} from the tables." if rebuilt else f"Restored {SUMMARY} from its copy.")
-        if manifest.format_version == 1 and not done:
-            done.append("Joined the run's small files and recorded them, which brings it to format 2.")
+        if manifest.format_version < FORMAT_VERSION and not done:
+            done.append(f"Brought the run to format {FORMAT_VERSION}.")
         with changing(run.path, manifest) as change:
-            done += _repair_tables(run, change, found)
-            done += _repair_others(run, change, sorted(faulty))
+            done += _repair_tables(change, found)
+            done += _repair_others(run, change, sorted(faulty - {part.path for part in _parts(change.manifest)}))
             apply_pending(change)
         if any(path.startswith("state/") for path in faulty) and not checkpoint_paths(run.path):
             save_checkpoint(run.path, rebuilding.state_of(run))
@@ -114,6 +127,24 @@ def repair(run: RunDirectory, found: Findings, settings: Settings | None = None)
             with changing(run.path) as change:
                 change.summary.warnings.append("The policy's state was lost, and was rebuilt from the tables.")
     return done
+
+
+def mend_copy(run: RunDirectory) -> list[str]:
+    """Repair what came of copying a run while it changed, before more is added. Other damage waits for the user."""
+    with run.lock():
+        manifest, found = read_manifest(run.path), Findings()
+        found.check(partial(_check_moment, run))
+        for table, parts in manifest.tables.items():
+            sizes = {f"{table}/{name}": size for name, size in files.sizes(run.file(table)).items()}
+            changed = [part.path for part in parts if part.size and sizes.get(part.path, part.size) != part.size]
+            for path in [*changed, *_begun_since(table, parts, sizes)]:
+                if _salvage(run.path, Part(path=path), manifest.summary).is_whole:
+                    found.faults.append(Damaged(run.path, path, "is from another commit"))
+        return repair(run, found) if found.faults else []
+
+
+def _parts(manifest: Manifest) -> list[Part]:
+    return [part for parts in manifest.tables.values() for part in parts]
 
 
 def _has_no_summary(run: RunDirectory) -> bool:
@@ -127,14 +158,22 @@ def _has_no_summary(run: RunDirectory) -> bool:
 def _best_manifest(run: RunDirectory) -> Manifest:
     """The run's manifest or, if that is lost, a list of the files that are there."""
     with suppress(Damaged):
-        manifest = read_manifest(run.path)
-        if not files.names(run.file(STAGED)):
-            with suppress(Damaged):
-                manifest.summary = run.summary()
-        return manifest
+        return read_manifest(run.path)
     with suppress(Damaged):
         return listed_manifest(run.path, run.summary())
     return listed_manifest(run.path, Summary(mode="replay", name="", window_seconds=1, seed=0, settings={}))
+
+
+def _check_moment(run: RunDirectory) -> None:
+    """The summary is read between two looks at the manifest, so that a commit meanwhile is no fault."""
+    try:
+        before, summary, is_moving = read_manifest(run.path), run.summary(), files.names(run.file(STAGED))
+        lags = summary.last_window != before.summary.last_window and not is_moving
+        is_faulty = lags and (summary, before.summary) == (run.summary(), read_manifest(run.path).summary)
+    except Damaged:
+        return  # their own checks say so
+    if is_faulty:
+        raise Damaged(run.path, SUMMARY, f"is from another commit than {MANIFEST}")
 
 
 def _check_part(run: RunDirectory, manifest: Manifest, part: Part) -> None:
@@ -151,7 +190,7 @@ def _check_sum(run: RunDirectory, manifest: Manifest, file: File) -> None:
                 raise Damaged(run.path, file.path, "is damaged (its checksum has changed)")
     except (Damaged, OSError):
         latest = read_manifest(run.path)
-        listed = (each for parts in latest.tables.values() for part in parts for each in (part, part.index))
+        listed = (each for part in _parts(latest) for each in (part, part.index))
         newer = next((each for each in listed if each and each.path == file.path), file)
         if newer.sha256 == file.sha256:
             raise
@@ -208,34 +247,153 @@ def _absent_windows(run: RunDirectory, manifest: Manifest) -> dict[str, list[ran
     return {table: [range(span[0], span[-1] + 1) for span in spans] for table, spans in runs.items()}
 
 
-def _repair_tables(run: RunDirectory, change: Change, found: Findings) -> Iterator[str]:
-    faulty, lost = {fault.path for fault in found.faults}, []
+@dataclass
+class _Salvage:
+    """What could be read of a file."""
+
+    rows: pa.Table
+    holes: list[range]  # the windows of the rows that could not
+    is_whole: bool
+
+
+def _salvage(run: str, part: Part, summary: Summary) -> _Salvage:
+    """Read a file a row group at a time. Payloads are most of the bytes, so rows are kept without them if need be."""
+    found = _Salvage(TABLES[part.table].empty_table(), [], is_whole=True)
+    try:
+        file = pq.ParquetFile(pa.BufferReader(files.read(files.join(run, part.path))), page_checksum_verification=True)
+        names = file.schema_arrow.names
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) and not isinstance(error, FileNotFoundError):
+            raise  # the machine is at fault
+        names = []
+    if not names or not set(names) <= set(TABLES[part.table].names):
+        return _Salvage(found.rows, [_span(part, summary)], is_whole=False)
+    for group in range(file.num_row_groups):
+        for columns in (names, [name for name in names if name not in holding(part.table, Holds.PAYLOAD)]):
+            with suppress(pa.ArrowException, OSError, UnicodeError):
+                rows = conform(part.table, file.read_row_group(group, columns, use_threads=False))
+                rows.validate(full=True)
+                found.rows = pa.concat_tables([found.rows, with_new_columns(part.table, rows)])
+                break
+            found.is_whole = False
+        else:
+            found.holes.append(_group_span(file.metadata.row_group(group), summary) or _span(part, summary))
+    return found
+
+
+def _group_span(group: pq.RowGroupMetaData, summary: Summary) -> range | None:
+    length = summary.window_seconds * MICROSECONDS
+    for column in map(group.column, range(group.num_columns)):
+        if column.path_in_schema == "window_start" and column.is_stats_set and column.statistics.has_min_max:
+            return range(column.statistics.min_raw // length, column.statistics.max_raw // length + 1)
+    return None
+
+
+def _begun_since(table: str, parts: list[Part], paths: Iterable[str]) -> list[str]:
+    """The files that a live study began after those that its manifest lists."""
+    ours = (path for path in paths if path.startswith(f"{table}/") and _LIVE_FILE.fullmatch(path.partition("/")[2]))
+    return sorted(path for path in ours if path > max((part.path for part in parts), default=""))
+
+
+def _repair_tables(change: Change, found: Findings) -> Iterator[str]:
+    faulty, manifest = {fault.path for fault in found.faults}, change.manifest
     if any(path.endswith(f"/{SCHEMA_FILE}") for path in faulty):
         change.write_schemas()
         yield "Wrote the files that give the tables' columns again."
-    for table, parts in list(change.manifest.tables.items()):
-        change.manifest.tables[table] = [part for part in parts if part.path not in faulty]
-        lost += [(table, span, f"a file of {table}/") for span in found.absent.get(table, [])]
-        for part in parts:
+    # Gaps are added to their table as others are repaired, and windows' totals are worked out from the others.
+    for table in sorted(TABLES, key=lambda table: (table != "gaps", table == "windows")):
+        parts = manifest.tables[table]
+        newer = [Part(path=path, size=0, rows=0, is_full=False) for path in _begun_since(table, parts, faulty)]
+        for part in [*parts, *newer]:
             if part.path in faulty:
-                lost.append((table, _span(part, change.summary), part.path))
-                _set_aside(run, part.path)
-                if part.index:
-                    change.remove(part.index.path)
+                yield from _repair_file(change, part, is_last=part in [*parts[-1:], *newer])
             elif part.index and part.index.path in faulty:
                 change.reindex(part)
                 yield f"Rebuilt {part.index.path}."
-    for table, span, name in lost:
-        if table == "windows":
-            change.put(table, f"{span.start:012d}", rebuilding.windows_of(change, span))
-            yield f"Worked out the rows of {name} again from the other tables."
-            continue
-        if table in _CAPTURE:
-            gaps = lost_windows(span, change.summary.window_seconds, f"{name} was damaged or lost")
-            change.extend("gaps", gaps)
-            change.summary.counts.gaps += len(gaps)
-        change.summary.warnings.append(f"The rows of {name} were damaged or lost.")
-        yield f"The rows of {name} are lost." + (f" Its {len(span):,} windows are a gap." if table in _CAPTURE else "")
+        for span in found.absent.get(table, []):
+            if table == "windows":
+                change.put(table, f"{span.start:012d}", rebuilding.windows_of(change, span))
+            yield _note_loss(change, table, [span], f"a file of {table}/")
+    yield from _take_in_newer_windows(change)
+
+
+def _repair_file(change: Change, part: Part, *, is_last: bool) -> Iterator[str]:
+    summary, span = change.summary, _span(part, change.summary)
+    found = _salvage(change.run, part, summary)
+    rows, holes = found.rows, found.holes
+    if span and not holes:
+        windows = rebuilding.window_numbers(rows, summary)
+        rows = rows if is_last else rows.filter(windows < span.stop)  # any later ones were stored again in the next
+        holes = [range(max(int(windows.max(initial=0)) + 1, span.start), span.stop)]  # if it is an older version
+    if found.is_whole:
+        add_up(summary, {part.table: rows[part.rows or 0 :]})
+    else:
+        _set_aside_with_index(change, part)
+    if len(rows):
+        yield f"Kept the {len(rows):,} rows that {part.path} has."
+    is_short = any(holes) or len(rows) < (part.rows or 0) or not (found.is_whole or len(rows))
+    if part.table == "windows":
+        rebuilt = [rebuilding.windows_of(change, hole) for hole in holes]
+        rows = pa.concat_tables([rows, *rebuilt]).sort_by("window_start")
+    if len(rows):
+        # It may be from before a removal.
+        change.replace(part, without_forgotten({part.table: rows}, forgotten_in(change.run))[part.table])
+        change.manifest.deletions_pending = True
+    else:
+        change.manifest.tables[part.table] = [each for each in change.manifest.tables[part.table] if each != part]
+        for file in filter(None, [part, part.index]):
+            change.remove(file.path)
+    if is_short:
+        yield _note_loss(change, part.table, holes, part.path)
+    if summary.progress:  # the archiver then reads what Kafka still has, and applies any deletion that the run lacks
+        summary.progress.results_offset = 0
+
+
+def _take_in_newer_windows(change: Change) -> Iterator[str]:
+    """Extend a live run to the last window of which any rows were kept, so that none is stored twice."""
+    summary = change.summary
+    stored = summary.last_window or 0
+
+    def reach(table: str) -> int:
+        return max([stored, *(part.last_window or 0 for part in change.manifest.tables[table])])
+
+    reached = [reach(table) for table in ("windows", *_CAPTURE)]
+    if summary.mode != "live" or (last := max(reached)) <= stored or summary.last_window is None:
+        return
+    totals = rebuilding.windows_of(change, range(reach("windows") + 1, last + 1))
+    change.extend("windows", totals)
+    add_up(summary, {"windows": totals})
+    summary.last_window = last
+    if partial_windows := range(min(reached) + 1, last + 1):
+        _add_gap(change, partial_windows, "the run was copied while the window was being stored")
+    yield f"Took in {last - stored:,} windows that {MANIFEST} lacked, {len(partial_windows):,} of them as a gap."
+
+
+def _note_loss(change: Change, table: str, spans: list[range], name: str) -> str:
+    if table == "windows":
+        return f"Worked out the lost rows of {name} again from the other tables."
+    change.summary.warnings.append(f"Rows of {name} were damaged or lost.")
+    if table not in _CAPTURE or not any(spans):
+        return f"Rows of {name} are lost."
+    for span in spans:
+        _add_gap(change, span, f"{name} was damaged or lost")
+    return f"Rows of {name} are lost. Their {sum(map(len, spans)):,} windows are a gap."
+
+
+def _add_gap(change: Change, windows: range, cause: str) -> None:
+    gaps = lost_windows(windows, change.summary.window_seconds, cause)
+    change.extend("gaps", gaps)
+    change.summary.counts.gaps += len(gaps)
+
+
+def _set_aside_with_index(change: Change, part: Part) -> None:
+    """Copy a damaged file to damaged/. Its index tells which deletions must take it away."""
+    copy = f"{SET_ASIDE}/{part.path.replace('/', '-')}"
+    with suppress(FileNotFoundError, Damaged):
+        files.write(files.join(change.run, copy), files.read(files.join(change.run, part.path)))
+        if part.index:
+            keys = read_index(change.run, change.manifest, part).tobytes()
+            files.write(files.join(change.run, copy.removesuffix(".parquet") + ".keys"), keys)
 
 
 def _repair_others(run: RunDirectory, change: Change, faulty: list[str]) -> Iterator[str]:

@@ -86,6 +86,8 @@ class Page(HTMLParser):
 class Live:
     """A live study of a recording, whose windows a test stores one by one."""
 
+    repeating = False  # whether a window may be one that the run already has
+
     def __init__(self, folder, known=(), broker=None, **settings):
         settings = {"keywords": ["climate"], "k": 3, "discover": "active"} | settings
         self.study = write_study(folder, broker, {"type": "recording", "files": ["posts.jsonl"]}, **settings)
@@ -120,7 +122,7 @@ class Live:
         }
         for result in results_of("test", FIRST + self.windows, outcome, rows, 1 << 20):
             self.archiver.receive(0, msgspec.json.encode(result))
-        assert self.archiver.commit()
+        assert self.archiver.commit() or self.repeating
         self.windows += 1
 
 

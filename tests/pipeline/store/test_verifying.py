@@ -1,7 +1,9 @@
 """Damage is named, and a repair leaves a run that every command can use."""
 
+import random
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline.config.settings import ReplayOptions, Settings
@@ -14,7 +16,7 @@ from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES
-from pipeline.store.verifying import verify
+from pipeline.store.verifying import repair, verify
 from policy_state.errors import EarshotError
 from tests.pipeline.replay.test_replay import chatter, save
 from tests.pipeline.runs import FIRST, Live, at, command, files_holding, post, watch
@@ -106,6 +108,91 @@ def test_what_can_be_rebuilt_is_and_the_study_goes_on(live, names):
     live.archiver = Archiver(live.run)
     live.window([post("0", "ann"), post("5", "ann")])
     assert [row["id"] for row in rows_of(live.path, "posts")] == list("012345")
+
+
+def files_of(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def restore(folder, contents):
+    shutil.rmtree(folder)
+    for name, data in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def add_window(live, **others):
+    posts = [post(f"{live.windows}-{n}", "ann") for n in range(3)]
+    live.window(posts, [watch("ann", 0.5, messages=3, on_topic=3)], **others)
+
+
+def test_a_copy_whose_tables_are_newer_than_its_manifest_keeps_every_row(tmp_path):
+    live = Live(tmp_path, ["ann"])
+    for _ in range(3):
+        add_window(live)
+    older = {name: (live.path / name).read_bytes() for name in ("files.json", "summary.json")}
+    add_window(live)
+    rows, counts = {table: rows_of(live.path, table) for table in TABLES}, live.run.summary().counts
+    for name, data in older.items():
+        (live.path / name).write_bytes(data)
+    command("verify", live.path, "--repair")
+    assert {table: rows_of(live.path, table) for table in TABLES} == rows
+    assert (live.run.summary().counts, verify(live.run).faults) == (counts, [])
+    assert not (live.path / "damaged").exists()
+
+
+@pytest.mark.parametrize("repaired", [True, False], ids=["repaired", "only resumed"])
+def test_any_mixture_of_two_commits_restores_with_at_most_the_last_window_lost(tmp_path, monkeypatch, repaired):
+    monkeypatch.setattr(changes, "FULL_ROWS", 6)  # so that the last commit begins a file of posts, and adds to others
+    live, rng = Live(tmp_path, ["ann"]), random.Random(1)
+    for _ in range(4):
+        add_window(live)
+    before, deletions = files_of(live.path), [{"id": "0-0", "account": "ann"}]
+    add_window(live, deletions=deletions)
+    after = files_of(live.path)
+    for _ in range(12):
+        mixed = {name: rng.choice([before, after]).get(name) for name in sorted(after)}
+        restore(live.path, {name: data for name, data in mixed.items() if data is not None})
+        if repaired:
+            repair(live.run, verify(live.run))
+        live.archiver, live.windows = Archiver(live.run), 4
+        live.repeating = True  # Kafka still has the last window
+        add_window(live, deletions=deletions)
+        add_window(live)
+        if not repaired:  # what is simply missing still takes a repair
+            repair(live.run, verify(live.run))
+        assert verify(live.run).faults == []
+
+        gaps = {row["start"] for row in rows_of(live.path, "gaps")}
+        assert gaps <= {at(4)}
+        ids = [row["id"] for row in rows_of(live.path, "posts")]
+        expected = [f"{window}-{n}" for window in range(6) for n in range(3)][1:]
+        assert ids == expected or (gaps and ids == [each for each in expected if each[0] != "4"])
+        assert [row["window_start"] for row in rows_of(live.path, "windows")] == list(map(at, range(6)))
+        watched = [row["window_start"] for row in rows_of(live.path, "exposure")]
+        assert [start for start in watched if start not in gaps] == [at(n) for n in range(6) if at(n) not in gaps]
+        assert len(watched) == len(set(watched))
+
+
+@pytest.mark.parametrize(("column", "lost"), [("text", [1]), ("raw", [])])
+def test_a_damaged_page_costs_only_its_own_rows_or_their_payloads(tmp_path, column, lost):
+    live = Live(tmp_path, ["ann"])
+    for window in range(3):
+        live.window([post(str(window), "ann", raw="{}")])
+    path = max((live.path / "posts").iterdir())
+    page = pq.read_metadata(path).row_group(1).column(TABLES["posts"].names.index(column))
+    data = bytearray(path.read_bytes())
+    data[page.data_page_offset - 1] ^= 0xFF
+    path.write_bytes(data)
+    command("verify", live.path, "--repair")
+    kept = [(str(window), None if window == 1 else "{}") for window in range(3) if window not in lost]
+    assert [(row["id"], row["raw"]) for row in rows_of(live.path, "posts")] == kept
+    assert [gap["start"] for gap in rows_of(live.path, "gaps")] == list(map(at, lost))
+
+    live.window(deletions=[{"id": "elsewhere"}])
+    assert len(list((live.path / "damaged").iterdir())) == 2
+    live.window(deletions=[{"id": "1"}])
+    assert list((live.path / "damaged").iterdir()) == []
 
 
 def test_a_run_without_its_summary_is_still_a_run(live):
