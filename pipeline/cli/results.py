@@ -16,13 +16,14 @@ from policy_state.errors import EarshotError
 
 if TYPE_CHECKING:
     from pipeline.results.lookup import Opened
+    from pipeline.results.profiles import Withheld
     from pipeline.results.status import Status
     from pipeline.results.why import Story
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or the study file that names one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 IncludeWithheld = Annotated[
-    bool, typer.Option("--include-withheld", help="Include accounts that ask not to be shown (!no-unauthenticated).")
+    bool, typer.Option("--include-withheld", help="Include accounts that ask not to be shown, or may yet.")
 ]
 
 Format = StrEnum("Format", ["csv", "jsonl", "ids", "graphml"])
@@ -90,13 +91,14 @@ def sources(
 ) -> None:
     """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
     from pipeline.results.lookup import open_run
-    from pipeline.results.profiles import profiles_of
-    from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_accounts
+    from pipeline.results.profiles import Withheld, profiles_of, withheld_in
+    from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_withheld
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
     ranked = sources_of(opened.run, opened.summary, profiles)
-    allowed = ranked if include_withheld else without_accounts(ranked, profiles.withheld)
+    withheld = Withheld() if include_withheld else withheld_in(opened.run, opened.summary, profiles)
+    allowed = without_withheld(ranked, withheld)
     shown = allowed.select(list(SOURCE_COLUMNS))[: top or (None if as_json else 20)].to_pylist()
     if as_json:
         _print_json(shown)
@@ -109,7 +111,7 @@ def sources(
             f"{len(shown):,} of {counted(len(allowed), 'account')}, ranked by the interval's lower end. "
             "`earshot export RUN --table sources` gives them all."
         )
-    _tell_of_withheld(len(ranked) - len(allowed))
+    _tell_of_withheld(withheld.among(ranked["account"].to_pylist()))
 
 
 def report(
@@ -196,10 +198,10 @@ def account_named(opened: "Opened", text: str) -> str:
         return name
 
 
-def _tell_of_withheld(count: int) -> None:
-    if count:
-        asking = f"Left out {counted(count, 'account')} labelled !no-unauthenticated."
-        remark(f"{asking} Pass --include-withheld to have them.")
+def _tell_of_withheld(withheld: "Withheld") -> None:
+    if withheld:
+        mend = "`earshot recheck` asks the platform again, and " if withheld.unknown else ""
+        remark(f"Left out {withheld}; {mend}--include-withheld keeps them in.")
 
 
 def _print_json(value: object) -> None:

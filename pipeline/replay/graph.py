@@ -21,7 +21,7 @@ from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest, Spille
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.deletions import apply_deletions
 from pipeline.store.manifest import Summary
-from pipeline.store.run import RunDirectory, add_up, batches, window_part
+from pipeline.store.run import RunDirectory, accounts_heard, add_up, window_part
 from pipeline.store.tables import conform, table_of
 from policy_state.errors import EarshotError
 from transforms.beam import ClassifyPosts
@@ -99,14 +99,14 @@ def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Re
         raise EarshotError(NOTHING_IN_PERIOD)
     run, summary = replay.run, _summary(replay, played)
     run.write_summary(summary)
-    followed = _followed(run, summary)
+    heard = pa.array(accounts_heard(run, summary), pa.string())
     notices = {}
     for rest in rests:
         rejected = {"rejected": table_of("rejected", rest.block.rejected)}
         run.append(rest.name, rejected)
         add_up(summary, rejected)
         summary.counts.outside += rest.outside
-        profiles = rest.block.profiles.filter(pc.field("account").isin(followed))
+        profiles = rest.block.profiles.filter(pc.field("account").isin(heard))
         notices[rest.name] = replace(rest.block, rejected=[], profiles=profiles)
     whole = Block.join(notices[name] for name in sorted(notices))
     tables = {
@@ -139,11 +139,6 @@ def _summary(replay: Replay, played: Sequence[PlayedRows]) -> Summary:
         sum({rows.span.start: rows.span.copies for rows in played}.values()) - summary.counts.read
     )
     return summary
-
-
-def _followed(run: RunDirectory, summary: Summary) -> pa.Array:
-    accounts = [rows["account"].unique() for rows in batches(run, summary, "exposure", ["account"])]
-    return pa.chunked_array(accounts, pa.string()).unique()
 
 
 def _warnings(summary: Summary, analyser: Analyser, absent_seeds: int) -> Iterator[str]:

@@ -90,9 +90,9 @@ def _carry_out(run: RunDirectory) -> Erasure:
 def _file_other_names(run: RunDirectory, found: Forgetting, latest: str) -> None:
     """Add the ids and handles that the run ties to those given, so that the archiver keeps them out too."""
     order, filed = read_order(run.file("steering", latest)), {f"{digest:016x}" for digest in forgotten_in(run.path)}
-    files.write(run.file(TYPED), msgspec.json.encode(found.names.names))
+    files.write(run.file(TYPED), msgspec.json.encode(sorted(found.names.names)))
     if not filed.issuperset(digests_of(found.accounts)):  # the pipeline must hear of these, and obeys an order once
-        give_order(run.path, "forget", found.names.names, order.window)
+        give_order(run.path, "forget", sorted(found.names.names), order.window)
     elif others := set(digests_of(found.names.names)) - filed:
         file_order(run.path, replace(order, digests=[*order.digests, *sorted(others)]))
 

@@ -1,14 +1,12 @@
 """Rank the accounts that a run followed by how often they write on its topic."""
 
-from collections.abc import Collection
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config.wording import rate
 from pipeline.results.coverage import FEWEST_HITS, gamma_interval
-from pipeline.results.profiles import Profiles
+from pipeline.results.profiles import Profiles, Withheld
 from pipeline.results.rows import window_numbers
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
@@ -47,9 +45,9 @@ def sources_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Ta
     return _ranked(ranked)
 
 
-def without_accounts(sources: pa.Table, accounts: Collection[str]) -> pa.Table:
-    """The other sources, ranked among themselves, so that no rank is skipped."""
-    kept = sources.filter(~pc.field("account").isin(pa.array(accounts, pa.string())))
+def without_withheld(sources: pa.Table, withheld: Withheld) -> pa.Table:
+    """The other accounts, ranked among themselves, so that no rank is skipped."""
+    kept = sources.filter(pa.array([account not in withheld for account in sources["account"].to_pylist()], pa.bool_()))
     return _ranked(kept.drop_columns("rank"))
 
 

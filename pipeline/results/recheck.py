@@ -8,16 +8,15 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.connectors.bluesky.profiles import accounts_in
 from pipeline.connectors.registry import settings_in
 from pipeline.connectors.remote import present, span
-from pipeline.connectors.source import Findings, is_hidden
+from pipeline.connectors.source import Findings
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import distinct, words_in
 from pipeline.store.run import batches
-from pipeline.store.tables import conform, table_of
+from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
 from transforms.posts import Deletion, profile_table
 
@@ -50,7 +49,7 @@ class RecheckCounts:
 def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
     """Check every stored post that is old enough. Only what the platform has confirmed is ever removed."""
     ask, counts, run = _platform(opened, options), RecheckCounts(), opened.run
-    followed, until = accounts_in(run, "exposure"), present() - span(options.older_than)
+    until = present() - span(options.older_than)
     try:
         for posts in batches(run, opened.summary, "posts"):
             due = posts.filter(pc.less(posts["time"].cast(pa.int64()), until))
@@ -59,12 +58,8 @@ def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
             carried, _ = words_in("posts", due)
             for findings in ask(list({*distinct(due["id"]), *carried})):
                 _act_on(findings, due, opened, options, counts)
-                # Whoever was not followed has no row, unless a label on them has to be respected.
-                kept = [each for each in findings.profiles if each.account in followed or is_hidden(each)]
-                if kept and not options.dry_run:
-                    run.append_once(
-                        f"recheck-{uuid.uuid4().hex}", {"profiles": conform("profiles", profile_table(kept))}
-                    )
+                if findings.profiles and not options.dry_run:
+                    run.append_once(f"recheck-{uuid.uuid4().hex}", {"profiles": profile_table(findings.profiles)})
     except EarshotError as error:
         earlier = counts.removed and not options.dry_run
         done = f"{counts.removed:,} posts confirmed gone before that were removed" if earlier else "Nothing was removed"

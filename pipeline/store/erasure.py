@@ -5,7 +5,6 @@ takes away accounts' names, as forgetting and exports need.
 """
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -186,13 +185,6 @@ def blanked(rows: pa.Table, columns: Iterable[str], where: pa.Array | Bools) -> 
     return rows
 
 
-def may_name(column: pa.ChunkedArray, names: Collection[str]) -> Bools:
-    """A quick test of which texts hold any of the names, which leaves few to look at closely."""
-    pattern = "|".join(re.sub(r"[!-/:-@\[-^`{-~]", r"\\\g<0>", name) for name in names)
-    found: Bools = pc.match_substring_regex(column, pattern, ignore_case=True).fill_null(False).to_numpy().copy()
-    return found
-
-
 @dataclass(frozen=True)
 class Forgetting:
     """What orders to forget take from a run. `earshot forget` rewrites the tables by it, and until then readers do."""
@@ -267,11 +259,11 @@ def survey(run: str, manifest: Manifest, orders: Sequence[str]) -> Forgetting | 
 
 def holders_of(run: str, manifest: Manifest, names: Collection[str]) -> dict[str, set[str]]:
     """The ids to which the platform has tied each handle, wherever the handle or the id is one of these names."""
-    pairs: set[tuple[str, str]] = set()
+    pairs, named = set[tuple[str, str]](), Names(names)
     for rows in _readable(run, manifest, "profiles", ["account", "handle"]):
         pairs.update((row["account"], row["handle"].lower()) for row in rows.drop_null().to_pylist())
     for rows in _readable(run, manifest, "posts", ["raw"]):
-        pairs.update(*map(payloads.vouched_handles, rows["raw"].filter(may_name(rows["raw"], names)).to_pylist()))
+        pairs.update(*map(payloads.vouched_handles, rows["raw"].filter(named.may_be_in(rows["raw"])).to_pylist()))
     holders = defaultdict(set)
     for account, handle in pairs:
         if handle != payloads.NO_HANDLE and (account in names or handle in names):
@@ -287,7 +279,7 @@ def _readable(run: str, manifest: Manifest, table: str, columns: list[str]) -> I
 
 def _posts_without(posts: pa.Table, names: Names) -> pa.Table:
     columns = partial(holding, "posts")
-    posts = Deleted(accounts=set(names.names)).removed_from(posts.filter(~_naming(posts["original"], names)))
+    posts = Deleted(accounts=names.names).removed_from(posts.filter(~_naming(posts["original"], names)))
     prose = columns(Holds.WORDS, Holds.QUOTATION)
     cleaned = _erased(_without_mentions(posts, names), ["id", *prose], names)
     named = {name: _is_in(posts[name], names.names) for name in columns(Holds.ACCOUNT)}
@@ -311,7 +303,7 @@ def _posts_without(posts: pa.Table, names: Names) -> pa.Table:
 
 def _without_mentions(posts: pa.Table, names: Names) -> pa.Table:
     """Erase what a post itself marks as a mention of the accounts. That can be false, so it counts only there."""
-    may_mention = may_name(posts["raw"], names.names)
+    may_mention = names.may_be_in(posts["raw"])
     raws = iter(posts["raw"].filter(may_mention).to_pylist())
 
     def erased(text: str | None) -> str | None:
@@ -332,7 +324,9 @@ def _any_item(chosen: pa.Array, lists: pa.Array) -> Bools:
     return found
 
 
-def _is_in(column: pa.ChunkedArray, values: Collection[str]) -> Bools:
+def _is_in(column: pa.ChunkedArray, values: set[str]) -> Bools:
+    if len(values) > len(column):
+        values = values.intersection(distinct(column))
     return np.array(pc.is_in(column, pa.array(values, pa.string())), bool)
 
 
@@ -341,7 +335,7 @@ def _naming(column: pa.ChunkedArray, names: Names) -> Bools:
 
 
 def _where(column: pa.ChunkedArray, names: Names, test: Callable[[str], bool]) -> Bools:
-    found = may_name(column, names.names)
+    found = names.may_be_in(column)
     found[found] = [test(text) for text in column.filter(found).to_pylist()]
     return found
 
@@ -349,7 +343,7 @@ def _where(column: pa.ChunkedArray, names: Names, test: Callable[[str], bool]) -
 def _erased(rows: pa.Table, columns: Iterable[str], names: Names) -> pa.Table:
     for name in columns:
         erase = names.erased_throughout if pa.types.is_list(rows[name].type) else names.erased
-        rows = _edited(rows, name, may_name(_joined(rows[name]), names.names), erase)
+        rows = _edited(rows, name, names.may_be_in(_joined(rows[name])), erase)
     return rows
 
 

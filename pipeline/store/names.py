@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from policy_state.accounts import hash_texts
+from policy_state.arrays import Bools
 
 ERASED = "[forgotten]"
 SHORTEST_UNMARKED = 6  # a shorter name could be any word or number, so it counts only where marked as an account
@@ -21,6 +25,11 @@ _ACCOUNT_KEY = re.compile(r'(?:id|id_str|name|author|target|user|handle|acct)\\?
 _SPACE_IN_JSON = re.compile(r"\\[nrt]|\\u00[01][0-9a-f]|\\u20[0-6][0-9a-f]")
 _REPOSTING = re.compile(rf"\b([RMQ]T @{re.escape(ERASED)}).*", re.DOTALL)
 _LOOK_BACK = 32
+_FEW = 100  # names that one pattern looks for at once; among more, a text's words are looked up
+_MOST_WORDS = 12  # in a name that can be looked up
+_JOINER = "[.:@%-]+"
+_TOKEN = re.compile(f"{_LETTER}+(?:{_JOINER}{_LETTER}+)*")
+_USUAL_NAME = re.compile(f"{_LETTER}+(?:{_JOINER}{_LETTER}+){{0,{_MOST_WORDS - 1}}}")
 
 
 def recognise(digests: Collection[int], texts: Iterable[str], accounts: Iterable[str] = ()) -> set[str]:
@@ -50,17 +59,23 @@ def erased(value: Any, digests: Collection[int]) -> Any:
 
 
 class Names:
-    """The ids and handles to erase. `others` are accounts that stay, though one of the names is a part of theirs."""
+    """The ids and handles to erase. `others` are accounts that stay, though one of the names is a part of theirs.
 
-    def __init__(self, names: Collection[str], others: Collection[str] = ()) -> None:
-        self.names = sorted(names, key=lambda name: (-len(name), name))
-        self._others = others
-        # At most eight neighbours on each side are looked at, which keeps the time linear in a text's length.
-        self._pattern = re.compile(
-            rf"(?<!{_LETTER})(?P<before>(?:{_LETTER}++[.-]){{0,8}}?)(?P<name>{'|'.join(map(re.escape, self.names))})"
-            rf"(?!{_LETTER})(?P<after>(?:[.@-]{_LETTER}++){{0,8}})",
-            re.IGNORECASE,
-        )
+    The time that a text takes does not grow with the number of names.
+    """
+
+    def __init__(self, names: Iterable[str], others: Collection[str] = ()) -> None:
+        self.names, self._others = set(names), others
+        self._lowered = frozenset(map(_lower, self.names))
+        self._unusual = [name for name in self._lowered if not _USUAL_NAME.fullmatch(name)]
+        self._within = lru_cache(1 << 16)(self._names_within)
+
+    def may_be_in(self, texts: pa.ChunkedArray) -> Bools:
+        """A quick test of which texts hold any of the names, which leaves few to look at closely."""
+        if len(self.names) > _FEW:
+            return np.array([bool(text and self._candidates(text)) for text in texts.to_pylist()], bool)
+        pattern = "|".join(re.sub(r"[!-/:-@\[-^`{-~]", r"\\\g<0>", name) for name in self.names)
+        return np.array(pc.match_substring_regex(texts, pattern, ignore_case=True).fill_null(False), bool)
 
     def erased(self, text: str) -> str:
         """Without the names, and without whatever `RT @name` or `QT @name` goes on to quote."""
@@ -68,7 +83,7 @@ class Names:
         def replace(match: re.Match[str]) -> str:
             return match["before"] + ERASED + self.erased(match["after"]) if self._names_it(match) else match[0]
 
-        cleaned = self._pattern.sub(replace, text)
+        cleaned = self._pattern_for(text).sub(replace, text)
         return text if cleaned == text else _REPOSTING.sub(r"\1", cleaned)
 
     def erased_throughout(self, value: Any) -> Any:
@@ -81,14 +96,28 @@ class Names:
         return [self.erased_throughout(item) for item in value] if isinstance(value, list) else value
 
     def in_payload(self, raw: str) -> bool:
-        matches = self._pattern.finditer(_SPACE_IN_JSON.sub(" ", raw))
+        matches = self._pattern_for(raw).finditer(_SPACE_IN_JSON.sub(" ", raw))
         return any(
             self._names_it(match) or (self._is_whole(match) and _follows(_ACCOUNT_KEY, match)) for match in matches
         )
 
     def in_record(self, record: str) -> bool:
         """A record that would not parse has no structure to go by, so even a short name counts anywhere."""
-        return any(map(self._is_whole, self._pattern.finditer(_SPACE_IN_JSON.sub(" ", record))))
+        return any(map(self._is_whole, self._pattern_for(record).finditer(_SPACE_IN_JSON.sub(" ", record))))
+
+    def _pattern_for(self, text: str) -> re.Pattern[str]:
+        return _pattern(self._candidates(text) if len(self.names) > _FEW else self._lowered)
+
+    def _candidates(self, text: str) -> frozenset[str]:
+        """Those of the names that stand in a text, which may be JSON, whatever is beside them."""
+        text = _lower(f"{text} {_SPACE_IN_JSON.sub(' ', text)}" if "\\" in text else text)
+        found = frozenset(name for name in self._unusual if name in text)
+        return found.union(*filter(None, map(self._within, _TOKEN.findall(text))))
+
+    def _names_within(self, token: str) -> frozenset[str]:
+        words = [word.span() for word in _WORD.finditer(token)]
+        parts = (token[start:end] for at, (start, _) in enumerate(words) for _, end in words[at : at + _MOST_WORDS])
+        return self._lowered.intersection(parts)
 
     def _names_it(self, match: re.Match[str]) -> bool:
         return self._is_whole(match) and (len(match["name"]) >= SHORTEST_UNMARKED or _follows(_MARK, match))
@@ -103,6 +132,21 @@ class Names:
         if "." in name or "@" in name:
             return not match["before"] and match["after"][1].isupper()
         return not (_follows(_MARK, match) and (token.count(".") > 1 or "@" in token))
+
+
+@lru_cache(256)
+def _pattern(names: frozenset[str]) -> re.Pattern[str]:
+    """Finds a name with its neighbours: at most eight on each side, which keeps the time linear in a text's length."""
+    any_name = "|".join(map(re.escape, sorted(names, key=lambda name: (-len(name), name)))) or "(?!)"
+    return re.compile(
+        rf"(?<!{_LETTER})(?P<before>(?:{_LETTER}++[.-]){{0,8}}?)(?P<name>(?i:{any_name}))"
+        rf"(?!{_LETTER})(?P<after>(?:[.@-]{_LETTER}++){{0,8}})"
+    )
+
+
+def _lower(text: str) -> str:
+    """Letter for letter, as a pattern ignores case: `str.lower` alone makes two characters of İ, and two sigmas."""
+    return text.replace("İ", "i").lower().replace("ς", "σ")  # noqa: RUF001
 
 
 def _follows(pattern: re.Pattern[str], match: re.Match[str]) -> bool:

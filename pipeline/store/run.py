@@ -241,6 +241,24 @@ def batches(
     return _joined((rows.filter(is_covered).select(wanted) for rows in parts), at_once)
 
 
+def accounts_heard(run: RunDirectory, summary: Summary) -> set[str]:
+    """Every account that was followed, or that a stored post is by, answers or quotes."""
+    accounts: set[str] = set()
+    for rows in batches(run, summary, "exposure", ["account"]):
+        accounts.update(erasure.distinct(rows["account"]))
+    for posts in batches(run, summary, "posts", ["author", "kind", "target", "original", "quoted", "attached_from"]):
+        accounts.update(erasure.words_in("posts", posts)[1], erasure.distinct(posts["target"]))
+    return accounts
+
+
+def wishes_unknown(run: RunDirectory, summary: Summary) -> set[str]:
+    """Those of the accounts heard whose labels the run has never been told. A profile may give a handle alone."""
+    accounts = accounts_heard(run, summary)
+    for rows in batches(run, summary, "profiles", ["account", "labels"]):
+        accounts.difference_update(rows["account"].filter(rows["labels"].is_valid()).to_pylist())
+    return accounts
+
+
 def add_groups(total: pa.Table | None, rows: pa.Table, keys: list[str], how: dict[str, str]) -> pa.Table:
     """Fold more rows into a running total. `how` gives each other column's `sum`, `min` or `max`."""
     rows = rows.select([*keys, *how])

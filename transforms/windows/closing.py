@@ -49,7 +49,7 @@ class ClosedWindow:
         ledger.note_found(window + 1, found)
         tables = ledger.tables() | {
             "posts": self._posts(stored),
-            "profiles": self._profiles(),
+            "profiles": self._profiles(stored),
             "gaps": rows_of(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps]),
             "rejected": rows_of(Rejected._fields, [note.rejected for note in self.notes if note.rejected]),
             "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
@@ -68,16 +68,11 @@ class ClosedWindow:
         starts = pc.coalesce(pc.if_else(late, happened, None), posts["window_start"])
         return with_column(posts, "window_start", starts)
 
-    def _profiles(self) -> pa.Table:
-        """Those that the connector fetched, and those inside each followed account's last post."""
-        last_post = dict(
-            zip(self.messages.accounts[self.messages.author].tolist(), range(len(self.messages)), strict=True)
-        )
-        positions = np.array([position for account, position in last_post.items() if account in self.seconds], np.int64)
-        payloads = self.messages.column("raw", positions).to_pylist()
-        inside = [
-            profile for raw in payloads for profile in profiles_in(raw.encode()) if profile.account in self.seconds
-        ]
+    def _profiles(self, stored: Ints) -> pa.Table:
+        """Those that the connector fetched, and those inside each author's last stored post."""
+        last_posts = dict(zip(self.messages.author[stored].tolist(), stored.tolist(), strict=True))
+        payloads = self.messages.column("raw", np.fromiter(last_posts.values(), np.int64)).to_pylist()
+        inside = [profile for raw in payloads for profile in profiles_in(raw.encode())]
         return latest_profiles(profile_table([*inside, *(profile for note in self.notes for profile in note.profiles)]))
 
 

@@ -19,7 +19,7 @@ from pipeline.results import methods
 from pipeline.results.coverage import Gaps, gaps_of, missed_of, truth_of
 from pipeline.results.export import formats
 from pipeline.results.export.tables import Exported, Pseudonyms
-from pipeline.results.profiles import profiles_of
+from pipeline.results.profiles import Withheld, profiles_of, reads_wishes, withheld_in
 from pipeline.store import files
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, batches
@@ -41,12 +41,13 @@ is `{}`). Raw payloads, handles, names, descriptions and counts of followers are
 searching for a text finds its author."""
 
 _WITHHELD = """\
-{} asked not to be shown to people who are not logged in (`!no-unauthenticated`). Their posts, reposts of them and
-their rows are left out, and their names are erased from other posts. The totals above still count them."""
+This export leaves out {}, with their posts, the reposts of them and their rows. Their names are erased from other
+posts. The totals above still count them."""
 
 _WITHHELD_KEPT = """\
-**This export includes {} that asked not to be shown to people who are not logged in** (`!no-unauthenticated`).
-The `profiles` table marks them. Do not publish their names or posts."""
+**This export includes {}.** The `profiles` table has the labels that are known. Do not publish their names or posts."""
+
+_UNASKED = "`accounts` lists only the seeds, and the candidates whose wish to be shown or not is known."
 
 
 class Written(NamedTuple):
@@ -56,7 +57,7 @@ class Written(NamedTuple):
     columns: dict[str, str]  # each with its meaning
 
 
-def note_for(exported: Exported, written: Sequence[Written]) -> str:
+def note_for(exported: Exported, withheld: Withheld, written: Sequence[Written]) -> str:
     run, summary, pseudonyms = exported.run, exported.summary, exported.pseudonyms
     protocol, gaps, truth = _protocol(exported), gaps_of(run, summary), truth_of(run, summary)
     paragraph = methods.methods_paragraph(protocol, gaps, truth, None if truth else missed_of(run, summary))
@@ -69,8 +70,10 @@ def note_for(exported: Exported, written: Sequence[Written]) -> str:
         sections.append(_CSV)
     if pseudonyms:
         sections.append(_PSEUDONYMS.format(pseudonyms.fingerprint))
-    if withheld := len(exported.profiles.withheld):
-        sections.append((_WITHHELD if exported.left_out else _WITHHELD_KEPT).format(counted(withheld, "account")))
+    if withheld:
+        sections.append((_WITHHELD if exported.left_out else _WITHHELD_KEPT).format(withheld))
+    if exported.asks_first:
+        sections.append(_UNASKED)
     sections.append("## Data dictionary")
     for file in written:
         rows = "\n".join(f"| `{column}` | {meaning} |" for column, meaning in file.columns.items())
@@ -141,10 +144,10 @@ def export(
     key: bytes | None,
     overwrite: bool,
     include_withheld: bool = False,
-) -> tuple[list[Written], Path, int]:
+) -> tuple[list[Written], Path, Withheld]:
     """A path with an extension gets one table, and any other is a folder.
 
-    Returns the files, their note, and the number of accounts that were left out at their own wish.
+    Returns the files, their note, and the accounts that were left out.
     """
     if table and form in _SINGLE_FILES:
         raise EarshotError(f"--table goes with csv and jsonl. The format {form} is made from the posts.")
@@ -157,15 +160,17 @@ def export(
     summary = run.summary()
     profiles = profiles_of(run, summary)
     pseudonyms = Pseudonyms(key, _names_to_hide(run, summary), profiles.owners) if key else None
-    exported = Exported(run, summary, profiles, set() if include_withheld else profiles.withheld_names, pseudonyms)
+    withheld = withheld_in(run, summary, profiles)
+    left_out, asks_first = (Withheld(), False) if include_withheld else (withheld, reads_wishes(summary))
+    exported = Exported(run, summary, profiles, left_out, asks_first, pseudonyms)
     with ExitStack() as together:
         note_file = together.enter_context(_unnamed_until_whole(note))  # opened first, so named last
         written = [
             _write(together.enter_context(_unnamed_until_whole(path)), path.name, exported, form, name)
             for name, path in paths.items()
         ]
-        note_file.write(note_for(exported, written).encode())
-    return written, note, len(profiles.withheld & exported.left_out)
+        note_file.write(note_for(exported, withheld, written).encode())
+    return written, note, left_out
 
 
 def require_outside(run: RunDirectory, out: str) -> None:

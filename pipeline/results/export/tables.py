@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.results.methods import amendments_of
-from pipeline.results.profiles import Profiles
-from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_accounts
+from pipeline.results.profiles import Profiles, Withheld
+from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_withheld
 from pipeline.store import files
 from pipeline.store.erasure import without
 from pipeline.store.manifest import Summary
-from pipeline.store.names import SHORTEST_UNMARKED, Names
+from pipeline.store.names import SHORTEST_UNMARKED
 from pipeline.store.run import RunDirectory, batches
-from pipeline.store.tables import TABLES, conform, meanings, table_of
+from pipeline.store.tables import TABLES, conform, meanings, table_of, with_values
 from policy_state.errors import EarshotError
 from transforms.posts import Holds
 
@@ -151,7 +151,8 @@ class Exported:
     run: RunDirectory
     summary: Summary
     profiles: Profiles
-    left_out: set[str]  # the ids and handles of accounts
+    left_out: Withheld
+    asks_first: bool  # whether an account is shown only once its wish is known
     pseudonyms: Pseudonyms | None
 
     def columns(self, table: str, *, raw: bool) -> dict[str, str]:
@@ -161,9 +162,8 @@ class Exported:
         return {name: text for name, text in (own | _ADDED.get(table, {})).items() if name not in dropped}
 
     def rows(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
-        names = Names(self.left_out) if self.left_out else None
         for rows in self._stored(table, columns):
-            kept = without(table, rows, names) if names else rows
+            kept = without(table, rows, self.left_out.names) if self.left_out and table in TABLES else rows
             chosen = self._with_added(table, kept).select(columns)
             yield self.pseudonyms.rows(chosen) if self.pseudonyms else chosen
 
@@ -172,17 +172,21 @@ class Exported:
         return [self.pseudonyms.account(account) for account in kept] if self.pseudonyms else kept
 
     def text(self, text: str) -> str:
-        text = self.profiles.unnamed(text) if self.left_out else text
+        text = self.left_out.unnamed(text)
         return self.pseudonyms.text(text) if self.pseudonyms else text
 
     def _stored(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         if table == "sources":
-            yield without_accounts(sources_of(self.run, self.summary, self.profiles), self.left_out)
+            ranked = without_withheld(sources_of(self.run, self.summary, self.profiles), self.left_out)
+            yield with_values(ranked, "name", _mapped(ranked["name"].combine_chunks(), self.left_out.unnamed))
         elif table == "profiles":
             yield self.profiles.of(self._followed())
         elif table == "amendments":  # with files by their names alone
             changes = amendments_of(self.run, self.summary)
             yield table_of(table, [(start, name, *map(_as_json, values)) for start, name, *values in changes])
+        elif table == "accounts" and self.asks_first:  # that an account was a candidate can tell what it writes about
+            for rows in batches(self.run, self.summary, table):
+                yield rows.filter(pc.or_(pc.equal(rows["how"], "seed"), self.profiles.have_labels(rows["account"])))
         elif "raw" in columns or table != "posts":
             yield from batches(self.run, self.summary, table)
         else:  # payloads are most of a run's bytes
@@ -200,6 +204,6 @@ class Exported:
             rows = rows.append_column("handle", self.profiles.handles(rows["author"]))
             return rows.append_column("url", self.profiles.post_urls(rows))
         if table == "profiles":
-            withheld = pa.array(self.profiles.withheld, pa.string())
-            return rows.append_column("withheld", pc.is_in(rows["account"], withheld))
+            asks = [account in self.profiles.withheld for account in rows["account"].to_pylist()]
+            return rows.append_column("withheld", pa.array(asks, pa.bool_()))
         return rows

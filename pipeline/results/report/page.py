@@ -12,20 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config import wording
-from pipeline.connectors.registry import platform_of
 from pipeline.results import methods
 from pipeline.results.coverage import FEWEST_HITS, Truth, gaps_of, missed_of, truth_of
 from pipeline.results.methods import StudyProtocol
 from pipeline.results.pages import render
-from pipeline.results.profiles import Profiles, profiles_of, source_type
+from pipeline.results.profiles import Profiles, Withheld, profiles_of, withheld_in
 from pipeline.results.ranking import rate_phrase, sources_of
 from pipeline.results.report import charts
 from pipeline.results.report.charts import following_of
 from pipeline.results.rows import readable, rows_of, stored_windows, window_numbers
 from pipeline.results.status import status_of
 from pipeline.store import files
+from pipeline.store.erasure import without
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
+from pipeline.store.tables import TABLES, conform
 from policy_state.accounts import hash_texts
 from transforms.classify.spec import TopicSpec
 from transforms.classify.suggestions import Suggestion, suggest
@@ -34,6 +35,9 @@ _log = logging.getLogger(__name__)
 
 _TOP_SOURCES, _GAPS_LISTED = 10, 15
 _REFRESH_SECONDS, _LONGEST_WAIT = 60, 300
+_RECENT_POSTS = 20_000
+_QUOTE_LENGTH = 280
+_COLUMNS = [name for name in TABLES["posts"].names if name != "raw"]
 
 
 def write_report(run: RunDirectory) -> str:
@@ -71,6 +75,7 @@ def report_page(run: RunDirectory) -> str:
     summary = run.summary()
     profiles, protocol = profiles_of(run, summary), methods.protocol_of(run, summary)
     gaps, truth, sources = gaps_of(run, summary), truth_of(run, summary), sources_of(run, summary, profiles)
+    withheld = withheld_in(run, summary, profiles)
     missed = None if truth else missed_of(run, summary)
     longest = sorted(range(len(gaps.faults)), key=lambda index: -gaps.faults[index].seconds)[:_GAPS_LISTED]
     values: dict[str, Any] = {
@@ -87,7 +92,8 @@ def report_page(run: RunDirectory) -> str:
         "missed": missed,
         "gaps": gaps,
         "longest_gaps": [gaps.faults[index] for index in sorted(longest)],
-        "named": lambda accounts: profiles.named(accounts, in_public=True),
+        "named": lambda accounts: withheld.named(profiles, accounts),
+        "withheld": withheld,
         "followed": len(sources),
         "rate_phrase": rate_phrase,
         "fewest_hits": FEWEST_HITS,
@@ -96,13 +102,13 @@ def report_page(run: RunDirectory) -> str:
     }
     if windows := stored_windows(summary):
         timeline = charts.TimeAxis(windows.start, windows.stop, summary.window_seconds)
-        values |= _over_time(run, summary, timeline, profiles, sources, protocol)
+        values |= _over_time(run, summary, timeline, profiles, withheld, sources, protocol)
         values |= {
             "gap_path": charts.gap_path(gaps.faults, timeline),
             "pause_path": charts.gap_path(gaps.pauses, timeline),
         }
     # A withheld account may also be named in a gap's cause, a keyword or a setting.
-    page = render(__package__, "report.html", edit=profiles.unnamed, **values, wording=wording)
+    page = render(__package__, "report.html", edit=withheld.unnamed, **values, wording=wording)
     # Markup is escaped by the template; this is for whoever prints the file, and for marks that reorder a line.
     return wording.printable(page, keep_lines=True)
 
@@ -127,6 +133,7 @@ def _over_time(
     summary: Summary,
     timeline: charts.TimeAxis,
     profiles: Profiles,
+    withheld: Withheld,
     sources: pa.Table,
     protocol: methods.StudyProtocol,
 ) -> dict[str, Any]:
@@ -135,12 +142,12 @@ def _over_time(
     posts, on_topic = (
         timeline.total(numbers, windows[name].to_numpy()) / timeline.sizes for name in ("posts", "on_topic")
     )
-    recent = recent_posts(run, summary, windows)
+    recent = _recent_posts(run, summary, windows)
     values = {
         "timeline": timeline,
         "time_labels": charts.time_labels(timeline),
         "yield_chart": charts.areas(posts, on_topic),
-        "suggestions": suggestions(recent, protocol, profiles),
+        "suggestions": _suggestions(recent, protocol, withheld),
     }
     if not len(sources):
         return values
@@ -153,7 +160,7 @@ def _over_time(
         "turnover_chart": charts.areas(100 * following.turnover),
         "concentration": list(_concentration(sources)),
         "productive": len(productive),
-        "top": [source | {"quote": latest_quote(run, summary, profiles, source, recent)} for source in top],
+        "top": [source | {"quote": _quote(run, summary, profiles, withheld, source, recent)} for source in top],
     }
 
 
@@ -167,22 +174,6 @@ def _concentration(sources: pa.Table) -> Iterator[tuple[int, float, float]]:
         yield count, posts[count - 1] / posts[-1], hours[count - 1] / pc.sum(sources["hours"]).as_py()
 
 
-_RECENT_POSTS = 20_000
-_QUOTE_LENGTH = 280
-_COLUMNS = [
-    "id",
-    "author",
-    "text",
-    "time",
-    "kind",
-    "original",
-    "quoted",
-    "attached",
-    "on_topic",
-    "window_start",
-]
-
-
 class Quote(NamedTuple):
     text: str
     time: datetime
@@ -190,7 +181,7 @@ class Quote(NamedTuple):
     mark: str  # the hash of its id, by which a deletion can tell that the page quotes it
 
 
-def recent_posts(run: RunDirectory, summary: Summary, windows: pa.Table) -> pa.Table:
+def _recent_posts(run: RunDirectory, summary: Summary, windows: pa.Table) -> pa.Table:
     """The latest posts, as many as are quick to go through. `windows` is the run's table of that name."""
     numbers = window_numbers(windows, summary.window_seconds)
     later = np.cumsum(windows["posts"].to_numpy()[::-1])
@@ -199,14 +190,17 @@ def recent_posts(run: RunDirectory, summary: Summary, windows: pa.Table) -> pa.T
     return rows_of(run, summary, "posts", _COLUMNS, windows=span)[-_RECENT_POSTS:]
 
 
-def latest_quote(
-    run: RunDirectory, summary: Summary, profiles: Profiles, source: dict[str, Any], recent: pa.Table
+def _quote(
+    run: RunDirectory,
+    summary: Summary,
+    profiles: Profiles,
+    withheld: Withheld,
+    source: dict[str, Any],
+    recent: pa.Table,
 ) -> Quote | None:
-    """An on-topic post in a source's own words. A repost has someone else's, who may ask not to be quoted."""
+    """The latest on-topic post in an account's own words. A repost has someone else's."""
     account, last = source["account"], source["last_on_topic"]
-    # An account's wish may be unknown until its profile has been fetched.
-    unasked = platform_of(source_type(summary)).reads_wishes and account not in profiles.places
-    if last is None or unasked or account in profiles.withheld:
+    if last is None or account in withheld:
         return None
     its_own = (pc.field("author") == account) & pc.field("on_topic") & (pc.field("kind") != "repost")
     posts = recent.filter(its_own)
@@ -216,17 +210,17 @@ def latest_quote(
     for post in posts.append_column("url", profiles.post_urls(posts)).to_pylist():
         # A link card or an image's description may be all there is; but a quoted post is again someone else's.
         attached = None if post["quoted"] else post["attached"]
-        if text := readable(profiles.unnamed(" — ".join(filter(None, [post["text"], attached])))):
+        if text := readable(withheld.unnamed(" — ".join(filter(None, [post["text"], attached])))):
             shown = text if len(text) <= _QUOTE_LENGTH else text[:_QUOTE_LENGTH] + "…"
             return Quote(shown, post["time"], post["url"], f"{hash_texts([post['id']])[0]:016x}")
     return None
 
 
-def suggestions(recent: pa.Table, protocol: StudyProtocol, profiles: Profiles) -> list[Suggestion]:
+def _suggestions(recent: pa.Table, protocol: StudyProtocol, withheld: Withheld) -> list[Suggestion]:
     """Keywords that the researcher might add. Posts judged by an earlier topic would suggest what was just changed."""
     changed = [change.start for change in protocol.amendments if change.setting in TopicSpec.__struct_fields__]
     posts = recent.filter(pc.field("window_start") >= max(changed)) if changed else recent
-    posts = posts.filter(~pc.field("author").isin(pa.array(profiles.withheld, pa.string())))
+    posts = without("posts", conform("posts", posts), withheld.names) if withheld else posts
     settings = protocol.settings_now
     if settings.get("keywords_file"):  # an older run, which did not keep its keywords
         return []

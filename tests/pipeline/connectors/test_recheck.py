@@ -79,9 +79,10 @@ def test_only_what_bluesky_confirms_gone_is_removed(bluesky, api):
     assert stored(bluesky) == bluesky.kept
 
 
-def test_it_names_the_followed_and_flags_whoever_asks_to_be_hidden(bluesky, api):
+def test_it_names_the_authors_and_flags_whoever_asks_to_be_hidden(bluesky, api):
     command("recheck", bluesky.study)
-    assert {row["account"]: row["handle"] for row in rows_of(bluesky.path, "profiles")} == {HERON: "heron.example.org"}
+    handles = {row["account"]: row["handle"] for row in rows_of(bluesky.path, "profiles")}
+    assert handles == {HERON: "heron.example.org", OTTER: "otter.example.org"}
     api.labels[OTTER] = [HIDDEN]
     command("recheck", bluesky.study)
     assert {row["account"] for row in rows_of(bluesky.path, "profiles") if row["labels"] == [HIDDEN]} == {OTTER}
