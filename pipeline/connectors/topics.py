@@ -24,7 +24,8 @@ from transforms.windows.orders import Order, in_run
 from transforms.windows.wire import Control, RecordKey, Seal
 
 _UNACKNOWLEDGED_RECORDS = 20_000
-_RECORDS_PER_PARTITION_TURN = 200  # runs of records on one partition batch and compress better
+_RECORDS_PER_PARTITION_TURN = 2000  # runs of records on one partition batch and compress better
+_LINGER_MS = 250  # a seal flushes, so this delays no follow set, and few large requests cost less than many
 _DELIVERED = ("followed", "sampled", "late", "oversize")
 
 
@@ -101,7 +102,7 @@ class PostsWriter:
     ) -> None:
         self._kafka, self._topic, self._before_write = kafka, topic, before_write
         self.tail, self.max_payload_bytes = tail, kafka.max_payload_bytes
-        self._producer = clients.producer(kafka)
+        self._producer = clients.producer(kafka, linger_ms=_LINGER_MS)
         self._sent: list[Any] = []
         self._timestamp = tail.timestamp
         # From the clock, so that a dying connector's last records never share a number with its successor's.

@@ -25,11 +25,9 @@ from transforms.classify.analyser import Analyser, frozen
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
-from transforms.parse.problems import Unusable
-from transforms.parse.records import parse_record
-from transforms.posts import Block, Deletion, Loss, Post, Profile, post_table
+from transforms.parse.batches import BlockBuilder
 from transforms.rewards import rewards_of, sum_per_account
-from transforms.windows.arrivals import parse_arrivals, reject
+from transforms.windows.arrivals import parse_arrivals
 from transforms.windows.recorded import RecordedChooser
 from transforms.windows.sealed import ClosedRows, SealedChooser
 from transforms.windows.sorting import distinct, with_windows
@@ -124,25 +122,15 @@ def _size(record: Any) -> int:
 
 
 def _parse(records: list[Any]) -> Iterator[Any]:
-    block = Block()
-    posts = []
-    for record in records:
-        raw = record.encode() if isinstance(record, str) else record
-        try:
-            found = parse_record(raw)
-        except Unusable as error:
-            block.rejected.append(reject("input", str(error), raw))
-            continue
-        posts += [item for item in found if isinstance(item, Post)]
-        block.deletions += [item for item in found if isinstance(item, Deletion)]
-        block.losses += [item for item in found if isinstance(item, Loss)]
-        block.skipped += all(isinstance(item, Profile) for item in found)
+    builder = BlockBuilder()
+    builder.read(range(len(records)), [record.encode() if isinstance(record, str) else record for record in records])
+    block = builder.block(lambda _: "input")
     for name in _OTHER_OUTPUTS:
         Metrics.counter("earshot", name).inc(len(getattr(block, name)))
         yield from (beam.TaggedOutput(name, item) for item in getattr(block, name))
     Metrics.counter("earshot", "skipped").inc(block.skipped)
-    Metrics.counter("earshot", "posts").inc(len(posts))
-    yield post_table(posts)
+    Metrics.counter("earshot", "posts").inc(len(block.posts))
+    yield block.posts
 
 
 def _parse_sealed(records: list[Any]) -> Iterator[Any]:

@@ -37,8 +37,6 @@ def parse_record(raw: bytes) -> list[Post | Deletion | Loss | Profile]:
 
     The profiles that come inside a post are left to `profiles_in`.
     """
-    if len(raw) > MAX_RECORD_BYTES:
-        raise Unusable(TOO_LONG)
     return usable(read_items(raw))
 
 
@@ -60,6 +58,10 @@ def profiles_in(raw: bytes) -> list[Profile]:
 
 def read_items(raw: bytes, platform: str = "", depth: int = 0) -> list[Item]:
     """Like `parse_record`, but a failure is an item, so that one bad post does not cost its page. So is a profile."""
+    if len(raw) > MAX_RECORD_BYTES:
+        return [Unusable(TOO_LONG)]
+    if not (platform or _installed_parsers()) and (post := canonical.read_plain(raw)):
+        return [post]
     if platform in _USUAL_READER:
         try:
             return _USUAL_READER[platform](raw)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from tests.transforms.parse import samples as s
 from tests.transforms.parse import test_platforms as whole
 from tests.transforms.parse.samples import ANN, BEN, NOON
-from transforms.parse.platforms.canonical import as_record
+from transforms.parse.batches import BlockBuilder
+from transforms.parse.platforms.canonical import as_record, read_plain, read_post
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
 from transforms.posts import Deletion, Loss, Post, post_table
@@ -166,3 +167,58 @@ def test_any_change_to_a_record_gives_valid_posts_or_a_reason(record, data):
         assert all(post.id and post.author and 1990 <= s.moment(post.time).year <= 2100 for post in posts)
         return
     assert reason.encode()
+
+
+ODD_TEXTS = st.sampled_from(
+    [
+        *(
+            "7",
+            "ann",
+            "a-1",
+            "@Ann",
+            "1-2",
+            "7.0",
+            "1e+05",
+            "1E5",
+            "'7'",
+            "1,000",
+            " ann",
+            "ann\n",
+            "é",
+            "",
+            " ",
+            "NA",
+            "-",
+        ),
+        *("null", "en", "en,de", "#en", "c(x)", "[1]", "{}", "https://x.com/a/status/5", "at://ann.example/p/1"),
+        *(BEN, BENS, "760000000000000000", "character(0)"),
+    ]
+)
+ODD_FIELDS = {
+    **dict.fromkeys(Post._fields[5:], ODD_TEXTS | st.none()),
+    **dict.fromkeys(["links", "hashtags", "attached_from"], st.lists(ODD_TEXTS, max_size=2)),
+    "kind": st.sampled_from(["post", "repost", "reply", "RT"]),
+    "id": ODD_TEXTS,
+    "author": ODD_TEXTS,
+    "text": ODD_TEXTS,
+    "time": st.sampled_from(["2024-03-01 12:00", "2024-03-01T12:00:00.1234567+01:00", "1709294400", "soon"]),
+}
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.fixed_dictionaries({}, optional=ODD_FIELDS))
+def test_the_quick_reader_of_earshots_own_record_agrees_with_the_careful_one(odd):
+    for kind in ("post", "repost", "reply"):
+        for fields in (odd, *({name: value} for name, value in odd.items())):
+            plain = {"id": "7", "author": "ann", "text": "hi", "time": "2024-03-01T12:00:00Z", "kind": kind}
+            raw = json.dumps(plain | fields).encode()
+            assert (quick := read_plain(raw)) is None or [quick] == read_post(raw)
+            assert quick or fields
+
+
+def test_a_page_keeps_its_good_posts_and_every_record_is_accounted_for():
+    page, builder = json.dumps([s.tweet(), {"neither": 1}]).encode(), BlockBuilder()
+    builder.read([5, 6, 7, 8], [page, b" ", as_record(Deletion("1", None)), as_record(PLAIN)])
+    block = builder.block("line {}".format)
+    assert (len(block.posts), builder.origins, block.skipped) == (2, [5, 8], 1)
+    assert ([record.place for record in block.rejected], block.deletions) == (["line 5"], [Deletion("1", None)])

@@ -1,7 +1,9 @@
 """Earshot's own JSON records, for connectors whose platform has no format that Earshot knows."""
 
+import re
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from functools import lru_cache
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -10,14 +12,52 @@ from transforms.parse.layout import CANONICAL
 from transforms.parse.platforms.common import Id, Item, required_id
 from transforms.parse.problems import Unusable
 from transforms.parse.times import parse_time
-from transforms.parse.values import identifier
+from transforms.parse.values import MISSING, filled, identifier, links_in, words_in
 from transforms.posts import Deletion, Loss, Post, Profile
 
 _NOTICE_KEYS = {Deletion: "deleted", Loss: "lost", Profile: "profile"}
 NOTICES = frozenset([*_NOTICE_KEYS.values(), "unusable"])
 
+# Spellings that no reader mends, for Python's `re` and for Arrow's.
+PLAIN_ID = r"\w+|[A-Za-z@][!-~]*|\d+[-_:/][!-~]*"
+PLAIN_ACCOUNT = r"\w+|did:[!-~]+|[A-Za-z@][!-.0-~]*|\d+[-_:/][!-~]*"
+PLAIN_REFERENCE = rf"{PLAIN_ACCOUNT}|at://did:[!-~]+"
+PLAIN_LANGUAGE = r"[\w-]+"
+
 _LONGEST_REASON = 2000
 _EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def _plain(pattern: str) -> msgspec.Meta:
+    """A text that the table reader would leave as it is."""
+    return msgspec.Meta(pattern=rf"(?a)\A(?!(?:{'|'.join(map(re.escape, sorted(MISSING)))})\Z)(?:{pattern})\Z")
+
+
+_Id = Annotated[str, _plain(PLAIN_ID)]
+_Reference = Annotated[str, _plain(PLAIN_REFERENCE)]
+
+
+class _Plain(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """A post as a program writes one. Its fields are those of `Post`, in their order."""
+
+    id: _Id
+    author: _Id
+    text: str
+    time: str
+    kind: Literal["post", "repost", "reply"] = "post"
+    target: Annotated[str, _plain(PLAIN_ACCOUNT)] | None = None
+    original: _Reference | None = None
+    language: Annotated[str, _plain(PLAIN_LANGUAGE)] | None = None
+    links: list[str] | None = None
+    hashtags: list[str] | None = None
+    parent: _Reference | None = None
+    root: _Reference | None = None
+    quoted: _Reference | None = None
+    attached: str | None = None
+
+
+_decode_plain = msgspec.json.Decoder(_Plain).decode
+_time = lru_cache(maxsize=1024)(parse_time)
 
 
 class _Deleted(msgspec.Struct):
@@ -49,6 +89,32 @@ class _Notice(msgspec.Struct):
     profile: _Profile | None = None
     deleted: _Deleted | None = None
     lost: _Lost | None = None
+
+
+def read_plain(raw: bytes) -> Post | None:
+    """What `read_post` would give, several times as fast; None for any record that needs its care, or is no post."""
+    try:
+        post = _decode_plain(raw)
+        time = _time(post.time)
+    except (msgspec.DecodeError, UnicodeError, Unusable):
+        return None
+    kind = post.kind
+    return Post(
+        post.id,
+        post.author,
+        post.text,
+        time,
+        kind,
+        None if kind == "post" else post.target,
+        post.original if kind == "repost" else None,
+        post.language,
+        links_in(post.links) if post.links else None,
+        words_in(post.hashtags) if post.hashtags else None,
+        post.parent if kind == "reply" else None,
+        post.root if kind == "reply" else None,
+        post.quoted,
+        (post.attached and filled(post.attached)) or None,
+    )
 
 
 def read_post(raw: bytes) -> list[Item]:
