@@ -161,6 +161,20 @@ def credit(post: str | None, author: str | None = None, earlier: Iterable[str] |
     return list(dict.fromkeys(filter(None, [post, author and f"@{author}", *(earlier or ())]))) or None
 
 
+def completed(post: Post, text: str | None, attached: str | None, attached_from: Sequence[str] | None) -> Post:
+    """The post with the words that its payload lacked, and that its connector supplied.
+
+    For a repost, the first credit is to the post that its original quotes.
+    """
+    first = attached_from[0] if attached_from and post.kind == "repost" else "@"
+    return post._replace(
+        text=post.text or text or "",
+        quoted=post.quoted or (None if first.startswith("@") else first),
+        attached="\n".join(filter(None, [post.attached, attached])) or None,
+        attached_from=credit(None, None, [*(post.attached_from or ()), *(attached_from or ())]),
+    )
+
+
 def post_table(posts: Sequence[Sequence[object]]) -> pa.Table:
     return rows_table(posts, POSTS)
 

@@ -23,7 +23,7 @@ from policy_state.arrays import Bools, Hashes
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.delivery import DailyBudget, Parties, Pause
-from transforms.posts import MICROSECONDS, Deletion, Post, post_table, topic_text
+from transforms.posts import MICROSECONDS, Deletion, Post, completed, credit, post_table, topic_text
 from transforms.windows.sorting import MAX_WINDOWS
 from transforms.windows.wire import BUDGET_SPENT, Control, Gap, Watched, Why
 
@@ -151,12 +151,12 @@ class Matcher:
         """The on-topic payloads by their positions, with any text that had to be added to them."""
         posts = self._posts_in(payloads)
         found = self._on_topic(posts, {position: payloads[position] for position in posts})
-        completed = {
+        lent = {
             position: payload
             for position, post in posts.items()
             if position not in found and (payload := self._completed(payloads[position], post))
         }
-        return found | self._on_topic(posts, completed)
+        return found | self._on_topic(posts, lent)
 
     def _posts_in(self, payloads: Sequence[Payload]) -> dict[int, Post]:
         posts: dict[int, Post] = {}
@@ -173,17 +173,31 @@ class Matcher:
         if payload.text or payload.attached:
             return None
         if not post.text and (original := self._recent.get(post.original or "")):
-            return payload._replace(text=original.text, attached=original.attached)
+            return payload._replace(
+                text=original.text,
+                attached=original.attached,
+                attached_from=credit(original.quoted, None, original.attached_from),
+            )
         if (quoted := self._recent.get(post.quoted or "")) and not (
             quoted.text and quoted.text in (post.attached or "")
         ):
-            return payload._replace(attached="\n".join(filter(None, [quoted.text, quoted.attached])))
+            if len(quoted.attached_from or ()) >= _MOST_CREDITS:
+                quoted = quoted._replace(attached=None, attached_from=None)
+            attached = "\n".join(filter(None, [quoted.text, quoted.attached]))
+            return payload._replace(
+                attached=attached, attached_from=credit(quoted.id, quoted.author, quoted.attached_from)
+            )
         return None
 
     def _on_topic(self, posts: Mapping[int, Post], payloads: Mapping[int, Payload]) -> dict[int, Payload]:
         if not payloads:
             return {}
-        whole = [_as_stored(posts[position], payload) for position, payload in payloads.items()]
+        whole = [
+            completed(posts[at], each.text, each.attached, each.attached_from)
+            if each.text or each.attached
+            else posts[at]
+            for at, each in payloads.items()
+        ]
         is_on_topic = self.analyser.scores(topic_text(post_table(whole))) >= self.analyser.threshold
         found = {}
         for (position, payload), post, is_match in zip(payloads.items(), whole, is_on_topic.tolist(), strict=True):
@@ -199,16 +213,10 @@ class Matcher:
                 self._recent.popitem(last=False)
 
 
-def _as_stored(post: Post, payload: Payload) -> Post:
-    if not (payload.text or payload.attached):
-        return post
-    attached = "\n".join(filter(None, [post.attached, payload.attached]))
-    return post._replace(text=post.text or payload.text or "", attached=attached or None)
-
-
 _POLL_SECONDS = 0.05
 _STALL_SECONDS = 2.0
 _AUTHORS_PER_RECORD = 1000
+_MOST_CREDITS = 40  # a longer chain of quotes is not followed, since its credits travel in a record's key too
 _ADDED_CHARACTERS = 10_000  # of a text that travels in a record's key
 
 
@@ -378,6 +386,7 @@ class Capture:
             time=payload.time,
             text=payload.text and payload.text[:_ADDED_CHARACTERS],
             attached=payload.attached and payload.attached[:_ADDED_CHARACTERS],
+            attached_from=payload.attached_from,
         )
 
     def _seal(self, *, final: bool = False) -> None:

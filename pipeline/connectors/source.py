@@ -40,6 +40,7 @@ class Payload(NamedTuple):
     text: str | None = None  # the original's text, for a repost that carries none
     subject: str | None = None  # whose notice this is; it is dropped unless that account was ever followed or captured
     attached: str | None = None  # more text for the topic that the record lacks, such as a quoted post's
+    attached_from: list[str] | None = None  # to erase it by: the ids of the posts quoted, and their authors' after @
 
     def items(self) -> Sequence[object]:
         """What the pipeline will read in the record: nothing, if it cannot be used."""

@@ -110,9 +110,10 @@ def _quotations(run: str, last_window: int | None) -> tuple[dict[str, tuple[str,
             with suppress(Damaged):
                 yield from read_part(run, manifest, part, columns).filter(where).to_pylist()
 
-    for row in posts(["id", "kind", "quoted", "attached"], pc.field("attached").is_valid()):
+    is_quote = pc.field("quoted").is_valid()
+    for row in posts(["id", "kind", "quoted", "attached"], pc.field("attached").is_valid() | is_quote):
         if row["quoted"]:
-            quotes[row["id"]] = (row["attached"], row["quoted"])
+            quotes[row["id"]] = (row["attached"] or "", row["quoted"])
         elif row["kind"] == "repost":
             lines.update(line for line in row["attached"].split("\n") if len(line) >= _SHORTEST_QUOTATION)
     for row in posts(["id", "author", "kind", "text"], pc.field("kind") != "repost") if lines else ():
@@ -131,7 +132,7 @@ def _credited(posts: pa.Table, quotes: dict[str, tuple[str, str]], by_line: Cred
         if row["quoted"]:
             found = credit(row["quoted"], payloads.author_of(row["quoted"], row["raw"] or ""))
         attached, quoted = quotes.get(lender, ("", None))
-        if quoted and attached in row["attached"]:
+        if quoted and attached in row["attached"]:  # as it is, too, if a deletion has emptied it
             found = credit(None, None, [*(found or ()), quoted])
         for line in row["attached"].split("\n") if row["kind"] == "repost" and not found else ():
             found = credit(None, None, [*(found or ()), *(by_line.get(line) or ())])

@@ -39,6 +39,10 @@ class RecordKey(Struct, frozen=True, kw_only=True):
     attached: Annotated[
         str | None, Meta(description="More text for the topic that the payload lacks, such as a quoted post's.")
     ] = None
+    attached_from: Annotated[
+        list[str] | None,
+        Meta(description="Whose words those are, so that they can be erased: posts' ids, and their authors' after @."),
+    ] = None
 
 
 class Watched(Struct, frozen=True):

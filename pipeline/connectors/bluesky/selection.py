@@ -19,7 +19,7 @@ from transforms.delivery import Parties
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
 from transforms.parse.times import parse_time
-from transforms.posts import Deletion, Post
+from transforms.posts import Deletion, Post, credit
 
 _POSTS_KEPT = 100_000
 _LONGEST_TEXT = 3000  # the platform's limit, which Jetstream does not enforce
@@ -31,6 +31,7 @@ class _Content(NamedTuple):
     text: str
     attached: str
     quoted: str | None
+    credits: list[str] | None  # of `attached`
 
 
 class Originals:
@@ -45,7 +46,7 @@ class Originals:
 
     def note(self, post: Post) -> None:
         attached = (post.attached or "")[:_LONGEST_TEXT]
-        self._contents[post.id] = _Content(post.text[:_LONGEST_TEXT], attached, post.quoted)
+        self._contents[post.id] = _Content(post.text[:_LONGEST_TEXT], attached, post.quoted, post.attached_from)
         if len(self._contents) > _POSTS_KEPT:
             self._contents.popitem(last=False)
 
@@ -73,13 +74,16 @@ class Originals:
     def complete(self, payload: Payload, post: Post) -> Payload:
         """Add what is known of the post that this one reposts or quotes."""
         original = self._recall(post.original)
-        quoted = self._recall(original.quoted if original else post.quoted)
+        quoted = self._recall(quoted_id := original.quoted if original else post.quoted)
         if not (original or quoted):
             return payload
         attached = original.attached if original else ""
         added = [text for text in (quoted.text, quoted.attached) if text not in attached] if quoted else []
         joined = "\n".join(filter(None, [attached, *added]))
-        return payload._replace(text=original.text if original else None, attached=joined or None)
+        credits = credit(quoted_id, None, quoted.credits if quoted else None)  # an address names its author
+        return payload._replace(
+            text=original.text if original else None, attached=joined or None, attached_from=credits
+        )
 
     def _recall(self, uri: str | None) -> _Content | None:
         if uri is None or uri not in self._contents:

@@ -1,0 +1,172 @@
+"""A removal finds every copy of the words, by the record of whose they are, and takes nothing else."""
+
+import json
+from typing import Annotated
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.store.deletions import record_deletions
+from pipeline.store.erasure import without
+from pipeline.store.names import Names
+from pipeline.store.tables import TABLES, conform, holding, table_of
+from tests.pipeline.runs import Live, command, files_holding, post
+from tests.pipeline.studies import rows_of
+from transforms.parse.records import parse_record
+from transforms.posts import Column, Holds, fields_of
+
+SECRET = "my secret view of the climate"
+VERA = "did:plc:vera"
+HERS = f"at://{VERA}/app.bsky.feed.post/3k"
+TWEET, TWEETER = "1900000000000000001", "7000001"
+
+
+def remove(live, how, post_id, author):
+    if how == "forget":
+        command("forget", live.path, author)
+    else:
+        live.window(deletions=[{"id": post_id if how == "post" else None, "account": author}])
+
+
+every_removal = pytest.mark.parametrize("how", ["forget", "post", "account"])
+
+
+def test_a_column_of_text_cannot_be_declared_without_a_rule_of_erasure():
+    class Row:
+        count: Annotated[int, Column("A number needs none.")]
+        places: Annotated[list[str] | None, Column("Where it was written.")]
+
+    with pytest.raises(TypeError, match="places can hold text"):
+        fields_of(Row)
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_a_forgotten_name_leaves_every_column_that_can_hold_it(table):
+    own_words = {"kind", "why", "how", "setting"} | ({"reason"} if table == "exposure" else set())
+    assert set(holding(table, Holds.NOTHING)) <= own_words
+    for field in TABLES[table]:
+        if not pa.types.is_primitive(field.type) and field.name not in own_words:
+            value = f"@{VERA}" if field.name in holding(table, Holds.CREDITS) else VERA
+            rows = conform(table, pa.table({field.name: [[value] if pa.types.is_list(field.type) else value]}))
+            assert VERA not in str(without(table, rows, Names([VERA])).to_pylist()), field.name
+
+
+def x_reply(serial):
+    """As X's stream sends it: with the post that it answers."""
+    reply = {"id": f"190000000000000010{serial}", "author_id": "7000002", "text": "no", "created_at": "2026-01-01"}
+    reply["referenced_tweets"] = [{"type": "replied_to", "id": TWEET}]
+    raw = json.dumps({"data": reply, "includes": {"tweets": [{"id": TWEET, "author_id": TWEETER, "text": SECRET}]}})
+    (found,) = parse_record(raw.encode())
+    return post(**found._asdict() | {"attached": "a card"}, raw=raw)
+
+
+@every_removal
+def test_a_reply_loses_the_payload_that_holds_its_parent_and_keeps_its_own_words(tmp_path, how):
+    live = Live(tmp_path, ["7000002"]).window([x_reply(1), post("other", "7000002", raw='{"text": "a"}')])
+    remove(live, how, TWEET, TWEETER)
+    live.window([x_reply(2)])
+    assert files_holding(live.path, SECRET) == []
+    kept = [(row["text"], row["attached"], row["raw"]) for row in rows_of(live.path, "posts")]
+    assert kept == [("no", "a card", None), ("on the climate", None, '{"text": "a"}'), ("no", "a card", None)]
+
+
+@every_removal
+@pytest.mark.parametrize(("hers", "vera"), [(HERS, VERA), (TWEET, TWEETER)], ids=["bluesky", "x"])
+def test_words_leave_whatever_credits_them_however_far_they_were_passed_on(tmp_path, how, hers, vera):
+    def carriers(serial):
+        credits = [hers] if hers == HERS else [hers, f"@{vera}"]
+        return [
+            post(f"repost{serial}", "bob", "look", kind="repost", original="a", attached=SECRET, attached_from=credits),
+            post(f"quote{serial}", "cat", "so", quoted="a", attached=f"look\n{SECRET}", attached_from=["a", *credits]),
+            post(f"apart{serial}", "cat", "so", quoted="z", attached="hello", attached_from=["z", "@zed"]),
+        ]
+
+    live = Live(tmp_path, ["bob"]).window(carriers(1))
+    remove(live, how, hers, vera)
+    live.window(carriers(2))
+    assert files_holding(live.path, SECRET) == []
+    kept = [(row["text"], row["attached"]) for row in rows_of(live.path, "posts")]
+    assert kept == [("look", None), ("so", None), ("so", "hello")] * 2
+
+
+@every_removal
+@pytest.mark.parametrize(
+    ("hers", "vera", "record"),
+    [
+        (HERS, VERA, f'{{"did":"{VERA}","commit":{{"collection":"app.bsky.feed.post","rkey":"3k","text":"{SECRET}'),
+        (TWEET, TWEETER, f'{{"data":{{"id":"{TWEET}","author_id":"{TWEETER}","text":"{SECRET}"}}}}'),
+        ("17", "12", f'{{"id": 17, "author": 12, "text": "{SECRET}", "time": "never"}}'),
+        ("17", "12", f'17,12,"{SECRET}",never'),
+    ],
+    ids=["bluesky", "x", "json", "csv"],
+)
+def test_a_rejected_record_goes_with_its_post(tmp_path, how, hers, vera, record):
+    other = '{"id": "170", "author": "bob", "likes": 3, "text": "kept'
+    rejected = [{"place": "here", "reason": "cut off", "record": each} for each in (record, other)]
+    live = Live(tmp_path, [vera]).window(rejected=rejected)
+    remove(live, how, hers, vera)
+    live.window(rejected=rejected)
+    live.stray(record)
+    assert [row["record"] for row in rows_of(live.path, "rejected")] == [other, other]
+
+
+def test_posts_that_share_a_short_id_are_stored_and_deleted_apart(tmp_path):
+    live = Live(tmp_path, ["ann", "bob"]).window([post("1", "ann")]).window([post("1", "bob"), post("2", "ann")])
+    live.window(deletions=[{"id": "1", "account": "ann"}, {"id": "2", "account": "cat"}])
+    live.window([post("1", "cat"), post("2", "cat"), post("r", "bob", kind="repost", original="1", target="ann")])
+    stored = [(row["id"], row["author"]) for row in rows_of(live.path, "posts")]
+    assert stored == [("1", "bob"), ("2", "ann"), ("1", "cat")]
+
+
+def test_an_edit_takes_only_the_earlier_version(tmp_path):
+    others = [
+        post("r", "bob", kind="repost", original=TWEET, target="ann"),
+        post("q", "bob", quoted=TWEET, attached="a"),
+    ]
+    live = Live(tmp_path, ["ann"]).window(deletions=[{"id": TWEET, "account": "ann", "edited": True}])
+    live.window([post(TWEET, "ann"), *others])
+    assert [(row["id"], row["attached"]) for row in rows_of(live.path, "posts")] == [("r", None), ("q", "a")]
+    assert record_deletions(live.run, table_of("deletions", [(TWEET, "ann")])) == 1
+
+
+def as_format_2(live):
+    """Take from a run what that format did not record."""
+    manifest = json.loads((live.path / "files.json").read_text())
+    for part in manifest["tables"]["posts"]:
+        path = live.path / part["path"]
+        pq.write_table(pq.read_table(path).drop_columns("attached_from"), path)
+        part |= {"size": path.stat().st_size, "index": None}
+    manifest["format_version"] = manifest["summary"]["format_version"] = 2
+    (live.path / "files.json").write_text(json.dumps(manifest))
+    (live.path / "summary.json").write_text(json.dumps(manifest["summary"]))
+
+
+@pytest.mark.parametrize("evidence", ["the quote is stored", "her post is stored", "the payload"])
+def test_an_older_run_is_erased_as_far_as_it_tells_whose_words_it_holds(tmp_path, evidence):
+    repost = post("repost", "bob", "look", kind="repost", target="ann", original="a", attached=f"a card\n{SECRET}")
+    page = {
+        "data": {"id": "q", "text": "look"},
+        "includes": {"tweets": [{"id": HERS, "author_id": VERA, "text": SECRET}]},
+    }
+    posts = {
+        "the quote is stored": [repost, post("a", "ann", "look", quoted=HERS, attached=SECRET)],
+        "her post is stored": [repost, post(HERS, VERA, SECRET)],
+        "the payload": [post("q", "ann", "look", quoted=HERS, attached=SECRET, raw=json.dumps(page))],
+    }[evidence]
+    live = Live(tmp_path, ["bob"]).window([*posts, post("own", "bob", "hi", kind="repost", attached="my own card")])
+    as_format_2(live)
+    assert {HERS, f"@{VERA}"} & set(live.run.read("posts")["attached_from"][0].as_py())
+    command("forget", live.path, VERA)
+    assert files_holding(live.path, SECRET) == []
+    assert rows_of(live.path, "posts")[-1]["attached"] == "my own card"
+    command("verify", live.path)
+
+
+def test_what_an_older_release_left_of_a_deleted_post_is_not_shown_and_goes_with_the_next_change(tmp_path):
+    live = Live(tmp_path, ["bob"]).window(deletions=[{"id": HERS}]).window([post("a", "ann", "look", quoted=HERS)])
+    live.window([post("repost", "bob", "look", kind="repost", target="ann", original="a", attached=SECRET)])
+    as_format_2(live)
+    assert SECRET not in str(live.run.read("posts").to_pylist())
+    command("verify", live.path, "--repair")
+    assert files_holding(live.path, SECRET) == []
