@@ -26,14 +26,30 @@ from pipeline.inputs.pieces import Piece, plan
 from pipeline.store import files
 from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of
+from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
-from transforms.parse.completion import LENT, completed, is_cut, is_escaped, lender_of
+from transforms.parse.completion import (
+    LENT,
+    completed,
+    cut_warnings,
+    first_copies,
+    is_by_handle,
+    is_cut,
+    lender_of,
+    unambiguous,
+)
+from transforms.parse.problems import quoted
 from transforms.posts import KINDS, POSTS, Block, Deletion, Rejected
 
 logger = logging.getLogger(__name__)
 
 _REJECTS_TO_EXPLAIN = 20
-_TEXTS_TRIED = 1000  # of each block, for escapes
+_TEXTS_TRIED = 1000  # of each block, for letters that were lost on the way
+_ACCENTED_TRIED = 100
+_ESCAPED = (
+    r"""(?s)^b['"].*['"]$|<U\+[0-9A-F]{4,8}>|\\u[0-9a-fA-F]{4}|(\\x[0-9a-f]{2}){2}|(<[c-f][0-9a-f]>)<[89ab][0-9a-f]>"""
+)
+_REPLACED = r"\x{fffd}.*\x{fffd}|\?\?+ \?\?+ \?\?"
 
 
 @dataclass
@@ -42,23 +58,30 @@ class FileCount:
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: list[Rejected] = field(default_factory=list)  # the first few
+    garbled: str = ""  # the first text that was decoded in the wrong encoding
 
     def add(self, block: Block) -> None:
         posts = block.posts
+        tried = posts["text"][:_TEXTS_TRIED]
+        accented = tried.filter(pc.invert(pc.string_is_ascii(tried)))[:_ACCENTED_TRIED].to_pylist()
+        garbled = [text for text in accented if _is_garbled(text[:500])]
+        self.garbled = self.garbled or next(iter(garbled), "")[:500]
+        self.counts.update(accented=len(accented), garbled=len(garbled))
         written = pc.and_(pc.not_equal(posts["kind"], "repost"), posts["attached"].is_null())
         found = {
             "written": written,
             "empty": pc.and_(written, pc.equal(posts["text"], "")),
-            "cut": is_cut(posts),
-            "escaped": is_escaped(posts["text"][:_TEXTS_TRIED]),
+            "escaped": pc.match_substring_regex(tried, _ESCAPED),
+            "replaced": pc.match_substring_regex(tried, _REPLACED),
         }
         self.counts.update({name: pc.sum(flags, min_count=0).as_py() for name, flags in found.items()})
-        self.counts.update(posts=len(posts), tried=min(len(posts), _TEXTS_TRIED), skipped=block.skipped)
+        self.counts.update(posts=len(posts), tried=len(tried), skipped=block.skipped)
         self.counts.update(rejected=len(block.rejected), deletions=len(block.deletions), losses=len(block.losses))
         self.examples += block.rejected[: _REJECTS_TO_EXPLAIN - len(self.examples)]
 
     def merge(self, other: "FileCount") -> None:
         self.counts.update(other.counts)
+        self.garbled = self.garbled or other.garbled
         self.examples += other.examples[: _REJECTS_TO_EXPLAIN - len(self.examples)]
 
     def check(self, name: str) -> list[str]:
@@ -80,15 +103,16 @@ class FileCount:
                 r"Texts have escapes such as \xc3\xa9 or <U+00E9> in place of letters, so keywords will miss them. "
                 "Save the data again as UTF-8."
             )
-        if 100 * counts["cut"] > counts["posts"]:
+        if 10 * counts["garbled"] > counts["accented"]:
             warnings.append(
-                f"{counts['cut']:,} of {counts['posts']:,} texts were cut at 140 characters, so keywords may miss "
-                "them. A cut retweet gets its whole text only if it names its original and the input has that."
+                f"Texts are garbled, as in {quoted(self.garbled)}, so keywords will miss them. A program read UTF-8 as "
+                "another encoding: use the file as it was before that, and leave out any --encoding."
             )
-        for warning in warnings:
-            text = f"{name}: {warning}"
-            logger.warning("%s", text if text.isprintable() else ascii(text))
-        return warnings
+        if 20 * counts["replaced"] > counts["tried"]:
+            warnings.append(
+                "Texts have ? or \ufffd in place of letters, so keywords will miss them. Save the data again as UTF-8."
+            )
+        return _warned(name, warnings)
 
     def _only(self) -> str:
         words = {
@@ -111,6 +135,19 @@ class FileCount:
 ShowProgress = Callable[[dict[str, float]], None]
 
 _EXAMPLES = 5
+
+
+def _is_garbled(text: str) -> bool:
+    from ftfy import fix_encoding  # only now, as it is slow to import and plain English never needs it
+
+    return fix_encoding(text) != text
+
+
+def _warned(name: str, warnings: list[str]) -> list[str]:
+    for warning in warnings:
+        text = f"{name}: {warning}"
+        logger.warning("%s", text if text.isprintable() else ascii(text))
+    return warnings
 
 
 class FileReport(msgspec.Struct):
@@ -175,10 +212,9 @@ def convert(
     show: ShowProgress = lambda done: None,
 ) -> Inspection:
     """Write the distinct posts, in the order read, as canonical Parquet or JSON lines."""
-    if not out.lower().endswith((".parquet", ".jsonl")) or os.path.isdir(out):
+    if not out.lower().endswith((".parquet", ".jsonl")):
         raise EarshotError(f"--out {out}: name a file that ends in .parquet or .jsonl.")
-    if files.exists(out) and not overwrite:
-        raise EarshotError(f"{out} already exists. Choose another --out, or pass --overwrite.")
+    files.require_free(out, overwrite=overwrite)
     report = Inspection()
     tables = (left if drop_deleted else posts for posts, left in _distinct(paths, options, report, show))
     with files.replacing(out) as file:
@@ -204,28 +240,36 @@ def _distinct(
         keep = _earliest(keys)
         report.duplicates, report.profiles = int(len(keep) - keep.sum()), len(named)
         deleted = Deleted.named_in(table_of("deletions", deletions))
-        lenders = _lenders(spill, pa.concat_arrays(wanted).unique())
+        lenders = _lenders(_kept(spill, keep), pa.concat_arrays(wanted).unique())
         authors: set[str] = set()
-        for spilled in _spilled(spill):
-            posts, keep = spilled.filter(keep[: len(spilled)]), keep[len(spilled) :]
-            if len(posts):
-                posts = completed(posts, lenders.take(pc.index_in(lender_of(posts), lenders["id"].combine_chunks())))
-                left = deleted.removed_from(posts)
-                authors.update(posts["author"].unique().to_pylist())
-                _add_up(report, posts, left)
-                yield posts, left
-        report.accounts = len(authors)
+        ends, cut = np.cumsum([file.posts for file in report.files]), [0] * len(report.files)
+        for start, posts in _kept(spill, keep):
+            posts = completed(posts, lenders.take(pc.index_in(lender_of(posts), lenders["id"].combine_chunks())))
+            left = deleted.removed_from(posts)
+            authors.update(posts["author"].unique().to_pylist())
+            cut[np.searchsorted(ends, start, "right")] += is_cut(posts).true_count
+            _add_up(report, posts, left)
+            yield posts, left
+        report.accounts, report.cut_texts = len(authors), sum(cut)
+        for file, count in zip(report.files, cut, strict=True):
+            file.notes += _warned(file.name, cut_warnings(count, file.posts))
 
 
-def _spilled(path: str) -> Iterator[pa.Table]:
-    with pa.OSFile(path) as file:
-        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
+def _kept(spill: str, keep: NDArray[np.bool_]) -> Iterator[tuple[int, pa.Table]]:
+    """The posts to keep of each block that has any, after the place in the input at which the block began."""
+    start = 0
+    with pa.OSFile(spill) as file:
+        for batch in pa.ipc.open_stream(file):
+            if (kept := keep[start : start + len(batch)]).any():
+                yield start, pa.Table.from_batches([batch]).filter(kept)
+            start += len(batch)
 
 
-def _lenders(spill: str, ids: pa.Array) -> pa.Table:
-    """Those of the posts that others need something from, earliest first."""
-    found = (posts.filter(pc.is_in(posts["id"], ids)) for posts in (_spilled(spill) if len(ids) else ()))
-    return pa.concat_tables([POSTS.empty_table(), *found]).sort_by("time").select(LENT)
+def _lenders(blocks: Iterator[tuple[int, pa.Table]], ids: pa.Array) -> pa.Table:
+    """Those of the posts that others need something from."""
+    lends = pc.field("id").isin(ids) & (pc.field("kind") != "repost")
+    found = (posts.filter(lends) for _, posts in (blocks if len(ids) else ()))
+    return unambiguous(pa.concat_tables([POSTS.empty_table(), *found]).select(LENT))
 
 
 def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) -> Iterator[Block]:
@@ -252,27 +296,31 @@ def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) ->
 
 
 def _keys(posts: pa.Table) -> NDArray[np.int64]:
-    """Each post's time, then its id as a hash of two words: too wide for two ids ever to share one."""
+    """For each post: its rank among its copies, a hash of its id, one of its id and author, and `is_by_handle`.
+
+    The two hashes together are too wide for different posts ever to share them.
+    """
     ids = posts["id"].cast(pa.binary()).to_pylist()
     hashes = np.frombuffer(b"".join([hashlib.blake2s(post_id, digest_size=16).digest() for post_id in ids]), np.int64)
-    return np.vstack([posts["time"].cast(pa.int64()).to_numpy(), hashes[::2], hashes[1::2]])
+    authors = posts["author"].combine_chunks().dictionary_encode()
+    written = hashes[1::2] ^ hash_texts(authors.dictionary.to_pylist()).view(np.int64)[authors.indices.to_numpy()]
+    # Of copies with one time, the one that says most about whom it answers or reposts comes first.
+    says_less = np.asarray(pc.equal(posts["kind"], "post")).astype(np.int64) + np.asarray(posts["target"].is_null())
+    ranks = 4 * posts["time"].cast(pa.int64()).to_numpy() + says_less
+    return np.vstack([ranks, hashes[::2], written, is_by_handle(posts)])
 
 
 def _earliest(parts: list[NDArray[np.int64]]) -> NDArray[np.bool_]:
-    keys = np.hstack(parts)
+    ranks, ids, authors, by_handle = np.hstack(parts)
     parts.clear()
-    order = np.lexsort(keys)
-    keep = np.zeros(len(order), bool)
-    keep[order[0]] = True
-    for word in keys[1:]:
-        keep[order[1:]] |= np.diff(word[order]) != 0
+    order, keep = np.argsort(ranks, kind="stable"), np.empty(len(ranks), bool)
+    keep[order] = first_copies(ids[order], authors[order], by_handle[order] > 0)
     return keep
 
 
 def _add_up(report: Inspection, posts: pa.Table, undeleted: pa.Table) -> None:
     report.posts += len(posts)
     report.deleted_posts += len(posts) - len(undeleted)
-    report.cut_texts += pc.sum(is_cut(posts)).as_py()
     for kind, count in Counter(posts["kind"].to_pylist()).items():
         report.kinds[kind] += count
     report.without_target += posts.filter(pc.field("kind") != "post")["target"].null_count

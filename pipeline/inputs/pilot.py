@@ -18,6 +18,7 @@ from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.loop import Loop
 from transforms.messages import Messages
+from transforms.parse.completion import cut_warnings, is_cut
 from transforms.posts import MICROSECONDS
 from transforms.windows.sorting import distinct, with_windows
 
@@ -39,17 +40,19 @@ def read_pilot(settings: Settings, reading: ReplayOptions) -> Pilot | None:
     """The study's pilot, judged by the study's topic; None if it has none."""
     if settings.pilot is None:
         return None
-    how, blocks, rests, rejected = Classification(topic=frozen(settings.topic)), [], [], 0
+    how, blocks, rests, rejected, cut = Classification(topic=frozen(settings.topic)), [], [], 0, 0
     with files.scratch_folder() as scratch:
         recording = _opened(settings.pilot, reading, scratch)
         for index in range(len(recording.pieces)):
             for posts, rest in recording.read(index):
                 blocks.append(classify_posts(posts, how).select(_EVIDENCE))
                 rests.append(rest.brief())
+                cut += is_cut(posts).true_count
                 rejected += len(rest.block.rejected)
         warnings = recording.check_files(rests)
         inputs = recording.inputs()
     posts = distinct(pa.concat_tables(blocks))
+    warnings += [f"In the pilot, {warning}" for warning in cut_warnings(cut, sum(map(len, blocks)))]
     warnings += [f"{counted(rejected, 'record')} of the pilot could not be used."] if rejected else []
     if load_analyser(how.topic).has_topic and not pc.any(posts["on_topic"]).as_py():
         warnings.append("No post of the pilot is on topic, so it gives little more than names.")

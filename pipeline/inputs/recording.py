@@ -1,6 +1,7 @@
 """The files of a replay: read them a piece at a time, and put their posts in window order through a scratch folder."""
 
 import hashlib
+import logging
 import os
 import pickle
 import uuid
@@ -23,9 +24,13 @@ from pipeline.inputs.pieces import Piece, plan
 from pipeline.store import files
 from pipeline.store.manifest import Input
 from policy_state.errors import EarshotError
+from transforms.blocks import labelled
+from transforms.parse.completion import cut_warnings, is_cut
 from transforms.parse.problems import quoted
 from transforms.posts import MICROSECONDS, POSTS, Block
-from transforms.windows.sorting import MAX_BUCKETS, Outline, Span, as_span, by_id, by_span, reconciled
+from transforms.windows.sorting import MAX_BUCKETS, Outline, SeedIds, Span, as_span, by_id, by_span, reconciled
+
+logger = logging.getLogger(__name__)
 
 NOTHING_IN_PERIOD = "No post lies between --since and --until."
 
@@ -71,13 +76,15 @@ class Recording:
         packed = (piece.size for piece in self.pieces if piece.opened.compression or piece.format == "parquet")
         return min(MAX_BUCKETS, 1 + (self.size + (_PACKING - 1) * sum(packed)) // _BYTES_PER_BUCKET)
 
-    def read(self, index: int) -> Iterator[tuple[pa.Table, Rest]]:
+    def read(self, index: int, seeds: Sequence[str] = ()) -> Iterator[tuple[pa.Table, Rest]]:
         """One piece's posts within the period, a block at a time. Even an empty piece gives a block."""
         piece, (since, until) = self.pieces[index], self.options.period()
         blocks = read_piece(piece, self.options.batch_size)
         for number, block in enumerate(chain([next(blocks, Block())], blocks)):
             posts = block.posts.filter(pc.field("time") >= since) if since else block.posts
             posts = posts.filter(pc.field("time") < until) if until else posts
+            if seeds and (ids := SeedIds.among(block.profiles, seeds)).handles:
+                posts = labelled(posts, ids)
             (counts := FileCount()).add(block)
             outside, rest = len(block.posts) - len(posts), replace(block, posts=POSTS.empty_table())
             yield posts, Rest(f"{index:06d}-{number:06d}", piece.name, counts, outside, rest)
@@ -202,7 +209,7 @@ def put_in_order(
     """The steps of `SortByWindow` in this process, without Beam."""
     outline, buckets, rests = Outline(), [], []
     for index in range(len(recording.pieces)):
-        for posts, rest in recording.read(index):
+        for posts, rest in recording.read(index, seeds):
             rests.append(spill({0: rest}, scratch)[0])
             if len(posts):
                 outline = Outline.join([outline, Outline.of(posts, window_seconds, seeds)])
@@ -211,6 +218,11 @@ def put_in_order(
     recording.refuse_strays(outline, window_seconds)
     if not (spans := outline.spans(window_seconds, seeds, recording.options.batch_size)):
         raise EarshotError(NOTHING_IN_PERIOD)
-    distinct = (reconciled(map(Spilled.load, parts)) for _, parts in grouped(buckets))
-    parts = grouped(spill(by_span(posts, spans, window_seconds), scratch) for posts in distinct)
-    return SortedRecording(spans, dict(parts), rests, outline.ends[0][0], scratch)
+    spilled, cut = [], 0
+    for _, parts in grouped(buckets):
+        posts = reconciled(map(Spilled.load, parts))
+        spilled.append(spill(by_span(posts, spans, window_seconds), scratch))
+        cut += is_cut(posts).true_count
+    for warning in cut_warnings(cut, outline.sizes.total()):
+        logger.warning("%s", warning)
+    return SortedRecording(spans, dict(grouped(spilled)), rests, outline.ends[0][0], scratch)

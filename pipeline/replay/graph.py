@@ -30,6 +30,7 @@ from transforms.beam.steps import Choose
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
+from transforms.parse.completion import cut_warnings
 from transforms.posts import MICROSECONDS, Block
 from transforms.windows.recorded import PlayedRows, RecordedChooser
 from transforms.windows.sorting import Outline
@@ -122,6 +123,7 @@ def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Re
     summary.warnings = [
         *dict.fromkeys(note for piece in replay.recording.pieces for note in piece.notes),
         *warnings,
+        *cut_warnings(sum({rows.span.start: rows.span.cut_texts for rows in played}.values()), summary.counts.read),
         *(replay.pilot.warnings if replay.pilot else []),
         *_warnings(summary, load_analyser(replay.topic), played[0].span.absent_seeds),
     ]
@@ -174,7 +176,7 @@ def add_replay(pipeline: beam.Pipeline, replay: Replay, seeds: Sequence[str], sc
     )
     chooser = RecordedChooser(LoopKeeper(replay.start, replay.save), keep_matches=settings.keep_matches)
 
-    read = pipeline | ReadPosts(replay)
+    read = pipeline | ReadPosts(replay, seeds)
     # Classifying comes before the sort, because there it is spread over every worker at no cost.
     played = read.posts | ClassifyPosts.for_run(replay.topic, terms=replay.terms) | sort | Choose(chooser)
     _ = (played.rows, read.rest) | WriteRun(replay, shuffle)
@@ -183,13 +185,13 @@ def add_replay(pipeline: beam.Pipeline, replay: Replay, seeds: Sequence[str], sc
 class ReadPosts(beam.PTransform):
     """A recording's files -> `.posts`, in blocks, and `.rest`, which is all else that each block held."""
 
-    def __init__(self, replay: Replay) -> None:
+    def __init__(self, replay: Replay, seeds: Sequence[str]) -> None:
         super().__init__()
-        self._replay = replay
+        self._replay, self._seeds = replay, list(seeds)
 
     def expand(self, begin: beam.pvalue.PBegin) -> Any:
         pieces = begin | "Pieces" >> beam.Create(range(len(self._replay.recording.pieces)))
-        read = beam.FlatMap(_read, self._replay).with_output_types(pa.Table)
+        read = beam.FlatMap(_read, self._replay, self._seeds).with_output_types(pa.Table)
         return pieces | "Read" >> read.with_outputs("rest", main="posts")
 
 
@@ -248,9 +250,9 @@ class WriteRun(beam.PTransform):
         )
 
 
-def _read(index: int, replay: Replay) -> Iterator[Any]:
+def _read(index: int, replay: Replay, seeds: list[str]) -> Iterator[Any]:
     recording = replay.recording
-    for posts, rest in recording.read(index):
+    for posts, rest in recording.read(index, seeds):
         Metrics.counter("earshot", "posts_read").inc(len(posts))
         yield posts
         yield beam.TaggedOutput("rest", rest)

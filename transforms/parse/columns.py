@@ -70,6 +70,7 @@ _NAMES = {
     "quoted": """quoted_status_id_str quoted_status_id quoted_status.id_str quoted_id quoted_tweet_id quoted_tweet.id
         referenced_tweets.quoted.id quoted_uri quoted_post""",
     "quoted_author_id": "quoted_status.user.id_str quoted_status.user.id quoted_user_id quoted_tweet.user.id",
+    "quoted_author": "quoted_status.user.screen_name quoted_screen_name quoted_user quoted_tweet.user.username",
     "language": "language lang tweet_language langs languages record.langs",
     "links": "links urls outlinks entities.urls urls_expanded_url expanded_urls expanded_url",
     "hashtags": "hashtags entities.hashtags",

@@ -1,12 +1,14 @@
-"""Fill in what a record leaves to another post of the same input, and find the texts that are cut or escaped.
+"""Settle what the posts of one input mean for each other: which are copies, and what one record leaves to another.
 
 A retweet may have only the start of its text, and a Bluesky repost none. A comment on Reddit or Telegram names the
 post that it answers, but not that post's author. A quote may give only the id of the post that it quotes.
 """
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from policy_state.arrays import Bools, Ints
 from transforms.parse.platforms.common import attachment
 from transforms.posts import TEXTS, credit
 
@@ -15,12 +17,10 @@ LENT = ["id", "author", "text", "language", "links", "hashtags", "quoted", "atta
 
 _CUT = r"(?s)^RT @\w+:? .*(…|\.\.\.)$|… https?://t\.co/\w+$"
 _SHORTEST_CUT = 125  # Twitter cut texts at 140 characters, or at the word before
-_ESCAPED = (
-    r"""(?s)^b['"].*['"]$|<U\+[0-9A-F]{4,8}>|\\u[0-9a-fA-F]{4}|(\\x[0-9a-f]{2}){2}|(<[c-f][0-9a-f]>)<[89ab][0-9a-f]>"""
-)
+_LONG_ID = 15  # characters; an id so long is unique on its whole platform
 
 
-def is_cut(posts: pa.Table) -> pa.ChunkedArray:
+def is_cut(posts: pa.Table) -> pa.Array:
     """Whether each post's text was cut short by Twitter."""
     text = posts["text"]
     # Few texts have an ellipsis at either place, and these tests are far cheaper than the pattern.
@@ -28,12 +28,51 @@ def is_cut(posts: pa.Table) -> pa.ChunkedArray:
     suspect = pc.or_(pc.match_substring(end, "…"), pc.ends_with(text, "...")).combine_chunks()
     suspects = text.filter(suspect).combine_chunks()
     cut = pc.and_(pc.match_substring_regex(suspects, _CUT), pc.greater_equal(pc.utf8_length(suspects), _SHORTEST_CUT))
-    return pa.chunked_array([pc.replace_with_mask(suspect, suspect, cut)])
+    return pc.replace_with_mask(suspect, suspect, cut)
 
 
-def is_escaped(texts: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Whether each text has letters as Python or R escape them, such as \\xc3\\xa9 or <U+00E9>."""
-    return pc.match_substring_regex(texts, _ESCAPED)
+def cut_warnings(cut: int, posts: int) -> list[str]:
+    """What to say of the texts that are still cut, once all that can be has been filled in."""
+    warning = (
+        f"{cut:,} of {posts:,} texts were cut at 140 characters, so keywords may miss them. "
+        "A cut retweet gets its whole text only if it names its original and the input has that."
+    )
+    return [warning] if 100 * cut > posts else []
+
+
+def identity(post_id: str, author: str) -> str:
+    """What only the copies of one post share. Each Telegram channel and Mastodon server has a post 17.
+
+    >>> identity("17", "ann") == identity("17", "ben")
+    False
+    """
+    return post_id if post_id.startswith("at://did:") else f"{post_id} {author}"
+
+
+def first_copies(ids: Ints, authors: Ints, by_handle: Bools) -> Bools:
+    """Which rows are the first of their id and author, each of which is given as a number.
+
+    One tool may name a post's author by id and another by handle, so a row `by_handle` gives way to any that is not.
+    """
+    order = np.lexsort([authors, ids])
+    first = np.ones(len(order), bool)
+    first[order[1:]] = (np.diff(ids[order]) != 0) | (np.diff(authors[order]) != 0)
+    if by_handle.any():
+        first[by_handle] &= ~np.isin(ids[by_handle], ids[~by_handle])
+    return first
+
+
+def is_by_handle(posts: pa.Table) -> Bools:
+    """Whether each post has an id that its whole platform knows, but only a handle for its author."""
+    has_id = pc.or_(pc.ascii_is_decimal(posts["author"]), pc.starts_with(posts["author"], "did:"))
+    return np.asarray(pc.and_not(pc.greater_equal(pc.binary_length(posts["id"]), _LONG_ID), has_id))
+
+
+def unambiguous(lenders: pa.Table) -> pa.Table:
+    """Of distinct posts, those that an id alone can name."""
+    counts = pc.value_counts(lenders["id"])
+    shared = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    return lenders.filter(pc.invert(pc.is_in(lenders["id"], shared))) if len(shared) else lenders
 
 
 def lender_of(posts: pa.Table) -> pa.ChunkedArray:

@@ -28,7 +28,7 @@ from transforms.parse.values import (
     writer_of,
     zero_filled,
 )
-from transforms.posts import KINDS, POSTS, Post, Profile
+from transforms.posts import KINDS, POSTS, Post, Profile, credit
 
 Row = Mapping[Any, Any]  # by column name
 
@@ -186,7 +186,15 @@ class Layout:
             root=self._reference(cells, "root") if kind == "reply" else None,
             quoted=self._reference(cells, "quoted"),
             attached=attachment([_optional_text(cells[role]) for role in _ATTACHED_ROLES if role in cells]),
+            attached_from=words_in(cells.get("attached_from")) or self._credit(cells),
         )
+
+    def _credit(self, cells: Cells) -> list[str] | None:
+        """Whose words a row quotes."""
+        if not _optional_text(cells.get("quoted_text")):
+            return None
+        account_id, name = _named(cells, "quoted_author")
+        return credit(self._reference(cells, "quoted"), self._account(post_reference(account_id), handle(name)))
 
     def _fullest_text(self, cells: Cells, kind: str) -> str:
         fuller = ("original_long_text", "original_text", "long_text") if kind == "repost" else ("long_text",)

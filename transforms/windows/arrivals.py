@@ -15,6 +15,7 @@ import pyarrow as pa
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Ints
 from transforms.blocks import label_of, labelled
+from transforms.parse.completion import identity
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
 from transforms.posts import Deletion, Loss, Post, Profile, Rejected, post_table
@@ -125,7 +126,7 @@ def parse_arrivals(records: Iterable[tuple[bytes | None, bytes | None]]) -> Arri
     for name, values, kind in [
         ("window", [key.window for key in keys], pa.int64()),
         ("serial", [key.serial for key in keys], pa.int64()),
-        ("id_hash", hash_texts(post.id for post in posts), pa.uint64()),
+        ("id_hash", hash_texts(identity(post.id, post.author) for post in posts), pa.uint64()),
         ("clock", [key.time for key in keys], pa.int64()),
         ("why", [key.why for key in keys], pa.string()),
         ("late", [key.late or key.why == "late" for key in keys], pa.bool_()),

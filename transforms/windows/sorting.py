@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from policy_state.arrays import Ints
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts, label_of, labelled, with_column
-from transforms.parse.completion import completed, lender_of
+from transforms.parse.completion import completed, first_copies, is_by_handle, is_cut, lender_of, unambiguous
 from transforms.posts import MICROSECONDS, as_posts
 
 T = TypeVar("T")
@@ -41,15 +41,36 @@ def with_windows(posts: pa.Table, window_seconds: int) -> pa.Table:
 
 
 def in_time_order(posts: pa.Table) -> pa.Table:
-    return posts.sort_by([(name, "ascending") for name in (*_ORDER, "serial") if name in posts.column_names])
+    # Where a table has a row for each account that a post names, the one that makes it a repost or a reply is first.
+    names = [name for name in (*_ORDER, "serial") if name in posts.column_names]
+    return posts.sort_by([(name, "descending" if name == "kind" else "ascending") for name in names])
 
 
 def distinct(posts: pa.Table) -> pa.Table:
-    """The earliest copy of each id, in time order."""
+    """The earliest copy of each post, in time order. Posts with one id and different authors are different posts."""
     ordered = in_time_order(posts)
-    ids = ordered["id"].combine_chunks()
-    is_first = pc.index_in(ids, value_set=ids).to_numpy() == np.arange(len(ids))
-    return ordered if is_first.all() else ordered.filter(is_first)
+    if ((ids := _first_places(ordered["id"])) == np.arange(len(ids))).all():
+        return ordered
+    return ordered.filter(first_copies(ids, _first_places(ordered["author"]), is_by_handle(ordered)))
+
+
+def _first_places(column: pa.ChunkedArray) -> Ints:
+    places: Ints = pc.index_in(column, value_set=column.combine_chunks()).to_numpy()
+    return places
+
+
+class SeedIds(msgspec.Struct, frozen=True):
+    """Labels a block with the accounts whose handles, as its records give them, are seeds."""
+
+    handles: dict[str, str]  # by account
+
+    @classmethod
+    def among(cls, profiles: pa.Table, seeds: Sequence[str]) -> Self:
+        wanted = pa.array([seed.lower() for seed in seeds if not seed.isdecimal()], pa.string())
+        handles = pc.utf8_lower(profiles["handle"])
+        named = pc.is_in(handles, value_set=wanted)
+        accounts = profiles["account"].filter(named).to_pylist()
+        return cls(dict(zip(accounts, handles.filter(named).to_pylist(), strict=True)))
 
 
 class Span(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +81,7 @@ class Span(msgspec.Struct, frozen=True, kw_only=True):
     first_window: int  # of the whole recording
     last_window: int
     copies: int  # its posts in the input, duplicates included
+    cut_texts: int = 0  # its posts that Twitter cut short, and that no other post could complete
     seeds: list[str] = []  # as the recording spells them; the first span alone has them
     absent_seeds: int = 0  # how many of them the recording never names
 
@@ -74,7 +96,7 @@ class Outline:
 
     sizes: Counter[int] = field(default_factory=Counter)  # posts in each window that has any
     ends: list[tuple[int, str]] = field(default_factory=list)  # the time and id of the first few posts and the last
-    spellings: set[str] = field(default_factory=set)  # the accounts that are seeds, in one case or another
+    seeded: set[tuple[str, str]] = field(default_factory=set)  # each account that a seed names, with that seed
 
     @classmethod
     def of(cls, block: pa.Table, window_seconds: int, seeds: Sequence[str]) -> Self:
@@ -87,7 +109,10 @@ class Outline:
         )
         wanted = pa.array([seed.lower() for seed in seeds], pa.string())
         for accounts in (block["author"].unique(), block["target"].unique()) if seeds else ():
-            outline.spellings.update(accounts.filter(pc.is_in(pc.utf8_lower(accounts), value_set=wanted)).to_pylist())
+            typed = pc.replace_substring_regex(pc.utf8_lower(accounts), "^(@|/?u/)", "")
+            named = pc.or_(pc.is_in(typed, value_set=wanted), pc.is_in(pc.utf8_lower(accounts), value_set=wanted))
+            outline.seeded.update(zip(accounts.filter(named).to_pylist(), typed.filter(named).to_pylist(), strict=True))
+        outline.seeded.update((label_of(block, SeedIds) or SeedIds({})).handles.items())
         return outline
 
     @classmethod
@@ -96,7 +121,7 @@ class Outline:
         for part in parts:
             whole.sizes.update(part.sizes)
             whole.ends = _ends(sorted(whole.ends + part.ends))
-            whole.spellings |= part.spellings
+            whole.seeded |= part.seeded
         return whole
 
     def spans(self, window_seconds: int, seeds: Sequence[str], span_posts: int = SPAN_POSTS) -> list[Span]:
@@ -113,9 +138,10 @@ class Outline:
             for (start, stop), count in zip(bounds, copies, strict=True)
         ]
         # People type seeds in any case.
-        recorded = {account.lower() for account in self.spellings}
+        recorded = {name.lower() for names in self.seeded for name in names}
         absent = [seed for seed in seeds if seed.lower() not in recorded]
-        spans[0] = msgspec.structs.replace(spans[0], seeds=sorted({*self.spellings, *absent}), absent_seeds=len(absent))
+        found = [account for account, _ in self.seeded]
+        spans[0] = msgspec.structs.replace(spans[0], seeds=sorted({*found, *absent}), absent_seeds=len(absent))
         return spans
 
 
@@ -147,7 +173,7 @@ def reconciled(parts: Iterable[pa.Table]) -> pa.Table:
     wanted, posts = posts["lender"], posts.drop_columns(["lender", "lends_only"])
     lends = pc.and_(pc.is_in(known["id"], value_set=wanted.drop_null()), pc.not_equal(known["kind"], "repost"))
     if pc.any(lends).as_py():
-        lenders = distinct(known.filter(lends))
+        lenders = unambiguous(distinct(known.filter(lends)))
         rows = pc.index_in(wanted, value_set=lenders["id"])
         filled = completed(posts.filter(rows.is_valid()), lenders.take(rows.drop_null()))
         if how := label_of(posts, Classification):
@@ -169,7 +195,8 @@ def as_span(start: int, parts: Iterable[pa.Table], spans: Sequence[Span]) -> pa.
     posts = pa.concat_tables(parts).combine_chunks().sort_by([("time", "ascending"), ("id", "ascending")])
     # A cut copy of a retweet goes to its original's bucket, so only here does it meet a whole copy.
     has_copies = pc.any(pc.equal(posts["id"][1:], posts["id"][:-1])).as_py()
-    return labelled(distinct(posts) if has_copies else posts, span)
+    posts = distinct(posts) if has_copies else posts
+    return labelled(posts, msgspec.structs.replace(span, cut_texts=is_cut(posts).true_count))
 
 
 def _ends(ordered: list[T]) -> list[T]:

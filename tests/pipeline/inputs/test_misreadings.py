@@ -3,12 +3,14 @@
 import json
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline.config.settings import ReadOptions
 from pipeline.inputs import inspection
 from policy_state.errors import EarshotError
 from tests.pipeline.inputs.test_layouts import CUT, LONG, SECOND, converted
+from tests.support import earshot
 from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ISO, NOON, save
 
@@ -138,6 +140,114 @@ def test_ids_that_never_clash_stay_as_they_are(tmp_path):
     for day, row in enumerate(["41,NOON,ann,a,", "42,NOON,ben,b,41"]):
         saved(tmp_path, f"id,date,username,message,reply_to_msg_id\n{row}", f"{day}.csv")
     assert [(post.id, post.target) for post in converted(tmp_path)] == [("41", None), ("42", "ann")]
+
+
+def replayed(path, seeds):
+    """A replay of every post, and its summary."""
+    listed, run = save(path.parent.parent, seeds, f"{path.parent.name}.txt"), path.parent.with_suffix(".run")
+    earshot("replay", path.parent, "--keywords", "hi", "--seeds", listed, "--window", "1m", "--out", run)
+    return run, json.loads((run / "summary.json").read_text())
+
+
+def both_ways(path, seeds):
+    """The posts that `convert` keeps, which a replay must agree with."""
+    found = sorted((post.id, post.author, post.kind, post.target) for post in converted(path.parent))
+    played = pq.read_table(replayed(path, seeds)[0] / "posts", columns=["id", "author", "kind", "target"])
+    assert sorted(tuple(row.values()) for row in played.to_pylist()) == found
+    return found
+
+
+def test_one_id_with_two_authors_is_two_posts_and_names_neither(tmp_path):
+    posts = [s.canonical(7), s.canonical(7, author="ben"), s.canonical(7), s.canonical(8, kind="reply", parent="7")]
+    assert both_ways(saved(tmp_path, posts), "ann\nben") == [
+        ("7", "ann", "post", None),
+        ("7", "ben", "post", None),
+        ("8", "ann", "reply", None),
+    ]
+
+
+def test_a_tweet_is_one_post_whether_a_file_names_its_author_by_id_or_by_handle(tmp_path):
+    long = "1205247203268341761"
+    saved(tmp_path, f"id,user,date,text\n{long},Ann,NOON,hi", "a.csv")
+    assert both_ways(saved(tmp_path, [s.tweet(long)], "b.jsonl"), "10") == [(long, "10", "post", None)]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "Vertex 1,Vertex 2,Relationship,Tweet,Tweet Date (UTC),Imported ID",
+        "user,target,edge_type,text,date,id",
+    ],
+)
+def test_a_row_for_each_edge_of_a_post_is_one_post(tmp_path, header):
+    edges = [("cy", "Mentions"), ("ann", "Replies to"), ("al", "Mentions")]
+    rows = "".join(f"\nben,{other},{edge},hi,NOON,5" for other, edge in edges)
+    assert both_ways(saved(tmp_path, header + rows), "ben") == [("5", "ben", "reply", "ann")]
+
+
+def test_two_mastodon_servers_numbers_never_meet(tmp_path):
+    def account(number, acct, server):
+        return {"id": number, "acct": acct, "url": f"https://{server}/@{acct.partition('@')[0]}"}
+
+    ann, ben = account("1", "Ann", "a.example"), account("1", "ben", "b.example")
+    ann_abroad = account("2", "Ann@a.example", "a.example")
+    saved(tmp_path, [s.status(1, account=ann), s.status(2, account=ann, in_reply_to_account_id="1")], "a")
+    theirs = [
+        s.status(1, account=ben),
+        s.status(3, account=ben, in_reply_to_id="9", in_reply_to_account_id="2", mentions=[ann_abroad]),
+        s.status(4, account=ben, reblog=s.status(9, account=ann_abroad)),
+    ]
+    assert both_ways(saved(tmp_path, theirs, "b"), "https://a.example/@Ann\n@ben@b.example") == [
+        ("1", "ann@a.example", "post", None),
+        ("1", "ben@b.example", "post", None),
+        ("2", "ann@a.example", "reply", "ann@a.example"),
+        ("3", "ben@b.example", "reply", "ann@a.example"),
+        ("4", "ben@b.example", "repost", "ann@a.example"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("posts", "seed", "account"),
+    [
+        ("id,user_id,screen_name,date,text\n5,10,Ann,NOON,hi", "@ANN", "10"),
+        ([s.tweet()], "https://x.com/ann", "10"),
+        ([s.tweet(user={"id": 20}, retweeted_status=s.tweet(2))], "ann", "10"),
+        ([s.canonical(author="u/Ann")], "/u/ann", "u/Ann"),
+        ([s.canonical(author="@Ann")], "ann", "@Ann"),
+        ("id,user,date,text\n5,WeirNews,NOON,hi", "https://t.me/s/weirnews", "weirnews"),
+    ],
+)
+def test_a_seed_finds_its_account_however_the_posts_name_it(tmp_path, posts, seed, account):
+    run, summary = replayed(saved(tmp_path, posts), seed)
+    assert [row["account"] for row in pq.read_table(run / "accounts").to_pylist() if row["how"] == "seed"] == [account]
+    assert "never appear" not in str(summary["warnings"])
+
+
+@pytest.mark.parametrize(("original", "warned"), [("1", False), ("9", True)])
+def test_only_texts_that_stay_cut_are_warned_of(tmp_path, original, warned):
+    path = saved(tmp_path, f"id,user,date,text,retweeted_id\n1,ann,NOON,{LONG},\n2,ben,NOON,{CUT},{original}")
+    assert ("1 of 2 texts were cut" in str(notes(path))) == warned
+    assert ("1 of 2 texts were cut" in str(replayed(path, "ann")[1]["warnings"])) == warned
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [
+        ("die Straße".encode().decode("cp1252"), "garbled"),
+        ("вода и лето".encode().decode("cp1252"), "garbled"),
+        ("crue à l'écluse".encode().decode("mac_roman"), "garbled"),
+        ("???? ?? ????", "in place of letters"),
+        ("Straße, São Tomé, «вода», 洪水??", None),
+    ],
+)
+def test_text_that_lost_its_letters_is_named(tmp_path, text, word):
+    found = notes(saved(tmp_path, f'user,date,text\nann,NOON,"{text}"'))
+    assert [word in note for note in found] == ([True] if word else [])
+
+
+def test_a_table_says_whose_words_it_quotes(tmp_path):
+    rows = "id,user_id,date,text,quoted_id,quoted_text,quoted_user_id\n5,20,NOON,look,1,hi,10"
+    assert converted(saved(tmp_path, rows))[0].attached_from == ["1", "@10"]
 
 
 ANN_THEN_BEN = {

@@ -1,4 +1,8 @@
-"""Mastodon statuses and streaming frames. Ids are those of the server that was read, as its deletions are."""
+"""Mastodon statuses and streaming frames.
+
+Each server numbers accounts and posts for itself, so an account is known as name@server. A post keeps its number,
+which is all that a reply or a deletion gives of it, and is told from another server's by its author.
+"""
 
 import html
 import re
@@ -13,18 +17,27 @@ from transforms.posts import Deletion, Post, Profile, credit
 
 # Servers sanitise a status down to a few plain tags, so patterns are enough.
 _BREAK = re.compile(r"<br\s*/?>|</(?:p|li|blockquote|pre|h\d)>", re.IGNORECASE)
+_SERVER = re.compile(r"https?://([^/]+)")
 _TAG = re.compile(r"<[^<>]*>")
 _LINK = re.compile(r"""<a href="([^"<>]+)"[^<>]*>(?!\s*[#@])""")  # mentions and hashtags are links too
 
 
 class _Account(msgspec.Struct, gc=False):
     id: Id = None
-    acct: str | None = None
+    acct: str | None = None  # without the server, if that is the one that was read
+    url: str | None = None
     display_name: str | None = None
     note: str | None = None
     followers_count: Any = None
     bot: bool | None = None
     noindex: bool | None = None
+
+    def address(self, fallback_url: str | None = None) -> str | None:
+        """name@server; None for a record that was stripped of the server."""
+        if not self.acct or "@" in self.acct:
+            return self.acct and self.acct.lower()
+        server = _SERVER.match(self.url or fallback_url or "")
+        return server and f"{self.acct}@{server[1]}".lower()
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -55,6 +68,21 @@ class _Status(msgspec.Struct, gc=False):
     card: _Part | None = None
     media_attachments: list[_Part] | None = None
     quote: _Quote | None = None
+    mentions: list[_Account] | None = None
+    uri: str | None = None
+    url: str | None = None
+
+    def author(self) -> str | None:
+        return self.account.address(self.uri or self.url) or identifier(self.account.id)
+
+    def answered(self) -> str | None:
+        """The account that a reply is to, which is its own author or one that it mentions."""
+        number = identifier(self.in_reply_to_account_id)
+        if number is None or self.author() == identifier(self.account.id):
+            return number
+        if number == identifier(self.account.id):
+            return self.author()
+        return next((each.address() for each in self.mentions or [] if identifier(each.id) == number), None)
 
     def text(self) -> str:
         return f"{self.spoiler_text or ''}\n{plain_text(self.content or '')}".strip()
@@ -71,7 +99,7 @@ class _Frame(msgspec.Struct):
     )
 
 
-_decode_status = decoder(_Status, "language tags card media_attachments quote acct display_name note bot noindex")
+_decode_status = decoder(_Status, "language tags card media_attachments quote mentions display_name note bot noindex")
 
 
 def read_status(raw: bytes) -> list[Item]:
@@ -93,7 +121,7 @@ def plain_text(markup: str) -> str:
 
 
 def _items(status: _Status) -> list[Item]:
-    post_id, author = required_id(status.id, "id"), required_id(status.account.id, "author")
+    post_id, author = required_id(status.id, "id"), required_id(status.author(), "author")
     shown = status.reblog or status
     quote = shown.quote or _Quote()
     quoted = quote.quoted_status
@@ -107,14 +135,14 @@ def _items(status: _Status) -> list[Item]:
         hashtags=distinct(tag.name for tag in shown.tags or []),
         quoted=post_reference(quoted.id if quoted else quote.quoted_status_id),
         attached=attachment(shown.attached() + ([quoted.text(), *quoted.attached()] if quoted else [])),
-        attached_from=credit(identifier(quoted.id), identifier(quoted.account.id)) if quoted else None,
+        attached_from=credit(identifier(quoted.id), quoted.author()) if quoted else None,
     )
     accounts: list[tuple[str | None, _Account]] = [(author, status.account)]
     if status.reblog:
-        post = post._replace(kind="repost", target=identifier(shown.account.id), original=identifier(shown.id))
+        post = post._replace(kind="repost", target=shown.author(), original=identifier(shown.id))
         accounts.append((post.target, shown.account))
-    elif (target := identifier(status.in_reply_to_account_id)) or status.in_reply_to_id:
-        post = post._replace(kind="reply", target=target, parent=post_reference(status.in_reply_to_id))
+    elif status.in_reply_to_account_id or status.in_reply_to_id:
+        post = post._replace(kind="reply", target=status.answered(), parent=post_reference(status.in_reply_to_id))
     return [post, *(_profile(id, account, post.time) for id, account in accounts if id and account.acct)]
 
 
