@@ -1,6 +1,5 @@
 """Studies of public streams under the conditions of real ones, for the benchmarks that fit and measure `hybrid`."""
 
-import dataclasses
 from functools import cache
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ import pyarrow.compute as pc
 import earshot
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import Settings
-from pipeline.experiments.compare import rivals
 from policy_state.feedback import Steering
 from policy_state.listener import DAY
 from transforms.classify.analyser import load_analyser
@@ -41,11 +39,13 @@ CASES = {
 }
 
 # Each condition's settings, and what a researcher would do there instead.
+_OWN = {"discover": "interactions", "hears": "own"}
 CONDITIONS = {
-    "seeds": ({"discover": "interactions"}, rivals.Snowball),
-    "pilot": ({"discover": "interactions", "hears": "own"}, rivals.FrozenList),
-    "budget": ({"discover": "interactions", "hears": "own"}, rivals.FrozenList),
-    "scan": ({"discover": "topic", "hears": "own"}, rivals.RecentLeaders),
+    "seeds": ({"discover": "interactions"}, "snowball"),
+    "pilot": (_OWN, "latest-search"),
+    "budget": (_OWN, "latest-search"),
+    "weekly": (_OWN | {"search_every": "7d"}, "latest-search"),
+    "scan": ({"discover": "topic", "hears": "own"}, "recent-leaders"),
     "open": ({"discover": "active"}, None),
 }
 _SEEDS, _SLOTS_UNDER_BUDGET = 10, 10
@@ -71,33 +71,29 @@ class Study:
     def __init__(self, posts, case, condition, **changes):
         fixed, self.rival = CONDITIONS[condition]
         given = {"keywords": case.keywords.split(","), "window": case.window, "k": case.k, "reward": "count"}
-        self.settings = self.rivals_settings = Settings.of(**given | fixed | changes)
+        self.k = case.k
+        self.settings = Settings.of(**given | fixed | changes)
         posts = with_windows(posts, self.settings.rules.window_seconds)
         first, last = posts["window"][0].as_py(), posts["window"][-1].as_py()
         self.windows = range(first + (last - first) // 10 + 1, last + 1)
         self.messages = Messages(posts.filter(pc.field("window") >= self.windows.start))
         hits = Messages(posts.filter((pc.field("window") < self.windows.start) & pc.field("on_topic")))
-        self.pilot = hits if condition in ("pilot", "budget") else None
+        self.pilot = hits if condition in ("pilot", "budget", "weekly") else None
         authors = np.random.default_rng(0).permutation(hits.authors(np.arange(len(hits)))).tolist()
         self.seeds = authors[:_SEEDS] if condition == "seeds" else []
         self.on_topic = self.messages.table["on_topic"].to_numpy()
         if condition == "budget":
             # As much as the frozen list would spend on an average day.
-            panel = self.rival(self.settings, [], hits).panel
+            panel = self.start(policy="latest-search").choice.accounts
             cost = self.messages.concerning(np.arange(len(self.messages)), panel, "own").sum()
-            days = (
-                1
-                + last * self.settings.rules.window_seconds // DAY
-                - self.windows[0] * self.settings.rules.window_seconds // DAY
-            )
-            self.rivals_settings = self.settings.but(daily_posts=int(cost // days + 1))
-            self.settings = self.rivals_settings.but(k=_SLOTS_UNDER_BUDGET * case.k)
+            days = np.ptp(np.array([self.windows[0], last]) * self.settings.rules.window_seconds // DAY) + 1
+            self.settings = self.settings.but(daily_posts=int(cost // days + 1), k=_SLOTS_UNDER_BUDGET * case.k)
 
-    def start(self, policy=None, **changes):
-        """A loop that is open at the first window. `policy` makes a stand-in from hybrid's parameters and setup."""
+    def start(self, variant=None, **changes):
+        """A loop that is open at the first window. `variant` makes a stand-in from hybrid's parameters and setup."""
         loop = new_loop(self.settings.but(**changes))
-        if policy:
-            loop.listener.policy = policy(loop.listener.policy.params, loop.listener.policy.setup)
+        if variant:
+            loop.listener.policy = variant(loop.listener.policy.params, loop.listener.policy.setup)
         if self.pilot:
             loop.prime(self.pilot, load_analyser(self.settings.topic))
         loop.open(self.windows.start, Steering(seeds=self.seeds))
@@ -106,23 +102,12 @@ class Study:
     def play(self, loop, windows=None):
         return play(loop, self.messages, windows or self.windows, load_analyser(self.settings.topic))
 
-    def recall(self, policy=None, **changes):
+    def recall(self, variant=None, **changes):
         """The share of the on-topic messages that the follow sets bring."""
-        return self.recall_of(self.play(self.start(policy, **changes)))
+        return self.recall_of(self.play(self.start(variant, **changes)))
 
-    def rivals_recall(self, rival, seed):
-        chooser = rival(self.rivals_settings.but(seed=seed), self.seeds, self.pilot)
-        loop = new_loop(self.rivals_settings.but(policy="random", max_accounts=1))  # only to enforce the rules
-        loop.open(self.windows.start, Steering())
-
-        def played():
-            for window in self.windows:
-                loop.choice = dataclasses.replace(loop.choice, accounts=chooser.choose(window))
-                (one,) = self.play(loop, range(window, window + 1))
-                chooser.see(window, self.messages, self.on_topic, one.visible)
-                yield one
-
-        return self.recall_of(played())
+    def rivals_recall(self, seed):
+        return self.recall(policy=self.rival, k=self.k, seed=seed)
 
     def recall_of(self, played):
         return sum(self.on_topic[one.visible[one.is_followed]].sum() for one in played) / self.on_topic.sum()

@@ -2,7 +2,7 @@
 
     python benchmarks/hybrid.py STREAMS EXPERIMENT [CASE or CONDITION]... [--seeds N] [--held-out WORK]
 
-    rivals      recall beside that of what a researcher would do instead, and of a weekly search
+    rivals      recall beside that of what a researcher would do instead
     ablations   recall without each of hybrid's parts, relative to the whole
     stay        recall and turnover when accounts are kept for longer
     sampling    recall at rising sample rates
@@ -20,7 +20,6 @@ from cases import CASES, CONDITIONS, FILES, Study, judged
 
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.prepared import prepare
-from pipeline.experiments.compare.rivals import WeeklySearch
 from policy_state.hybrid import forecaster
 from policy_state.policies.hybrid import Hybrid
 
@@ -102,11 +101,10 @@ def recall(options, study, policy=None, **changes):
 
 def rivals(options):
     def measure(study):
-        ours, seeds = recall(options, study), range(options.seeds)
-        theirs, weekly = (np.mean([study.rivals_recall(one, n) for n in seeds]) for one in (study.rival, WeeklySearch))
-        return ours, theirs, ours / theirs, weekly
+        ours, theirs = recall(options, study), np.mean([study.rivals_recall(seed) for seed in range(options.seeds)])
+        return ours, theirs, ours / theirs
 
-    table(options, ["hybrid", "Rival", "Ratio", "Weekly search"], measure)
+    table(options, ["hybrid", "Rival", "Ratio"], measure)
 
 
 def ablations(options):

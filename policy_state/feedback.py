@@ -55,12 +55,12 @@ class Pilot(NamedTuple):
     targets: Rows
     kinds: Ints  # 0 for a post, 1 for a repost and 2 for a reply
     on_topic: Bools
-    period: range = range(0)  # of a search: the seconds in which it missed no on-topic message
+    period: range | None = None  # of a search: the seconds in which it missed no on-topic message
 
     @property
     def seconds(self) -> range:
         """The time that the messages cover."""
-        return self.period or range(self.times[0], self.times[-1] + 1)
+        return range(self.times[0], self.times[-1] + 1) if self.period is None else self.period
 
     def hits(self, accounts: int) -> Ints:
         """How many on-topic messages each of so many accounts wrote."""

@@ -79,6 +79,10 @@ class Listener:
         """How many messages have been delivered in a UTC day, if it is the present one."""
         return self.spending[1] if self.spending[0] == day else 0
 
+    def pay(self, day: int, messages: int) -> None:
+        """Count messages against the budget of a UTC day."""
+        self.spending = (day, self.spent(day) + messages)
+
     def steer(self, steering: Steering) -> list[str]:
         """Follow the standing orders from now on, and return the accounts that they made known."""
         if not (self.pinned or len(steering.pinned) or len(steering.seeds) or len(steering.excluded)):
@@ -158,7 +162,7 @@ class Listener:
             account = seen.heard[int(np.isfinite(seen.rewards).argmin())]
             raise EarshotError(f"The reward of {account} is not a finite number. Leave out an account not watched.")
         end = (seen.window + 1) * self.rules.window_seconds
-        self.spending = ((end - 1) // DAY, self.spent((end - 1) // DAY) + seen.delivered)
+        self.pay((end - 1) // DAY, seen.delivered)
         discovered = self._discover(seen)
         followed, heard = self.accounts.rows(seen.followed), self.accounts.rows(seen.heard)
         followed = np.sort(followed[followed >= 0])

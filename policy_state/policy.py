@@ -171,6 +171,11 @@ class Policy(ABC):
         }
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
+        """Go on from a stored state. An array that the policy has gained since then starts as for newcomers."""
+        for name in self._columns.keys() - state.keys():
+            column = self._columns[name]
+            fill = column.fill(self) if callable(column.fill) else column.fill
+            self._buffers[name] = np.full((int(state["size"]), *column.shape(self)), fill, column.dtype)
         for name, array in state.items():
             if name in self._columns:
                 self._buffers[name] = array.copy()

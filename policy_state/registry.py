@@ -1,6 +1,7 @@
 """Find policies by name: those in `policy_state.policies`, and other packages' entry points."""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
@@ -54,6 +55,11 @@ def policy_type(name: str) -> type[Policy]:
         if isinstance(candidate, type) and issubclass(candidate, Policy) and getattr(candidate, "name", "") == name:
             return candidate
     raise EarshotError(f"There is no policy named {name!r}. Choose from: {', '.join(policy_names())}.")
+
+
+def summary_of(name: str) -> str:
+    """The first paragraph of a policy's docstring."""
+    return " ".join((inspect.getdoc(policy_type(name)) or "").partition("\n\n")[0].split())
 
 
 def read_parameters(name: str, values: Mapping[str, Any]) -> Parameters:

@@ -114,6 +114,9 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     stay_seconds: Annotated[
         _Count, _rule(Changes.AT_WARM_START, "The least time for which a chosen account is followed, as in 6h.")
     ] = 0
+    search_every_seconds: Annotated[
+        _Count, _rule(Changes.AT_WARM_START, "Search for the topic this often, as in 7d, to find who writes on it.")
+    ] = 0
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):

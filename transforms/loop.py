@@ -19,6 +19,7 @@ from transforms.classify.analyser import Analyser
 from transforms.classify.words import items_of
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
+from transforms.searches import Hit, Search
 from transforms.windows.orders import OrderBook
 
 Found = list[tuple[str, str]]  # each newly known account, and how it was found
@@ -35,6 +36,8 @@ class Loop:
         self.choice: Choice | None = None  # for the window now open
         self.captured_items: set[int] = set()  # kept only for the novelty reward
         self.unlisted: Found = []  # known before the first window, and not yet in the run's table of accounts
+        self.first_window: int | None = None  # replay: when searches are counted from
+        self.unsearched: list[Hit] = []  # replay: what the next search will find
         self.orders = OrderBook()  # live
         self.recent_ids: Hashes = no_hashes()  # live: the latest posts, to catch a redelivery
         self.sealed_at = 0  # live: when the last window was sealed, which is where a restart resumes reading
@@ -53,6 +56,13 @@ class Loop:
             on_topic=messages.on_topic(np.arange(len(messages)), analyser),
         )
         return [(account, "pilot") for account in self.listener.prime(messages.accounts.tolist(), pilot)]
+
+    def search(self, search: Search, window: int) -> Found:
+        """Learn from a search, and pay for it, before `window` is opened. Its messages earn nothing."""
+        length = self.rules.window_seconds
+        if search.paid:
+            self.listener.pay(window * length // DAY, search.paid)
+        return [(account, "search") for account in self.listener.prime(*search.as_pilot(length))]
 
     def take_unlisted(self) -> Found:
         found, self.unlisted = self.unlisted, []
@@ -147,7 +157,8 @@ class Loop:
             "recent_ids": self.recent_ids,
         }
         header = {"topic": self.topic, "choice": choice, "sealed_at": self.sealed_at, "unlisted": self.unlisted}
-        return snapshot.pack(header | {"orders": msgspec.to_builtins(self.orders)}, arrays)
+        searching = {"first_window": self.first_window, "unsearched": self.unsearched}
+        return snapshot.pack(header | searching | {"orders": msgspec.to_builtins(self.orders)}, arrays)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -159,6 +170,7 @@ class Loop:
         loop.recent_ids = arrays["recent_ids"]
         loop.sealed_at = header["sealed_at"]
         loop.unlisted = [(account, how) for account, how in header.get("unlisted", [])]
+        loop.first_window, loop.unsearched = header.get("first_window"), list(map(tuple, header.get("unsearched", [])))
         loop.orders = msgspec.convert(header.get("orders", {}), OrderBook)
         return loop
 

@@ -65,3 +65,6 @@ def compare(
     page.write_files(comparison, out)
     remark(f"Wrote {', '.join(_FILES)} in {out}")
     say("", *comparison.recommendation)
+    if comparison.command:
+        say("", "In a study file:", *(f"  {line}" for line in comparison.study_keys))
+        say("To replay it:", f"  {comparison.command}")

@@ -1,6 +1,5 @@
 """`earshot policies` and `earshot simulate`."""
 
-import inspect
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from rich.table import Column, Table
 
 from pipeline.cli.terminal import remark, stderr, stdout
 from pipeline.store import files
-from policy_state.registry import policy_names, policy_type
+from policy_state.registry import policy_names, policy_type, summary_of
 
 _EXPERIMENT_HELP = (
     "noisy-profiles, hidden-contexts, relational, relational-large, periodic, periodic-mixed, periodic-small, "
@@ -80,7 +79,7 @@ def _describe(name: str) -> dict[str, Any]:
     schema = msgspec.json.schema(policy.Params)
     return {
         "name": name,
-        "summary": " ".join((inspect.getdoc(policy) or "").partition("\n\n")[0].split()),
+        "summary": summary_of(name),
         "needs_contexts": policy.needs_contexts,
         "account_limit": policy.account_limit,
         "parameters": schema["$defs"][schema["$ref"].rpartition("/")[2]]["properties"],

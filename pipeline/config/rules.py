@@ -15,7 +15,8 @@ def rules_for(settings: Settings) -> Rules:
     """The study's rules, completed with what its policy and its topic's model decide."""
     rules = settings.rules
     analyser, policy = load_analyser(settings.topic), policy_type(rules.policy)
-    if not analyser.has_topic and (rules.reward != "activity" or rules.discover == "topic"):
+    needs_topic = rules.reward != "activity" or rules.discover == "topic" or rules.search_every_seconds
+    if needs_topic and not analyser.has_topic:
         raise EarshotError("Say what is on topic: for instance --keywords a,b, or --model MODEL --topic NAME.")
     params = read_parameters(rules.policy, default_parameters(rules.policy, rules.reward) | rules.params)
     return msgspec.structs.replace(

@@ -217,6 +217,8 @@ def _design(protocol: StudyProtocol) -> Iterator[str]:
         yield f"We filled {percent(settings['random_share'])} of the slots with known accounts drawn at random."
     if "stay" in settings:
         yield f"An account that the policy chose was followed for at least {settings['stay']}."
+    if "search_every" in settings:
+        yield f"Every {settings['search_every']}, a search for the topic showed the policy who had written on it."
     if budget := settings.get("daily_posts") or source.get("daily_posts"):
         yield f"Delivery stopped after {counted(budget, 'post')} in a UTC day."
     for change in protocol.amendments:
@@ -269,21 +271,29 @@ def facts_of(protocol: StudyProtocol) -> dict[str, str]:
 def study_file(protocol: StudyProtocol) -> str:
     """The TOML with which a live study began."""
     settings = protocol.settings | ({"seeds": SEEDS_FILE} if protocol.seeds else {})
-    lines = [f"{name} = {_toml(value)}" for name, value in settings.items()]
-    return "\n".join([*lines, "", "[source]", *(f"{name} = {_toml(value)}" for name, value in protocol.source.items())])
+    return "\n".join([*as_toml(settings), "", "[source]", *as_toml(protocol.source)])
+
+
+def as_toml(keys: dict[str, Any]) -> list[str]:
+    return [f"{name} = {_toml(value)}" for name, value in keys.items()]
 
 
 def replay_command(protocol: StudyProtocol) -> str:
     """The command that plays a replay again."""
     words = ["earshot", "replay", *(_file_name(each.name) for each in protocol.summary.inputs), "--out=again"]
     settings = protocol.settings | _reading(protocol.summary) | ({"seeds": SEEDS_FILE} if protocol.seeds else {})
-    for name, value in settings.items():
+    return shlex.join([*words, *as_flags(settings)])
+
+
+def as_flags(keys: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in keys.items():
         flag = "--" + name.replace("_", "-")
         if isinstance(value, dict):
             words += [f"{flag}={key}={_flag_value(item)}" for key, item in value.items() if item is not None]
         else:
             words.append(flag if value is True else f"{flag}={_flag_value(value)}")
-    return shlex.join(words)
+    return words
 
 
 def _reading(summary: Summary) -> dict[str, Any]:

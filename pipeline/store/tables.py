@@ -61,7 +61,7 @@ TABLES = {
         (
             "how",
             _TEXT,
-            "seed, pilot, active (it wrote), interaction (met in a visible message) or topic.",
+            "seed, pilot, search, active (it wrote), interaction (met in a visible message) or topic.",
             Holds.NOTHING,
         ),
     ),

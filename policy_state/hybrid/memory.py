@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from policy_state.arrays import Floats, Ints, Rows, Singles
+from policy_state.arrays import Bools, Floats, Ints, Rows, Singles
 from policy_state.feedback import MESSAGE_KINDS, Pilot
 from policy_state.hybrid import evidence as e
 from policy_state.hybrid.evidence import Evidence, Reader
@@ -22,8 +22,14 @@ _CLOCK_BOUND = np.array([0.5, 1.0, 0.5, 0.2])
 MOMENTS = DISCOVERED, WATCHED, HEARD, HEARD_ON_TOPIC = range(4)
 _NEVER = -10_000
 
+# The first of an account's inputs, by scale: in how many windows an on-topic message of its would have been seen.
+COVERAGES = 2
 # The last of an account's inputs. Each starts from what is usual, and moves as evidence comes.
 RATES = SHARE, SHARE_LATELY, EARNED_PER_WINDOW, MESSAGES_PER_WINDOW = range(-4, 0)
+
+# The on-topic tallies of each side, written and received, and the side of every amount.
+_HITS = [e.WRITTEN_ON_TOPIC, e.ANSWERED_ON_TOPIC]
+_SIDE = [int(amount in (e.ANSWERED, e.ANSWERED_ON_TOPIC)) for amount in e.AMOUNTS]
 
 HOURS_IN_DAY = 24
 _HOUR_SPREAD = 1.0  # a message at nine also speaks for eight and ten
@@ -43,6 +49,7 @@ class Memory(Policy):
     tallies = PerAccount(shape=lambda policy: (len(e.AMOUNTS), len(SCALES)), dtype=np.float32)
     by_hour = PerAccount(shape=lambda policy: (HOURS_IN_DAY, 2), dtype=np.float32)  # exposure, written
     last = PerAccount(lambda policy: (policy.t, _NEVER, _NEVER, _NEVER), shape=lambda policy: (4,), dtype=np.int32)
+    settled = PerAccount(shape=lambda policy: (len(_HITS), len(SCALES)), dtype=np.float32)  # what searches found
     silence = PerAccount(dtype=np.float32)  # exposure since it last wrote
 
     def __init__(self, params: Any, setup: Setup) -> None:
@@ -51,14 +58,27 @@ class Memory(Policy):
         self._half_lives = np.maximum(1, _HALF_LIVES * (900 / setup.window_seconds) ** _CLOCK_BOUND)
         self._decay = np.tile(0.5 ** (1 / self._half_lives), (len(e.AMOUNTS), 1)).astype(np.float32)
         floors = [*np.tile(_FLOOR, len(e.AMOUNTS)), 0.2, 0.2, *[0] * len(MOMENTS), 1, 1, *[0] * len(RATES)]
-        self._floor = np.array(floors, np.float32)
+        self._floor = np.array([1] * COVERAGES + floors, np.float32)
         worth = self._reader.worth
         length = np.log(setup.window_seconds / 900)
         self._conditions = [length, setup.hears == "all", worth[1:3].mean(), worth[3:].mean()]
         self.totals = np.zeros((len(e.AMOUNTS), len(SCALES)))  # the tallies of all accounts together
         self.written_by_hour = np.zeros(HOURS_IN_DAY)
         self.searched = np.zeros(len(SCALES))  # the share of the past in which every on-topic message was seen
+        self.covered = np.zeros(len(SCALES))  # the part of that which lies within the study
+        self.settled_at = -(2**62)  # the window at which the last search or pilot ended
+        self.settled_fading = np.ones(len(SCALES))  # by which `settled` has faded since it was written
         self.traffic = np.zeros(2)  # messages lately written by watched accounts, and expected of them
+
+    @property
+    def unsearched(self) -> Floats:
+        """By scale, the share of the study that no search or scan has covered."""
+        return np.maximum(0, 1 - self.covered / np.maximum(self._lived, 1e-9))
+
+    @property
+    def _lived(self) -> Floats:
+        lived: Floats = 1 - 0.5 ** ((self.t - 1) / self._half_lives)
+        return lived
 
     def hour_of(self, window: Any) -> Any:
         """The UTC hour at the middle of a window, or of each of an array of windows."""
@@ -68,6 +88,7 @@ class Memory(Policy):
         """The network's inputs for each of the accounts: the logarithms of its tallies, times and rates."""
         tallies, last = self.tallies.take(rows, axis=0), self.last.take(rows, axis=0)
         columns = [
+            (self.searched / (1 - self._decay[0]) + tallies[:, e.EXPOSURE] * self.unsearched)[:, :COVERAGES],
             tallies.reshape(len(last), self._decay.size),
             self.by_hour[rows, int(self.hour_of(window))],
             np.maximum(self.t - last, 1),
@@ -108,6 +129,8 @@ class Memory(Policy):
         total = amounts.sum(axis=0)
         self.totals = self.totals * decay + total[:, None]
         self.searched = self.searched * decay + scanned * (1 - decay)
+        self.covered = self.covered * decay + scanned * (1 - decay)
+        self.settled_fading = self.settled_fading * decay
 
         # An account's hours fade only when it is seen, which saves a pass over the largest table.
         near = _nearness(self.hour_of(window))
@@ -120,34 +143,54 @@ class Memory(Policy):
         last[rows[wrote], HEARD] = self.t
         last[rows[amounts[:, e.WRITTEN_ON_TOPIC] + amounts[:, e.ANSWERED_ON_TOPIC] > 0], HEARD_ON_TOPIC] = self.t
 
-    def recall(self, pilot: Pilot) -> int:
-        """Tally a pilot as if its windows had just been scanned, and return the window that follows it."""
-        windows = pilot.times // self.setup.window_seconds
-        end = int(windows[-1]) + 1
-        rows, ages, counts = _per_account_and_age(pilot, end - 1 - windows)
+    def recall(self, pilot: Pilot, present: int) -> None:
+        """Tally past messages as if their windows had been scanned. `present` is the window that comes next.
+
+        What was heard from followed accounts is in a search too, so a search only tops up the tallies to what it shows.
+        """
+        length, seconds = self.setup.window_seconds, pilot.seconds
+        rows, ages, counts = _per_account_and_age(pilot, np.maximum(present - 1 - pilot.times // length, 0))
         amounts = self._reader.amounts(counts)
         amounts[:, e.WATCHED_WRITTEN :] = 0
         fading = 0.5 ** (ages[:, None] / self._half_lives)
         fading[:, LASTING] = np.maximum(fading[:, LASTING], 0.1)  # the start of a long pilot still counts
-        for scale in SCALES:
-            faded = (amounts * fading[:, scale, None]).astype(np.float32)
-            np.add.at(self.tallies[:, :, scale], rows, faded)
-            self.totals[:, scale] += faded.sum(axis=0)
-        hours = self.hour_of(end - 1 - ages).astype(int)
-        written = np.bincount(
-            rows * HOURS_IN_DAY + hours, amounts[:, e.WRITTEN] * fading[:, LASTING], self.size * HOURS_IN_DAY
-        )
+        faded = (amounts[:, :, None] * fading[:, None]).astype(np.float32)
+        unheard = self._unheard(rows, faded, present - ages > self.settled_at)
+        faded *= unheard[:, _SIDE]
+        np.add.at(self.tallies, rows, faded)
+        self.totals = self.totals + faded.sum(axis=0)
+        hours = self.hour_of(present - 1 - ages).astype(int)
+        written = np.bincount(rows * HOURS_IN_DAY + hours, faded[:, e.WRITTEN, LASTING], self.size * HOURS_IN_DAY)
         spread = written.reshape(-1, HOURS_IN_DAY) @ _nearness(np.arange(HOURS_IN_DAY)[:, None] + 0.5)
         self.by_hour[:, :, 1] += spread
         self.written_by_hour = self.written_by_hour + spread.sum(axis=0)
-        self.searched = np.maximum(self.searched, 1 - 0.5 ** ((end - windows[0]) / self._half_lives))
+
+        first, end = seconds.start // length, min(present, -(-seconds.stop // length))
+        since_first, since_new, since_end = (
+            0.5 ** (max(0, present - window) / self._half_lives)
+            for window in (first, min(end, max(first, self.settled_at)), end)
+        )
+        self.searched = np.clip(self.searched + since_end - since_new, since_end - since_first, 1)
+        self.covered = np.minimum(self.covered + since_end - since_new, self._lived)
+        self.settled_at = max(self.settled_at, end)
+
         when = (self.t - 1 - ages).astype(np.int32)
         on_topic = counts[1].any(axis=1)
         wrote = amounts[:, e.WRITTEN] > 0
         np.minimum.at(self.last[:, DISCOVERED], rows, np.maximum(when, _NEVER))
         np.maximum.at(self.last[:, HEARD], rows[wrote], when[wrote])
         np.maximum.at(self.last[:, HEARD_ON_TOPIC], rows[on_topic], when[on_topic])
-        return end
+
+    def _unheard(self, rows: Rows, faded: Singles, is_new: Bools) -> Singles:
+        """For each entry of a search, by side and scale, the share that its account's tallies do not hold yet."""
+        found, new = np.zeros((2, self.size, len(_HITS), len(SCALES)), np.float32)
+        np.add.at(found, rows, faded[:, _HITS])
+        np.add.at(new, rows[is_new], faded[is_new][:, _HITS])
+        self.settled = np.maximum(found, self.settled * self.settled_fading + new)
+        self.settled_fading = np.ones(len(SCALES))
+        missing = np.maximum(self.settled - self.tallies[:, _HITS], 0)
+        shares: Singles = np.divide(missing, found, out=np.ones_like(found), where=found > missing)
+        return shares[rows]
 
     def skip(self, windows: int) -> None:
         """Let time pass unseen, as between a pilot and the study. What lasts is kept, however long the pause."""
@@ -155,6 +198,7 @@ class Memory(Policy):
         fading[LASTING] = max(fading[LASTING], 0.5)
         self.tallies *= fading.astype(np.float32)
         self.totals, self.searched = self.totals * fading, self.searched * fading
+        self.settled_fading = self.settled_fading * fading
         self.last = np.maximum(self.last - min(windows, -_NEVER), _NEVER)
 
     def discount(self) -> None:
@@ -167,6 +211,7 @@ class Memory(Policy):
             self.tallies[:, relevant] += (1 - _TRUST_IN_OLD_TOPIC) * (expected - self.tallies[:, relevant])
         self.totals = self.tallies.sum(axis=0, dtype=float)
         self.searched = self.searched * _TRUST_IN_OLD_TOPIC
+        self.settled, self.covered = 0, self.covered * _TRUST_IN_OLD_TOPIC
 
     def _usual_writing(self) -> float:
         """The messages that a watched account writes in a window."""

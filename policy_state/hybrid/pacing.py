@@ -19,6 +19,7 @@ _PRICES = np.linspace(-9, 3, 97)
 _FREE = -100.0  # below any share
 _DAYS_REMEMBERED = 3.0
 _TRUST_IN_THE_PAST = 0.8  # the rest of the day is otherwise taken to be like the present
+_TRUST_IN_THE_UNKNOWN = 0.5
 _HOURS = np.arange(HOURS_IN_DAY)
 
 
@@ -66,6 +67,8 @@ class Pacer(Memory):
         if not left:
             return self.price
         ahead = _overlap(end, HOURS_IN_DAY) * (3600 / self.setup.window_seconds)  # in windows
+        # Posts left over are lost, so little is saved for an hour of which nothing is known.
+        ahead[self.hours_seen == 0] *= _TRUST_IN_THE_UNKNOWN
         trust = _TRUST_IN_THE_PAST * (self.hours_seen > 0)
         supply = offer * (1 + ahead @ (1 - trust)) + (ahead * trust) @ self.usual_offer
         return _FREE if supply[0] <= left else float(np.interp(-left, -supply, _PRICES))

@@ -34,6 +34,7 @@ class Hybrid(f.Forecaster, Pacer):
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
         self.pilot_end = np.empty(0, np.int64)  # the window after the pilot, until the study's first is learned
+        self.coming = no_rows()  # the next window, once that is known
         self._reserved = no_rows()
 
     def score(self, window: int, rng: np.random.Generator) -> Floats:
@@ -54,8 +55,14 @@ class Hybrid(f.Forecaster, Pacer):
         return top_k(gains, k - len(self._reserved), rng), merits - volumes
 
     def prime(self, pilot: Pilot) -> None:
+        end = -(-pilot.seconds.stop // self.setup.window_seconds)
+        if self.t == 1 or pilot.period is None or not len(self.coming):
+            # The study has not begun, so the memory's clock stands at the end of the latest pilot.
+            end = max([end, *self.pilot_end.tolist()])
+            self._skip_to(end)
+            self.coming = self.pilot_end = np.array([end])
         with one_thread(self):
-            self.pilot_end = np.array([self.recall(pilot)])
+            self.recall(pilot, int(self.coming[0]))
         self.outlook = np.nan
 
     def discount(self) -> None:
@@ -66,9 +73,8 @@ class Hybrid(f.Forecaster, Pacer):
         window, seen = feedback.window, self._reader.read(feedback, self.size)
         if seen.watched:
             self._learn_to_forecast(seen, window, feedback.scanned)
-        if len(self.pilot_end):
-            self.skip(max(0, window - int(self.pilot_end[0])))
-            self.pilot_end, self.outlook = self.pilot_end[:0], np.nan
+        self._skip_to(window)
+        self.coming = np.array([window + 1])
         self.remember(seen, window, feedback.scanned)
         self.outlook[seen.rows] = np.nan
         self.spent = feedback.spent
@@ -85,11 +91,19 @@ class Hybrid(f.Forecaster, Pacer):
         if "outlook" not in state:
             state = m.from_first_format(state) | {"outlook": np.full((int(state["size"]), 3), np.nan, np.float32)}
         super().restore(state)
+        # An earlier release's network lacks the first inputs, and goes on without them.
+        self.first = np.pad(self.first, ((len(self._floor) - len(self.first), 0), (0, 0)))
 
     @property
     def _blindness(self) -> float:
-        """How much a look could teach: nothing while a scan shows every on-topic message."""
-        return float(1 - self.searched[m.NOW])
+        """How much a look could teach: little if searches show it anyway, and nothing during a scan."""
+        return float((1 - self.searched[m.NOW]) * self.unsearched[m.LASTING])
+
+    def _skip_to(self, window: int) -> None:
+        """Let the time pass between the pilot and a window, if it has not passed yet."""
+        if len(self.pilot_end):
+            self.skip(max(0, window - int(self.pilot_end[0])))
+            self.pilot_end, self.outlook = self.pilot_end[:0], np.nan
 
     def _renew(self, window: int) -> None:
         """Forecast anew for the leaders, for those just seen, and for the others whose turn it is."""

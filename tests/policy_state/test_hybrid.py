@@ -195,9 +195,9 @@ def test_online_steps_reach_the_batch_estimate():
     assert weights[0] == pytest.approx(batch, abs=0.05)
 
 
-def pilot_of(authors, seconds):
+def pilot_of(authors, seconds, period=None):
     nobody, posts = np.full(len(authors), -1), np.zeros(len(authors), np.int64)
-    return Pilot(np.array(seconds), np.array(authors), nobody, posts, np.ones(len(authors), bool))
+    return Pilot(np.array(seconds), np.array(authors), nobody, posts, np.ones(len(authors), bool), period)
 
 
 def test_a_pilot_is_tallied_as_a_scan_of_the_same_windows_would_be():
@@ -220,6 +220,39 @@ def test_a_pilots_keenest_authors_come_first_however_old_it_is(days_later):
     assert scores(policy, start).argsort().tolist() == [0, 1, 2]
     teach(policy, start, [], counts(3))
     assert scores(policy, start + 1).argmax() == 2
+
+
+def searched(writers, *periods, followed=(), scanning=False):
+    """After twelve windows, in each of which the writers post once, and searches of some periods of them."""
+    policy = hybrid(4, hears="own")
+    for window in range(12):
+        heard = [row for row in writers if row in followed or scanning]
+        teach(policy, window, followed, counts(4, (heard, POST, 1)), scanned=scanning)
+        for first, stop, at in periods:
+            if at == window + 1:
+                seconds = np.repeat(np.arange(first, stop), len(writers)) * 900
+                policy.prime(pilot_of(np.tile(writers, stop - first), seconds, range(first * 900, stop * 900)))
+    return policy
+
+
+@pytest.mark.parametrize(
+    "periods",
+    [[(0, 12, 12)], [(0, 5, 5), (5, 12, 12)], [(0, 5, 8), (5, 12, 12)], [(0, 8, 8), (3, 12, 12), (3, 12, 12)]],
+    ids=["once", "twice", "late", "overlapping"],
+)
+def test_searches_are_tallied_as_a_scan_would_be_and_count_no_post_twice(periods):
+    ours, scan = searched([0, 1], *periods, followed=[0, 2]), searched([0, 1], followed=[0, 2], scanning=True)
+    for amount in (evidence.WRITTEN, evidence.WRITTEN_ON_TOPIC):
+        np.testing.assert_allclose(ours.tallies[:, amount], scan.tallies[:, amount], rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(ours.searched, scan.searched, rtol=1e-4)
+    np.testing.assert_allclose(ours.unsearched, 0, atol=1e-6)
+
+
+def test_a_search_that_was_cut_short_says_nothing_of_the_time_that_it_missed():
+    whole, cut = searched([1], (0, 12, 12)), searched([1], (9, 12, 12))
+    assert cut.searched[memory.LASTING] / whole.searched[memory.LASTING] == pytest.approx(0.25, abs=0.01)
+    assert cut.unsearched[memory.LASTING] == pytest.approx(0.75, abs=0.01)
+    assert scores(cut, 12)[3] > scores(whole, 12)[3]  # who was in neither, and is only known to be silent in one
 
 
 def test_a_match_lifts_an_account_that_is_not_followed():

@@ -77,6 +77,7 @@ CONDITIONS = {
     "pilot": {"hears": "own", "pilot": stream(-30, 24), "seeds": ()},
     "scan": {"hears": "own", "discover": "topic", "seeds": ()},
     "budget": {"daily_posts": 30, "k": 10},
+    "searches": {"hears": "own", "search_every_seconds": 8 * HOUR},
     "stay": {"stay_seconds": 3 * HOUR},
     "sampled messages": {"sample_rate": 0.2, "sample_unit": "message"},
     "everything": {"discover": "topic", "daily_posts": 30, "stay_seconds": 2 * HOUR, "sample_rate": 0.05},
@@ -84,12 +85,16 @@ CONDITIONS = {
 each_condition = pytest.mark.parametrize("condition", CONDITIONS.values(), ids=CONDITIONS)
 
 
+def sees_the_topic(rules):
+    return rules.discover == "topic" or rules.search_every_seconds
+
+
 def may_be_seen(each, window, rules):
     """Worked out from the follow set alone, so that a leak in `play` cannot excuse itself."""
     follows = set(window.choice.accounts)
     concerned = each.author in follows or (rules.hears == "all" and each.target in follows)
     in_time = each.time / MICROSECONDS - window.seen.window * HOUR < window.seconds
-    return (concerned and in_time) or (rules.discover == "topic" and each.text == ON)
+    return (concerned and in_time) or (sees_the_topic(rules) and each.text == ON)
 
 
 @each_condition
@@ -104,7 +109,7 @@ def test_rewriting_what_the_policy_could_not_see_changes_no_choice(condition):
         if position in sampled or may_be_seen(each, window, loop.rules):
             rewritten.append(each)
         elif position % 2:  # the others are dropped
-            text = "supper" if loop.rules.discover == "topic" else {ON: OFF, OFF: ON}[each.text]
+            text = "supper" if sees_the_topic(loop.rules) else {ON: OFF, OFF: ON}[each.text]
             rewritten.append(each._replace(text=text, kind="post", target=None))
     assert len(rewritten) < 0.8 * len(posts)
     assert choices(played(opened(**condition), rewritten)) == choices(before)
@@ -216,3 +221,32 @@ def test_an_amendment_keeps_what_was_learned_and_refuses_what_would_void_it():
         with pytest.raises(EarshotError, match="cannot change"):
             loop.amend(msgspec.structs.replace(loop.rules, **change), "another topic")
     assert loop.to_bytes() == before
+
+
+def test_a_search_shows_its_period_when_that_ends_and_no_sooner():
+    posts = [post(hour * HOUR, author) for hour, author in [(0, "ann"), (2, "ann"), (2, "bob"), (3, "bob")]]
+    loop = opened(["cy"], k=1, policy="latest-search", search_every_seconds=3 * HOUR)
+    windows = played(loop, [*posts, post(4 * HOUR, "dee", OFF)], 10)
+    assert choices(windows) == [["cy"]] * 3 + [["ann"]] * 3 + [["bob"]] * 4  # the third search finds nothing
+    assert [window.found for window in windows[:3]] == [[], [], [("ann", "search"), ("bob", "search")]]
+    assert not any(len(window.visible) or window.seen.rewards.any() for window in windows)
+    assert loop.listener.accounts.ids == ["cy", "ann", "bob"]
+
+
+def test_what_was_written_since_the_last_search_changes_no_choice_before_the_next():
+    posts, rules = stream(), {"hears": "own", "search_every_seconds": 20 * HOUR}
+    before = played(opened(**rules), posts)
+    heard = {position for window in before for position in window.visible.tolist()}
+    since = (START + 20 * HOUR) * MICROSECONDS
+    rewritten = [each if at in heard or each.time < since else each._replace(text=OFF) for at, each in enumerate(posts)]
+    after = played(opened(**rules), rewritten)
+    assert choices(after[:40]) == choices(before[:40])
+    assert choices(after[40:]) != choices(before[40:])
+
+
+def test_a_search_takes_at_most_half_of_the_budget_that_is_left():
+    posts = [post(minute * 60, "ann" if minute < 150 else "bob") for minute in range(360)]
+    loop = opened(["cy"], k=1, policy="latest-search", search_every_seconds=3 * HOUR, daily_posts=40)
+    windows = played(loop, posts, 5)
+    assert loop.listener.accounts.ids == ["cy", "bob"]  # Ann wrote more, but the newest twenty are his
+    assert [len(window.visible) for window in windows] == [0, 0, 0, 20, 0]

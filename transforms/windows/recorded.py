@@ -18,6 +18,7 @@ from transforms.delivery import DailyBudget
 from transforms.loop import Found, Loop
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
+from transforms.searches import MOST_HITS, Hit, Search, hits_at, latest_period, search_limit
 from transforms.windows.ledger import Ledger, stored_posts, truth
 from transforms.windows.sorting import Span
 from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
@@ -62,8 +63,24 @@ def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> 
             sample_rate=rules.sample_rate if watched else 0.0,
             matched=matched,
         )
-        found = loop.advance(seen, _NO_ORDERS)
+        found = loop.learn(seen)
+        if rules.search_every_seconds:
+            found += _search(loop, window, hits_at(messages, positions[messages.on_topic(positions, analyser)]))
+        found += loop.open(window + 1, _NO_ORDERS)
         yield Played(choice, seen, positions[shown], followed[shown], found, matched, seconds)
+
+
+def _search(loop: Loop, window: int, hits: list[Hit]) -> Found:
+    """Keep a window's on-topic posts from the policy until a search is due, and then show it those of the period."""
+    loop.first_window = window if loop.first_window is None else loop.first_window
+    loop.unsearched += hits
+    del loop.unsearched[:-MOST_HITS]
+    rules, period = loop.rules, latest_period(loop.first_window, window + 1, loop.rules)
+    if period.stop != window + 1:
+        return []
+    limit = search_limit(rules.daily_posts, loop.listener.spent(period.stop * rules.window_seconds // DAY))
+    search, loop.unsearched = Search.of(period, loop.unsearched, limit), []
+    return loop.search(search, period.stop)
 
 
 def _within_budget(listener: Listener, window: int, times: Ints) -> tuple[Bools, float]:
@@ -139,7 +156,9 @@ class RecordedChooser:
             yield self._rows(loop, span, messages, played, found, analyser)
             found = []
         head.next_window = span.stop
-        head.version = self._keeper.snapshot(state, loop, lasting=span.stop > span.last_window)
+        if is_last := span.stop > span.last_window:  # the run must keep no name that the policy never saw
+            loop.first_window, loop.unsearched = None, []
+        head.version = self._keeper.snapshot(state, loop, lasting=is_last)
         self._keeper.put_back(loop, head.version)
 
     def _rows(

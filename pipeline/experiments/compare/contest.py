@@ -1,18 +1,31 @@
 """Run a whole comparison: the listed policies, the rivals that apply, two baselines and hindsight."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
+from itertools import compress
 from multiprocessing import get_context
 from typing import Any, Literal, NamedTuple
 
-from pipeline.config.keys import as_keys, written_length
+from pipeline.config.keys import as_keys, seconds_in, written_length
 from pipeline.config.rules import new_loop, rules_for
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.prepared import PreparedReplay, prepare
-from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run, recommendation, verdicts
-from pipeline.experiments.compare.rivals import Rival, rivals_for
+from pipeline.experiments.compare.results import (
+    BEST_FIXED,
+    CEILING,
+    WEEKLY,
+    Comparison,
+    Entry,
+    Role,
+    Run,
+    recommendation,
+    recommended,
+    verdicts,
+)
+from pipeline.results.methods import as_flags, as_toml
 from pipeline.store.run import new_summary
 from policy_state.errors import EarshotError
 from policy_state.registry import policy_names, policy_type, read_parameters
@@ -21,6 +34,7 @@ from transforms.classify.analyser import load_analyser
 from transforms.posts import MICROSECONDS
 
 BASELINES = ("greedy", "random")
+RIVALS = ("latest-search", "snowball", "recent-leaders")
 
 _WORTH_PROCESSES = 50_000  # windows played in all; below this, starting workers costs more than they save
 _MOST_WINDOWS_UNASKED = 25_000
@@ -28,10 +42,9 @@ _MOST_WINDOWS_UNASKED = 25_000
 
 class _Play(NamedTuple):
     label: str
-    kind: Literal["runs", "other_k", "other_windows"]  # the field of the entry that takes its outcome
+    kind: Literal["runs", "other_k", "other_windows", "searching"]  # the field of the entry that takes its outcome
     prepared: PreparedReplay
     settings: Settings
-    rival: type[Rival] | None = None
 
 
 def compare(
@@ -61,12 +74,13 @@ def compare(
                 "Check the topic with `earshot preview`, or use a shorter --window."
             )
         fixed = [prepared.play_fixed(settings.but(k=k), hindsight.earnings) for k in ks]
-        rivals = rivals_for(settings, prepared.windows) if has_topic else {}
-        entries |= {label: Entry(label=label, role="rival") for label in rivals}
-        plays = _plays(prepared, able | dict.fromkeys(rivals, field["random"]), rivals, ks[1:], repeats)
+        plays = _plays(prepared, able, ks[1:], repeats)
+        listed = {label: own for label, own in able.items() if entries[label].role == "policy"}
+        if has_topic and _could_search(settings, prepared.windows):
+            weekly = {label: own.but(search_every=WEEKLY) for label, own in listed.items()}
+            plays += [_Play(label, "searching", prepared, own) for label, own in weekly.items()]
         for window in _other_windows(settings, None if other_window is None else asked, prepared.windows):
             again = prepared.with_window(settings.but(window=window).rules.window_seconds)
-            listed = {label: own for label, own in able.items() if label not in BASELINES}
             plays += [_Play(label, "other_windows", again, own.but(window=window)) for label, own in listed.items()]
         for done, (play, outcome) in enumerate(zip(plays, _outcomes(plays, reading.workers), strict=True), 1):
             _record(entries[play.label], play, outcome)
@@ -99,11 +113,13 @@ def compare(
     )
     comparison.verdicts = verdicts(comparison.ranked(), comparison.measure)
     comparison.recommendation = list(recommendation(comparison))
+    if best := recommended(comparison):
+        comparison.command, comparison.study_keys = _how_to_run(paths, field[best.label], reading)
     return comparison
 
 
 def contenders(listed: Sequence[str], settings: Settings) -> dict[str, Settings]:
-    """The settings of each contender, by its label: those listed, and then the baselines.
+    """The settings of each contender, by its label: those listed, the rivals that apply, and the baselines.
 
     An entry is NAME or NAME:PARAMETER=VALUE:..., or `all`. `settings.set` reaches every listed policy that has the
     parameter, and never a baseline.
@@ -122,10 +138,21 @@ def contenders(listed: Sequence[str], settings: Settings) -> dict[str, Settings]
             found[label] = settings.but(policy=name, set=shared | own)
     if unused:
         raise EarshotError(f"--set {min(unused)}: no listed policy has this parameter. See `earshot policies`.")
-    return found | {
-        "greedy": settings.but(policy="epsilon-greedy", set={"c": 0}),
-        "random": settings.but(policy="random", set={}),
-    }
+    rules = settings.rules
+    applies = (
+        settings.pilot or rules.search_every_seconds,
+        settings.seeds and rules.discover == "interactions",
+        rules.discover == "topic",
+    )
+    rivals = {name: settings.but(policy=name, set={}) for name in compress(RIVALS, applies)}
+    return (
+        found
+        | rivals
+        | {
+            "greedy": settings.but(policy="epsilon-greedy", set={"c": 0}),
+            "random": settings.but(policy="random", set={}),
+        }
+    )
 
 
 def _parse(label: str) -> tuple[str, dict[str, Any]]:
@@ -135,15 +162,28 @@ def _parse(label: str) -> tuple[str, dict[str, Any]]:
     return name, {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
-def _plays(
-    prepared: PreparedReplay, field: dict[str, Settings], rivals: dict[str, type[Rival]], ks: list[int], repeats: int
-) -> list[_Play]:
+def _plays(prepared: PreparedReplay, field: dict[str, Settings], ks: list[int], repeats: int) -> list[_Play]:
     plays = []
     for label, own in field.items():
-        rival = rivals.get(label)
-        plays += [_Play(label, "runs", prepared, own.but(seed=own.rules.seed + more), rival) for more in range(repeats)]
-        plays += [_Play(label, "other_k", prepared, own.but(k=k), rival) for k in ks]
+        plays += [_Play(label, "runs", prepared, own.but(seed=own.rules.seed + more)) for more in range(repeats)]
+        plays += [_Play(label, "other_k", prepared, own.but(k=k)) for k in ks]
     return plays
+
+
+def _could_search(settings: Settings, windows: int) -> bool:
+    """Whether a weekly search would show something that the study does not see already."""
+    rules = settings.rules
+    is_long = windows * rules.window_seconds > seconds_in(WEEKLY)
+    return is_long and not rules.search_every_seconds and rules.discover != "topic"
+
+
+def _how_to_run(paths: Sequence[str], settings: Settings, reading: ReplayOptions) -> tuple[str, list[str]]:
+    """The command that replays a contender, and its lines for a study file."""
+    usual = as_keys(Settings()) | as_keys(ReplayOptions()) | {"policy": None}
+    keys, options = (
+        {name: value for name, value in as_keys(given).items() if value != usual[name]} for given in (settings, reading)
+    )
+    return shlex.join(["earshot", "replay", *paths, *as_flags(keys | options), "--out=run"]), as_toml(keys)
 
 
 def _other_windows(settings: Settings, asked: list[Settings] | None, windows: int) -> list[str]:
@@ -167,7 +207,8 @@ def _other_ks(settings: Settings, asked: Sequence[int] | None) -> list[int]:
 
 
 def _entry(label: str, settings: Settings) -> Entry:
-    entry = Entry(label=label, role="baseline" if label in BASELINES else "policy", policy=settings.rules.policy)
+    role: Role = "baseline" if label in BASELINES else "rival" if label in RIVALS else "policy"
+    entry = Entry(label=label, role=role, policy=settings.rules.policy)
     try:
         entry.params = new_loop(settings).rules.params
     except EarshotError as error:
@@ -188,7 +229,7 @@ def _outcomes(plays: list[_Play], workers: int | None) -> Iterator[Run | str]:
 def _attempt(play: _Play) -> Run | str:
     """A run, or why the policy refused."""
     try:
-        return play.prepared.play(play.settings, rival=play.rival)
+        return play.prepared.play(play.settings)
     except EarshotError as error:
         return str(error)
 

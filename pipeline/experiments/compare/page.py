@@ -13,11 +13,11 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from pipeline.config.keys import as_keys, seconds_in
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run
-from pipeline.experiments.compare.rivals import METHODS
 from pipeline.results.methods import topic_phrase
 from pipeline.results.pages import render
 from pipeline.results.pages.figures import COLOURS, INK, MUTED, chart, inline_svg, svg_file
 from pipeline.store import files
+from policy_state.registry import summary_of
 
 _REFERENCE_STYLES: dict[str, dict[str, Any]] = {
     CEILING: {"color": INK, "linestyle": ":"},
@@ -62,7 +62,7 @@ def write_files(comparison: Comparison, folder: str) -> None:
         rows=rows,
         measure=_TITLES[comparison.measure],
         charts=_charts(comparison, drawn),
-        rivals={entry.label: METHODS[entry.label] for entry in comparison.entries if entry.role == "rival"},
+        rivals={entry.label: summary_of(entry.label) for entry in comparison.entries if entry.role == "rival"},
         left_out=len(comparison.ranked()) - len(drawn),
         changed={name: value for name, value in comparison.settings.items() if value != usual[name]},
     )

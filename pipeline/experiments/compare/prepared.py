@@ -9,13 +9,11 @@ from functools import partial
 from itertools import islice
 
 import numpy as np
-import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.results import Run
-from pipeline.experiments.compare.rivals import Rival
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import Pilot, read_pilot, refuse_overlap
 from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
@@ -61,29 +59,20 @@ class PreparedReplay:
     def with_window(self, window_seconds: int) -> "PreparedReplay":
         return changed(self, layout=self.layout.with_window(window_seconds, self.recording.options.batch_size))
 
-    def play(self, settings: Settings, loop: Loop | None = None, *, rival: type[Rival] | None = None) -> Run:
-        """Exactly what `earshot replay` would catch with these settings, or what a rival would under the same rules."""
+    def play(self, settings: Settings, loop: Loop | None = None) -> Run:
+        """Exactly what `earshot replay` would catch with these settings."""
         loop, analyser = loop or new_loop(settings), load_analyser(settings.topic)
-        pilot = self.pilot.messages(settings.rules.window_seconds) if self.pilot else None
-        hits = Messages(pilot.table.filter(pc.field("on_topic"))) if pilot else None
-        chooser = rival(settings, self.seeds, hits) if rival else None
-        if pilot and not chooser:
-            loop.prime(pilot, analyser)
+        if self.pilot:
+            loop.prime(self.pilot.messages(settings.rules.window_seconds), analyser)
         loop.open(self.layout.windows.start, Steering(seeds=self.seeds))
         rewards, on_topic, changes, delivered = [], [], [], 0
         before: set[str] = set()
         for span, messages in self._spans():
-            verdicts = messages.on_topic(np.arange(len(messages)), analyser)
-            for window in span.windows:
-                if chooser and loop.choice:
-                    loop.choice = changed(loop.choice, accounts=chooser.choose(window))
-                (played,) = play(loop, messages, range(window, window + 1), analyser)
+            for played in play(loop, messages, span.windows, analyser):
                 captured, followed = played.visible[played.is_followed], set(played.choice.accounts)
-                if chooser:
-                    chooser.see(window, messages, verdicts, captured)
                 earners = set(played.seen.followed)
                 rewards.append(played.seen.rewards[[account in earners for account in played.seen.heard]].sum())
-                on_topic.append(int(verdicts[captured].sum()))
+                on_topic.append(int(messages.on_topic(captured, analyser).sum()))
                 delivered += len(captured)
                 if before and followed:
                     changes.append(len(followed - before) / len(followed))
@@ -100,7 +89,7 @@ class PreparedReplay:
     def play_fixed(self, settings: Settings, ranking: Iterable[str]) -> Run:
         """Follow the first k of `ranking`, each from the window in which it could be known."""
         panel = list(islice(ranking, settings.rules.k))
-        fixed = settings.but(policy="static", set={"accounts": panel}, sample_rate=0, random_share=0)
+        fixed = settings.but(policy="static", set={"accounts": panel}, sample_rate=0, random_share=0, search_every=None)
         if _knows_everyone(settings):
             return replace(changed(self, seeds=panel, pilot=None).play(fixed.but(max_accounts=None)), seed=None)
         return replace(self.play(fixed), seed=None)
@@ -154,5 +143,5 @@ def prepare(
 
 
 def _knows_everyone(settings: Settings) -> bool:
-    """Whom interactions, matches or a pilot reveal has no simple bound, so then hindsight knows every account."""
-    return settings.rules.discover not in (None, "active") or settings.pilot is not None
+    """Whom interactions, matches, searches or a pilot reveal has no simple bound, so hindsight then knows everyone."""
+    return bool(settings.rules.discover != "active" or settings.pilot or settings.rules.search_every_seconds)

@@ -13,6 +13,9 @@ from pipeline.store.manifest import Input
 FORMAT_VERSION = 1
 BEST_FIXED, CEILING = "best fixed set", "clairvoyant"
 
+WEEKLY = "7d"
+
+Role = Literal["policy", "rival", "baseline", "hindsight"]
 Measure = Literal["on_topic", "reward"]
 
 _WORTHWHILE = 1.1  # a smaller gain does not repay a panel that keeps changing, or another window
@@ -34,12 +37,13 @@ class Run(msgspec.Struct, kw_only=True):
 
 class Entry(msgspec.Struct, kw_only=True):
     label: str
-    role: Literal["policy", "rival", "baseline", "hindsight"]
+    role: Role
     policy: str | None = None
     params: dict[str, Any] = {}
     runs: list[Run] = []  # at the comparison's k, one a seed
     other_k: list[Run] = []  # with the first seed
     other_windows: list[Run] = []  # with the first seed
+    searching: list[Run] = []  # with the first seed and a weekly search, if the comparison has none
     recall: float | None = None
     share_of_best_fixed: float | None = None
     failure: str | None = None  # why it could not run
@@ -71,6 +75,8 @@ class Comparison(msgspec.Struct, kw_only=True):
     entries: list[Entry]  # the highest reward first
     verdicts: list[str] = []
     recommendation: list[str] = []
+    command: str | None = None  # that replays the method recommended
+    study_keys: list[str] = []  # its lines for a study file
     warnings: list[str]
 
     @property
@@ -106,20 +112,30 @@ def verdicts(ranked: Sequence[Entry], measure: Measure) -> list[str]:
     return said
 
 
+def recommended(comparison: Comparison) -> Entry | None:
+    """The best policy, or a simpler method if that does nearly as well."""
+    policy, simple = _best_of_each(comparison)
+    if policy is None or simple is None:
+        return policy or simple
+    is_worthwhile = _mean(policy, comparison) >= _WORTHWHILE * _mean(simple, comparison)
+    return policy if is_worthwhile and _clearly_ahead(policy, simple, comparison.measure) else simple
+
+
 def recommendation(comparison: Comparison) -> Iterator[str]:
-    """What to do, in plain words: the best policy, or a simpler method if that does nearly as well."""
+    """What to do, in plain words."""
     ranked, measure, settings = comparison.ranked(), comparison.measure, comparison.settings
-    policy = next((entry for entry in ranked if entry.role == "policy"), None)
-    simple = next((entry for entry in ranked if entry.role in ("rival", "baseline")), None)
+    policy, simple = _best_of_each(comparison)
     if policy is None or simple is None:
         return
-    ours, theirs = (statistics.fmean(entry.values(measure)) for entry in (policy, simple))
     unit = "on-topic posts" if measure == "on_topic" else "in reward"
-    figures = f"{ours:,.0f} {unit}, against {theirs:,.0f} for"
-    if ours >= _WORTHWHILE * theirs and _clearly_ahead(policy, simple, measure):
+    figures = f"{_mean(policy, comparison):,.0f} {unit}, against {_mean(simple, comparison):,.0f} for"
+    if recommended(comparison) is policy:
         yield f"Use {policy.label}. It brought {figures} the best simple method, {simple.label}."
     else:
         yield f"A bandit does not pay here, so use {simple.label}. {policy.label} brought {figures} {simple.label}."
+    for run in policy.searching:
+        if (more := getattr(run, measure)) >= _WORTHWHILE * max(_mean(entry, comparison) for entry in (policy, simple)):
+            yield f"If you can search every week, add --search-every {WEEKLY}: {policy.label} then brought {more:,.0f}."
     if policy.other_windows:
         best, usual = max(policy.other_windows, key=lambda run: getattr(run, measure)), getattr(policy.runs[0], measure)
         # A reward is counted window by window, so it cannot be compared between windows of different lengths.
@@ -139,6 +155,17 @@ def recommendation(comparison: Comparison) -> Iterator[str]:
         f"If your source can filter its whole stream by topic, that catches all {comparison.on_topic:,} posts. "
         "Following accounts then adds only their other posts and the replies to them."
     )
+
+
+def _best_of_each(comparison: Comparison) -> tuple[Entry | None, Entry | None]:
+    """The best policy, and the best rival or baseline."""
+    ranked = comparison.ranked()
+    policy = next((entry for entry in ranked if entry.role == "policy"), None)
+    return policy, next((entry for entry in ranked if entry.role in ("rival", "baseline")), None)
+
+
+def _mean(entry: Entry, comparison: Comparison) -> float:
+    return statistics.fmean(entry.values(comparison.measure))
 
 
 def _on_topic_share(entry: Entry) -> float:

@@ -1,6 +1,8 @@
 import json
 import math
 import re
+import shlex
+import tomllib
 
 import pytest
 
@@ -122,15 +124,20 @@ def test_verdicts_say_who_loses_and_what_is_too_close_to_call():
     ]
 
 
-def test_a_frozen_list_that_does_as_well_is_recommended_over_the_bandit(tmp_path):
+def test_a_frozen_list_that_does_as_well_is_recommended_over_the_bandit(tmp_path, monkeypatch):
     (tmp_path / "past").mkdir()
     pilot = recording(tmp_path / "past", [(0, "ann", "rain"), (1, "ann", "rain"), (1, "bob", "rain")])
     posts = [(hour, author, text) for hour in range(2, 50) for author, text in [("ann", "rain"), ("bob", "sun")]]
     settings = Settings.of(keywords=["rain"], window="1h", k=1, reward="count", pilot=pilot, discover="interactions")
     found = compare([recording(tmp_path, posts)], settings, ReplayOptions(), other_k=(), other_window=())
     (frozen,) = (entry for entry in found.entries if entry.role == "rival")
-    assert (frozen.label, frozen.recall, frozen.values("messages")) == ("frozen list", 1, [48] * 3)
-    assert found.recommendation[0].startswith("A bandit does not pay here")
+    assert (frozen.label, frozen.recall, frozen.values("messages")) == ("latest-search", 1, [48] * 3)
+    assert found.recommendation[0].startswith("A bandit does not pay here, so use latest-search.")
+    assert 'policy = "latest-search"' in found.study_keys
+    assert Settings.of(**tomllib.loads("\n".join(found.study_keys))) == settings.but(policy="latest-search")
+    monkeypatch.chdir(tmp_path)
+    earshot(*shlex.split(found.command)[1:])
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["total_reward"] == frozen.rewards[0] == 48
 
 
 def test_each_rival_follows_its_own_rule(tmp_path):
@@ -138,11 +145,23 @@ def test_each_rival_follows_its_own_rule(tmp_path):
     posts = [(hour, "ann" if hour < 72 else "bob", "rain") for hour in range(240)] + [(75, "bob", "rain", "ann")]
     path, seeds = recording(tmp_path, posts), tmp_path / "seeds.txt"
     seeds.write_text("ann\n")
-    scan = entries_of(path, discover="topic", reward="count", hears="own")
-    assert scan["weekly search"].values("on_topic") == [48 + 48]  # hours 24 to 71, and those after the second search
-    assert 71 + 140 < scan["recent leaders"].mean("on_topic") < 240
+    own = {"discover": "interactions", "reward": "count", "hears": "own"}
+    scan = entries_of(path, **own | {"discover": "topic"})
+    searching = entries_of(path, seeds=str(seeds), search_every="2d", **own)
+    assert searching["latest-search"].values("on_topic") == [72 + 144]  # the search of hour 96 has one more of Bob's
+    assert searching["random"].mean("on_topic") > 72  # it too hears of Bob, though only through the searches
+    assert 71 + 140 < scan["recent-leaders"].mean("on_topic") < 240
     snowball = entries_of(path, discover="interactions", seeds=str(seeds), k=2)["snowball"]
     assert snowball.values("on_topic") == [72 + 1 + 164]
+
+
+def test_a_weekly_search_is_advised_where_it_would_find_more(tmp_path):
+    path = recording(tmp_path, [(hour, "ann" if hour < 24 else "bob", "rain") for hour in range(0, 400, 4)])
+    (tmp_path / "seeds.txt").write_text("ann\n")
+    seeds = str(tmp_path / "seeds.txt")
+    settings = Settings.of(keywords=["rain"], window="4h", k=2, seeds=seeds, discover="interactions")
+    found = compare([path], settings, ReplayOptions(), repeats=1, other_k=(), other_window=())
+    assert "If you can search every week, add --search-every 7d: hybrid then brought 64." in found.recommendation
 
 
 def test_the_command_agrees_with_replay_and_writes_an_inert_page(tmp_path):
