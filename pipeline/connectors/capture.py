@@ -23,6 +23,7 @@ from policy_state.arrays import Bools, Hashes
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.delivery import DailyBudget, Parties, Pause
+from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, Deletion, Post, completed, credit, post_table, topic_text
 from transforms.windows.sorting import MAX_WINDOWS
 from transforms.windows.wire import BUDGET_SPENT, Control, Gap, Watched, Why
@@ -341,12 +342,17 @@ class Capture:
         is_heard[is_heard] = self._pay_for([post.time for post in compress(posts, is_heard)])
         matches = self._matcher.matches(payloads) if self._matcher else {}
         concerned: set[str] = set()
+        stored = []
         positions = (position for position, payload in enumerate(payloads) if payload.accounts)
         for position, followed, heard in zip(positions, is_followed.tolist(), is_heard.tolist(), strict=True):
             if heard or position in matches:
                 payload = matches.get(position) or payloads[position]
                 self._write(payload, ("followed" if followed else "sampled") if heard else "matched")
                 concerned.update(payload.accounts)
+                if heard or self._settings.keep_matches:
+                    stored.append(payload)
+        for profile in self._source.describe(stored):
+            self._write(Payload(self._now, as_record(profile)), "notice")
         if self._captured:
             self._captured.remember(concerned)
         for notice in (payload for payload in payloads if not payload.accounts):

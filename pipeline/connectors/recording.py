@@ -2,14 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from typing import Annotated, Any, Literal
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec import Meta
 
 from pipeline.config.settings import ReplayOptions
@@ -73,7 +72,8 @@ class RecordingSource(Source):
         self._cleanup = ExitStack()
         self._payloads: Iterator[Payload] | None = None
         self._next: Payload | None = None
-        self._profiles = PROFILES.empty_table()  # of the accounts that have not been followed yet
+        self._profiles = PROFILES.empty_table()
+        self._unreported: dict[str, int] = {}  # each account's row of those
         self._changes: list[Event] = []
         self._now = self._end = 0
 
@@ -91,12 +91,13 @@ class RecordingSource(Source):
 
     def follow(self, accounts: frozenset[str]) -> None:
         self._changes.append(Watching(self._now, accounts))
-        is_followed = pc.field("account").isin(pa.array(accounts, pa.string()))
-        met, self._profiles = self._profiles.filter(is_followed), self._profiles.filter(~is_followed)
-        self._changes += [Payload(self._now, as_record(Profile(**row))) for row in _rows(met, "fetched")]
+        self._changes += [Payload(self._now, as_record(profile)) for profile in self._met(accounts)]
         if self._settings.speed and self._origin is None:
             self._origin = _Origin(self._now, time.time(), self._settings.speed)
             files.write(self._origin_path, msgspec.json.encode(self._origin))
+
+    def describe(self, posts: Sequence[Payload]) -> Sequence[Profile]:
+        return self._met(account for post in posts for account in post.accounts)
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         return self._read(names).seeds
@@ -132,6 +133,12 @@ class RecordingSource(Source):
         self._profiles = latest_profiles(
             pa.concat_tables([self._profiles, *(rest.block.profiles for rest in recording.rests())])
         )
+        self._unreported = {account: place for place, account in enumerate(self._profiles["account"].to_pylist())}
+
+    def _met(self, accounts: Iterable[str]) -> list[Profile]:
+        """The profiles of those that have not been reported yet."""
+        places = [self._unreported.pop(account) for account in accounts if account in self._unreported]
+        return [Profile(**row) for row in _rows(self._profiles.take(sorted(places)), "fetched")] if places else []
 
     def _clock(self) -> int:
         if self._origin is None:  # it starts with the first follow set

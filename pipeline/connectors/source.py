@@ -19,16 +19,13 @@ from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
-from transforms.posts import Deletion, Post, Profile
+from transforms.posts import NOT_IN_PUBLIC, Deletion, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
 
-# The label of a profile that asks not to be shown in public. The word is Bluesky's, and any source may give it.
-HIDDEN = "!no-unauthenticated"
-
 
 def is_hidden(profile: Profile) -> bool:
-    return HIDDEN in (profile.labels or ())
+    return NOT_IN_PUBLIC in (profile.labels or ())
 
 
 class Payload(NamedTuple):
@@ -149,6 +146,10 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             f"a {self.__struct_config__.tag} source cannot be asked about posts. Name their platform with --source"
         )
 
+    def profiles(self, accounts: Sequence[str]) -> Iterator[Sequence[Profile]]:
+        """For `earshot recheck`: these accounts' profiles, some at a time, if asking for them costs nothing."""
+        return iter(())
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceContext:
@@ -181,6 +182,10 @@ class Source(ABC):
 
     def amend(self, context: SourceContext) -> None:  # noqa: B027 (optional)
         """Take note that the study's rules have changed. The `follow` for that window comes next."""
+
+    def describe(self, posts: Sequence[Payload]) -> Sequence[Profile]:
+        """The run will store these. Return the profiles of the accounts in them that are new, or report them later."""
+        return ()
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         """The stable ids of accounts as a person would type them; a list may give several. Works before `poll`."""

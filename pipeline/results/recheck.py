@@ -1,8 +1,8 @@
-"""`earshot recheck`: ask the platform which stored posts are gone, and remove them."""
+"""`earshot recheck`: ask the platform which stored posts are gone, remove them, and learn their authors' wishes."""
 
 import logging
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -10,15 +10,15 @@ import pyarrow.compute as pc
 
 from pipeline.connectors.registry import settings_in
 from pipeline.connectors.remote import present, span
-from pipeline.connectors.source import Findings
+from pipeline.connectors.source import Findings, SourceSettings
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import distinct, words_in
-from pipeline.store.run import batches
+from pipeline.store.run import accounts_heard, batches
 from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
-from transforms.posts import Deletion, profile_table
+from transforms.posts import Deletion, Profile, profile_table
 
 _log = logging.getLogger(__name__)
 
@@ -48,24 +48,32 @@ class RecheckCounts:
 
 def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
     """Check every stored post that is old enough. Only what the platform has confirmed is ever removed."""
-    ask, counts, run = _platform(opened, options), RecheckCounts(), opened.run
-    until = present() - span(options.older_than)
+    (platform, folder), counts, run = _platform(opened, options), RecheckCounts(), opened.run
+    until, described = present() - span(options.older_than), set[str]()
+
+    def store(profiles: Sequence[Profile]) -> None:
+        if (new := [each for each in profiles if each.account not in described]) and not options.dry_run:
+            described.update(each.account for each in new)
+            run.append_once(f"recheck-{uuid.uuid4().hex}", {"profiles": profile_table(new)})
+
     try:
         for posts in batches(run, opened.summary, "posts"):
             due = posts.filter(pc.less(posts["time"].cast(pa.int64()), until))
             counts.stored += len(posts)
             counts.too_recent += len(posts) - len(due)
             carried, _ = words_in("posts", due)
-            for findings in ask(list({*distinct(due["id"]), *carried})):
+            for findings in platform.recheck(list({*distinct(due["id"]), *carried}), folder):
                 _act_on(findings, due, opened, options, counts)
-                if findings.profiles and not options.dry_run:
-                    run.append_once(f"recheck-{uuid.uuid4().hex}", {"profiles": profile_table(findings.profiles)})
+                store(findings.profiles)
+        if not options.dry_run:  # the authors of recent posts too, and those who were only answered or followed
+            for profiles in platform.profiles(sorted(accounts_heard(run, opened.summary) - described)):
+                store(profiles)
     except EarshotError as error:
         earlier = counts.removed and not options.dry_run
         done = f"{counts.removed:,} posts confirmed gone before that were removed" if earlier else "Nothing was removed"
         raise EarshotError(f"The check stopped: {str(error).rstrip('.')}. {done}.") from None
     finally:
-        if counts.asked and not options.dry_run:
+        if (counts.asked or described) and not options.dry_run:
             write_report(run)
     if counts.stored > counts.too_recent and not counts.asked:
         raise EarshotError("None of the run's posts has an id of that platform. Check --source.")
@@ -91,8 +99,8 @@ def _rows_of(deletions: Sequence[Deletion], posts: pa.Table) -> int:
     return len(posts.filter(pc.field("id").isin(ids) | pc.field("original").isin(ids)))
 
 
-def _platform(opened: Opened, options: RecheckOptions) -> Callable[[Sequence[str]], Iterator[Findings]]:
-    """The function that asks the run's platform about ids."""
+def _platform(opened: Opened, options: RecheckOptions) -> tuple[SourceSettings, str]:
+    """The platform to ask, and the folder that its settings' paths start from."""
     stored = opened.summary.settings
     table, folder = (opened.study.source, opened.study.folder) if opened.study else (stored.get("source"), None)
     if options.source and options.source != (table or {}).get("type"):
@@ -100,4 +108,4 @@ def _platform(opened: Opened, options: RecheckOptions) -> Callable[[Sequence[str
     if not table:
         raise EarshotError("This run was made from files. Say with --source which platform its posts are from.")
     settings = settings_in(table | ({"api": options.api} if options.api else {}))
-    return lambda ids: settings.recheck(ids, folder or stored.get("folder", "."))
+    return settings, folder or stored.get("folder", ".")

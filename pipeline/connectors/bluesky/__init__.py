@@ -12,6 +12,7 @@ from msgspec import Meta
 from pipeline.config.starter import Starter
 from pipeline.connectors.remote import RETRIES, USUAL_PATIENCE, Patience, require_url
 from pipeline.connectors.source import AccountGroup, Findings, Links, Source, SourceContext, SourceSettings
+from transforms.posts import Profile
 
 _DID = r"(did:[a-z]+:[\w.:%-]+)"
 _PUBLIC_API = "https://public.api.bsky.app"
@@ -107,6 +108,11 @@ follow_hidden = true   # false never follows accounts that ask to be hidden from
         from pipeline.connectors.bluesky.appview import recheck
 
         return recheck(self, ids)
+
+    def profiles(self, accounts: Sequence[str]) -> Iterator[Sequence[Profile]]:
+        from pipeline.connectors.bluesky.profiles import fetch_all
+
+        return fetch_all(self, accounts)
 
 
 def open_source(settings: BlueskySettings, context: SourceContext) -> Source:

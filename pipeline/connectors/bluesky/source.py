@@ -15,12 +15,13 @@ from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
 from pipeline.connectors.bluesky.stream import Cursors, Mark, Reach, Session, Stream
 from pipeline.connectors.remote import RETRIES, Timeline, present, span
-from pipeline.connectors.source import Event, Payload, Source, SourceContext, is_hidden
+from pipeline.connectors.source import Event, Payload, Source, SourceContext
 from pipeline.store import files
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 from transforms.parse.platforms.canonical import as_record
+from transforms.posts import Profile
 
 _MANY_CONNECTIONS = 10
 
@@ -93,6 +94,10 @@ class Bluesky(Source):
         self._save_bookmark()
         self._requested = accounts
         self._pending.append(_Choice(chosen_at, accounts))
+
+    def describe(self, posts: Sequence[Payload]) -> Sequence[Profile]:
+        self._profiles.note(posts)
+        return ()
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         with closing(AppView(self._settings, RETRIES)) as appview:
@@ -252,7 +257,7 @@ class Bluesky(Source):
         fetched = [self._profiles.fetched.popleft() for _ in range(len(self._profiles.fetched))]
         for profile in fetched:
             self._timeline.add(Payload(self._timeline.now, as_record(profile)))
-        hidden = [profile.account for profile in fetched if is_hidden(profile)]
+        hidden = sorted(self._profiles.hidden(frozenset(profile.account for profile in fetched)))
         if hidden and not self._settings.follow_hidden and self._context.holds_lease():
             give_order(
                 self._context.run, "exclude", hidden, self._timeline.now // span(self._context.rules.window_seconds)

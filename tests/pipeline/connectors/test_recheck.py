@@ -88,6 +88,14 @@ def test_it_names_the_authors_and_flags_whoever_asks_to_be_hidden(bluesky, api):
     assert {row["account"] for row in rows_of(bluesky.path, "profiles") if row["labels"] == [HIDDEN]} == {OTTER}
 
 
+def test_the_wish_of_a_recent_posts_author_is_learned_too(api, tmp_path):
+    posts = [post(uri(HERON, 1), HERON, kind="reply", target=OTTER, time=datetime.now(UTC))]
+    live = run_of(tmp_path, {"type": "bluesky", "hosts": "ws://127.0.0.1:1", "api": api.url}, posts)
+    api.labels = {api.add_account(HERON): [HIDDEN], api.add_account(OTTER): []}
+    command("recheck", live.study)
+    assert {row["account"]: row["labels"] for row in rows_of(live.path, "profiles")} == api.labels
+
+
 @pytest.mark.parametrize(
     ("method", "status"),
     [("getProfiles", 503), ("getPosts", 429), ("getPosts", 200), ("getRecord", 400), ("getProfile", 500)],

@@ -74,7 +74,8 @@ def test_an_opt_out_outlives_the_account(begin, tmp_path):
 
 
 def test_an_export_copes_with_very_many_opt_outs(tmp_path):
-    shy = [(f"did:plc:{number:024x}", f"shy{number}.example.org") for number in range(30_000)]
+    rng = random.Random(0)
+    shy = [(f"did:plc:{rng.randbytes(12).hex()}", f"shy{number}.example.org") for number in range(30_000)]
     live = Live(tmp_path)
     texts = ["hi @shy7.example.org.", "shy7.example.org.uk stays", "as does shy7"]
     posts = [post(uri(HERON, n), HERON, text) for n, text in enumerate(texts)] + [post(uri(shy[9][0]), shy[9][0])]

@@ -10,9 +10,9 @@ from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.store.orders import read_orders
 from tests.pipeline.connectors.appview import HIDDEN
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, A, B, C, D, table
-from tests.pipeline.connectors.jetstream import did
-from tests.pipeline.connectors.rig import also_through_up
-from tests.pipeline.runs import Live, watch
+from tests.pipeline.connectors.jetstream import did, quoting
+from tests.pipeline.connectors.rig import Rig, also_through_up
+from tests.pipeline.runs import Live, post, profile, watch
 from tests.pipeline.studies import wait_for
 from transforms.parse.records import parse_record
 from transforms.posts import Profile
@@ -54,14 +54,33 @@ def test_capture_goes_on_without_the_profile_service_and_names_arrive_later(fail
         assert all(later.time - earlier.time >= 2 for earlier, later in pairwise(network.api.calls))
 
 
+@pytest.mark.parametrize("keep_matches", [True, False])
+def test_everyone_in_a_stored_post_is_asked_about_and_nobody_else(keep_matches, network, tmp_path):
+    rig = Rig(tmp_path, keywords=["weir"], discover="topic", keep_matches=keep_matches)
+    replier, quoted, passer_by = (network.api.add_account(did(name)) for name in ("replier", "quoted", "passerby"))
+    network.api.add_account(STRANGER, description="About me")
+    network.api.labels[STRANGER] = [HIDDEN]
+    with rig.capturing(table(network, mode="unfiltered", follow_hidden=False)):
+        rig.hear(network.api.add_account(QUIET))
+        network.create(passer_by, text="lunch")
+        network.create(STRANGER, text="the weir")
+        own = network.create(QUIET, text="see", embed=quoting(network.create(quoted, text="old news")))
+        network.create(replier, text="yes", reply={"root": {"uri": own}, "parent": {"uri": own}})
+        wait_for(lambda: replier in [each.account for each in profiles_in(rig)], "the profiles", 20)
+    expected = {QUIET, replier, quoted, *([STRANGER] if keep_matches else [])}
+    assert {account for batch in network.api.asked("getProfiles") for account in batch} == expected
+    assert keep_matches == (Profile(STRANGER, "stranger.example.org", None, None, 0, [HIDDEN]) in profiles_in(rig))
+    assert not read_orders(str(rig.run))  # it is excluded only if it is ever chosen
+
+
 def test_a_restart_fetches_the_names_that_were_still_missing(network, tmp_path):
-    live = Live(tmp_path, [A, B]).window(exposure=[watch(A), watch(B)], profiles=[{"account": A, "handle": "heron"}])
+    live = Live(tmp_path, [A, B]).window([post("1", C)], [watch(A), watch(B)], profiles=[profile(A, "heron")])
     fetcher = ProfileFetcher(msgspec.convert(table(network), bluesky.BlueskySettings), live.run)
     network.api.add_account(B)
     fetcher.start()
     wait_for(lambda: fetcher.fetched, "the name", 20)
     fetcher.stopping.set()
-    assert network.api.asked("getProfiles") == [[B]]
+    assert network.api.asked("getProfiles") == [sorted([B, C])]
 
 
 @pytest.mark.parametrize("mode", ["filtered", pytest.param("unfiltered", marks=also_through_up)])
