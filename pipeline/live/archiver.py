@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from pipeline.results.forgetting import Sweeper, finish_forgetting
+from pipeline.results.forgetting import Sweeper, finish_forgetting, share_orders
 from pipeline.store import files, index
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import prune_checkpoints
@@ -85,6 +85,7 @@ class Archiver:
             raise EarshotError(f"{run.path} holds a replay. Choose another `out`.")
         for line in mend_copy(run):
             _log.warning("The run was copied while it changed. %s", line)
+        share_orders(run)
         with changing(run.path) as change:
             apply_pending(change)
         assert change.summary.progress is not None

@@ -1,24 +1,38 @@
-"""`earshot forget`: file the order, from which moment nothing shows the account, and then rewrite the run."""
+"""`earshot forget`: file the order, from which moment nothing shows the account, and then rewrite the run.
+
+What goes from each row is in `pipeline.store.erasure`. The run keeps only hashes of the names that it must not hold,
+and so does the study's folder, in case the run is restored from an older backup.
+"""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from itertools import permutations
 
 import msgspec
 from msgspec.structs import replace
 
 from pipeline.results.report.page import write_report
-from pipeline.store import files, orders
+from pipeline.store import files
 from pipeline.store.changes import Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
 from pipeline.store.deletions import apply_pending
 from pipeline.store.erasure import TYPED, Forgetting, pending, survey, typed_names, unfinished_orders
 from pipeline.store.manifest import SET_ASIDE, Damaged, Summary, read_manifest
 from pipeline.store.names import erased, recognise
-from pipeline.store.orders import digests_of, file_order, forgotten_in, give_order, read_order
+from pipeline.store.orders import (
+    digests_of,
+    file_order,
+    forgotten_in,
+    give_order,
+    is_forgetting,
+    order_names,
+    read_order,
+)
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES
 from policy_state.errors import EarshotError
@@ -37,19 +51,20 @@ class Erasure:
     edited: int = 0  # others' posts that named the account
 
 
-def forget(run: RunDirectory, typed: Collection[str]) -> Erasure:
+def forget(run: RunDirectory, names: Collection[str]) -> Erasure:
     """Remove accounts from a run for good. This is safe while the study runs."""
     with run.lock():
         window = run.summary().last_window or 0
-        files.write(run.file(TYPED), msgspec.json.encode(sorted(typed_names(run.path) | set(typed))))
-        give_order(run.path, "forget", sorted(typed), window)
+        files.write(run.file(TYPED), msgspec.json.encode(sorted(typed_names(run.path) | set(names))))
+        give_order(run.path, "forget", sorted(names), window)
         erasure = _carry_out(run)
     write_report(run)
     return erasure
 
 
 def finish_forgetting(run: RunDirectory) -> bool:
-    """Complete a `forget` that was interrupted, if there is one. Returns False if it could not be done."""
+    """Complete a `forget` that was interrupted, or that a restored run has missed. Returns False if that failed."""
+    share_orders(run)
     manifest = read_manifest(run.path)
     # Format 1 did not note which orders were carried out, so there it takes a trace of the account to tell.
     is_due = unfinished_orders(run.path, manifest) if manifest.format_version > 1 else pending(run.path, manifest)
@@ -65,6 +80,39 @@ def finish_forgetting(run: RunDirectory) -> bool:
     return True
 
 
+def share_orders(run: RunDirectory) -> None:
+    """Give a live run and its study's folder each other's orders to forget."""
+    if (copies := _copies_folder(run)) is None:
+        return
+    places = [run.file("steering"), copies]
+    sizes = [{name: size for name, size in files.sizes(place).items() if is_forgetting(name)} for place in places]
+    for (origin, target), (held, known) in zip(permutations(places), permutations(sizes), strict=True):
+        for name in (name for name in held if held[name] > known.get(name, 0)):  # an order only ever gains names
+            try:
+                files.write(files.join(target, name), msgspec.json.encode(read_order(files.join(origin, name))))
+            except (EarshotError, OSError) as error:
+                _warn_once(f"An order to forget has no second copy, so a restored backup could miss it. {error}")
+
+
+_warn_once = cache(_log.warning)  # the archiver tries again every second
+
+
+def _copies_folder(run: RunDirectory) -> str | None:
+    """NAME.forgotten in the study's folder, which may have moved with the run. A copy of a run elsewhere has none."""
+    summary = run.summary()
+    folder, out = summary.settings.get("folder"), summary.settings.get("out")
+    if not (summary.mode == "live" and folder and out):
+        return None
+    if files.is_remote(run.path) or files.is_remote(out):
+        is_its_run = run.path.rstrip("/") == out.rstrip("/")
+    else:
+        here, within = os.path.abspath(run.path), os.path.relpath(out, folder)
+        if not (is_its_run := os.path.realpath(out) == os.path.realpath(here)):
+            folder = here.removesuffix(f"/{within}")
+            is_its_run = any(name.endswith(".toml") for name in files.names(folder)) and folder != here
+    return os.path.join(folder, f"{summary.name}.forgotten") if is_its_run and os.path.isdir(folder) else None
+
+
 def _carry_out(run: RunDirectory) -> Erasure:
     with run.lock("report"):  # so that a page begun before the order cannot land afterwards
         files.delete(run.file("report.html"))
@@ -75,6 +123,7 @@ def _carry_out(run: RunDirectory) -> Erasure:
         if orders and (found := survey(run.path, change.manifest, orders)):
             _file_other_names(run, found, orders[-1])
             faults = _rewrite_tables(change, found, erasure)
+        share_orders(run)
         faults += Sweeper(run).sweep()
         change.manifest.summary = _cleaned(change.summary, forgotten_in(run.path))
         _delete_leftovers(run)
@@ -132,7 +181,10 @@ def _delete_leftovers(run: RunDirectory) -> None:
 
 
 class Sweeper:
-    """Goes over each file once for each set of forgotten accounts."""
+    """Takes forgotten accounts out of checkpoints, orders and the connector's notes.
+
+    The pipeline and the connector write these while a study runs, so the archiver goes over each new one, once.
+    """
 
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
@@ -141,10 +193,10 @@ class Sweeper:
     def sweep(self, *, again: bool = False) -> list[Damaged]:
         """Returns the files that could not be read."""
         run, faults = self._run, []
-        if not (digests := orders.forgotten_in(run.path)):
+        if not (digests := forgotten_in(run.path)):
             return []
         notes = [name for name in files.names(run.file("connector")) if name.endswith(".json")]  # others hold hashes
-        sweeps = {run.file("steering", name): _sweep_order for name in orders.order_names(run.path)}
+        sweeps = {run.file("steering", name): _sweep_order for name in order_names(run.path)}
         sweeps |= {run.file("connector", name): _sweep_note for name in notes}
         sweeps |= dict.fromkeys(checkpoint_paths(run.path), _sweep_checkpoint)
         present = {(path, digests) for path in sweeps}
@@ -164,7 +216,7 @@ def _without_them(order: Order, digests: Collection[int]) -> Order:
 
 
 def _sweep_order(path: str, digests: Collection[int]) -> None:
-    order = orders.read_order(path)
+    order = read_order(path)
     if (cleaned := _without_them(order, digests)) != order:
         files.write(path, msgspec.json.encode(cleaned))
 

@@ -266,7 +266,8 @@ def holders_of(run: str, manifest: Manifest, names: Collection[str]) -> dict[str
         pairs.update(*map(payloads.vouched_handles, rows["raw"].filter(named.may_be_in(rows["raw"])).to_pylist()))
     holders = defaultdict(set)
     for account, handle in pairs:
-        if handle != payloads.NO_HANDLE and (account in names or handle in names):
+        # A handle of digits could have been chosen to pass for another account's id.
+        if handle != payloads.NO_HANDLE and not handle.isdecimal() and (account in names or handle in names):
             holders[handle].add(account)
     return holders
 

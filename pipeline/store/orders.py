@@ -59,4 +59,9 @@ def forgotten_in(run: str) -> frozenset[int]:
 
 
 def forgetting_orders(run: str) -> list[str]:
-    return [name for name in order_names(run) if name.endswith("-forget.json")]
+    return list(filter(is_forgetting, order_names(run)))
+
+
+def is_forgetting(name: str) -> bool:
+    """Whether a file's name is that of an order to forget."""
+    return bool(_NAME.fullmatch(name)) and name.endswith("-forget.json")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import signal
 from collections import Counter
 
@@ -16,6 +17,7 @@ from pipeline.results.forgetting import forget
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.names import ERASED, Names, recognise
 from pipeline.store.orders import give_order
+from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
@@ -151,6 +153,47 @@ def test_a_handle_finds_its_id_and_a_short_id_spares_other_numbers(tmp_path):
     assert load_checkpoint(live.run.path).listener.accounts.ids == ["123"]
     (tmp_path / "posts.jsonl").unlink()  # so the source can resolve nothing
     assert "No table held anything" in command("forget", live.path, "nobody")
+
+
+def test_a_stranger_cannot_tie_a_handle_to_others_ids(tmp_path):
+    victims, handle = ["did:plc:victim1", "did:plc:victim2"], "alice.example.org"
+    facets = [{"index": {"byteStart": 0, "byteEnd": 18}, "features": [{"did": did}]} for did in victims]
+    record = {"text": f"@{handle}", "facets": facets, "extra": {"did": victims[0], "handle": handle}}
+    forged = post("forged", "did:plc:stranger", f"@{handle}", raw=json.dumps({"commit": {"record": record}}))
+    live = Live(tmp_path, [ALICE]).window(
+        [forged, *(post(did, did) for did in [ALICE, *victims])],
+        profiles=[profile(ALICE, handle), *(profile(did, "handle.invalid") for did in victims)],
+    )
+    assert f"Forgot {handle}, {ALICE}." in command("forget", live.path, handle)
+    assert [row["id"] for row in rows_of(live.path, "posts")] == ["forged", *victims]
+    assert f"Forgot {victims[0]}." in command("forget", live.path, victims[0])
+    assert [row["account"] for row in rows_of(live.path, "profiles")] == victims[1:]
+
+
+@pytest.mark.parametrize("moved", [False, True], ids=["in place", "after the study has moved"])
+def test_a_run_restored_from_before_forget_forgets_again(tmp_path, moved):
+    (folder := tmp_path / "study").mkdir()
+    busy_window(live := Live(folder, [ALICE, BOB]), 1)
+    backup = shutil.copytree(live.path, tmp_path / "backup")
+    command("forget", live.path, ALICE, "wonder.example.org")
+    shutil.rmtree(live.path)
+    if moved:
+        live.path = folder.rename(tmp_path / "elsewhere") / "run"
+        live.run = RunDirectory(str(live.path))
+    shutil.copytree(backup, live.path)
+
+    live.archiver = Archiver(live.run)
+    busy_window(live, 2)
+    assert not any(row["id"].startswith(f"at://{ALICE}/p/2") for row in rows_of(live.path, "posts"))
+    live.archiver.apply_deletions()
+    assert_gone(live)
+
+
+def test_forgetting_in_a_copy_of_a_run_leaves_the_study_alone(tmp_path):
+    busy_window(live := Live(tmp_path, [ALICE, BOB]), 1)
+    command("forget", shutil.copytree(live.path, tmp_path / "copy"), ALICE)
+    command("report", live.path)
+    assert files_holding(live.path / "posts", SECRET)
 
 
 @pytest.mark.parametrize("name", ["x_v2/flat.jsonl", "bluesky/jetstream_v1.jsonl"])
