@@ -112,7 +112,7 @@ def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Re
     whole = Block.join(notices[name] for name in sorted(notices))
     tables = {
         "deletions": table_of("deletions", whole.deletions),
-        "gaps": table_of("gaps", [(loss.time, loss.time, loss.cause, True) for loss in whole.losses]),
+        "gaps": table_of("gaps", [(loss.time, loss.time, loss.cause, True, False) for loss in whole.losses]),
         "profiles": whole.profiles,
     }
     run.append(window_part(played[0].windows.start), tables)

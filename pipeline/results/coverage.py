@@ -23,7 +23,6 @@ from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
 from policy_state.arrays import Floats, Ints
 
-_BUDGET_SPENT = "the daily budget"  # how the cause of such a row begins
 _WORTH_SKIPPING = 2000  # windows without a gap, whose exposure need not be read
 _EXPOSURE_COLUMNS = ["window_start", "seconds", "reward", "reason"]
 
@@ -33,6 +32,7 @@ class Interruption(msgspec.Struct):
     end: datetime | None
     cause: str
     lost: bool
+    paused: bool | None = None
 
     @property
     def seconds(self) -> float:
@@ -57,8 +57,8 @@ class Gaps:
 
 def gaps_of(run: RunDirectory, summary: Summary) -> Gaps:
     whole = _joined([Interruption(**row) for row in rows_of(run, summary, "gaps").to_pylist()])
-    faults = [gap for gap in whole if not gap.cause.startswith(_BUDGET_SPENT)]
-    pauses = [gap for gap in whole if gap.cause.startswith(_BUDGET_SPENT)]
+    faults = [gap for gap in whole if not gap.paused]
+    pauses = [gap for gap in whole if gap.paused]
     return Gaps(faults, pauses, _seconds_lost(run, summary, [gap for gap in faults if gap.lost], pauses))
 
 

@@ -70,6 +70,7 @@ TABLES = {
         ("end", TIMESTAMP, "When it ended, or the end of its window."),
         ("cause", _TEXT, "What happened.", Holds.WORDS),
         ("lost", pa.bool_(), "Whether posts may have been missed. If not, they were only delayed."),
+        ("paused", pa.bool_(), "True if delivery was stopped on purpose, because the day's budget was spent."),
     ),
     "rejected": pa.schema(fields_of(Rejected)),
     "deletions": pa.schema(fields_of(Deletion)),
@@ -122,4 +123,5 @@ def table_of(name: str, rows: Sequence[Sequence[object]]) -> pa.Table:
 def lost_windows(windows: range, window_seconds: int, cause: str) -> pa.Table:
     """Rows of `gaps` for whole windows: one each, unless there are so many that they share one."""
     length, step = window_seconds * MICROSECONDS, 1 if len(windows) <= _MOST_GAP_ROWS else len(windows)
-    return table_of("gaps", [(window * length, (window + step) * length, cause, True) for window in windows[::step]])
+    rows = [(window * length, (window + step) * length, cause, True, False) for window in windows[::step]]
+    return table_of("gaps", rows)

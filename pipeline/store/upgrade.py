@@ -18,6 +18,7 @@ from pipeline.store import files, payloads
 from pipeline.store.manifest import FORMAT_VERSION, SCHEMA_FILE, Damaged, Manifest, Part, read_manifest, read_part
 from pipeline.store.tables import TABLES, with_values
 from transforms.posts import TEXTS, credit
+from transforms.windows.wire import BUDGET_SPENT
 
 if TYPE_CHECKING:
     from pipeline.store.changes import Change
@@ -27,7 +28,10 @@ _log = logging.getLogger(__name__)
 _SHORTEST_QUOTATION = 20  # a shorter line may equal a post's by chance
 
 # The columns that are not simply empty in older rows: by table, each with its values given those rows, in order.
-_NEW_COLUMNS: dict[str, dict[str, Callable[[pa.Table], pa.ChunkedArray]]] = {}
+_NEW_COLUMNS: dict[str, dict[str, Callable[[pa.Table], pa.ChunkedArray]]] = {
+    "posts": {"late": lambda rows: pc.coalesce(rows["late"], pc.equal(rows["why"], "late"))},
+    "gaps": {"paused": lambda rows: pc.coalesce(rows["paused"], pc.starts_with(rows["cause"], BUDGET_SPENT))},
+}
 
 
 def with_new_columns(table: str, rows: pa.Table) -> pa.Table:

@@ -26,6 +26,7 @@ from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
 from transforms.parse.batches import BlockBuilder
+from transforms.posts import Deletion
 from transforms.rewards import rewards_of, sum_per_account
 from transforms.windows.arrivals import parse_arrivals
 from transforms.windows.recorded import RecordedChooser
@@ -127,10 +128,14 @@ def _parse(records: list[Any]) -> Iterator[Any]:
     block = builder.block(lambda _: "input")
     for name in _OTHER_OUTPUTS:
         Metrics.counter("earshot", name).inc(len(getattr(block, name)))
-        yield from (beam.TaggedOutput(name, item) for item in getattr(block, name))
+        yield from (_tagged(name, item) for item in getattr(block, name))
     Metrics.counter("earshot", "skipped").inc(block.skipped)
     Metrics.counter("earshot", "posts").inc(len(block.posts))
     yield block.posts
+
+
+def _tagged(name: str, item: tuple[Any, ...]) -> beam.TaggedOutput:
+    return beam.TaggedOutput(name, item[:2] if isinstance(item, Deletion) else item)  # callers unpack (id, account)
 
 
 def _parse_sealed(records: list[Any]) -> Iterator[Any]:
@@ -140,7 +145,7 @@ def _parse_sealed(records: list[Any]) -> Iterator[Any]:
     notes = arrivals.notices.notes
     rejected = [*arrivals.notices.strays, *(note.rejected for note in notes if note.rejected)]
     yield from (beam.TaggedOutput("rejected", record) for record in rejected)
-    yield from (beam.TaggedOutput("deletions", deletion) for note in notes for deletion in note.deletions)
+    yield from (_tagged("deletions", deletion) for note in notes for deletion in note.deletions)
     yield from (beam.TaggedOutput("losses", loss) for note in notes for loss in note.losses)
 
 

@@ -1,6 +1,6 @@
 """Turn many records into a block. Files, a study's posts topic and `ParsePosts` all come through here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import NamedTuple
 
@@ -12,14 +12,12 @@ from transforms.parse.problems import KEPT_CHARACTERS, MEGABYTE, Unusable
 from transforms.parse.records import read_items
 from transforms.posts import (
     POSTS,
-    PROFILES,
     Block,
     Deletion,
     Loss,
     Post,
     Profile,
     Rejected,
-    latest_profiles,
     post_table,
     profile_table,
 )
@@ -51,10 +49,12 @@ class BlockBuilder:
     def __init__(self) -> None:
         self.records = 0
         self.origins: list[int] = []  # the position of each post's record
+        self.with_profiles: list[int] = []  # the positions given to `add` with a profile
         self.asides: list[Aside] = []
-        self._posts: list[twitter.Row] = []  # these two hold the rows that are not yet packed
-        self._profiles: list[twitter.Row] = []
-        self._packed_posts, self._packed_profiles = [POSTS.empty_table()], [PROFILES.empty_table()]
+        self._packed = [POSTS.empty_table()]
+        self._posts: list[twitter.Row] = []  # not yet packed
+        self._profiles: dict[str, Profile] = {}  # the latest of each account
+        self._users: twitter.Users = {}  # the same for runs of tweets
         self._bytes = 0
 
     def room(self, block_rows: int) -> int:
@@ -69,11 +69,10 @@ class BlockBuilder:
             return
         lines, at = iter(raws), 0
         while at < len(raws):
-            posts, profiles = twitter.read_tweets(lines)
+            posts = twitter.read_tweets(lines, self._users)
             self.records += len(posts)
             self.origins += positions[at : at + len(posts)]
             self._posts += posts
-            self._profiles += profiles
             self._pack_if_due()
             if (at := at + len(posts)) < len(raws):
                 self.add(positions[at], read_items(raws[at], platform), raws[at])
@@ -89,7 +88,9 @@ class BlockBuilder:
             posts = [item for item in items if isinstance(item, Post)]
             self._posts += posts
             self.origins += repeat(position, len(posts))
-            self._profiles += [item for item in items if isinstance(item, Profile)]
+            if profiles := [item for item in items if isinstance(item, Profile)]:
+                self.with_profiles.append(position)
+                self._keep_latest(profiles)
             others = [item for item in items if not isinstance(item, Post | Profile)]
             if failed := any(isinstance(item, Unusable) for item in others):
                 self._bytes += len(shown) if isinstance(shown, bytes) else len(str(shown))
@@ -97,16 +98,14 @@ class BlockBuilder:
                 self.asides.append(Aside(position, others if posts else items, shown if failed else None))
         self._pack_if_due()
 
-    def tables(self) -> tuple[pa.Table, pa.Table]:
-        """The posts, and the latest profile of each account met."""
+    def posts(self) -> pa.Table:
         self._pack()
-        profiles = latest_profiles(pa.concat_tables(self._packed_profiles))
-        return pa.concat_tables(self._packed_posts).combine_chunks(), profiles
+        return pa.concat_tables(self._packed).combine_chunks()
 
     def block(self, place: Callable[[int], str]) -> Block:
         """All that was taken. `place` says where the record at a position is, for those that are rejected."""
-        posts, profiles = self.tables()
-        block = Block(posts, profiles=profiles)
+        self._keep_latest(twitter.profiles_of(self._users))
+        block = Block(self.posts(), profiles=profile_table(list(self._profiles.values())))
         for position, items, shown in self.asides:
             block.skipped += not items
             block.rejected += [rejected(place(position), item, shown) for item in items if isinstance(item, Unusable)]
@@ -114,16 +113,21 @@ class BlockBuilder:
             block.losses += [item for item in items if isinstance(item, Loss)]
         return block
 
+    def _keep_latest(self, profiles: Iterable[Profile]) -> None:
+        for profile in profiles:
+            known = self._profiles.get(profile.account)
+            if known is None or (known.fetched or 0) <= (profile.fetched or 0):
+                self._profiles[profile.account] = profile
+
     def _pack_if_due(self) -> None:
         # A huge text is packed at once, so that it counts towards the block's size.
         if len(self._posts) >= ROWS_AT_ONCE or (self._posts and len(self._posts[-1][_TEXT]) > _HUGE_TEXT):
             self._pack()
 
     def _pack(self) -> None:
-        self._packed_posts.append(post_table(self._posts))
-        self._packed_profiles.append(profile_table(self._profiles))
-        self._bytes += self._packed_posts[-1].get_total_buffer_size()
-        self._posts, self._profiles = [], []
+        self._packed.append(post_table(self._posts))
+        self._bytes += self._packed[-1].get_total_buffer_size()
+        self._posts = []
 
 
 def rejected(place: str, reason: object, shown: object, kept: int = KEPT_CHARACTERS) -> Rejected:

@@ -15,14 +15,17 @@ import pyarrow as pa
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Ints
 from transforms.blocks import label_of, labelled
+from transforms.parse.batches import BlockBuilder, rejected
 from transforms.parse.completion import identity
+from transforms.parse.platforms.common import Item
 from transforms.parse.problems import Unusable
-from transforms.parse.records import parse_record
-from transforms.posts import Deletion, Loss, Post, Profile, Rejected, post_table
+from transforms.parse.records import read_items
+from transforms.posts import Deletion, Loss, Post, Profile, Rejected
 from transforms.windows.orders import Order
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, RecordKey, Seal
 
 _KEPT_OF_A_REJECT = 1 << 16
+_UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _read_key = msgspec.json.Decoder(RecordKey).decode
 
 
@@ -53,7 +56,11 @@ class Notices(msgspec.Struct):
 
 @dataclass
 class Arrivals:
-    """A live block, unpacked. Its posts also have `window`, `serial`, `id_hash`, `clock`, `why`, `late`, `raw`."""
+    """A live block, unpacked.
+
+    Its posts also have `id_hash`, their record's `raw` payload, whether that `has_profiles`, and from its key
+    `window`, `serial`, `clock`, `why` and `late`.
+    """
 
     posts: pa.Table
     notices: Notices
@@ -98,46 +105,55 @@ class Arrivals:
 
 
 def parse_arrivals(records: Iterable[tuple[bytes | None, bytes | None]]) -> Arrivals:
-    posts: list[Post] = []
+    """Read the (key, value) records of a posts topic."""
+    builder, notices = BlockBuilder(), Notices()
     keys: list[RecordKey] = []
     payloads: list[bytes] = []
-    notices = Notices()
     for encoded_key, value in records:
         raw = value or b""
         try:
             key = _read_key(encoded_key or b"")
             if key.type == "seal":
                 notices.seals.append(msgspec.json.decode(raw, type=Seal))
-                continue
-            if key.type == "order":
+            elif key.type == "order":
                 notices.orders.append((len(notices.seals), msgspec.json.decode(raw, type=Order)))
-                continue
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        except _UNDECODABLE as error:
             notices.strays.append(reject("posts topic", f"not a record key, a seal or an order: {error}", raw))
             continue
-        found, note = _parse(key, raw)
-        if note:
-            notices.notes.append(note)
-        for post in found:
-            posts.append(_completed(post, key) if key.text or key.attached else post)
+        if key.type == "payload":
+            builder.add(len(keys), _items(key, raw), raw)
             keys.append(key)
             payloads.append(raw)
-    table = post_table(posts)
+        elif key.type == "active":
+            notices.notes.append(_note_of_active(key, raw))
+    notices.notes += [_note(keys[position], items, payloads[position]) for position, items, _ in builder.asides]
+    posts = builder.posts()
+    keys = [keys[position] for position in builder.origins]
+    identities = map(identity, posts["id"].to_pylist(), posts["author"].to_pylist())
     for name, values, kind in [
         ("window", [key.window for key in keys], pa.int64()),
         ("serial", [key.serial for key in keys], pa.int64()),
-        ("id_hash", hash_texts(identity(post.id, post.author) for post in posts), pa.uint64()),
+        ("id_hash", hash_texts(identities), pa.uint64()),
         ("clock", [key.time for key in keys], pa.int64()),
         ("why", [key.why for key in keys], pa.string()),
         ("late", [key.late or key.why == "late" for key in keys], pa.bool_()),
-        ("raw", [raw.decode(errors="backslashreplace") for raw in payloads], pa.string()),
+        ("raw", [payloads[position].decode(errors="backslashreplace") for position in builder.origins], pa.string()),
+        ("has_profiles", np.isin(builder.origins, builder.with_profiles), pa.bool_()),
     ]:
-        table = table.append_column(name, pa.array(values, kind))
-    return Arrivals(table, notices)
+        posts = posts.append_column(name, pa.array(values, kind))
+    return Arrivals(posts, notices)
 
 
-def reject(place: str, reason: str, raw: bytes) -> Rejected:
-    return Rejected(place, reason, raw[:_KEPT_OF_A_REJECT].decode(errors="backslashreplace"))
+def reject(place: str, reason: object, raw: bytes) -> Rejected:
+    return rejected(place, reason, raw, _KEPT_OF_A_REJECT)
+
+
+def _items(key: RecordKey, raw: bytes) -> Sequence[Item]:
+    if key.why == "oversize" or len(raw) > MAX_PAYLOAD_BYTES:
+        return [Unusable(f"the payload is larger than {MAX_PAYLOAD_BYTES >> 20} MiB, or than the broker allows")]
+    if not (key.text or key.attached):
+        return read_items(raw)
+    return [_completed(item, key) if isinstance(item, Post) else item for item in read_items(raw)]
 
 
 def _completed(post: Post, key: RecordKey) -> Post:
@@ -146,26 +162,23 @@ def _completed(post: Post, key: RecordKey) -> Post:
     return post._replace(text=post.text or key.text or "", attached=attached or None)
 
 
-def _parse(key: RecordKey, raw: bytes) -> tuple[list[Post], Note | None]:
-    try:
-        if key.type == "active":
-            return [], Note(key.window, key.serial, active=msgspec.json.decode(raw, type=list[str]))
-        if key.why == "oversize" or len(raw) > MAX_PAYLOAD_BYTES:
-            raise Unusable(f"the payload is larger than {MAX_PAYLOAD_BYTES >> 20} MiB, or than the broker allows")
-        found = parse_record(raw)
-    except (Unusable, msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        place = f"posts topic, window {key.window}, record {key.serial}"
-        return [], Note(key.window, key.serial, rejected=reject(place, str(error), raw))
-    posts = [item for item in found if isinstance(item, Post)]
-    if posts and len(posts) == len(found):
-        return posts, None
-    return posts, Note(
+def _note(key: RecordKey, items: Sequence[Item], raw: bytes) -> Note:
+    place = f"posts topic, window {key.window}, record {key.serial}"
+    return Note(
         key.window,
         key.serial,
-        deletions=[item for item in found if isinstance(item, Deletion)],
-        losses=[Loss(item.time or key.time, item.cause) for item in found if isinstance(item, Loss)],
-        profiles=[item for item in found if isinstance(item, Profile)],
+        rejected=next((reject(place, item, raw) for item in items if isinstance(item, Unusable)), None),
+        deletions=[item for item in items if isinstance(item, Deletion)],
+        losses=[Loss(item.time or key.time, item.cause) for item in items if isinstance(item, Loss)],
+        profiles=[item for item in items if isinstance(item, Profile)],
     )
+
+
+def _note_of_active(key: RecordKey, raw: bytes) -> Note:
+    try:
+        return Note(key.window, key.serial, active=msgspec.json.decode(raw, type=list[str]))
+    except _UNDECODABLE as error:
+        return _note(key, [Unusable(str(error))], raw)
 
 
 # A short window is given up on once this many later ones are sealed everywhere. Runners reorder, but not this far.

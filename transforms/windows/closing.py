@@ -61,7 +61,6 @@ class ClosedWindow:
     def _posts(self, stored: Ints) -> pa.Table:
         why, length = self.messages.column("why", stored), self.length * MICROSECONDS
         late = self.messages.column("late", stored)
-        why = pc.if_else(pc.and_(late, pc.not_equal(why, "matched")), "late", why)
         posts = stored_posts(self.messages, stored, why, self.analyser, self.length)
         # A late post is filed under the window that it happened in.
         happened = pc.multiply(pc.divide(self.messages.column("clock", stored), length), length)
@@ -70,6 +69,7 @@ class ClosedWindow:
 
     def _profiles(self, stored: Ints) -> pa.Table:
         """Those that the connector fetched, and those inside each author's last stored post."""
+        stored = stored[self.messages.table["has_profiles"].to_numpy()[stored]]
         last_posts = dict(zip(self.messages.author[stored].tolist(), stored.tolist(), strict=True))
         payloads = self.messages.column("raw", np.fromiter(last_posts.values(), np.int64)).to_pylist()
         inside = [profile for raw in payloads for profile in profiles_in(raw.encode())]

@@ -13,6 +13,8 @@ import pytest
 
 from pipeline.live.graph import chooser_for, result_records
 from pipeline.store.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
+from pipeline.store.tables import conform
+from pipeline.store.upgrade import with_new_columns
 from policy_state import EarshotError, Listener, Rules
 from transforms import ipc
 from transforms.blocks import Classification, classify_posts
@@ -165,6 +167,10 @@ def test_a_late_or_redelivered_post_earns_nothing(mark, tmp_path):
         ("0-0", clock / SECOND),
         ("1-1", clock / SECOND),
     ]
+    assert [(row["why"], row["late"]) for row in job.rows("posts")] == [
+        ("followed", False),
+        (mark.get("why", "followed"), True),
+    ]
     assert job.results[-1].outcome.duplicates == 1
 
 
@@ -290,6 +296,13 @@ def test_a_late_match_is_not_caught(keep, tmp_path):
     job = Job(tmp_path, discover="topic", keep_matches=keep).feed([*OPENING, *posts, *seals(0, 2)])
     assert {(row["on_topic"], row["caught"]) for row in job.rows("truth")} == {(2, 1)}
     assert [row["window_start"].timestamp() for row in job.rows("posts")] == [clock / SECOND] * (1 + keep)
+
+
+def test_rows_of_an_earlier_release_say_whether_they_are_late_or_paused():
+    posts = conform("posts", pa.table({"why": ["late", "followed"]}))
+    gaps = conform("gaps", pa.table({"cause": ["the daily budget of 2 posts is spent", "cut off"]}))
+    assert with_new_columns("posts", posts)["late"].to_pylist() == [True, False]
+    assert with_new_columns("gaps", gaps)["paused"].to_pylist() == [True, False]
 
 
 def test_a_pause_is_known_by_its_field_or_as_it_was_first_marked():

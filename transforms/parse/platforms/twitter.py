@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
-from itertools import starmap
 from typing import Any
 
 import msgspec
@@ -14,7 +13,8 @@ from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
 from transforms.posts import Deletion, Loss, Post, Profile, credit
 
-Row = tuple[Any, ...]  # the fields of a `Post` or a `Profile`
+Row = tuple[Any, ...]  # the fields of a `Post`
+Users = dict[str, tuple[int, "User"]]  # each account as its latest tweet describes it, with that tweet's time
 
 NOTICES = frozenset(
     ["delete", "limit", "disconnect", "warning", "scrub_geo", "status_withheld", "user_withheld", "friends"]
@@ -100,33 +100,40 @@ _time = lru_cache(maxsize=4096)(parse_time)  # a stream has many tweets in each 
 _NO_TWEET = Tweet()
 _NO_ENTITIES = Entities()
 _NO_CARD = Card()
+_NEVER_SEEN = 0, User()
 
 
 def read_tweet(raw: bytes) -> list[Item]:
     return items_of(_decode_tweet(raw))
 
 
-def read_tweets(lines: Iterable[bytes]) -> tuple[list[Row], list[Row]]:
-    """Read many lines as plain rows of `POSTS` and of `PROFILES`, which is quicker than making items of them.
+def read_tweets(lines: Iterable[bytes], users: Users) -> list[Row]:
+    """Read many lines as plain rows of `POSTS`, which is quicker than making items of them.
 
     It stops at the first unusual line, which it has then taken from `lines` but not read.
     """
     posts: list[Row] = []
-    profiles: list[Row] = []
     with suppress(Unusable, ValueError, msgspec.DecodeError, RecursionError):
         for tweet in map(_decode_usual_tweet, lines):
-            posts.append(_row(tweet, profiles))
-    return posts, profiles
+            posts.append(_row(tweet, users))
+    return posts
 
 
 def items_of(tweet: Tweet) -> list[Item]:
     """A tweet's post, then the profiles of its author and of the account that it retweets."""
-    profiles: list[Row] = []
-    return [Post(*_row(tweet, profiles)), *starmap(Profile, profiles)]
+    users: Users = {}
+    return [Post(*_row(tweet, users)), *profiles_of(users)]
 
 
-def _row(tweet: Tweet, profiles: list[Row]) -> Row:
-    """A tweet's row. Those of the accounts that it describes are added to `profiles`."""
+def profiles_of(users: Users) -> list[Profile]:
+    return [
+        Profile(account, user.screen_name, user.name, user.description, head_count(user.followers_count), None, time)
+        for account, (time, user) in users.items()
+    ]
+
+
+def _row(tweet: Tweet, users: Users) -> Row:
+    """A tweet's row. The accounts that it describes are noted in `users`."""
     # This runs for each of millions of tweets, so it calls nothing that a plain tweet does not need.
     user, original = tweet.user, tweet.retweeted_status
     post_id, author = tweet.id_str or tweet.id, (user.id_str or user.id) if user else None
@@ -154,10 +161,11 @@ def _row(tweet: Tweet, profiles: list[Row]) -> Row:
         if quote:
             attached = attachment([attached, _text(quote), _entities(quote)[2]])
             credits = credit(quoted_id, post_reference(quote.user and (quote.user.id_str or quote.user.id)))
-    if user and user.screen_name:
-        profiles.append(_profile(author, user, time))
-    if target and original and original.user and original.user.screen_name:
-        profiles.append(_profile(target, original.user, time))
+    if user and user.screen_name and users.get(author, _NEVER_SEEN)[0] <= time:
+        users[author] = time, user
+    user = original.user if original else None
+    if target and user and user.screen_name and users.get(target, _NEVER_SEEN)[0] <= time:
+        users[target] = time, user
     return post_id, author, text, time, kind, target, original_id, language, links, hashtags, parent, root, quoted_id, attached, credits  # fmt: skip # noqa: E501
 
 
@@ -184,10 +192,6 @@ def _entities(tweet: Tweet) -> tuple[list[str] | None, list[str] | None, str | N
         distinct([tag.text for tag in entities.hashtags or []]),
         attachment(texts + [image.ext_alt_text for image in media]),
     )
-
-
-def _profile(account: str, user: User, time: int) -> Row:
-    return account, user.screen_name, user.name, user.description, head_count(user.followers_count), None, time
 
 
 def read_notice(raw: bytes) -> list[Item]:
