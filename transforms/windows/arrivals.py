@@ -20,7 +20,7 @@ from transforms.parse.completion import identity
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import Unusable
 from transforms.parse.records import read_items
-from transforms.posts import Deletion, Loss, Post, Profile, Rejected
+from transforms.posts import Deletion, Loss, Post, Profile, Rejected, completed
 from transforms.windows.orders import Order
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, RecordKey, Seal
 
@@ -153,13 +153,8 @@ def _items(key: RecordKey, raw: bytes) -> Sequence[Item]:
         return [Unusable(f"the payload is larger than {MAX_PAYLOAD_BYTES >> 20} MiB, or than the broker allows")]
     if not (key.text or key.attached):
         return read_items(raw)
-    return [_completed(item, key) if isinstance(item, Post) else item for item in read_items(raw)]
-
-
-def _completed(post: Post, key: RecordKey) -> Post:
-    """The post with the text that its payload lacked, and that the connector supplied."""
-    attached = "\n".join(filter(None, [post.attached, key.attached]))
-    return post._replace(text=post.text or key.text or "", attached=attached or None)
+    added = key.text, key.attached, key.attached_from
+    return [completed(item, *added) if isinstance(item, Post) else item for item in read_items(raw)]
 
 
 def _note(key: RecordKey, items: Sequence[Item], raw: bytes) -> Note:

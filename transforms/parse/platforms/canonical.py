@@ -54,6 +54,7 @@ class _Plain(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     root: _Reference | None = None
     quoted: _Reference | None = None
     attached: str | None = None
+    attached_from: list[str] | None = None
 
 
 _decode_plain = msgspec.json.Decoder(_Plain).decode
@@ -114,6 +115,7 @@ def read_plain(raw: bytes) -> Post | None:
         post.root if kind == "reply" else None,
         post.quoted,
         (post.attached and filled(post.attached)) or None,
+        words_in(post.attached_from) if post.attached_from else None,
     )
 
 
