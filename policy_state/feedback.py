@@ -17,6 +17,28 @@ def no_counts() -> Ints:
     return np.empty((0, len(MESSAGE_KINDS)), np.int64)
 
 
+class Answers(NamedTuple):
+    """What a window's requests brought, where sources are polled. Times are seconds since 1970."""
+
+    sources: Rows  # one for each request
+    since: Floats  # the time that it covered; NaN if it failed
+    until: Floats
+    item_of: Ints  # for each item, the position of its request
+    item_times: Floats
+    item_on_topic: Bools
+
+    @property
+    def failed(self) -> Bools:
+        return np.isnan(self.since)
+
+    def of_rows(self, rows: Rows) -> "Answers":
+        """The same with these rows as the sources, less the requests whose row is -1."""
+        kept, item_kept = rows >= 0, rows[self.item_of] >= 0
+        item_of = (np.cumsum(kept) - 1)[self.item_of[item_kept]]
+        items = self.item_times[item_kept], self.item_on_topic[item_kept]
+        return Answers(rows[kept], self.since[kept], self.until[kept], item_of, *items)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Feedback:
     """One window's lessons, by account row. Most policies read only `followed` and `rewards`.
@@ -45,6 +67,7 @@ class Feedback:
     matched: Ints = field(default_factory=no_counts)
     scanned: bool = False  # every on-topic message of the window is in `on_topic` or `matched`
     spent: int = 0  # messages delivered so far in the UTC day in which the next window starts
+    answers: Answers | None = None  # where sources are polled; `followed` then holds those that answered
 
 
 class Pilot(NamedTuple):
@@ -85,6 +108,8 @@ class Observation:
     matched: Ints = field(default_factory=no_counts)  # on topic and seen, but not delivered; may have no rows
     scanned: bool = False  # every on-topic message of the window was seen
     delivered: int = 0  # messages that count against the budget of the day in which the window ends
+    asked: Sequence[str] = ()  # where sources are polled: whom each request went to
+    answers: Answers | None = None  # its sources are positions in `asked`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -187,6 +187,7 @@ class Listener:
             spent=self.spent(end // DAY),
             item_finders=finders[finders >= 0],
             items=seen.items[finders >= 0],
+            answers=seen.answers and seen.answers.of_rows(self.accounts.rows(seen.asked)),
         )
         self.policy.learn(feedback, self._rng(seen.window, _LEARNING))
         if dimensions := self.rules.dimensions:

@@ -22,6 +22,7 @@ ENTRY_POINT_GROUP = "earshot.policies"
 # The modules that hold several policies. Only the module of the policy asked for is imported, as some need SciPy.
 _BUILT_IN = {
     "simple": "random static latest-search recent-leaders snowball",
+    "schedules": "schedule round-robin by-rate",
     "indices": "epsilon-greedy cucb cucbv ucb-delta moss discounted-ucb sliding-window-ucb",
     "kl": "kl-ucb empirical-kl-ucb markov-kl-ucb",
     "bayesian": "bayes-ucb thompson",

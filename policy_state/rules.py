@@ -51,6 +51,9 @@ class Setup:
     hears: str = "all"
     daily_posts: int | None = None
     stay: int = 1  # in windows
+    random_share: float = 0.0
+    page: int | None = None
+    deadline_seconds: int = 0
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -116,6 +119,13 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = 0
     search_every_seconds: Annotated[
         _Count, _rule(Changes.AT_WARM_START, "Search for the topic this often, as in 7d, to find who writes on it.")
+    ] = 0
+    page: Annotated[
+        Annotated[int, Meta(ge=1, le=10_000)] | None,
+        _rule(Changes.NEVER, "Poll: a slot is one request, which brings so many of an account's newest messages."),
+    ] = None
+    deadline_seconds: Annotated[
+        _Count, _rule(Changes.BY_AMENDMENT, "Where sources are polled, what counts is an item caught within this time.")
     ] = 0
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from transforms import rewards
 from transforms.classify.analyser import Analyser
 from transforms.classify.words import items_of
 from transforms.messages import Messages
+from transforms.polling import Backlog, Request, answers_of
 from transforms.posts import MICROSECONDS
 from transforms.searches import Hit, Search
 from transforms.windows.orders import OrderBook
@@ -38,6 +39,7 @@ class Loop:
         self.unlisted: Found = []  # known before the first window, and not yet in the run's table of accounts
         self.first_window: int | None = None  # replay: when searches are counted from
         self.unsearched: list[Hit] = []  # replay: what the next search will find
+        self.backlog: Backlog | None = None  # replay: what polled sources have written and not yet been asked for
         self.orders = OrderBook()  # live
         self.recent_ids: Hashes = no_hashes()  # live: the latest posts, to catch a redelivery
         self.sealed_at = 0  # live: when the last window was sealed, which is where a restart resumes reading
@@ -85,11 +87,13 @@ class Loop:
         sample_rate: float = 0.0,
         matched: Ints | None = None,
         complete: bool = True,
+        requests: Sequence[Request] = (),
     ) -> Observation:
         """Reduce a window's messages to what a policy may learn from. Changes nothing.
 
         `visible` were delivered. `matched` were only seen in a scan of everyone, and count if they are on topic.
-        A scan that was not `complete` says nothing of the accounts that it did not show.
+        A scan that was not `complete` says nothing of the accounts that it did not show. Where sources are polled,
+        `requests` are those that brought `visible`, and `followed` the accounts that answered.
         """
         scanning = self.rules.discover == "topic"
         matched = matched[messages.on_topic(matched, analyser)] if scanning and matched is not None else no_rows()
@@ -119,6 +123,8 @@ class Loop:
             matched=sums.matched,
             scanned=scanning and complete,
             delivered=self._delivered(messages, visible, window),
+            asked=[request.account for request in requests],
+            answers=answers_of(requests, messages, visible, on_topic) if self.rules.page else None,
         )
 
     def open(self, window: int, steering: Steering) -> Found:
@@ -156,6 +162,8 @@ class Loop:
             "captured_items": np.array(sorted(self.captured_items), np.uint64),
             "recent_ids": self.recent_ids,
         }
+        if self.backlog:
+            arrays["backlog"] = np.frombuffer(self.backlog.to_bytes(), np.uint8)
         header = {"topic": self.topic, "choice": choice, "sealed_at": self.sealed_at, "unlisted": self.unlisted}
         searching = {"first_window": self.first_window, "unsearched": self.unsearched}
         return snapshot.pack(header | searching | {"orders": msgspec.to_builtins(self.orders)}, arrays)
@@ -169,6 +177,7 @@ class Loop:
         loop.captured_items = set(arrays["captured_items"].tolist())
         loop.recent_ids = arrays["recent_ids"]
         loop.sealed_at = header["sealed_at"]
+        loop.backlog = Backlog.from_bytes(arrays["backlog"].tobytes()) if "backlog" in arrays else None
         loop.unlisted = [(account, how) for account, how in header.get("unlisted", [])]
         loop.first_window, loop.unsearched = header.get("first_window"), list(map(tuple, header.get("unsearched", [])))
         loop.orders = msgspec.convert(header.get("orders", {}), OrderBook)

@@ -103,6 +103,7 @@ class Captured:
     raw: Annotated[str | None, Column("The platform's payload, unchanged. Live runs only.", Holds.PAYLOAD)]
     keywords: Annotated[list[str] | None, Column("The study's keywords that it matched.", Holds.WORDS)]
     late: Annotated[bool, Column("Whether it came after its window was sealed, and so earned nothing.")]
+    caught: Annotated[int | None, Column("Where sources are polled, when a request brought it.", type=TIMESTAMP)]
 
 
 class Profile(NamedTuple):

@@ -56,7 +56,8 @@ class Gaps:
 
 
 def gaps_of(run: RunDirectory, summary: Summary) -> Gaps:
-    whole = _joined([Interruption(**row) for row in rows_of(run, summary, "gaps").to_pylist()])
+    gaps = rows_of(run, summary, "gaps", where=pc.field("account").is_null())  # not those of single polled sources
+    whole = _joined([Interruption(**row) for row in gaps.drop_columns("account").to_pylist()])
     faults = [gap for gap in whole if not gap.paused]
     pauses = [gap for gap in whole if gap.paused]
     return Gaps(faults, pauses, _seconds_lost(run, summary, [gap for gap in faults if gap.lost], pauses))

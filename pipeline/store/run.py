@@ -212,7 +212,7 @@ def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) 
         name=name,
         window_seconds=rules.window_seconds,
         seed=settings.rules.seed,
-        settings=as_keys(settings) | {"discover": rules.discover, "set": rules.params},
+        settings=as_keys(settings) | {"policy": rules.policy, "hears": rules.hears, "set": rules.params},
         topic=msgspec.to_builtins(frozen(settings.topic)),
         model_checksum=analyser.model_checksum,
         topic_words=analyser.topic_words(),

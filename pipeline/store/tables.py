@@ -38,7 +38,7 @@ TABLES = {
     "exposure": _schema(
         _WINDOW_START,
         ("account", _TEXT, "An account that was asked for, or really watched, in the window.", Holds.OWNER),
-        ("seconds", _NUMBER, "How long it was really watched."),
+        ("seconds", _NUMBER, "How long it was really watched, or the time that its request covered."),
         ("reward", _NUMBER, "What it earned. Empty if watched for under half the window: that is not silence."),
         ("score", _NUMBER, "The policy's score when choosing it."),
         ("reason", _TEXT, "policy, pinned, random, or previous: still in force from an earlier set.", Holds.NOTHING),
@@ -46,6 +46,7 @@ TABLES = {
         ("messages", _COUNT, "Messages heard from it."),
         ("on_topic", _COUNT, "Those of them that were on topic."),
         ("received", _COUNT, "On-topic reposts and replies that it received."),
+        ("failure", _TEXT, "Where sources are polled, why its request brought nothing.", Holds.WORDS),
     ),
     "windows": _schema(
         _WINDOW_START,
@@ -71,6 +72,12 @@ TABLES = {
         ("cause", _TEXT, "What happened.", Holds.WORDS),
         ("lost", pa.bool_(), "Whether posts may have been missed. If not, they were only delayed."),
         ("paused", pa.bool_(), "True if delivery was stopped on purpose, because the day's budget was spent."),
+        (
+            "account",
+            _TEXT,
+            "The polled source whose items scrolled off. Empty for a gap of the whole study.",
+            Holds.OWNER,
+        ),
     ),
     "rejected": pa.schema(fields_of(Rejected)),
     "deletions": pa.schema(fields_of(Deletion)),
@@ -117,7 +124,8 @@ def with_values(rows: pa.Table, name: str, values: pa.Array) -> pa.Table:
 
 
 def table_of(name: str, rows: Sequence[Sequence[object]]) -> pa.Table:
-    return rows_table(rows, TABLES[name])
+    """A table from rows, which may leave out its last columns."""
+    return conform(name, rows_table(rows, pa.schema(list(TABLES[name])[: len(rows[0]) if rows else None])))
 
 
 def lost_windows(windows: range, window_seconds: int, cause: str) -> pa.Table:

@@ -249,7 +249,7 @@ def test_forgetting_an_account_leaves_the_others_with_their_own_histories(varian
         np.testing.assert_allclose(states[0][name], states[1][name], rtol=1e-5, atol=1e-7, err_msg=name)
 
 
-@pytest.mark.parametrize("name", sorted(set(policy_names()) - {"random", "latest-search"}))
+@pytest.mark.parametrize("name", sorted(set(policy_names()) - {"random", "latest-search", "round-robin"}))
 def test_learns_to_prefer_the_accounts_that_earn(name):
     # With the default memory and exploration, these two would still be trying everyone in so short a run.
     params = {"epsilon-greedy": {"c": 0.01}, "static": {"opening_hours": 10}}.get(name, {})

@@ -55,7 +55,7 @@ class ClosedWindow:
             "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
         }
         if self.step.seen.scanned or self.is_match.any():
-            tables["truth"] = truth(messages, everything[on_topic], delivered)
+            tables["truth"] = truth(messages, everything[on_topic], delivered[on_topic[delivered]])
         return tables
 
     def _posts(self, stored: Ints) -> pa.Table:

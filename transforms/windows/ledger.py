@@ -16,6 +16,7 @@ from transforms.blocks import with_column
 from transforms.classify.analyser import Analyser
 from transforms.loop import Found
 from transforms.messages import Messages
+from transforms.polling import SCROLLED_OFF, Request
 from transforms.posts import MICROSECONDS, POSTS
 
 _TRUTH_KEYS = ["day", "kind", "language", "keyword"]
@@ -26,7 +27,7 @@ def rows_of(names: Sequence[str], rows: Sequence[Sequence[object]]) -> pa.Table:
 
 
 class Ledger:
-    """Collects the `exposure`, `windows` and `accounts` rows of consecutive windows."""
+    """Collects the `exposure`, `windows` and `accounts` rows of consecutive windows, and polled sources' `gaps`."""
 
     def __init__(self, window_seconds: int) -> None:
         self._length = window_seconds * MICROSECONDS
@@ -37,14 +38,25 @@ class Ledger:
         self._chances: list[float] = []
         self._windows: list[tuple[object, ...]] = []
         self._found: list[tuple[object, ...]] = []
+        self._failures: list[str | None] = []
+        self._scrolled: list[tuple[object, ...]] = []
 
     def note_found(self, window: int, found: Found) -> None:
         self._found += [(window * self._length, account, how) for account, how in found]
 
     def note_window(
-        self, choice: Choice, seen: Observation, on_topic: Bools, seconds: Mapping[str, float] | float
+        self,
+        choice: Choice,
+        seen: Observation,
+        on_topic: Bools,
+        seconds: Mapping[str, float] | float | Sequence[Request],
     ) -> None:
-        """`on_topic` covers the messages stored. `seconds` is each account's time watched, or the whole choice's."""
+        """`on_topic` covers the messages stored. `seconds` is each account's time watched, or the whole choice's.
+
+        Where sources are polled, give the window's requests in its place.
+        """
+        requests = seconds if isinstance(seconds, Sequence) else ()
+        seconds = {each.account: each.seconds for each in requests} if isinstance(seconds, Sequence) else seconds
         left_over = sorted(seconds.keys() - set(choice.accounts)) if isinstance(seconds, Mapping) else []
         accounts = choice.accounts + left_over
         position = dict(zip(seen.heard, range(len(seen.heard)), strict=True))
@@ -65,6 +77,12 @@ class Ledger:
         start = seen.window * self._length
         self._accounts += accounts
         self._reasons += choice.reasons + ["previous"] * len(left_over)
+        self._failures += map({each.account: each.failure for each in requests}.get, accounts)
+        self._scrolled += [
+            (each.scrolled_from, each.since, SCROLLED_OFF, True, False, each.account)
+            for each in requests
+            if each.scrolled_from is not None
+        ]
         self._numbers.append(numbers)
         self._starts.append(start)
         self._chances.append(choice.chance)
@@ -77,6 +95,7 @@ class Ledger:
             "exposure": self._exposure() if self._accounts else pa.table({}),
             "windows": rows_of(["window_start", "known", "followed", "posts", "on_topic", "reward"], self._windows),
             "accounts": rows_of(["window_start", "account", "how"], self._found),
+            "gaps": rows_of(["start", "end", "cause", "lost", "paused", "account"], self._scrolled),
         }
 
     def _exposure(self) -> pa.Table:
@@ -95,6 +114,7 @@ class Ledger:
                 "messages": messages.astype(np.int64),
                 "on_topic": on_topic.astype(np.int64),
                 "received": received.astype(np.int64),
+                "failure": pa.array(self._failures, pa.string()),
             }
         )
 
@@ -113,9 +133,18 @@ def stored_posts(messages: Messages, positions: Ints, why: pa.Array, analyser: A
     )
 
 
+def as_caught(posts: pa.Table, window_starts: Ints, caught: Ints) -> pa.Table:
+    """Polled items are filed under the window of the request that brought them, and keep their own `time`."""
+    return with_column(with_column(posts, "window_start", pa.array(window_starts)), "caught", pa.array(caught))
+
+
 def truth(messages: Messages, on_topic: Ints, caught: Ints) -> pa.Table:
-    """The `truth` rows: on-topic messages, and those of them `caught`, by day, kind, language and keyword."""
-    posts = messages.table.select(["time", "kind", "language", "keywords"]).take(on_topic)
+    """The `truth` rows: on-topic messages, and those `caught`, by day, kind, language and keyword.
+
+    A request may catch a message that earlier rows have already counted as on topic.
+    """
+    both = np.union1d(on_topic, caught)
+    posts = messages.table.select(["time", "kind", "language", "keywords"]).take(both)
     day = DAY * MICROSECONDS
     every = pa.table(
         {
@@ -123,11 +152,12 @@ def truth(messages: Messages, on_topic: Ints, caught: Ints) -> pa.Table:
             "kind": posts["kind"],
             "language": posts["language"],
             "keyword": pa.nulls(len(posts), pa.string()),
-            "caught": np.isin(on_topic, caught).astype(np.int64),
+            "on_topic": np.isin(both, on_topic).astype(np.int64),
+            "caught": np.isin(both, caught).astype(np.int64),
         }
     )
     keywords = posts["keywords"].combine_chunks()
     by_keyword = with_column(every.take(pc.list_parent_indices(keywords)), "keyword", keywords.flatten())
     groups = pa.concat_tables([every, by_keyword]).group_by(_TRUTH_KEYS, use_threads=False)
-    totals = groups.aggregate([("caught", "count"), ("caught", "sum")])
-    return totals.rename_columns({"caught_count": "on_topic", "caught_sum": "caught"})
+    totals = groups.aggregate([("on_topic", "sum"), ("caught", "sum")])
+    return totals.rename_columns({"on_topic_sum": "on_topic", "caught_sum": "caught"})

@@ -1,6 +1,6 @@
 """Play a recording's windows in order, showing the policy only what a live study would have heard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,9 +17,10 @@ from transforms.classify.analyser import Analyser
 from transforms.delivery import DailyBudget
 from transforms.loop import Found, Loop
 from transforms.messages import Messages
+from transforms.polling import Backlog, Request
 from transforms.posts import MICROSECONDS
 from transforms.searches import MOST_HITS, Hit, Search, hits_at, latest_period, search_limit
-from transforms.windows.ledger import Ledger, stored_posts, truth
+from transforms.windows.ledger import Ledger, as_caught, stored_posts, truth
 from transforms.windows.sorting import Span
 from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
 
@@ -38,6 +39,16 @@ class Played(NamedTuple):
     found: Found
     matched: Ints  # on topic and seen by the policy, but not delivered
     seconds: float  # for how long the choice was watched: the whole window, unless the budget ran out
+    requests: Sequence[Request] = ()  # where sources are polled
+
+
+def messages_for(loop: Loop, block: pa.Table, windows: range) -> Messages:
+    """What to play these windows on: their block, after any earlier messages that a request could still bring."""
+    if not (page := loop.rules.page):
+        return Messages(block)
+    start = windows.start * loop.rules.window_seconds * MICROSECONDS
+    loop.backlog = loop.backlog.followed_by(block) if loop.backlog else Backlog(page, start, {}, block)
+    return loop.backlog.messages
 
 
 def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> Iterator[Played]:
@@ -46,28 +57,34 @@ def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> 
         rules, choice = loop.rules, loop.choice
         assert choice is not None
         positions = messages.in_window(window)
-        followed, shown = messages.heard(positions, choice.accounts, rules, window)
-        seconds = float(rules.window_seconds)
-        if rules.daily_posts:
-            shown[shown], seconds = _within_budget(loop.listener, window, messages.times[positions[shown]])
-        matched = positions[~shown] if rules.discover == "topic" else positions[:0]
+        seconds, matched = float(rules.window_seconds), positions[:0]
+        if loop.backlog:
+            requests, visible = loop.backlog.ask(choice.accounts, (window + 1) * rules.window_seconds * MICROSECONDS)
+            is_followed = np.ones(len(visible), bool)
+        else:
+            followed, shown = messages.heard(positions, choice.accounts, rules, window)
+            if rules.daily_posts:
+                shown[shown], seconds = _within_budget(loop.listener, window, messages.times[positions[shown]])
+            requests, visible, is_followed = [], positions[shown], followed[shown]
+            matched = positions[~shown] if rules.discover == "topic" else matched
         matched = matched[messages.on_topic(matched, analyser)]
         watched = 2 * seconds >= rules.window_seconds
         seen = loop.summarise(
             messages,
-            positions[shown],
+            visible,
             analyser,
             window=window,
             followed=choice.accounts if watched else (),
             active=messages.authors(positions) if rules.discover == "active" else (),
             sample_rate=rules.sample_rate if watched else 0.0,
             matched=matched,
+            requests=requests,
         )
         found = loop.learn(seen)
         if rules.search_every_seconds:
             found += _search(loop, window, hits_at(messages, positions[messages.on_topic(positions, analyser)]))
         found += loop.open(window + 1, _NO_ORDERS)
-        yield Played(choice, seen, positions[shown], followed[shown], found, matched, seconds)
+        yield Played(choice, seen, visible, is_followed, found, matched, seconds, requests)
 
 
 def _search(loop: Loop, window: int, hits: list[Hit]) -> Found:
@@ -149,7 +166,7 @@ class RecordedChooser:
         require_topic(loop, analyser)
         if loop.rules.dimensions and "terms" not in block.column_names:
             block = classify_posts(block, msgspec.structs.replace(classification_of(block), terms=True))
-        messages = Messages(block)
+        messages = messages_for(loop, block, span.windows)
         windows = play(loop, messages, span.windows, analyser)
         while played := list(islice(windows, max(1, _EXPOSURE_ROWS_AT_ONCE // loop.rules.k))):
             yield from (Chosen(window.choice.window, window.choice.accounts) for window in played)
@@ -157,7 +174,7 @@ class RecordedChooser:
             found = []
         head.next_window = span.stop
         if is_last := span.stop > span.last_window:  # the run must keep no name that the policy never saw
-            loop.first_window, loop.unsearched = None, []
+            loop.first_window, loop.unsearched, loop.backlog = None, [], None
         head.version = self._keeper.snapshot(state, loop, lasting=is_last)
         self._keeper.put_back(loop, head.version)
 
@@ -169,7 +186,9 @@ class RecordedChooser:
         ledger.note_found(windows.start, found)
         for window in played:
             stored = np.concatenate([window.visible, window.matched]) if self._keep_matches else window.visible
-            ledger.note_window(window.choice, window.seen, messages.on_topic(stored, analyser), window.seconds)
+            ledger.note_window(
+                window.choice, window.seen, messages.on_topic(stored, analyser), window.requests or window.seconds
+            )
             ledger.note_found(window.seen.window + 1, window.found)
 
         visible = np.concatenate([window.visible for window in played])
@@ -179,11 +198,20 @@ class RecordedChooser:
             why[np.concatenate([window.matched for window in played])] = 2
         stored = np.flatnonzero(why >= 0)
         tables = ledger.tables() | {"posts": stored_posts(messages, stored, _WHY.take(why[stored]), analyser, length)}
+        if loop.rules.page:
+            asked = np.repeat(windows, [len(window.visible) for window in played])[np.argsort(visible)]
+            tables["posts"] = as_caught(
+                tables["posts"], asked * length * MICROSECONDS, (asked + 1) * length * MICROSECONDS
+            )
 
         everything = np.arange(*np.searchsorted(messages.window, [windows.start, windows.stop]))
         # A costly topic is never asked about the posts that the run did not see, so their truth is unknown.
         if analyser.has_topic and (not analyser.costly or loop.rules.discover == "topic"):
-            tables["truth"] = truth(messages, everything[messages.on_topic(everything, analyser)], visible)
+            tables["truth"] = truth(
+                messages,
+                everything[messages.on_topic(everything, analyser)],
+                visible[messages.on_topic(visible, analyser)],
+            )
         return PlayedRows(span, windows, len(everything), tables)
 
 

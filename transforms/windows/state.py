@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from policy_state import snapshot
 from policy_state.arrays import Bools, Hashes
 from policy_state.errors import EarshotError
-from policy_state.feedback import Observation, Steering
+from policy_state.feedback import Answers, Observation, Steering
 from transforms.classify.analyser import Analyser
 from transforms.loop import Found, Loop
 
@@ -79,13 +79,17 @@ class Step:
     def to_bytes(self) -> bytes:
         arrays = {name: value for name, value in vars(self.seen).items() if isinstance(value, np.ndarray)}
         plain = {name: value for name, value in vars(self.seen).items() if name not in arrays}
+        if answers := plain.pop("answers"):
+            arrays |= {f"answers.{name}": array for name, array in answers._asdict().items()}
         return snapshot.pack({"seen": plain, "sealed_at": self.sealed_at}, arrays | {"ids": self.ids})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         header, arrays = snapshot.unpack(data)
         ids = arrays.pop("ids")
-        return cls(Observation(**header["seen"] | arrays), ids, header["sealed_at"])
+        parts = [arrays.pop(f"answers.{name}") for name in Answers._fields if f"answers.{name}" in arrays]
+        seen = Observation(**header["seen"] | arrays, answers=Answers(*parts) if parts else None)
+        return cls(seen, ids, header["sealed_at"])
 
 
 def is_recent(loop: Loop, ids: Hashes) -> Bools:

@@ -34,7 +34,7 @@ from transforms.classify.analyser import load_analyser
 from transforms.posts import MICROSECONDS
 
 BASELINES = ("greedy", "random")
-RIVALS = ("latest-search", "snowball", "recent-leaders")
+RIVALS = ("latest-search", "snowball", "recent-leaders", "round-robin", "by-rate")
 
 _WORTH_PROCESSES = 50_000  # windows played in all; below this, starting workers costs more than they save
 _MOST_WINDOWS_UNASKED = 25_000
@@ -73,7 +73,8 @@ def compare(
                 f"{prepared.windows:,} windows, and an account earns only after the window in which it is first seen. "
                 "Check the topic with `earshot preview`, or use a shorter --window."
             )
-        fixed = [prepared.play_fixed(settings.but(k=k), hindsight.earnings) for k in ks]
+        # Hindsight's sets are no yardstick for requests, which also bring earlier windows' posts.
+        fixed = [prepared.play_fixed(settings.but(k=k), hindsight.earnings) for k in ks if not settings.rules.page]
         plays = _plays(prepared, able, ks[1:], repeats)
         listed = {label: own for label, own in able.items() if entries[label].role == "policy"}
         if has_topic and _could_search(settings, prepared.windows):
@@ -88,17 +89,17 @@ def compare(
         inputs, layout = prepared.recording.inputs(), prepared.layout
         rejected = sum(len(rest.block.rejected) for rest in layout.rests())
 
-    for label, runs in ((CEILING, hindsight.ceilings), (BEST_FIXED, fixed)):
+    for label, runs in ((CEILING, hindsight.ceilings), (BEST_FIXED, fixed)) if fixed else ():
         entries[label] = Entry(label=label, role="hindsight", runs=runs[:1], other_k=runs[1:])
     for entry in entries.values():
-        if (reward := entry.mean()) is not None and fixed[0].reward:
+        if (reward := entry.mean()) is not None and fixed and fixed[0].reward:
             entry.share_of_best_fixed = reward / fixed[0].reward
         if (caught := entry.mean("on_topic")) is not None and hindsight.on_topic:
             entry.recall = caught / hindsight.on_topic
     ends = ((layout.windows.start + prepared.marks) * settings.rules.window_seconds).tolist()
     comparison = Comparison(
         inputs=inputs,
-        settings=as_keys(settings) | {"discover": summary.settings["discover"]},
+        settings=as_keys(settings),
         versions=summary.versions,
         model_checksum=summary.model_checksum,
         repeats=repeats,
@@ -140,19 +141,15 @@ def contenders(listed: Sequence[str], settings: Settings) -> dict[str, Settings]
         raise EarshotError(f"--set {min(unused)}: no listed policy has this parameter. See `earshot policies`.")
     rules = settings.rules
     applies = (
-        settings.pilot or rules.search_every_seconds,
-        settings.seeds and rules.discover == "interactions",
+        not rules.page and (settings.pilot or rules.search_every_seconds),
+        not rules.page and settings.seeds and rules.discover == "interactions",
         rules.discover == "topic",
+        rules.page,
+        rules.page,
     )
     rivals = {name: settings.but(policy=name, set={}) for name in compress(RIVALS, applies)}
-    return (
-        found
-        | rivals
-        | {
-            "greedy": settings.but(policy="epsilon-greedy", set={"c": 0}),
-            "random": settings.but(policy="random", set={}),
-        }
-    )
+    greedy = {} if rules.page else {"greedy": settings.but(policy="epsilon-greedy", set={"c": 0})}
+    return found | rivals | greedy | {"random": settings.but(policy="random", set={})}
 
 
 def _parse(label: str) -> tuple[str, dict[str, Any]]:
@@ -174,7 +171,7 @@ def _could_search(settings: Settings, windows: int) -> bool:
     """Whether a weekly search would show something that the study does not see already."""
     rules = settings.rules
     is_long = windows * rules.window_seconds > seconds_in(WEEKLY)
-    return is_long and not rules.search_every_seconds and rules.discover != "topic"
+    return is_long and not rules.search_every_seconds and rules.discover != "topic" and not rules.page
 
 
 def _how_to_run(paths: Sequence[str], settings: Settings, reading: ReplayOptions) -> tuple[str, list[str]]:
@@ -192,6 +189,8 @@ def _other_windows(settings: Settings, asked: list[Settings] | None, windows: in
     if asked is not None:
         lengths = dict.fromkeys(own.rules.window_seconds for own in asked)
         return [written_length(seconds) for seconds in lengths if seconds != length]
+    if settings.rules.page:  # another window would be another budget of requests
+        return []
     shorter = [length // 4] if length % 4 == 0 and 4 * windows <= _MOST_WINDOWS_UNASKED else []
     longer = [4 * length] if windows >= 40 and 4 * length <= 7 * 86400 else []
     return [written_length(seconds) for seconds in shorter + longer]

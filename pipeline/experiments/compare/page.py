@@ -33,12 +33,17 @@ def table(comparison: Comparison) -> tuple[list[str], list[tuple[Entry, list[str
     """The headings, and each entry with its cells after the first. A spread is the standard deviation over seeds."""
     columns: dict[str, Callable[[Entry], str]] = {
         "On-topic posts": lambda entry: _figure(entry, "on_topic"),
+        "Caught late": lambda entry: _figure(entry, "late"),
         "Recall": lambda entry: _share(entry.recall),
         "Posts delivered": lambda entry: _figure(entry, "messages"),
         "Turnover": lambda entry: _share(entry.mean("turnover")),
         "Reward": lambda entry: _figure(entry, "reward", 1),
         "Share of best fixed": lambda entry: "" if (share := entry.share_of_best_fixed) is None else f"{share:.2f}",
     }
+    if not comparison.settings["deadline"]:
+        del columns["Caught late"]
+    if comparison.settings["page"]:
+        del columns["Turnover"], columns["Share of best fixed"]
     if comparison.on_topic is None:
         del columns["On-topic posts"], columns["Recall"]
     ranked = comparison.ranked()

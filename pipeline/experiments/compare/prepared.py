@@ -20,12 +20,13 @@ from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from policy_state.arrays import Floats, Ints
 from policy_state.feedback import Steering
+from policy_state.rules import Rules
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.loop import Loop
 from transforms.messages import Messages
-from transforms.windows.recorded import play
-from transforms.windows.sorting import Span
+from transforms.posts import MICROSECONDS
+from transforms.windows.recorded import messages_for, play
 
 _POINTS_PER_CURVE = 200
 
@@ -65,14 +66,17 @@ class PreparedReplay:
         if self.pilot:
             loop.prime(self.pilot.messages(settings.rules.window_seconds), analyser)
         loop.open(self.layout.windows.start, Steering(seeds=self.seeds))
-        rewards, on_topic, changes, delivered = [], [], [], 0
+        rewards, on_topic, changes, delivered, late = [], [], [], 0, 0
         before: set[str] = set()
-        for span, messages in self._spans():
+        for span in self.layout.spans:
+            messages = messages_for(loop, self.layout.block(span), span.windows)
             for played in play(loop, messages, span.windows, analyser):
                 captured, followed = played.visible[played.is_followed], set(played.choice.accounts)
                 earners = set(played.seen.followed)
                 rewards.append(played.seen.rewards[[account in earners for account in played.seen.heard]].sum())
-                on_topic.append(int(messages.on_topic(captured, analyser).sum()))
+                hits = captured[messages.on_topic(captured, analyser)]
+                on_topic.append(len(hits) - (missed := _late(messages.times[hits], played.seen.window, loop.rules)))
+                late += missed
                 delivered += len(captured)
                 if before and followed:
                     changes.append(len(followed - before) / len(followed))
@@ -82,6 +86,7 @@ class PreparedReplay:
             seed=settings.rules.seed,
             messages=delivered,
             on_topic=sum(on_topic),
+            late=late if loop.rules.deadline_seconds else None,
             cumulative_on_topic=np.cumsum([0, *on_topic])[self.marks].tolist(),
             turnover=float(np.mean(changes)) if changes else 0.0,
         )
@@ -102,7 +107,8 @@ class PreparedReplay:
         listener.add(self.seeds)
         totals: defaultdict[str, float] = defaultdict(float)
         best, posts, on_topic = [], 0, 0
-        for span, messages in self._spans():
+        for span in self.layout.spans:
+            messages = Messages(self.layout.block(span))
             flags = messages.on_topic(np.arange(len(messages)), analyser)
             posts, on_topic = posts + len(messages), on_topic + int(flags.sum())
             for window in span.windows:
@@ -117,9 +123,6 @@ class PreparedReplay:
         ceilings = [self._run(k, rewards) for k, rewards in zip(ks, np.array(best).T, strict=True)]
         earnings = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
         return Hindsight(earnings, ceilings, posts, on_topic)
-
-    def _spans(self) -> Iterator[tuple[Span, Messages]]:
-        return ((span, Messages(self.layout.block(span))) for span in self.layout.spans)
 
     def _run(self, k: int, rewards: Floats) -> Run:
         cumulative = np.concatenate([[0.0], rewards.cumsum()])
@@ -140,6 +143,12 @@ def prepare(
         pilot = read_pilot(settings, reading)
         refuse_overlap(pilot, layout.first_time)
         yield PreparedReplay(recording, layout, layout.seeds, pilot)
+
+
+def _late(times: Ints, window: int, rules: Rules) -> int:
+    """How many items of these times missed the deadline, if there is one, when this window's requests brought them."""
+    earliest = ((window + 1) * rules.window_seconds - rules.deadline_seconds) * MICROSECONDS
+    return int(np.count_nonzero(times < earliest)) if rules.deadline_seconds else 0
 
 
 def _knows_everyone(settings: Settings) -> bool:

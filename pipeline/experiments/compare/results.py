@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from pipeline.config.wording import listed
 from pipeline.store.manifest import Input
 
 FORMAT_VERSION = 1
@@ -31,7 +32,8 @@ class Run(msgspec.Struct, kw_only=True):
     cumulative_reward: list[float]  # at each of `Comparison.times`
     cumulative_on_topic: list[int] = []
     messages: int | None = None  # delivered for a followed account
-    on_topic: int | None = None
+    on_topic: int | None = None  # under a deadline, only those caught in time
+    late: int | None = None  # the other on-topic ones caught
     turnover: float | None = None  # the mean share of a window's accounts that the window before did not follow
 
 
@@ -142,6 +144,15 @@ def recommendation(comparison: Comparison) -> Iterator[str]:
         if measure == "on_topic" and best.on_topic and best.on_topic >= _WORTHWHILE * usual:
             yield f"With --window {best.window}, {policy.label} caught {best.on_topic:,}. Prefer that window."
     if measure == "reward":
+        return
+    if settings["page"]:
+        budgets = (
+            f"{run.on_topic:,} with {run.k:,}"
+            for run in sorted(policy.runs[:1] + policy.other_k, key=lambda run: run.k)
+        )
+        in_time = f", each within {settings['deadline']}" if settings["deadline"] else ""
+        caught = f"{policy.label} caught {listed([*budgets])} requests a window"
+        yield f"Of {comparison.on_topic:,} on-topic posts, {caught}{in_time}."
         return
     if settings["reward"] == "topic":
         yield "The default reward favours original posts. If every on-topic message counts, try --reward count."
