@@ -147,7 +147,7 @@ def main() -> None:
     options, beam_options = parser.parse_known_args()
     logging.getLogger("kafka").setLevel(logging.ERROR)
     options.folder.mkdir()
-    with LocalBroker(options.folder / "kafka") as broker:
+    with LocalBroker(options.folder / "kafka", login=False) as broker:
         costs = {runner: measure(runner, broker, options, beam_options) for runner in options.runners}
     if len(costs) == 2:
         print(f"Flink costs {costs['flink'] / costs['local']:.1f} times as much for each post.")

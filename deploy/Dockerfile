@@ -17,7 +17,7 @@ ARG EXTRAS=embeddings,gcs,msk,registry,s3
 COPY . /source
 RUN python -m venv /opt/earshot \
     && /opt/earshot/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]" \
-    && /opt/earshot/bin/python -c "from pipeline.runners.services import POM, jvm; jvm.jars(POM)"
+    && /opt/earshot/bin/python -c "from pipeline.runners.java import POM, jvm; jvm.jars(POM)"
 
 FROM base
 COPY --from=build /opt/earshot /opt/earshot

@@ -1,4 +1,4 @@
-"""Start Kafka and Flink on this machine, on loopback and without Docker, until Ctrl-C."""
+"""Start Kafka and Flink on this machine, on loopback, with no login and no Docker, until Ctrl-C."""
 
 import argparse
 import logging
@@ -15,7 +15,10 @@ from policy_state.errors import EarshotError
 def serve(folder: Path, kafka_port: int, flink_port: int) -> None:
     from pipeline.runners.flink import LocalFlink  # Beam logs when imported, so not before logging is set up
 
-    with LocalBroker(folder / "kafka", kafka_port) as kafka, LocalFlink(folder / "flink", flink_port) as flink:
+    with (
+        LocalBroker(folder / "kafka", kafka_port, login=False) as kafka,
+        LocalFlink(folder / "flink", flink_port) as flink,
+    ):
         print(f'Kafka is ready. In the study file:  [kafka] servers = "{kafka.settings.servers}"')
         print(f"Flink is ready. Add to up, run or replay:  --runner flink --flink_master {flink.master}")
         print(f"Data and logs are in {folder}. Ctrl-C stops both.", flush=True)

@@ -1,21 +1,22 @@
-import os
-import shutil
+import logging
 import signal
 import uuid
 
 import pytest
 
+from tests.support import fetched
+
 # A shell starts background jobs with Ctrl-C ignored, children inherit that, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+logging.getLogger("kafka").setLevel(logging.ERROR)  # it warns of every login without TLS
 
 
 @pytest.fixture(scope="session")
 def java():
     """For tests that start Kafka or Flink."""
-    missing = [tool for tool in ("java", "mvn") if shutil.which(tool) is None]
-    if missing:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"needs Java 17 and Maven, and {' and '.join(missing)} cannot be found")
+    from pipeline.broker import jvm, local
+
+    fetched(lambda: jvm.java_command(local.POM, heap_mb=64))
     with pytest.MonkeyPatch.context() as patch:
         # Short-lived JVMs never earn back the optimising compiler's time.
         patch.setenv("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
@@ -27,7 +28,9 @@ def broker(java, tmp_path_factory):
     """The KafkaSettings of a real broker that all tests share, so each names its own study."""
     from pipeline.broker.local import LocalBroker
 
-    with LocalBroker(tmp_path_factory.mktemp("kafka")) as local:
+    # Stored samples bring records that are older than any retention.
+    unexpiring = {"log.initial.task.delay.ms": str(10**9)}
+    with LocalBroker(tmp_path_factory.mktemp("kafka"), login=False, properties=unexpiring) as local:
         yield local.settings
 
 

@@ -2,12 +2,15 @@
 
 import io
 import logging
+import os
 import subprocess
 import sys
 from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
+
+from policy_state.errors import EarshotError
 
 ROOT = Path(__file__).resolve().parent.parent
 EARSHOT = [sys.executable, "-m", "pipeline"]
@@ -20,6 +23,14 @@ def real_data(name):
     if not path.exists():
         pytest.skip(f"the real data set {name} is not beside the checkout")
     return path
+
+
+def fetched(fetch):
+    """What a function fetches into Earshot's cache. With no network the test is skipped, or in CI fails."""
+    try:
+        return fetch()
+    except EarshotError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
 
 
 def earshot(*arguments, expect=0, cwd=".", process=False, **options):

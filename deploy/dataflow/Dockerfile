@@ -15,6 +15,6 @@ ENV XDG_CACHE_HOME=/opt/earshot/cache
 COPY . /opt/earshot/source
 RUN pip install --no-cache-dir --constraint /opt/earshot/source/constraints.txt \
         "/opt/earshot/source[dataflow,embeddings,gcs]" \
-    && python -c "from pipeline.runners.services import POM, jvm; jvm.jars(POM)" \
+    && python -c "from pipeline.runners.java import POM, jvm; jvm.jars(POM)" \
     && rm -rf /root/.m2
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/opt/earshot/source/deploy/dataflow/launcher.py

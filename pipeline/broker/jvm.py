@@ -1,8 +1,10 @@
-"""Java programs on this machine: their jars, their ports and their processes."""
+"""Java programs on this machine: Java itself, their jars, their ports and their processes."""
 
+import asyncio
 import functools
 import hashlib
 import logging
+import os
 import random
 import re
 import shutil
@@ -16,14 +18,17 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 from platformdirs import user_cache_path
+from rich.console import Console
 
 from policy_state.errors import EarshotError
 
 LOOPBACK = "127.0.0.1"
+CHANNEL = "conda-forge"
 _COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
+_JAVA_PACKAGES = ("openjdk >=17,<22", "maven")  # on conda-forge
 _INSTALL = (
-    "Install Java 17 or later (a JDK) and Maven: `apt install default-jdk-headless maven` on Debian or Ubuntu, "
-    "`brew install maven` on macOS."
+    "Check the network, or install Java 17 or later (a JDK) and Maven yourself: "
+    "`apt install default-jdk-headless maven` on Debian or Ubuntu, `brew install maven` on macOS."
 )
 _START_SECONDS = 180
 
@@ -33,7 +38,7 @@ log = logging.getLogger(__name__)
 def java_command(pom: Path, heap_mb: int) -> list[str]:
     """The start of a command that runs a class from this pom's dependencies."""
     return [
-        _java(),
+        java(),
         f"-Xmx{heap_mb}m",
         "-XX:+UseSerialGC",
         "-XX:+ExitOnOutOfMemoryError",
@@ -47,42 +52,79 @@ def java_command(pom: Path, heap_mb: int) -> list[str]:
 
 
 @functools.cache
-def _java() -> str:
-    java = shutil.which("java")
-    if java is None:
-        raise EarshotError(f"Kafka and Flink run on Java, which is not on the PATH. {_INSTALL}")
-    banner = subprocess.run([java, "-version"], capture_output=True, text=True).stderr
-    version = re.search(r'version "(\d+)', banner)
-    if version is None or int(version[1]) < 17:
-        raise EarshotError(f"{java} is too old or does not run: {banner.strip()}\n{_INSTALL}")
-    return java
+def java() -> str:
+    """The Java on the PATH if it is a JDK of version 17 or later, or else one in Earshot's cache."""
+    if found := shutil.which("java"):
+        modules = subprocess.run([found, "--list-modules"], capture_output=True, text=True).stdout
+        if (compiler := re.search(r"jdk\.compiler@(\d+)", modules)) and int(compiler[1]) >= 17:
+            return found
+    return str(_java_tools() / "java")
 
 
 def jars(pom: Path) -> Path:
-    """The folder of the pom's dependencies in the user's cache. Maven fetches them the first time."""
+    """The folder of the pom's dependencies in Earshot's cache. Maven fetches them the first time."""
     name = pom.name.partition(".")[0]
-    folder = user_cache_path("earshot") / "jars" / f"{name}-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
-    if folder.exists():
+
+    def fetch(folder: Path) -> None:
+        maven = shutil.which("mvn") or str(_java_tools() / "mvn")
+        variables = os.environ | {
+            "JAVA_HOME": "",
+            "PATH": os.pathsep.join([os.path.dirname(java()), *os.get_exec_path()]),
+        }
+        log.info("Fetching the jars of %s through Maven, once, into %s", name.title(), folder)
+        shutil.copy(pom, folder / "pom.xml")
+        command = [maven, "-B", "-q", _COPY_DEPENDENCIES, "-DincludeScope=runtime", "-DoutputDirectory=."]
+        with Console(stderr=True).status("Fetching"):
+            done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+        if done.returncode:
+            raise EarshotError(
+                f"Maven could not fetch the jars of {name.title()}. Check the network, or the proxy in "
+                f"~/.m2/settings.xml. It said:\n{(done.stdout + done.stderr).strip()[:1500]}"
+            )
+
+    return _cached("jars", name, pom.read_bytes(), fetch)
+
+
+def programs(name: str, packages: Sequence[str]) -> Path:
+    """The folder in Earshot's cache that has the programs of these conda-forge packages. It needs no conda."""
+
+    async def install(folder: Path) -> None:
+        import rattler
+
+        log.info("Fetching %s from conda-forge, once, into %s", " and ".join(packages), folder)
+        downloads = folder / "downloads"
+        gateway, machine = rattler.Gateway(cache_dir=downloads), rattler.VirtualPackage.detect()
+        try:
+            records = await rattler.solve([CHANNEL], packages, gateway, virtual_packages=machine)
+            await rattler.install(records, folder, cache_dir=downloads, execute_link_scripts=False)
+        except Exception as error:  # rattler's errors share no other base
+            raise EarshotError(f"{name.title()} could not be fetched from conda-forge ({error}).") from None
+        shutil.rmtree(downloads)
+
+    return _cached("programs", name, repr(packages).encode(), lambda folder: asyncio.run(install(folder))) / "bin"
+
+
+def _java_tools() -> Path:
+    try:
+        return programs("java", _JAVA_PACKAGES)
+    except EarshotError as error:
+        raise EarshotError(f"Kafka and Flink need Java and Maven. {error} {_INSTALL}") from None
+
+
+def _cached(kind: str, name: str, recipe: bytes, fill: Callable[[Path], None]) -> Path:
+    """A folder of Earshot's cache, filled once for each recipe. It is filled in place, as programs know their path."""
+    folder = user_cache_path("earshot") / kind / f"{name}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    unfinished = folder.with_suffix(".unfinished")
+    if folder.exists() and not unfinished.exists():
         return folder
-    maven = shutil.which("mvn")
-    if maven is None:
-        raise EarshotError(f"The jars of {name.title()} are fetched by Maven, which is not on the PATH. {_INSTALL}")
-    partial = folder.with_suffix(".partial")
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(partial.parent / "lock"):  # one for all, as Maven's own repository is shared too
-        if not folder.exists():
-            log.info("Fetching the jars of %s through Maven, once, into %s", name.title(), folder)
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            shutil.copy(pom, partial / "pom.xml")
-            command = [maven, "-B", "-q", _COPY_DEPENDENCIES, "-DincludeScope=runtime", "-DoutputDirectory=."]
-            done = subprocess.run(command, cwd=partial, capture_output=True, text=True)
-            if done.returncode:
-                raise EarshotError(
-                    f"Maven could not fetch the jars of {name.title()}. Check the network, or the proxy in "
-                    f"~/.m2/settings.xml. It said:\n{(done.stdout + done.stderr).strip()[:1500]}"
-                )
-            partial.rename(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.parent / "lock"):  # one for all jars, as Maven's own repository is shared too
+        if unfinished.exists() or not folder.exists():
+            unfinished.touch()
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            unfinished.unlink()
     return folder
 
 

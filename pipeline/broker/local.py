@@ -1,10 +1,11 @@
-"""A real single-node Kafka (KRaft) on loopback, kept in one folder."""
+"""A real single-node Kafka (KRaft) on loopback, kept in one folder that only its owner can read."""
 
 import base64
+import secrets
 import subprocess
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -17,25 +18,29 @@ from pipeline.broker.clients import BrokerError, admin
 from pipeline.config.kafka import KafkaSettings
 
 POM = Path(__file__).with_name("kafka.pom.xml")
+_USER = "earshot"
+_PLAIN = "org.apache.kafka.common.security.plain.PlainLoginModule required"
 
 
-class _Record(msgspec.Struct):
+class _Address(msgspec.Struct):
     """broker.json: what outlives the process that started the broker."""
 
     port: int
     controller_port: int
     pid: int | None = None
-    format_version: int = 1
+    login: bool = False  # version 1 had none
+    format_version: int = 2
 
-    @property
-    def settings(self) -> KafkaSettings:
-        return KafkaSettings(servers=f"{jvm.LOOPBACK}:{self.port}")
+    def added_to(self, kafka: KafkaSettings, folder: Path) -> KafkaSettings:
+        login = {"sasl": "PLAIN", "username": _USER, "password_file": str(folder / "password")} if self.login else {}
+        return msgspec.structs.replace(kafka, servers=f"{jvm.LOOPBACK}:{self.port}", **login)
 
 
 class LocalBroker:
     """Starts the broker of `data_dir`, or joins it if it is running. Its address and data survive a restart.
 
     `stop` leaves alone a broker that another live process is in charge of. `properties` adds broker settings.
+    Without `login`, every user of the machine may read and write.
     """
 
     def __init__(
@@ -43,22 +48,22 @@ class LocalBroker:
         data_dir: Path | str,
         port: int | None = None,
         *,
-        heap_mb: int = 512,
+        login: bool = True,
         properties: Mapping[str, str] | None = None,
     ) -> None:
         self.data_dir = Path(data_dir).resolve()
         self._port = port
-        self._heap_mb = heap_mb
+        self._login = login
         self._properties = dict(properties or {})
         self._in_charge = FileLock(self.data_dir / "owner.lock", thread_local=False)
         self._child: subprocess.Popen[bytes] | None = None
 
     @property
     def settings(self) -> KafkaSettings:
-        record = _read_record(self.data_dir)
-        if record is None:
+        address = _read_address(self.data_dir)
+        if address is None:
             raise BrokerError(f"No broker has been started in {self.data_dir}.")
-        return record.settings
+        return address.added_to(KafkaSettings(), self.data_dir)
 
     @property
     def pid(self) -> int | None:
@@ -68,10 +73,13 @@ class LocalBroker:
     def start(self) -> None:
         """Return once the broker serves all its topics."""
         self.data_dir.mkdir(parents=True, exist_ok=True)
+        self.data_dir.chmod(0o700)
         with FileLock(self.data_dir / "start.lock"):
             with suppress(Timeout):
                 self._in_charge.acquire(blocking=False)
             try:
+                if self._login and self._in_charge.is_locked and (pid := self.pid) and not self.settings.sasl:
+                    jvm.terminate(pid)  # an earlier release left it running, open to all
                 pid = self.pid or self._launch()
                 jvm.wait_until_ready("Kafka", pid, self.data_dir / "kafka.log", self._is_ready)
             except BaseException:
@@ -99,17 +107,19 @@ class LocalBroker:
         if self._child is not None:
             self._child.wait()  # a killed JVM holds its ports until its last thread has gone
         # The quick compiler halves the time to start, and one study's traffic needs no more.
-        java = [*jvm.java_command(POM, self._heap_mb), "-XX:TieredStopAtLevel=1"]
-        record = _read_record(self.data_dir) or _Record(*jvm.free_ports(2))
-        record.port = self._port or record.port
-        for port in (record.port, record.controller_port):
+        java = [*jvm.java_command(POM, 512), "-XX:TieredStopAtLevel=1"]
+        earlier = _read_address(self.data_dir)
+        port, controller_port = (earlier.port, earlier.controller_port) if earlier else jvm.free_ports(2)
+        address = _Address(self._port or port, controller_port, login=self._login)
+        for port in (address.port, address.controller_port):
             if not jvm.is_free(port):
                 raise BrokerError(
                     f"The local broker needs port {port}, which is in use. "
                     f"Free it, or choose another in {self.data_dir / 'broker.json'}."
                 )
         config = self.data_dir / "server.properties"
-        config.write_text(_as_properties(_configuration(self.data_dir, record) | self._properties))
+        login = _login_configuration(self.data_dir, address) if self._login else {}
+        _write(config, _as_properties(_configuration(self.data_dir, address) | login | self._properties))
         if not (self.data_dir / "log" / "meta.properties").exists():
             cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
             command = [*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", f"--config={config}"]
@@ -117,10 +127,8 @@ class LocalBroker:
             if done.returncode:
                 raise BrokerError(f"Kafka could not prepare {self.data_dir}: {(done.stdout + done.stderr)[:1000]}")
         self._child = jvm.spawn([*java, "kafka.Kafka", str(config)], self.data_dir / "kafka.log")
-        record.pid = self._child.pid
-        partial = self.data_dir / "broker.json.partial"
-        partial.write_bytes(msgspec.json.encode(record))
-        partial.replace(self.data_dir / "broker.json")
+        address.pid = self._child.pid
+        _write(self.data_dir / "broker.json", msgspec.json.encode(address).decode())
         return self._child.pid
 
     def _is_ready(self) -> bool:
@@ -134,17 +142,46 @@ class LocalBroker:
             return False
 
 
-def running_broker(data_dir: Path | str) -> KafkaSettings | None:
-    """How to reach the broker of this folder, if it is running."""
+def reach(kafka: KafkaSettings, data_dir: Path | str) -> KafkaSettings:
+    """A study's settings. If they name no servers, they get the address and login of this folder's running broker."""
     folder = Path(data_dir).resolve()
-    record = _read_record(folder)
-    return record.settings if record and _running_pid(folder) else None
+    address = None if kafka.servers else _read_address(folder)
+    if not (address and _running_pid(folder)):
+        return kafka
+    # This log is trimmed as it is archived, so what is left in it is needed, however old.
+    return address.added_to(msgspec.structs.replace(kafka, retention_days=kafka.retention_days or 36500), folder)
 
 
-def _read_record(data_dir: Path) -> _Record | None:
+@contextmanager
+def at_rest(data_dir: Path | str) -> Iterator[bool]:
+    """Keep the folder's broker from starting, so that its files can be changed. False if a live process is in charge.
+
+    A broker that a killed process left running is stopped.
+    """
+    folder = Path(data_dir).resolve()
+    with FileLock(folder / "start.lock"):
+        try:
+            with FileLock(folder / "owner.lock", blocking=False):
+                if pid := _running_pid(folder):
+                    jvm.terminate(pid)
+        except Timeout:
+            yield False
+        else:
+            yield True
+
+
+def _write(path: Path, text: str) -> None:
+    """Replace a file whole, with one that only the owner can read."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.touch(0o600)
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def _read_address(data_dir: Path) -> _Address | None:
     path = data_dir / "broker.json"
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_Record)
+        return msgspec.json.decode(path.read_bytes(), type=_Address)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:
@@ -152,24 +189,24 @@ def _read_record(data_dir: Path) -> _Record | None:
 
 
 def _running_pid(data_dir: Path) -> int | None:
-    record = _read_record(data_dir)
-    if record is not None and record.pid is not None:
+    address = _read_address(data_dir)
+    if address is not None and address.pid is not None:
         with suppress(psutil.Error):  # the number may have gone to another program
-            if str(data_dir / "server.properties") in psutil.Process(record.pid).cmdline():
-                return record.pid
+            if str(data_dir / "server.properties") in psutil.Process(address.pid).cmdline():
+                return address.pid
     return None
 
 
-def _configuration(data_dir: Path, record: _Record) -> dict[str, str]:
+def _configuration(data_dir: Path, address: _Address) -> dict[str, str]:
     return {
         "process.roles": "broker,controller",
         "node.id": "1",
         "log.dirs": str(data_dir / "log"),
-        "listeners": f"LOCAL://{jvm.LOOPBACK}:{record.port},CONTROLLER://{jvm.LOOPBACK}:{record.controller_port}",
+        "listeners": f"LOCAL://{jvm.LOOPBACK}:{address.port},CONTROLLER://{jvm.LOOPBACK}:{address.controller_port}",
         "listener.security.protocol.map": "LOCAL:PLAINTEXT,CONTROLLER:PLAINTEXT",
         "inter.broker.listener.name": "LOCAL",
         "controller.listener.names": "CONTROLLER",
-        "controller.quorum.voters": f"1@{jvm.LOOPBACK}:{record.controller_port}",
+        "controller.quorum.voters": f"1@{jvm.LOOPBACK}:{address.controller_port}",
         "auto.create.topics.enable": "false",
         "offsets.topic.num.partitions": "1",
         "offsets.topic.replication.factor": "1",
@@ -186,6 +223,30 @@ def _configuration(data_dir: Path, record: _Record) -> dict[str, str]:
         "log.message.timestamp.after.max.ms": str(2**63 - 1),  # a recording may be played ahead of the clock
         "num.network.threads": "2",
         "num.io.threads": "2",
+    }
+
+
+def _login_configuration(data_dir: Path, address: _Address) -> dict[str, str]:
+    """The broker's side of the login, for both of its ports. The clients' side is left in the folder."""
+    if not (file := data_dir / "password").exists():
+        _write(file, secrets.token_urlsafe(32))
+    password = file.read_text().strip()
+    client = f'{_PLAIN} username="{_USER}" password="{password}"'
+    for_java_tools = {
+        "bootstrap.servers": f"{jvm.LOOPBACK}:{address.port}",
+        "security.protocol": "SASL_PLAINTEXT",
+        "sasl.mechanism": "PLAIN",
+        "sasl.jaas.config": f"{client};",
+    }
+    _write(data_dir / "client.properties", _as_properties(for_java_tools))
+    server = f'{client} user_{_USER}="{password}";'
+    return {
+        "listener.security.protocol.map": "LOCAL:SASL_PLAINTEXT,CONTROLLER:SASL_PLAINTEXT",
+        "sasl.enabled.mechanisms": "PLAIN",
+        "sasl.mechanism.inter.broker.protocol": "PLAIN",
+        "sasl.mechanism.controller.protocol": "PLAIN",
+        "listener.name.local.plain.sasl.jaas.config": server,
+        "listener.name.controller.plain.sasl.jaas.config": server,
     }
 
 

@@ -3,15 +3,17 @@
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 from kafka import KafkaAdminClient, errors
 from kafka.admin import ConfigResource
 
-from pipeline.broker.clients import BrokerError, admin
-from pipeline.config.kafka import MIN_MESSAGE_BYTES, KafkaSettings
+from pipeline.broker.clients import BrokerError, admin, confirm, explained, producer
+from pipeline.config.kafka import MIN_MESSAGE_BYTES, RETENTION_DAYS, KafkaSettings
 
 _log = logging.getLogger(__name__)
 
@@ -75,12 +77,32 @@ def ensure_topics(kafka: KafkaSettings, topics: Topics, k: int = 1) -> KafkaSett
 
     These are `kafka` with its message limit lowered to that of the topics.
     """
-    return _settle(kafka, topics, k, create=True)[0]
+    return _settle(kafka, topics, k, create=list(_plans(kafka, topics)))[0]
 
 
 def check_topics(kafka: KafkaSettings, topics: Topics, k: int = 1) -> list[str]:
-    """Refuse whatever `ensure_topics` would, but create nothing. Returns what the user should be warned of."""
-    return _settle(kafka, topics, k, create=False)[1]
+    """Refuse whatever `ensure_topics` or a first write would. Returns what the user should be warned of.
+
+    Only a write shows every right that is missing, so the leases topic is created, and no other.
+    """
+    warnings = _settle(kafka, topics, k, create=[topics.leases])[1]
+    with closing(producer(kafka, max_block_ms=30_000)) as writer, explained(kafka):
+        confirm(kafka, writer, [writer.send(topics.leases, None, b"check")])
+    return warnings
+
+
+def longest_stay(kafka: KafkaSettings, topics: Topics) -> timedelta | None:
+    """How long the study's topics may keep a post that has been erased from its run. None is for ever."""
+    plans = _plans(kafka, topics)
+    with admin(kafka, bootstrap_timeout_ms=3000) as client:
+        names = {topics.posts, topics.results, topics.events} & set(plans)
+        found = _inspect(client, [plans[name] for name in names & set(client.list_topics())])
+    stays = []
+    for name in names:
+        settings = {**plans[name].preferred, **found.get(name, {})}
+        limit = settings["max.compaction.lag.ms" if name == topics.events else "retention.ms"]
+        stays.append(_bound(limit) + int(settings.get("segment.ms", _DAY_MS)))
+    return timedelta(milliseconds=max(stays)) if max(stays) < 36500 * _DAY_MS else None
 
 
 def check_size(kafka: KafkaSettings, k: int) -> None:
@@ -92,7 +114,7 @@ def check_size(kafka: KafkaSettings, k: int) -> None:
         )
 
 
-def _settle(kafka: KafkaSettings, topics: Topics, k: int, *, create: bool) -> tuple[KafkaSettings, list[str]]:
+def _settle(kafka: KafkaSettings, topics: Topics, k: int, *, create: list[str]) -> tuple[KafkaSettings, list[str]]:
     check_size(kafka, k)
     plans, warnings = _plans(kafka, topics), []
 
@@ -110,11 +132,12 @@ def _settle(kafka: KafkaSettings, topics: Topics, k: int, *, create: bool) -> tu
         found = {name: _values(_create(client, plans[name], allowed[name], trial=True)) for name in allowed}
         found |= _inspect(client, [plan for name, plan in plans.items() if name not in missing])
         fitted = fit(found)
-        if create and missing:
-            for name, properties in allowed.items():
-                _create(client, plans[name], properties, trial=False)
-            client.wait_for_topics(list(missing), timeout_ms=30_000)
-            fitted = fit(_inspect(client, list(plans.values())))  # another role may have made them first
+        if made := missing.intersection(create):
+            for name in sorted(made):
+                _create(client, plans[name], allowed[name], trial=False)
+            client.wait_for_topics(list(made), timeout_ms=30_000)
+            # Another role may have made them first.
+            fitted = fit(found | _inspect(client, [plans[name] for name in create]))
     if left_out := sorted({key for name in allowed for key in plans[name].preferred if key not in allowed[name]}):
         warnings.append(f"This Kafka forbids Earshot's {', '.join(left_out)}, so its own values apply.")
     if (limit := fitted.max_message_bytes) < kafka.max_message_bytes:
@@ -135,7 +158,7 @@ def _plans(kafka: KafkaSettings, topics: Topics) -> dict[str, _Plan]:
             name, partitions, kafka.replication or -1, required, {k: str(v) for k, v in wishes.items()}, **more
         )
 
-    retention_ms = -1 if kafka.retention_days is None else round(kafka.retention_days * _DAY_MS)
+    retention_ms = round((kafka.retention_days or RETENTION_DAYS) * _DAY_MS)
     # Kafka deletes and compacts whole segments, so their age bounds how long a record outstays its time.
     log = {"retention.ms": retention_ms, "retention.bytes": -1, "segment.ms": _DAY_MS}
     # The lag lets a reader that keeps up see every message.

@@ -57,6 +57,7 @@ def forget(
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
     from pipeline.results.forgetting import forget as erase
+    from pipeline.results.kafka_copy import erase_kafka_copy
     from pipeline.results.lookup import open_run, plain_name
 
     opened = open_run(run)
@@ -73,7 +74,8 @@ def forget(
         lines.append("No table held anything of it. If you expected some, check the spelling or give its id.")
     if opened.summary.mode == "live":
         lines.append(f"It leaves the follow set too. {_when(opened)}")
-        lines.append("Kafka, Flink's checkpoints, your study and seeds files, and earlier exports keep their copies.")
+        lines.append(erase_kafka_copy(opened.run, opened.study))
+        lines.append("Flink's checkpoints, your study and seeds files, and earlier exports keep their copies.")
     elif not opened.summary.finished:
         lines.append("This replay has not ended. If it is still running, forget the account again afterwards.")
     else:

@@ -12,6 +12,7 @@ from transforms.windows.wire import MAX_PAYLOAD_BYTES
 PATH_FIELDS = ("tls_ca_file", "tls_client_file", "password_file")
 
 MIN_MESSAGE_BYTES = 256 * 1024
+RETENTION_DAYS = 7  # on a user's own cluster. The built-in broker is trimmed instead
 
 Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"]
 
@@ -47,7 +48,7 @@ class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = None
     retention_days: Annotated[
         Annotated[float, Meta(gt=0, le=36500)] | None,
-        Meta(description="Age at which Kafka deletes posts and results. Left out, never."),
+        Meta(description="Age at which Kafka deletes posts and results. Left out, 7 days on your own servers."),
     ] = None
     tls: Annotated[bool, Meta(description="Encrypt connections and verify the broker.")] = False
     tls_ca_file: Annotated[
@@ -85,7 +86,7 @@ class KafkaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             if not host or "/" in host or "@" in host or not port.isdecimal() or not 0 < int(port) < 65536:
                 raise ValueError("servers must be HOST:PORT, comma-separated, such as kafka.example.org:9092")
         if self.servers is None and (self.tls or self.sasl):
-            raise ValueError("tls and sasl need servers; the local broker uses neither")
+            raise ValueError("tls and sasl need servers; the built-in broker has a login of its own")
         if not self.tls and (self.tls_ca_file or self.tls_client_file):
             raise ValueError("tls_ca_file and tls_client_file need tls = true")
         self._check_login()

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pipeline.broker import jvm, local
-from pipeline.broker.topics import Topics, check_size, check_topics
+from pipeline.broker.topics import Topics, check_size, check_topics, longest_stay
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
 from pipeline.config.wording import counted, duration
 from pipeline.connectors.registry import source_of
 from pipeline.inputs.pilot import prime
-from pipeline.live.preparation import broker_of, check_history, running_marker, seeds_of, starting_state
+from pipeline.live.preparation import check_history, running_marker, seeds_of, starting_state
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
@@ -138,7 +138,7 @@ def _require_writable(run: RunDirectory) -> None:
 
 
 def _broker(study: Study) -> _Results:
-    topics, kafka = Topics(study.name), broker_of(study)
+    topics, kafka = Topics(study.name), local.reach(study.kafka, study.broker_folder)
     check_size(kafka, study.rules.k)
     warnings = check_topics(kafka, topics, k=study.rules.k) if kafka.servers else []
     if kafka.servers:
@@ -149,5 +149,5 @@ def _broker(study: Study) -> _Results:
     else:
         yield "ok", f"Kafka at {study.kafka.servers} answers."
     yield from (("warning", warning) for warning in warnings)
-    if study.kafka.retention_days is None:
-        yield "warning", "Kafka will keep every post for ever, even deleted ones. Set retention_days under [kafka]."
+    if study.kafka.servers and longest_stay(kafka, topics) is None:
+        yield "warning", f"Kafka keeps every post for ever, even deleted ones. Set retention.ms on {topics.posts}."

@@ -1,17 +1,16 @@
-"""Get a live study ready: reach its broker, and make its run directory or check a restart against it."""
+"""Get a live study ready: reach its broker, make or check its run directory, and find where it stopped."""
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from hashlib import sha256
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from pipeline.broker import clients
-from pipeline.broker.local import running_broker
+from pipeline.broker.local import reach
 from pipeline.broker.topics import Topics, ensure_topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.rules import new_loop
@@ -21,13 +20,13 @@ from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, T
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import Pilot, prime
 from pipeline.live.amending import differences, keep_starting_topic, kept_topic, require_unchanged, stored_state
+from pipeline.results.kafka_copy import unforgotten
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.manifest import Progress
 from pipeline.store.orders import forgotten_in, give_order, read_orders
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import table_of
-from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
 from policy_state.rules import Changes, changeable
@@ -35,17 +34,12 @@ from transforms.loop import Loop
 from transforms.posts import MICROSECONDS, Profile
 from transforms.windows.wire import Control, Gap, Seal
 
+_log = logging.getLogger(__name__)
+
 
 def connect(study: Study) -> KafkaSettings:
     """The study's broker, with its topics in place."""
-    return ensure_topics(broker_of(study), Topics(study.name), k=study.rules.k)
-
-
-def broker_of(study: Study) -> KafkaSettings:
-    """The study's Kafka settings, with the address of its local broker if that is running."""
-    if study.kafka.servers is None and (local := running_broker(study.broker_folder)):
-        return msgspec.structs.replace(study.kafka, servers=local.servers)
-    return study.kafka
+    return ensure_topics(reach(study.kafka, study.broker_folder), Topics(study.name), k=study.rules.k)
 
 
 def starting_state(study: Study) -> Loop:
@@ -157,9 +151,6 @@ def _warm_started(wanted: Loop, earlier: str) -> Loop:
     return Loop(listener, wanted.topic)
 
 
-_log = logging.getLogger(__name__)
-
-
 def resumed_tail(study: Study, kafka: KafkaSettings) -> Tail:
     """The end of the posts topic. If Kafka has lost windows that the run holds, they are first sealed again."""
     run, topic, seconds = RunDirectory(study.out), Topics(study.name).posts, study.rules.window_seconds
@@ -191,13 +182,6 @@ def last_watched(seal: Seal | None) -> list[str]:
     return [account for end, group in ends if end == last for account in group.accounts]
 
 
-def unforgotten(accounts: Iterable[str], run: RunDirectory) -> list[str]:
-    """Kafka's messages may still name an account that has been forgotten since."""
-    accounts = list(accounts)
-    gone = np.isin(hash_texts(accounts), np.fromiter(forgotten_in(run.path), np.uint64))
-    return [account for account, is_gone in zip(accounts, gone, strict=True) if not is_gone]
-
-
 class ForgetfulReader(ControlReader):
     """Reads the newest follow set, and leaves out of it those who were forgotten after it was sent."""
 
@@ -209,7 +193,8 @@ class ForgetfulReader(ControlReader):
     def poll(self, timeout: float) -> None:
         super().poll(timeout)
         if self.newest is not None and self.newest is not self._checked:
-            self.newest = self._checked = replace(self.newest, accounts=unforgotten(self.newest.accounts, self._run))
+            accounts = unforgotten(self.newest.accounts, forgotten_in(self._run.path))
+            self.newest = self._checked = replace(self.newest, accounts=accounts)
 
 
 def running_marker(run: RunDirectory, part: str) -> str:

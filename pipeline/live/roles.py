@@ -27,10 +27,11 @@ from pipeline.live.preparation import (
     noting_outages,
     prepare_run,
     resumed_tail,
-    unforgotten,
 )
+from pipeline.results.kafka_copy import TRIM_SECONDS, trim, unforgotten
 from pipeline.results.report.page import Refresher
 from pipeline.results.status import progress_line
+from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
 from transforms.posts import MICROSECONDS
 
@@ -51,7 +52,7 @@ def capture(study: Study) -> None:
         context = context_of(
             study,
             resume_at=(tail.seal.window + 1) * study.rules.window_seconds * MICROSECONDS if tail.seal else None,
-            in_force=frozenset(unforgotten(last_watched(tail.seal), run)),
+            in_force=frozenset(unforgotten(last_watched(tail.seal), forgotten_in(run.path))),
             holds_lease=lease.is_held,
         )
         source = source_of(study, context)
@@ -101,7 +102,7 @@ def archive(study: Study) -> None:
             orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
         reader = stack.enter_context(closing(clients.consumer(kafka, topics.results)))
         reader.seek(next(iter(reader.assignment())), archiver.offset)
-        logged_at = 0.0
+        logged_at, trim_at = 0.0, time.monotonic()
         while not stop.is_set():
             if orders:
                 orders.send_new()
@@ -116,6 +117,9 @@ def archive(study: Study) -> None:
                 logged_at = time.monotonic()
                 _log.info("%s", progress_line(summary))
             archiver.apply_deletions()
+            if study.kafka.servers is None and time.monotonic() >= trim_at:
+                trim(kafka, topics, run)
+                trim_at = time.monotonic() + TRIM_SECONDS
             report.refresh()
         archiver.apply_deletions(now=True)
         report.refresh(now=True)

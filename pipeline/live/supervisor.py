@@ -20,6 +20,7 @@ from pipeline.connectors.remote import BackOff
 from pipeline.connectors.topics import read_tail
 from pipeline.live.preparation import connect, prepare_run, seeds_of, starting_state
 from pipeline.live.roles import STOP_SECONDS, SUPERVISED, stop_flag
+from pipeline.results.kafka_copy import drop_log_ahead_of, erase_kafka_copy
 from pipeline.results.report.page import write_report
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
@@ -91,7 +92,8 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
     with ExitStack() as stack:
         broker = None
         if study.kafka.servers is None:
-            _log.info("Starting Kafka in %s. The first start fetches its jars.", study.broker_folder)
+            _log.info("Starting Kafka in %s.", study.broker_folder)
+            drop_log_ahead_of(run, study)
             broker = stack.enter_context(LocalBroker(study.broker_folder))
         kafka = connect(study)
         stack.enter_context(hold(kafka, Topics(study.name), "up"))
@@ -110,6 +112,8 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
             finally:
                 connector.stop()
         _drain(study, kafka, downstream)
+    if broker:
+        erase_kafka_copy(run, study)
     with run.lock():
         summary = run.summary()
         summary.finished = True

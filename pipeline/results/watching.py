@@ -6,7 +6,7 @@ at its Kafka topics. If its broker cannot be reached from here, they make do wit
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import datetime
 from time import sleep
 
@@ -15,13 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.broker import clients
-from pipeline.broker.local import running_broker
+from pipeline.broker.local import reach
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
-from pipeline.config.keys import from_keys
-from pipeline.config.study import Study
 from pipeline.config.wording import window_start
 from pipeline.connectors.topics import ControlReader
+from pipeline.results.kafka_copy import study_of
 from pipeline.results.lookup import Opened
 from pipeline.results.profiles import Profiles, profiles_of
 from pipeline.results.rows import readable, rows_of, stored_windows
@@ -115,13 +114,8 @@ def _broker(opened: Opened) -> KafkaSettings | None:
     """How to reach the broker of a study that is running."""
     if opened.summary.mode == "replay" or opened.summary.finished:
         return None
-    with suppress(EarshotError):  # `forget` may have erased a part of the stored settings
-        study = opened.study or from_keys(Study, opened.summary.settings)
-        if study.kafka.servers:
-            return study.kafka
-        if local := running_broker(study.broker_folder):
-            return msgspec.structs.replace(study.kafka, servers=local.servers)
-    return None
+    study = opened.study or study_of(opened.run)
+    return kafka if study and (kafka := reach(study.kafka, study.broker_folder)).servers else None
 
 
 def _arriving(opened: Opened) -> Iterator[pa.Table]:

@@ -1,4 +1,4 @@
-"""What every runner offers to the code that builds a graph."""
+"""What every runner shares: Beam's options, the way to open and run a job, and the reading of its failures."""
 
 import argparse
 import difflib
@@ -19,7 +19,8 @@ from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import patches
 from policy_state.errors import EarshotError
 
-# Where Beam logs a failed bundle. The root logger has the messages of a job server.
+# Beam carries a failure only as the text of a traceback, so one that the user can mend is recovered from there.
+# These are where it logs a failed bundle. The root logger has the messages of a job server.
 _LOGGERS = (*(f"apache_beam.runners.{name}" for name in ("common", "worker.sdk_worker", "worker.data_plane")), "root")
 _END_OF_MESSAGE = r" \[while running '|\n+(?:\tat |Traceback |During handling |The above exception )|\s*\Z"
 
@@ -101,7 +102,7 @@ def _family(kind: type[Exception]) -> list[type[Exception]]:
     return [kind, *(member for child in kind.__subclasses__() for member in _family(child))]
 
 
-def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+def parse_options(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """The options of the Python SDK, and the arguments left over."""
     parsers: list[argparse.ArgumentParser] = []
     PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)  # Beam hands its parser to this function
@@ -114,7 +115,7 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def refuse_unknown(unparsed: Sequence[str], runner_options: Collection[str] = ()) -> None:
-    """Refuse what is neither one of the runner's own options nor the value that follows it."""
+    """Refuse what is neither one of the runner's own options nor the value that follows it. Beam would only warn."""
     takes_value = False
     for argument in unparsed:
         flag, equals, _ = argument.partition("=")
@@ -123,7 +124,7 @@ def refuse_unknown(unparsed: Sequence[str], runner_options: Collection[str] = ()
         elif takes_value and not flag.startswith("--"):
             takes_value = False
         else:
-            close = difflib.get_close_matches(flag.lstrip("-"), [*vars(parse([])[0]), *runner_options], 1, 0.8)
+            close = difflib.get_close_matches(flag.lstrip("-"), [*vars(parse_options([])[0]), *runner_options], 1, 0.8)
             advice = f"Did you mean Beam's --{close[0]}?" if close else "See --help."
             raise EarshotError(f"{flag} is not an option of this command or of the Beam runner. {advice}")
 
@@ -190,7 +191,7 @@ class Runner(ABC):
 @contextmanager
 def open_runner(arguments: Sequence[str], *, job: str, streaming: bool, workers: int = 1) -> Iterator[Runner]:
     """A runner with an empty pipeline. `workers` is the number of processes for a local batch job."""
-    known, unparsed = parse(arguments)
+    known, unparsed = parse_options(arguments)
     kind = _runner_type(known.runner or "local")
     # The strictest rule for a name is Dataflow's: lower-case letters, digits and dashes, from a letter on.
     name = known.job_name or "-".join(["earshot", *re.findall("[a-z0-9]+", job.lower().removeprefix("earshot"))])

@@ -34,12 +34,12 @@ class DataflowRunner(Runner):
         job.options.view_as(SetupOptions).sdk_location = "container"
         job.options.view_as(SetupOptions).save_main_session = False
         job.options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
-        self._starts: list[java.Start] = []
+        self._starts: list[java.KafkaStart] = []
         self._services: JavaServices | None = None
         self.pipeline = self._new_pipeline(dataflow_runner.DataflowRunner())
 
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
-        self._starts.append(java.Start(kafka, topic, since_ms))
+        self._starts.append(java.KafkaStart(kafka, topic, since_ms))
         return java.Read(self._starts[-1], self._expansion_service())
 
     def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:

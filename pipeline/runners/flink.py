@@ -36,7 +36,7 @@ from pipeline.runners.java import POM, JavaProcess, JavaServices
 from pipeline.runners.patches import grpc_on_loopback
 from policy_state.errors import EarshotError
 
-ON_LOOPBACK = dict.fromkeys(
+_ON_LOOPBACK = dict.fromkeys(
     [
         "jobmanager.bind-host",
         "jobmanager.rpc.address",
@@ -50,7 +50,7 @@ ON_LOOPBACK = dict.fromkeys(
 _ENDED = ("CANCELED", "FAILED", "FINISHED")
 
 
-def write_config(folder: Path, settings: Mapping[str, object]) -> None:
+def _write_config(folder: Path, settings: Mapping[str, object]) -> None:
     (folder / "config.yaml").write_text(json.dumps(settings, indent=1))  # JSON is YAML
 
 
@@ -68,7 +68,7 @@ def _client() -> httpx.Client:
     return httpx.Client(timeout=30, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
-def cancel_jobs(master: str, name: str) -> None:
+def _cancel_jobs(master: str, name: str) -> None:
     """Cancel the jobs of this name, and wait until they have ended."""
     deadline = time.monotonic() + 240  # Flink gives a stuck task three minutes
     while jobs := _open_jobs(master, name):
@@ -107,7 +107,7 @@ class LocalFlink:
         if not jvm.is_free(self._port):
             raise EarshotError(f"Flink needs port {self._port}, which is in use. Choose another.")
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_config(self.folder, self._settings())
+        _write_config(self.folder, self._settings())
         try:
             self._spawn("jobmanager", "entrypoint.StandaloneSessionClusterEntrypoint", 512)
             self.start_task_manager()
@@ -141,7 +141,7 @@ class LocalFlink:
 
     def _settings(self) -> dict[str, object]:
         return {
-            **ON_LOOPBACK,
+            **_ON_LOOPBACK,
             "rest.port": self._port,
             "jobmanager.rpc.port": self._rpc_port,
             "web.submit.enable": False,
@@ -188,7 +188,7 @@ class FlinkRunner(Runner):
 
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         super().__init__(job, cleanup)
-        self._starts: list[java.Start] = []
+        self._starts: list[java.KafkaStart] = []
         master = job.options.view_as(FlinkRunnerOptions).flink_master.removeprefix("http://").rstrip("/")
         self._master = None if master in ("[auto]", "[local]") else master
         if self._master:
@@ -201,7 +201,7 @@ class FlinkRunner(Runner):
         self.pipeline = self._new_pipeline(PortableRunner())
 
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
-        self._starts.append(java.Start(kafka, topic, since_ms))
+        self._starts.append(java.KafkaStart(kafka, topic, since_ms))
         return java.Read(self._starts[-1], self._services.expansion_service)
 
     def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
@@ -210,8 +210,8 @@ class FlinkRunner(Runner):
     def _start_services(self, folder: Path) -> str:
         settings: dict[str, object] = dict(_JOB_SETTINGS) if self._job.streaming else {"restart-strategy.type": "none"}
         if self._master is None:
-            settings |= ON_LOOPBACK | {"execution.checkpointing.dir": (folder / "checkpoints").as_uri()}
-        write_config(folder, settings)
+            settings |= _ON_LOOPBACK | {"execution.checkpointing.dir": (folder / "checkpoints").as_uri()}
+        _write_config(folder, settings)
         job_port, artifact_port = jvm.free_ports(2)
         expansion = [
             "--defaultEnvironmentType=EMBEDDED",
@@ -250,7 +250,7 @@ class FlinkRunner(Runner):
         counts = [len(partitions_of(start.kafka, start.topic)) for start in self._starts]
         flink.parallelism = parallelism_for(counts, flink.parallelism if flink.parallelism > 0 else None)
         if self._master:
-            cancel_jobs(self._master, name)
+            _cancel_jobs(self._master, name)
         for start in self._starts:
             start.commit()
         self._services.wait()
@@ -296,7 +296,7 @@ class FlinkRunner(Runner):
         self._services.close()  # first, or a job that is still being submitted would slip past
         if self._master:
             try:
-                cancel_jobs(self._master, name)
+                _cancel_jobs(self._master, name)
             except EarshotError as error:
                 log.warning("The job %s may still be running. %s", name, error)
 

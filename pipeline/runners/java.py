@@ -1,4 +1,4 @@
-"""The Java half of Beam, in processes that end with this one."""
+"""The Java half of Beam, for Flink and Dataflow: its processes, which end with this one, and KafkaIO."""
 
 import os
 import subprocess
@@ -67,7 +67,7 @@ _SECURITY = "org.apache.kafka.common.security"
 
 
 @dataclass(frozen=True)
-class Start:
+class KafkaStart:
     """Where a job that has no checkpoint yet begins to read.
 
     KafkaIO's own start time fails on a partition with no record that late. So the offsets are worked out here and
@@ -91,7 +91,7 @@ class Start:
 
 
 class Read(beam.PTransform):
-    def __init__(self, start: Start, expansion_service: str) -> None:
+    def __init__(self, start: KafkaStart, expansion_service: str) -> None:
         super().__init__()
         config = java_settings(start.kafka) | {
             "group.id": start.group,

@@ -34,7 +34,7 @@ _URN = "earshot:env:worker:v1"
 
 
 @Environment.register_urn(_URN, bytes)
-class WorkerEnvironment(Environment):
+class _WorkerEnvironment(Environment):
     """Tells the local runner to start Earshot's workers, with these pipeline options."""
 
     def __init__(self, options_json: str) -> None:
@@ -45,8 +45,8 @@ class WorkerEnvironment(Environment):
         return _URN, self._options_json.encode()
 
     @staticmethod
-    def from_runner_api_parameter(payload: bytes, *_: Any) -> "WorkerEnvironment":
-        return WorkerEnvironment(payload.decode())
+    def from_runner_api_parameter(payload: bytes, *_: Any) -> "_WorkerEnvironment":
+        return _WorkerEnvironment(payload.decode())
 
 
 def serve() -> None:
@@ -78,7 +78,11 @@ class _Requests:
 
 @WorkerHandler.register_environment(_URN, bytes)
 class _Worker(GrpcWorkerHandler):
-    """Starts, watches and ends one worker process."""
+    """Starts, watches and ends one worker process.
+
+    Beam's own would each start a BLAS thread for every core, finish their bundle before heeding Ctrl-C, and leave the
+    job waiting for ever if one were killed.
+    """
 
     def __init__(self, options_json: bytes, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -144,7 +148,7 @@ class LocalRunner(Runner):
             direct.direct_num_workers = job.workers
         environment = None
         if direct.direct_num_workers != 1 and direct.direct_running_mode != "multi_threading":
-            environment = WorkerEnvironment(json.dumps(job.options.get_all_options(drop_default=True), default=str))
+            environment = _WorkerEnvironment(json.dumps(job.options.get_all_options(drop_default=True), default=str))
             direct.direct_running_mode = ""  # any named mode would replace the environment
         self.pipeline = self._new_pipeline(fn_runner.FnApiRunner(default_environment=environment))
 

@@ -12,10 +12,11 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
+import pipeline
 from pipeline.broker import jvm
 from pipeline.broker.local import POM as KAFKA_POM
 from pipeline.cli import TASKS
-from pipeline.runners import base as options
+from pipeline.runners.base import parse_options
 from pipeline.runners.java import POM as BEAM_POM
 from tests.support import ROOT
 
@@ -62,7 +63,7 @@ def test_containers_run_commands_and_options_that_exist():
     pod = documents("kubernetes/earshot.yaml")[1]["spec"]["template"]["spec"]
     for command, _, *arguments in commands + [container["args"] for container in pod["containers"]]:
         assert f"live.{command}" in [*TASKS.values()][-1]
-        assert options.parse(arguments)[1] == []
+        assert parse_options(arguments)[1] == []
 
 
 def test_the_images_install_pinned_versions_and_take_every_package_and_only_extras_that_exist():
@@ -74,6 +75,12 @@ def test_the_images_install_pinned_versions_and_take_every_package_and_only_extr
         assert {"embeddings"} < extras <= set(project["project"]["optional-dependencies"])
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     assert {f"!{package}" for package in packages} <= set((ROOT / ".dockerignore").read_text().split())
+
+
+def test_the_images_fetch_their_jars_with_names_that_exist():
+    for file in DEPLOY.rglob("Dockerfile"):
+        module, names = re.search(r'-c "from (\S+) import ([^;]+);', file.read_text()).groups()
+        assert set(names.split(", ")) <= set(dir(importlib.import_module(module)))
 
 
 def test_the_workers_and_the_task_manager_borrow_a_network_that_neither_owns():
@@ -111,6 +118,6 @@ def test_images_and_jars_have_matching_versions(java):
         "flink": version(BEAM_POM, "flink-runtime"),
         "apache/kafka": version(KAFKA_POM, "kafka-clients"),
         "_sdk": importlib.metadata.version("apache-beam"),
-        "earshot": importlib.metadata.version("earshot"),
+        "earshot": pipeline.__version__,
     }.items():
         assert set(re.findall(rf"{image}:(\d+\.\d+\.\d+)", text)) == {wanted}

@@ -9,13 +9,17 @@ import zipfile
 from collections import defaultdict
 from contextlib import closing, contextmanager
 
+import msgspec
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from kafka.record import MemoryRecords
 
 from pipeline.broker import clients
 from pipeline.broker.clients import read_until
 from pipeline.broker.topics import Topics
 from tests.support import EARSHOT, ROOT, earshot, real_data
+from transforms import ipc
+from transforms.windows.wire import Result
 
 WINDOW_SECONDS = 900
 
@@ -98,6 +102,24 @@ def read_topic(broker, topic):
     return records
 
 
+def kafka_bytes(segment):
+    """All that a file of Kafka's holds, decoded: its records' keys and values, and the rows in any results."""
+    decoded = []
+    for record in (record for batch in MemoryRecords(segment.read_bytes()) for record in batch):
+        decoded += [getattr(record, "key", None) or b"", getattr(record, "value", None) or b""]
+        if ".results-" in segment.parent.name:
+            tables = msgspec.json.decode(record.value, type=Result).tables.values()
+            decoded += [str(ipc.from_bytes(table).to_pylist()).encode() for table in tables]
+    return b"\n".join(decoded)
+
+
+def all_in_kafka(folder):
+    """Every byte in a built-in broker's folder, as it is and with the segments decoded."""
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    segments = [path for path in paths if ".log" in path.suffixes and path.parent.name.startswith("earshot.")]
+    return b"\n".join([*(path.read_bytes() for path in paths), *map(kafka_bytes, segments)])
+
+
 def control_sets(broker, study, without=None):
     """The set sent for each window. Any that was sent again must have been the same."""
     sent = defaultdict(set)
@@ -108,7 +130,7 @@ def control_sets(broker, study, without=None):
     return {window: set(*versions) for window, versions in sent.items()}
 
 
-def wait_for(condition, what, seconds=240):
+def wait_for(condition, what, seconds=180):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

@@ -16,8 +16,8 @@ public class ManagedPolicy implements CreateTopicPolicy {
     }
     request.configs().forEach((key, value) -> {
       boolean tooLarge = key.equals("max.message.bytes") && Long.parseLong(value) > 1_048_588;
-      boolean endless = key.equals("retention.ms") && value.equals("-1");
-      if (!EDITABLE.contains(key) || tooLarge || endless) {
+      boolean tooLong = key.equals("retention.ms") && Long.parseLong(value) > 604_800_000;
+      if (!EDITABLE.contains(key) || tooLarge || tooLong) {
         throw new PolicyViolationException(key + " cannot be " + value);
       }
     });

@@ -1,12 +1,17 @@
+import json
 import logging
 import os
+import re
+import shutil
 import signal
+import stat
 import subprocess
 import sys
 import threading
 import time
 import uuid
 from contextlib import closing
+from datetime import timedelta
 
 import msgspec
 import psutil
@@ -16,10 +21,11 @@ from msgspec.structs import replace
 
 from pipeline.broker import clients, jvm, lease
 from pipeline.broker.clients import BrokerError, admin, consumer, producer
-from pipeline.broker.local import POM, LocalBroker, running_broker
-from pipeline.broker.topics import Topics, check_topics, ensure_topics
+from pipeline.broker.local import POM, LocalBroker, reach
+from pipeline.broker.topics import Topics, check_topics, ensure_topics, longest_stay
 from pipeline.config.kafka import KafkaSettings
 from policy_state.errors import EarshotError
+from tests.pipeline.studies import wait_for
 
 kafka = pytest.mark.kafka
 
@@ -73,14 +79,33 @@ def test_settings_that_cannot_work_are_refused(table, complaint):
         msgspec.convert(table, KafkaSettings)
 
 
-def test_without_java_or_maven_the_message_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
+@pytest.fixture
+def without_java(tmp_path, monkeypatch):
+    """A PATH with the usual tools, but with no Java and no Maven."""
+    (tools := tmp_path / "bin").mkdir()
+    for name in ("sh", "uname", "dirname", "ls", "expr", "tr", "readlink"):
+        (tools / name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", str(tools))
+    monkeypatch.setattr(jvm, "java", jvm.java.__wrapped__)
+
+
+def test_without_java_or_a_network_the_message_says_what_to_install(without_java, tmp_path, monkeypatch):
     monkeypatch.setattr(jvm, "user_cache_path", lambda _: tmp_path)
-    monkeypatch.setattr(jvm, "_java", jvm._java.__wrapped__)
-    with pytest.raises(EarshotError, match=r"Java, which is not on the PATH. Install Java 17"):
-        LocalBroker(tmp_path).start()
-    with pytest.raises(EarshotError, match=r"Maven, which is not on the PATH. Install"):
-        jvm.jars(POM)
+    monkeypatch.setattr(jvm, "CHANNEL", (tmp_path / "no-channel").as_uri())
+    for _ in range(2):  # a fetch that failed is not taken for a finished one
+        with pytest.raises(EarshotError, match=r"(?s)could not be fetched.*apt install default-jdk-headless maven"):
+            LocalBroker(tmp_path / "kafka").start()
+
+
+@kafka
+def test_missing_java_and_maven_are_fetched(java, without_java, tmp_path, monkeypatch):
+    assert jvm.java().startswith(str(jvm.user_cache_path("earshot")))
+    (pom := tmp_path / "small.pom.xml").write_text(
+        re.sub(r"(?s)<dependency>.*?</dependency>", "", POM.read_text(), count=1)
+    )
+    (tmp_path / "programs").symlink_to(jvm.user_cache_path("earshot") / "programs")
+    monkeypatch.setattr(jvm, "user_cache_path", lambda _: tmp_path)
+    assert list(jvm.jars(pom).glob("slf4j-simple-*.jar"))
 
 
 def test_an_unreachable_broker_is_called_that(monkeypatch):
@@ -131,6 +156,15 @@ def test_a_size_limit_on_a_topic_is_refused_until_the_study_accepts_it(broker):
 
 
 @kafka
+def test_new_topics_keep_a_post_for_a_week_and_older_ones_are_taken_as_they_are(broker, topics):
+    assert longest_stay(broker, topics) == timedelta(days=7 + 1)
+    with admin(broker) as client:
+        client.alter_configs([ConfigResource("topic", topics.results, {"retention.ms": "-1"})])
+    wait_for(lambda: longest_stay(broker, topics) is None, "the new retention", 20)
+    assert check_topics(broker, topics) == []
+
+
+@kafka
 def test_client_settings_reach_each_client_that_has_them(broker, topics):
     table = {"linger": {"ms": 77}, "client.id": "007", "request_timeout_ms": "45000", "check.crcs": False}
     settings = replace(broker, client=table, compression="none")
@@ -155,6 +189,29 @@ def test_an_abandoned_producer_leaves_no_thread_behind(broker, topics):
     assert not any(thread.is_alive() for thread in started)
 
 
+def assert_needs_its_login(local):
+    assert stat.S_IMODE(local.data_dir.stat().st_mode) == 0o700
+    ports = json.loads((local.data_dir / "broker.json").read_text())
+    (wrong := local.data_dir.with_name("wrong")).write_text("a guess")
+    for port in (ports["port"], ports["controller_port"]):
+        servers = f"127.0.0.1:{port}"
+        with (
+            pytest.raises(BrokerError, match="need a login"),
+            admin(KafkaSettings(servers=servers), bootstrap_timeout_ms=500),
+        ):
+            pass
+        with pytest.raises(BrokerError, match="wrong user name or password"):
+            producer(replace(local.settings, servers=servers, password_file=str(wrong)))
+
+
+@kafka
+def test_an_open_broker_that_was_left_running_is_closed_to_others(java, tmp_path):
+    leave = "import sys; from pipeline.broker.local import LocalBroker; LocalBroker(sys.argv[1], login=False).start()"
+    subprocess.run([sys.executable, "-c", leave, tmp_path / "kafka"], check=True)
+    with LocalBroker(tmp_path / "kafka") as local:
+        assert_needs_its_login(local)
+
+
 @kafka
 def test_a_killed_broker_comes_back_with_its_address_records_and_leases(java, tmp_path):
     folder, topics = tmp_path / "étude 1", Topics("study")
@@ -163,23 +220,24 @@ def test_a_killed_broker_comes_back_with_its_address_records_and_leases(java, tm
         ensure_topics(settings, topics)
         listening = [c.laddr.ip for c in psutil.Process(local.pid).net_connections() if c.status == "LISTEN"]
         assert listening == ["127.0.0.1"] * 2
+        assert_needs_its_login(local)
         with LocalBroker(folder) as guest:
             assert guest.pid == local.pid
-        assert running_broker(folder) == settings
+        assert reach(KafkaSettings(), folder).password_file == settings.password_file
 
         with lease.hold(settings, topics, "run"):
             with closing(producer(settings)) as writer:
                 for number in range(100):
                     writer.send(topics.results, b"%d" % number).get(30)
             os.kill(local.pid, signal.SIGKILL)
-            while running_broker(folder):
+            while local.pid:
                 time.sleep(0.01)
             local.start()
             assert local.settings == settings
             assert values(settings, topics.results) == [b"%d" % number for number in range(100)]
             with pytest.raises(EarshotError, match="already running"), lease.hold(settings, topics, "run"):
                 pass
-    assert running_broker(folder) is None
+    assert reach(KafkaSettings(), folder).servers is None
 
 
 @kafka

@@ -125,7 +125,9 @@ def secured(java, tokens, tmp_path_factory):
     oauth = {"servers": servers["OAUTH"], "sasl": "OAUTHBEARER", **tls}
     with ExitStack() as stack:
         with broker_reading(folder):
-            local = stack.enter_context(LocalBroker(folder / "kafka", ports["LOCAL"], properties=properties))
+            local = stack.enter_context(
+                LocalBroker(folder / "kafka", ports["LOCAL"], login=False, properties=properties)
+            )
         with clients.admin(local.settings) as admin:
             admin.alter_user_scram_credentials(
                 [kafka_admin.UserScramCredentialUpsertion("ada", kafka_admin.ScramMechanism.SCRAM_SHA_512, PASSWORD)]
@@ -238,10 +240,12 @@ def test_msk_iam_signs_with_the_keys_in_the_environment(secured, monkeypatch):
 
 
 def test_nothing_that_a_service_forbids_is_forced(secured):
-    kafka, topics = replace(secured["plain"], events=True), Topics("managed")
-    with pytest.raises(BrokerError, match=r"retention.ms is 604800000 and must be -1.*kafka.retention_days = 7\."):
+    kafka, topics = replace(secured["plain"], events=True, retention_days=30), Topics("managed")
+    with pytest.raises(
+        BrokerError, match=r"retention.ms is 604800000 and must be 2592000000.*kafka.retention_days = 7\."
+    ):
         ensure_topics(kafka, topics)
-    kafka = replace(kafka, retention_days=7)
+    kafka = replace(kafka, retention_days=None)
     with pytest.raises(BrokerError, match="k is 20,000, but Kafka's messages may have 1,048,588 bytes"):
         ensure_topics(kafka, topics, k=20_000)
     with pytest.raises(BrokerError, match=r"segment\.ms cannot be 5"):
@@ -250,7 +254,7 @@ def test_nothing_that_a_service_forbids_is_forced(secured):
     assert "segment.ms" in forbidden
     assert "payloads over 262,147 are cut" in limited
     with clients.admin(secured["administrator"]) as admin:
-        assert not [name for name in admin.list_topics() if "managed" in name]
+        assert [name for name in admin.list_topics() if "managed" in name] == [topics.leases]
     for _ in range(2):
         assert ensure_topics(kafka, topics, k=5000) == replace(kafka, max_message_bytes=1_048_588)
 
@@ -268,6 +272,19 @@ def test_check_finds_a_right_that_is_missing(secured):
         wait_for(lambda: admin.describe_acls(denial)[0], "the denial")
     with pytest.raises(BrokerError, match=r"closed\.control\. Ask for WRITE"):
         check_topics(secured["plain"], topics)
+
+
+def test_check_tries_a_write_before_the_topics_exist(secured):
+    prefixed = kafka_admin.ACLResourcePatternType.PREFIXED
+    resource = kafka_admin.ResourcePattern(kafka_admin.ResourceType.TOPIC, "earshot.unwritable.", prefixed)
+    denial = kafka_admin.ACL(
+        "User:ada", "*", kafka_admin.ACLOperation.WRITE, kafka_admin.ACLPermissionType.DENY, resource
+    )
+    with clients.admin(secured["administrator"]) as admin:
+        admin.create_acls([denial])
+        wait_for(lambda: admin.describe_acls(denial)[0], "the denial")
+    with pytest.raises(BrokerError, match=r"(?i)not authorised"):
+        check_topics(secured["plain"], Topics("unwritable"))
 
 
 def test_the_command_says_that_the_password_is_wrong(secured, tmp_path):

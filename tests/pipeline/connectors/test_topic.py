@@ -78,7 +78,7 @@ def test_records_of_every_sort(feed, rig):
             feed.send(record)
         rig.wait_until(["7001"])
         wait_for(lambda: len(rig.posts()) >= 3, "the posts", 20)
-    whys = {post.text: mark.why for post, mark in rig.posts()}
+    whys = {post.text: "late" if mark.late else mark.why for post, mark in rig.posts()}
     assert whys == {"in a page": "followed", "from long ago": "late", "from the future": "followed"}
     deleted, rejected = sorted(rig.notices())
     assert (deleted, json.loads(rejected)["unusable"]["record"]) == (json.dumps(deletion("7001")), "not JSON")
@@ -136,7 +136,10 @@ def test_a_broker_that_does_not_answer_holds_the_clock_and_then_is_a_gap(feed, r
 @pytest.mark.kafka
 @pytest.mark.soak
 def test_a_broker_that_stops_and_starts_again(java, rig, tmp_path_factory):
-    with LocalBroker(tmp_path_factory.mktemp("kafka")) as local, closing(Feed(local.settings, TALKERS)) as feed:
+    with (
+        LocalBroker(tmp_path_factory.mktemp("kafka"), login=False) as local,
+        closing(Feed(local.settings, TALKERS)) as feed,
+    ):
         with rig.capturing(feed.settings(catch_up=3.0)):
             rig.hear(A)
             local.stop()

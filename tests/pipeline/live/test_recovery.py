@@ -147,11 +147,18 @@ def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_p
                     wait_until_capturing(run, now())
                 if number < rounds - 1:
                     up.kill()
+                else:  # the log is read before `up` stops and trims it
+                    wait_until_in_charge(up, study)
+                    up.send_signal(signal.SIGSTOP)
+                    (connector := part_of(study, "capture")).terminate()
+                    wait_for(lambda: connector.status() == psutil.STATUS_ZOMBIE, "the last seal")
+                    wait_for(lambda: summary_of(run)["finished"], "the last window")
+                    kafka = LocalBroker(tmp_path / "faults.kafka").settings
+                    records = [(json.loads(each.key), each.value) for each in read_topic(kafka, topics_of(study).posts)]
+                    sent = control_sets(kafka, study, without=forgotten)
+                    up.send_signal(signal.SIGCONT)
     assert up.returncode == 0
     assert not any(part_of(study, role) for role in ("capture", "run", "archive", "kafka.Kafka"))
-    with LocalBroker(tmp_path / "faults.kafka") as broker:
-        records = [(json.loads(each.key), each.value) for each in read_topic(broker.settings, topics_of(study).posts)]
-        sent = control_sets(broker.settings, study, without=forgotten)
 
     acknowledged = {
         post["id"]: post for key, value in records if key["type"] == "payload" for post in [json.loads(value)]
