@@ -64,6 +64,7 @@ _time = lru_cache(maxsize=1024)(parse_time)
 class _Deleted(msgspec.Struct):
     id: Id = None
     account: Id = None
+    edited: bool | None = None
 
 
 class _Lost(msgspec.Struct):
@@ -133,8 +134,8 @@ def read_notice(raw: bytes) -> list[Item]:
     if lost := notice.lost:
         return [Loss(None if lost.time is None else parse_time(lost.time), lost.cause)]
     deleted = notice.deleted or _Deleted()
-    deletion = Deletion(identifier(deleted.id), identifier(deleted.account))
-    if not any(deletion):
+    deletion = Deletion(identifier(deleted.id), identifier(deleted.account), deleted.edited)
+    if not (deletion.id or deletion.account):
         raise Unusable("the notice names neither a post nor an account")
     return [deletion]
 
