@@ -18,7 +18,8 @@ from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import delimited, json_text, tables
 from transforms.parse.layout import Layout
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Damaged, Unusable, check_expansion
+from transforms.parse.platforms.canonical import PLAIN_ACCOUNT, PLAIN_ID, PLAIN_LANGUAGE, PLAIN_REFERENCE
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Damaged, Unusable
 from transforms.parse.times import EARLIEST, END
 from transforms.parse.values import MISSING
 from transforms.posts import KINDS, POSTS, TEXTS, TIMESTAMP
@@ -39,6 +40,7 @@ class InputFile:
     encoding: str = "utf-8"
     dialect: delimited.Dialect = delimited.Dialect(",")  # noqa: RUF009
     columns: tuple[str, ...] = ()  # JSON declares none
+    groups: tuple[int, ...] = ()  # of Parquet, each row group's size on disk
 
     @property
     def cut_by_bytes(self) -> bool:
@@ -114,7 +116,7 @@ def open_input(file: File, encoding: str | None, familiarity: Callable[[Sequence
     opened = InputFile(file, "lines", content.compression_of(file.path))
     head = opened.head()
     if head.startswith(b"PAR1"):
-        return replace(opened, container="parquet", columns=tuple(describe_parquet(file)[0]))
+        return _described(opened)
     opened = replace(opened, encoding=tables.text_encoding(head, None if file.workbook else encoding))
     if opened.encoding != "utf-8":
         head = opened.head().removeprefix(codecs.BOM_UTF8)
@@ -124,14 +126,13 @@ def open_input(file: File, encoding: str | None, familiarity: Callable[[Sequence
     return replace(opened, container=container, dialect=dialect, columns=dialect.header)
 
 
+_BATCH_BYTES = 256 * MEGABYTE
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _YEAR_1, _YEAR_9999 = -62_135_000_000 * 10**6, 253_400_000_000 * 10**6
 # The cells that `Layout` leaves as they are. A row with any other takes the slow way, which has the last word.
-_ID = r"^(\w+|[A-Za-z@][!-~]*|\d+[-_:/][!-~]*)$"
-_NO_ADDRESS = r"^(\w+|did:[!-~]+|[A-Za-z@][!-.0-~]*|\d+[-_:/][!-~]*)$"
-_REFERENCE = rf"{_NO_ADDRESS}|^at://did:[!-~]+$"
-_PLAIN = {"id": _ID, "author": _ID, "target": _NO_ADDRESS, "language": r"^[\w-]+$", "attached": r"\S"}
-_PLAIN |= dict.fromkeys(["original", "parent", "root", "quoted"], _REFERENCE)
+_PLAIN = {"id": PLAIN_ID, "author": PLAIN_ID, "target": PLAIN_ACCOUNT, "language": PLAIN_LANGUAGE}
+_PLAIN |= dict.fromkeys(["original", "parent", "root", "quoted"], PLAIN_REFERENCE)
+_PLAIN = {role: f"^({pattern})$" for role, pattern in _PLAIN.items()} | {"attached": r"\S"}
 _ONLY_FOR = {"target": ["repost", "reply"], "original": ["repost"], "parent": ["reply"], "root": ["reply"]}
 
 
@@ -145,19 +146,21 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         yield table
 
 
-def describe_parquet(file: File) -> tuple[list[str], list[int]]:
-    """The columns, nested ones under dotted names, and the size on disk of each row group."""
-    with _opened(file) as table:
+def _described(opened: InputFile) -> InputFile:
+    """A Parquet file with its columns, nested ones under dotted names, and its sizes."""
+    with _opened(opened.file) as table, files.open_bytes(opened.file.path) as stream:
+        row_bytes = 1 + tables.parquet_bytes(stream, opened.file.name) // max(table.metadata.num_rows, 1)
         groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
-        check_expansion(file.name, sum(group.total_byte_size for group in groups), file.size)
         sizes = [sum(group.column(n).total_compressed_size for n in range(group.num_columns)) for group in groups]
-        return _flat(table.schema_arrow.empty_table()).column_names, sizes
+        names = _flat(table.schema_arrow.empty_table()).column_names
+    return InputFile(replace(opened.file, row_bytes=row_bytes), "parquet", columns=tuple(names), groups=tuple(sizes))
 
 
 def parquet_batches(
     file: File, columns: Sequence[str], size: int, start: int = 0, stop: int | None = None
 ) -> Iterator[tuple[int, pa.Table | Unusable]]:
     """Slices of the row groups from `start` to `stop`, each with the number of its first row."""
+    size = min(size, 1 + _BATCH_BYTES // file.row_bytes)
     with _opened(file) as table:
         counts = [table.metadata.row_group(n).num_rows for n in range(table.num_row_groups)]
         for group in range(len(counts))[start:stop]:

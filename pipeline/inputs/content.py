@@ -9,7 +9,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -17,7 +17,7 @@ import zstandard
 from fsspec.compression import compr
 
 from pipeline.store import files
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, check_expansion
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, check_expansion, weight
 
 CHUNK_BYTES = MEGABYTE
 _MAGIC = {
@@ -26,6 +26,7 @@ _MAGIC = {
     "xz": (b"\xfd7zXZ\0",),
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # pzstd begins with a frame to be skipped
 }
+_USUAL_EXPANSION = 20  # below this, counting a file's lines is not worth the time
 _GZIP_HEADER = re.compile(rb"\x1f\x8b\x08[\0-\x1f].{4}[\0\x02\x04][\0-\x13\xff]", re.DOTALL)
 _GZIP_STEP = 32 * 1024  # which can expand to 32 MB at most
 _GZIP_LOOKAHEAD = 8 * _GZIP_STEP
@@ -46,18 +47,26 @@ def chunks(path: str, name: str, compression: str | None, start: int = 0, stop: 
                 yield chunk
             return
         readers = {"gzip": _gzip, "zstd": _zstd}
-        produced = 0
         try:
-            for chunk in readers[compression](file) if compression in readers else parts(compr[compression](file)):
-                produced += len(chunk)
-                check_expansion(name, produced, file.tell())
-                yield chunk
+            found = readers[compression](file) if compression in readers else parts(compr[compression](file))
+            yield from bounded(found, name, file.tell)
         except EOFError:
             raise Damaged(f"the {compression} data ends early: the file was cut off or never closed") from None
         except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             if isinstance(error, OSError) and error.errno is not None:
                 raise  # the disk or the network, not the data
             raise Damaged(f"the {compression} data is damaged from here on ({error})") from None
+
+
+def bounded(unpacked: Iterable[bytes], name: str, consumed: Callable[[], int]) -> Iterator[bytes]:
+    """What a decompressor gives, in chunks of the usual size, until that is far more than it has `consumed`."""
+    produced = 0
+    for output in unpacked:
+        for start in range(0, len(output), CHUNK_BYTES):
+            chunk, packed = output[start : start + CHUNK_BYTES], consumed()
+            produced += weight(chunk) if produced + len(chunk) > _USUAL_EXPANSION * packed else len(chunk)
+            check_expansion(name, produced, packed)
+            yield chunk
 
 
 def parts(stream: Any) -> Iterator[bytes]:

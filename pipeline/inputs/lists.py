@@ -1,4 +1,4 @@
-"""Read a list of accounts, as people type or save one. What may not be an account is refused with its line."""
+"""What a list of accounts may hold, as people type or save one; and a table of labels in a folder or an archive."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,10 +8,9 @@ from pipeline.inputs import content
 from pipeline.inputs.paths import expand
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.parse import delimited
-from transforms.parse.columns import USUAL_NAMES, listed, matching, plain, says_total
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, Unusable, quoted
-from transforms.parse.tables import as_text, table_columns
+from transforms.parse.columns import USUAL_NAMES, listed, matching, plain
+from transforms.parse.lists import Line, ListFile, ListTable, says_total, table_columns
+from transforms.parse.problems import Damaged, Unusable, quoted
 from transforms.parse.values import handle, identifier, rounded_example
 
 _PLATFORMS = "twitter x bluesky bsky mastodon reddit".split()  # noqa: SIM905
@@ -38,13 +37,13 @@ _GROUP = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _COMMENT = re.compile(r"(^|\s)(#|//).*")
+_COMMENT_LINE = re.compile(r"^[ \t]*#(?![,;\t]).*")  # a table's first column may be called #
 _ACCOUNT = re.compile(r"\w([\w.:@%-]*[\w%-])?")
-_MARKED = re.compile(r"^@|^\d+$|\w[.:@]\S")  # what only an account looks like, unlike a bare word
+_MARKED = re.compile(r"^@|^/?u/|^\d+$|\w[.:@]\S")  # what only an account looks like, unlike a bare word
+_HANDLE_LIKE = re.compile(r"[@_]|\w\.[a-z]|^[a-z]")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 _BULLET = re.compile(r"^\s*([-*•]|\d{1,4}[.)])\s+")
 _QUOTES = "\"'“”‘’[] \t\xa0"  # noqa: RUF001
-
-_Cell = tuple[int, str]  # with its line
 
 
 def read_seeds(settings: Settings, read: Callable[[str], list[str]] | None = None) -> list[str]:
@@ -68,15 +67,22 @@ def read_accounts(path: str, *, groups: bool = False) -> list[str]:
 
     The address of a list is taken only with `groups`, as only a live source can turn it into its members.
     """
-    text = _text(path)
-    cells = _table_column(path, text) or _listed(path, text)
+    file = ListFile.read(path, "account", 32).without(_INVISIBLE)
+    if re.match(r"\s*(\[\s*)?\{", file.text[:1000]):
+        raise EarshotError(f"{path} is not a plain list. Save it as text or CSV (UTF-8), one account a line.")
+    table = file.without(_COMMENT_LINE).table(lambda header: bool(_account_columns(header)))
+    cells = _without_guards(_best_column(file, table) if table else _listed(file))
+    for line, cell in cells:
+        if says_total(cell):
+            raise _not_an_account(file, line, cell)
     if example := rounded_example(cell for _, cell in cells):
         line = next((n for n, cell in cells if example in cell), cells[0][0])
-        raise EarshotError(
-            f"{path}, line {line}: the ids were rounded (one reads {quoted(example)}), as spreadsheets do to long "
-            "numbers. Export the list again with that column as text, or list handles."
+        raise file.error(
+            line,
+            f"the ids were rounded (one reads {quoted(example)}), as spreadsheets do to long numbers. "
+            "Export the list again with that column as text, or list handles.",
         )
-    accounts = list(dict.fromkeys(account for n, cell in cells if (account := _account(path, n, cell))))
+    accounts = list(dict.fromkeys(account for n, cell in cells if (account := _account(file, n, cell))))
     if not accounts:
         raise EarshotError(f"{path} lists no accounts. Write one handle or id a line.")
     if not groups and (group := next(filter(is_group, accounts), None)):
@@ -87,48 +93,32 @@ def read_accounts(path: str, *, groups: bool = False) -> list[str]:
     return accounts
 
 
-def _text(path: str) -> str:
-    try:
-        with files.open_bytes(path) as file:
-            data = file.read(MAX_RECORD_BYTES + 1)
-    except (FileNotFoundError, IsADirectoryError):
-        raise EarshotError(f"{path}: there is no such file of accounts.") from None
-    if len(data) > MAX_RECORD_BYTES:
-        raise EarshotError(f"{path} is over {MAX_RECORD_BYTES // MEGABYTE} MB, the limit for a list of accounts.")
-    # A stray byte does no harm in a comment, and in an account it is refused below.
-    text = _INVISIBLE.sub("", as_text(data, path))
-    if re.match(r"PK\x03\x04|PAR1|\x1f|\s*(\[\s*)?\{", text[:1000]):
-        raise EarshotError(f"{path} is not a plain list. Save it as text or CSV (UTF-8), one account a line.")
-    return text
-
-
-def _table_column(path: str, text: str) -> list[_Cell]:
+def _best_column(file: ListFile, table: ListTable) -> list[Line]:
     """The accounts of a table with a header: its ids if they are whole, or else its handles."""
-    data = re.sub(r"(?m)^[ \t]*#(?![,;\t]).*", "", text).encode()  # a first column may be called #
-    dialect = delimited.find_dialect(data, lambda header: bool(_account_columns(header)))
-    names = _account_columns(dialect.header)
-    if len(dialect.header) < 2 or not names:
-        return []
-    rows = []
-    for line, row, _ in delimited.rows(delimited.lines_of(data + b"\n"), dialect):
-        if isinstance(row, Unusable):
-            raise EarshotError(f"{path}, line {line}: {row}.")
-        if row:
-            rows.append((line, row))
-    while rows and _is_total(rows[-1][1], names):
-        rows.pop()
-    columns = {name: [(line, row.get(name, "").strip()) for line, row in rows] for name in names}
-    best = min(names, key=lambda name: _flaws(name, columns[name]))
+    names = _account_columns(table.header)
+    while table.rows and _is_total(table.rows[-1][1], names):
+        table.rows.pop()
     platforms = {platform: name for name in names for platform in _PLATFORMS if _is_of(name, platform)}
     if len(platforms) > 1:
-        raise EarshotError(
-            f"{path}, line {dialect.header_line}: the columns {listed(list(platforms.values()))} hold accounts of "
-            "different platforms. Keep only one of them."
-        )
-    if plain(best) in ("name", "names") or _flaws(best, columns[best])[1]:
-        _refuse_if_others_fit(path, dialect, best, rows)
-    _refuse_total(path, columns[best])
-    return columns[best] or [(0, "")]
+        mixed = listed(list(platforms.values()))
+        raise file.error(table.line, f"the columns {mixed} hold accounts of different platforms. Keep only one.")
+    best = min(names, key=lambda name: _flaws(name, table.column(name)))
+    # A column of names or of small numbers is not to be taken while another may hold the accounts.
+    is_doubtful = plain(best) in ("name", "names") or _flaws(best, table.column(best))[1]
+    for name in table.header if is_doubtful else ():
+        cells = [cell for _, cell in table.column(name)]
+        if name != best and len(set(cells)) == len(cells) and any(map(_HANDLE_LIKE.search, cells)):
+            raise file.error(
+                table.line,
+                f"the accounts could be in column {best!r} or in {name!r}. Call their column handle or user_id.",
+            )
+    return table.column(best)
+
+
+def _without_guards(cells: list[Line]) -> list[Line]:
+    """rtweet puts an x before every id. One such entry among others is a handle, unless it is too long for one."""
+    digits = 3 if all(re.fullmatch(r"(x\d+)?", cell) for _, cell in cells) else 15
+    return [(line, re.sub(rf"^x(?=\d{{{digits},}}$)", "", cell)) for line, cell in cells]
 
 
 def _is_of(column: str, platform: str) -> bool:
@@ -146,47 +136,24 @@ def _is_total(row: dict[str, str], account_columns: list[str]) -> bool:
     return len(others) < len(row) and has_number and not any(map(others.get, account_columns))
 
 
-def _flaws(name: str, column: list[_Cell]) -> tuple[bool, bool, bool, int]:
+def _flaws(name: str, column: list[Line]) -> tuple[bool, bool, bool, int]:
     cells = [cell for _, cell in column]
     row_numbers = all(re.fullmatch(r"\d{0,4}", cell) for cell in cells)
     is_display_name = plain(name) in ("name", "names", "authorname") or any(" " in cell for cell in cells)
     return rounded_example(cells) is not None, row_numbers, is_display_name, cells.count("")
 
 
-def _refuse_if_others_fit(
-    path: str, dialect: delimited.Dialect, chosen: str, rows: list[tuple[int, dict[str, str]]]
-) -> None:
-    """A column of names or of small numbers is not to be taken while another may hold the accounts."""
-    for name in dialect.header:
-        cells = [row.get(name, "").strip() for _, row in rows]
-        if (
-            name != chosen
-            and len(set(cells)) == len(cells)
-            and any(re.search(r"[@_]|\w\.[a-z]|^[a-z]", c) for c in cells)
-        ):
-            raise EarshotError(
-                f"{path}, line {dialect.header_line}: the accounts could be in column {chosen!r} or in {name!r}. "
-                "Call their column handle or user_id."
-            )
-
-
-def _refuse_total(path: str, cells: list[_Cell]) -> None:
-    for line, cell in cells:
-        if says_total(cell):
-            raise _not_an_account(path, line, cell)
-
-
-def _not_an_account(path: str, line: int, word: str) -> EarshotError:
-    return EarshotError(
-        f"{path}, line {line}: {quoted(word)} looks like a heading or a total. "
-        "Remove it, or start the line with #. If it is an account, write an @ before it."
+def _not_an_account(file: ListFile, line: int, word: str) -> EarshotError:
+    return file.error(
+        line,
+        f"{quoted(word)} looks like a heading or a total. "
+        "Remove it, or start the line with #. If it is an account, write an @ before it.",
     )
 
 
-def _listed(path: str, text: str) -> list[_Cell]:
+def _listed(file: ListFile) -> list[Line]:
     """The accounts of a plain list, which may have a title and a heading."""
-    numbered = ((n, _words(_BULLET.sub("", _COMMENT.sub("", line)))) for n, line in enumerate(text.splitlines(), 1))
-    lines = [(n, words) for n, words in numbered if words]
+    lines = [(n, words) for n, line in file.without(_COMMENT).without(_BULLET).lines() if (words := _words(line))]
     for index, (_, words) in enumerate(lines):
         if len(words) == 1 and _account_columns(words):
             lines = lines[index + 1 :]
@@ -197,15 +164,15 @@ def _listed(path: str, text: str) -> list[_Cell]:
     bare = [(n, word) for n, word in cells if not _MARKED.search(word)]
     is_grid = len(lines) > 1 and len({len(words) for _, words in lines}) == 1 and len(lines[0][1]) > 1
     if is_grid and (bare or len({word.isdigit() for _, word in cells}) > 1):
-        raise EarshotError(
-            f"{path}, line {lines[0][0]}: this looks like a table. Give it a header that calls one column handle or "
-            "user_id, or write one account a line."
+        raise file.error(
+            lines[0][0],
+            "this looks like a table. Give it a header that calls one column handle or user_id, "
+            "or write one account a line.",
         )
     # Among accounts that are marked as such, a bare word with a capital is a party, a country or the like.
     headings = [(n, word) for n, word in bare if word[0].isupper() and _ACCOUNT.fullmatch(word)]
     if headings and 2 * len(bare) <= len(cells) and len(headings) == len(bare):
-        raise _not_an_account(path, *headings[0])
-    _refuse_total(path, cells)
+        raise _not_an_account(file, *headings[0])
     return cells
 
 
@@ -213,24 +180,25 @@ def _words(line: str) -> list[str]:
     if re.fullmatch(r'\s*"\d{1,3}(,\d{3})+"\s*', line):  # one number, with thousands separators
         return [line.strip(_QUOTES)]
     found: list[str] = []
-    for part in re.split(r"[;|\t]|,(?!\d+E\+)", line):
+    for part in re.split(r"[;|\t\uff0c\u3001\u060c]|,(?!\d+E\+)", line):
         words = [part.strip()] if part.startswith('="') else part.strip(_QUOTES).split()
         # "@a @b" is two accounts, but "Jane Doe" is not.
         found += words if all(_MARKED.search(word) for word in words) else [" ".join(words)]
     return found
 
 
-def _account(path: str, line: int, cell: str) -> str | None:
+def _account(file: ListFile, line: int, cell: str) -> str | None:
     if is_group(cell):
         return cell
     try:
         account = identifier(cell) if cell.startswith("did:") else handle(cell)
     except Unusable as problem:
-        raise EarshotError(f"{path}, line {line}: {problem}.") from None
+        raise file.error(line, f"{problem}.") from None
     if account is not None and not _ACCOUNT.fullmatch(account):
-        raise EarshotError(
-            f"{path}, line {line}: {quoted(cell)} is not a handle, an id or a profile's address. "
-            "Write one account a line, and start comments with #."
+        raise file.error(
+            line,
+            f"{quoted(cell)} is not a handle, an id or a profile's address. "
+            "Write one account a line, and start comments with #.",
         )
     return account
 

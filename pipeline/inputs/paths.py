@@ -42,6 +42,7 @@ class File:
     damage: str | None = None  # to the archive that held it, met at this file's end
     among: str | None = None  # the folder, glob, archive or workbook in which it was found
     workbook: bool = False  # it is a sheet of one, as CSV
+    row_bytes: int = 1  # of Parquet, the mean size of a row once it is read
 
 
 def expand(paths: Iterable[str], scratch: str) -> list[File]:
@@ -97,12 +98,11 @@ def _run_at(path: str) -> str | None:
 
 def _stored_posts(path: str, name: str, scratch: str) -> File:
     """Copy a run's posts as the store gives them, which is without those that were deleted or forgotten."""
-    from pipeline.store import run as scanning  # only now, as the store loads every classifier
-    from pipeline.store.run import RunDirectory
+    from pipeline.store.run import RunDirectory, batches  # only now, as the store loads every classifier
 
     run = RunDirectory(path)
     with _scratch_file(name, scratch) as copy, pq.ParquetWriter(copy.name, POSTS) as writer:
-        for posts in scanning.batches(run, run.summary(), "posts", POSTS.names):
+        for posts in batches(run, run.summary(), "posts", POSTS.names):
             writer.write_table(posts.cast(POSTS))
     return File(copy.name, name, os.path.getsize(copy.name))
 
@@ -203,9 +203,12 @@ def _zip_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
         with zipfile.ZipFile(stream) as archive:
             _refuse_personal_archive(file.name, archive.namelist())
             wanted = (each for each in archive.infolist() if not each.is_dir() and not _hidden(each.filename))
-            return [
-                _spool(content.parts(archive.open(each)), f"{file.name}/{each.filename}", scratch) for each in wanted
-            ]
+            members = []
+            for each in wanted:
+                name = f"{file.name}/{each.filename}"
+                data = content.bounded(content.parts(archive.open(each)), name, lambda: file.size)
+                members.append(_spool(data, name, scratch))
+            return members
     except (zipfile.BadZipFile, OSError, ValueError, RuntimeError) as error:  # the last for a password
         raise EarshotError(f"{file.name} cannot be unzipped; it may be cut off, damaged or locked: {error}.") from None
 

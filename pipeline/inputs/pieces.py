@@ -10,7 +10,6 @@ from itertools import islice, pairwise
 from pipeline.config.settings import ReadOptions
 from pipeline.inputs.containers import (
     InputFile,
-    describe_parquet,
     open_input,
 )
 from pipeline.inputs.paths import File, expand
@@ -134,7 +133,7 @@ def _cut(whole: Piece) -> list[Piece]:
     cuts = [(0, 0)]  # where a piece starts, and how many bytes lie before it
     if whole.opened.container == "parquet":
         passed = 0
-        for group, size in enumerate(describe_parquet(whole.opened.file)[1]):
+        for group, size in enumerate(whole.opened.groups):
             if passed - cuts[-1][1] >= PARQUET_PIECE_BYTES:
                 cuts.append((group, passed))
             passed += size

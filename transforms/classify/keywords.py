@@ -20,12 +20,33 @@ from transforms.classify.words import fold
 MAX_KEYWORDS = 2000
 MAX_KEYWORD_LENGTH = 200
 KEYWORDS = pa.list_(pa.string())
+COMMA = re.compile("[,\uff0c\u3001\u060c]")  # also as Chinese, Japanese and Arabic write it
 
 _WORTH_SIEVING = 150  # texts; Arrow compiles the sieve anew for each batch
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 _AROUND_A_TERM = _QUOTES + " \u201e\u00ab\u00bb"
 # A minus before a digit, as in "at -5", is no operator.
 _OPERATOR = re.compile(r" ((?:AND )?-(?=[^\s\d-])|(?:AND NOT|AND|NOT)(?= ))")
+# What a search engine would understand, but a post would have to say letter for letter, outside quotes.
+_FOREIGN_SYNTAX = {
+    r"""(?ix) (^|[\s(]) -? ( from | to | is | has | lang(uage)? | filter | (in|ex)clude | since | until | before | after
+        | near | within | geocode | place\w* | point_radius | (all)?in(title|text|url) | url | title | author | user
+        | subreddit | mentions | list | source | country | context | entity | tag | \w+_(id|of|time|count) | min_\w+
+        ) : \S | \s -? (site|domain) : \S""": "has an operator of a platform's search. Leave that out",
+    r"(?i:\b(o?near|w|pre|adj|same)/\d+\w?\b)|[a-z*] (O?NEAR|AROUND|ADJ)[\d() ]|\w~\d*(\s|$)": (
+        "has a proximity operator. Write AND for words that must both occur"
+    ),
+    r"^(NOT|OR|AND)\s+[a-z]|\s(OR|NOT)$|&&|(^|\s)[+!][^\W\d]|[^\W\d]\^\d": (
+        "has an operator that Earshot lacks. Write one as in: flood AND warning NOT pub, or -pub"
+    ),
+    r"\\[bwdsW]|\w\.[*+]|\.\*\w|^\^\w|[a-z]\?[a-z]+$|\w\[[\w-]+\]|^/\w.*/i?$|^%\w|[a-z]%$": (
+        "looks like a pattern. The only wildcard is *, as in flood*"
+    ),
+    r"^-?(\[\s.*|.*\w\s+\]|[(\[{]\w[^)\]}]*|[^(\[{]*\w[)\]}]|\(\s*\w[^()]*\)|\{.*\}|<\w.*>)$": (
+        "is in brackets, which group nothing here. Leave them out"
+    ),
+    r"\w\s*[\uff0c\u3001\u060c\uff1b\u061b]\s*\w": "looks like several keywords. Separate them by commas",
+}
 # Group 1 is the host, or the ending in *.gov, and group 2 the path.
 _DOMAIN = regex.compile(
     r"(?:site:|domain:|https?://)?(?:www\.)?(?|\*?\.([a-z][\w.-]*)|((?:[\w-]+\.)+[a-z]{2,}))(/[^\s*]*)?"
@@ -51,13 +72,16 @@ def parse_keyword(typed: str) -> Keyword:
         raise EarshotError(f"The keyword {typed[:40]!r}... is over {MAX_KEYWORD_LENGTH} characters long.")
     # Joiners and emoji selectors stay in the name, on which the fingerprints of stored studies depend.
     bare = INVISIBLE.sub(lambda c: c[0] if c[0].isprintable() or c[0] in "\u200c\u200d" else "", typed)
-    bare = bare.strip().strip(_QUOTES)
+    unquoted, bare = re.sub(r'"[^"]*"|\u201c[^\u201d]*\u201d', "x", bare.strip()), bare.strip().strip(_QUOTES)
     if re.match(r"[-*\u2022]\s", bare):
         raise EarshotError(f"{typed!r} looks like an item of a list. Drop the bullet, or write -word to exclude.")
     if re.search(r"\sOR\s|[;\t|]\s{0,9}\w|\w[\"\u201d]\s{1,9}[\"\u201c]\w", bare):
         raise EarshotError(f"{typed!r} looks like several keywords. Separate them by commas.")
     if re.search(r"^[\[{(].*(?:[\"']| AND | NOT ).*[\]})]$|\sAND$", bare):
         raise EarshotError(f"{typed!r} is not a keyword. Write one as in: flood AND warning NOT pub, or -pub.")
+    for pattern, fault in _FOREIGN_SYNTAX.items():
+        if re.search(pattern, unquoted) and not _DOMAIN.fullmatch(bare.lower().removeprefix("-")):
+            raise EarshotError(f"{typed!r} {fault}. To look for just these characters, put them in double quotes.")
 
     body = " ".join(bare.removeprefix("-").strip(_QUOTES).split())
     parts = ["AND", *_OPERATOR.split(body)]

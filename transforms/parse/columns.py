@@ -17,7 +17,6 @@ from transforms.parse.values import content_id, filled, post_reference
 
 Cells = dict[str, Any]  # a row's, by role
 
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "gesamt", "summe", "totale", "totaal"}
 _NAMES = {
     "id": "tweet_id_str tweet_id status_id post_id comment_id | id_str | id | message_id | uri post_uri",
     "author_id": """author_id author_id_str user_id_str user_id from_user_id from_user_id_str user_did author_did
@@ -110,11 +109,6 @@ def matching(names: Sequence[str], usual: Iterable[str]) -> list[str]:
 def listed(names: Sequence[str]) -> str:
     """Columns' names, short enough for a message."""
     return ", ".join(name[:40] for name in names[:40] if name) + (", ..." if len(names) > 40 else "")
-
-
-def says_total(cell: str) -> bool:
-    """Whether a cell is the label of a spreadsheet's row of sums."""
-    return cell.strip(" :").casefold() in _TOTALS
 
 
 class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -7,6 +7,7 @@ MAX_RECORD_BYTES = 32 * MEGABYTE  # a page of 500 tweets with every expansion is
 MAX_NESTING = 100  # a repost of a quote has about 10 levels
 MAX_EXPANSION = 500  # real posts compress 5 to 20 times
 FREE_EXPANSION_BYTES = 128 * MEGABYTE  # below this, any ratio is allowed
+LEAST_RECORD_BYTES = 128  # what any line or record counts for, as it takes time and memory however short it is
 KEPT_CHARACTERS = 10_000  # of a rejected record
 
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_BYTES // MEGABYTE} MB"
@@ -22,12 +23,17 @@ class Damaged(Exception):
     """A file cannot be read past this point. The message is the reason."""
 
 
+def weight(data: bytes) -> int:
+    """The size that some text counts for, when it is compared with that of the file that it was packed in."""
+    return max(len(data), LEAST_RECORD_BYTES * (len(data) - len(data.translate(None, b"\n\r{["))))
+
+
 def check_expansion(name: str, produced: int, consumed: int) -> None:
     """Refuse a compressed file that would fill the memory or the disk."""
     if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * consumed):
         raise EarshotError(
-            f"{name} expands to over {MAX_EXPANSION} times its size, far more than posts do. "
-            "If you trust it, save it uncompressed."
+            f"{name} expands to over {MAX_EXPANSION} times its size, far more than posts do. Look in it for blank "
+            "lines or a repeated text. If it is as it should be, save it as uncompressed CSV or JSON lines."
         )
 
 

@@ -1,24 +1,24 @@
-"""Recognise what a file holds from its first bytes, and read a small table or list that is held whole in memory."""
+"""Recognise what a file holds from its first bytes, and open workbooks and Parquet without letting them fill memory."""
 
 import codecs
-import csv
 import io
 import json
+import pickle
 import re
+import subprocess
+import sys
 import zipfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import IO, Any, Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from python_calamine import CalamineError, CalamineWorkbook
 
 from policy_state.errors import EarshotError
-from transforms.parse import delimited, json_text
-from transforms.parse.columns import listed, matching
-from transforms.parse.problems import MEGABYTE, Damaged, Unusable, check_expansion
-from transforms.parse.values import flattened
+from transforms.parse.problems import LEAST_RECORD_BYTES, MAX_EXPANSION, MEGABYTE, check_expansion, weight
 
 Container = Literal["parquet", "delimited", "lines", "document"]
 
@@ -26,6 +26,8 @@ HEAD_BYTES = MEGABYTE
 _OBJECT_LINE = re.compile(rb'\{\s*".*\}\s*|"\{\\".*\}"\s*')
 _DOCUMENT = re.compile(rb'\s*(\[\s*[{\[\]"]|\{(.{0,150}[{\[])?[ \t]*\n)')  # an array, or an indented object
 OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
+
+_WORKBOOK_MEMORY, _MORE_PER_BYTE = 900 * MEGABYTE, 200
 
 _SAVE = "Save its table as CSV or Parquet."
 ONE_ACCOUNT = "It holds the posts of one account, and Earshot chooses among many."
@@ -100,103 +102,64 @@ def is_workbook(file: IO[bytes], name: str) -> bool:
 
 def sheets_as_csv(data: bytes, name: str) -> dict[str, bytes]:
     """Each sheet of a workbook that has any cells, so that titles, headers and rounded ids are met as in any CSV."""
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheets = {sheet: book.get_sheet_by_name(sheet).to_python(skip_empty_area=False) for sheet in book.sheet_names}
-    except CalamineError as error:
-        raise EarshotError(f"{name} is a document, or a damaged workbook ({error}). Save it as CSV (UTF-8).") from None
-    found = {}
-    for sheet, rows in sheets.items():
-        if rows:
-            text = io.StringIO()
-            csv.writer(text).writerows([_as_typed(cell) for cell in row] for row in rows)
-            found[sheet] = text.getvalue().encode()
+    memory = _WORKBOOK_MEMORY + _MORE_PER_BYTE * len(data)
+    program = [sys.executable, "-P", str(Path(__file__).with_name("sheets.py")), str(memory)]
+    if (done := subprocess.run(program, input=data, capture_output=True)).returncode:
+        raise EarshotError(
+            f"{name} cannot be read within {memory // MEGABYTE:,} MB of memory: it is damaged, repeats long texts, or "
+            "has a cell far from all the others. Save its table as CSV (UTF-8)."
+        )
+    found: dict[str, bytes] | str = pickle.loads(done.stdout)
+    if isinstance(found, str):
+        raise EarshotError(f"{name} is a document, or a damaged workbook ({found}). Save it as CSV (UTF-8).")
     if not found:
         raise EarshotError(f"{name} is empty.")
+    check_expansion(name, sum(map(weight, found.values())), len(data))
     return found
 
 
-def _as_typed(cell: Any) -> Any:
-    """A whole number without its ".0". A workbook keeps 15 digits, so a longer one is shown to be rounded."""
-    if isinstance(cell, float) and cell.is_integer():
-        return int(cell) if abs(cell) < 1e15 else f"{cell:.13E}"
-    return cell
+def parquet_bytes(file: IO[bytes], name: str) -> int:
+    """At most how large a Parquet file is once it is read, or a refusal if that is far more than it is on disk.
 
-
-def as_text(data: bytes, name: str) -> str:
-    """The text of a list. Of a workbook it is the first sheet, as CSV."""
-    if is_workbook(io.BytesIO(data), name):
-        data = next(iter(sheets_as_csv(data, name).values()))
-    return data.decode(json.detect_encoding(data), errors="replace")
-
-
-def table_columns(
-    data: bytes,
-    name: str,
-    wanted: Mapping[str, Sequence[str]],
-    encoding: str | None = None,
-    optional: Collection[str] = (),
-) -> dict[str, list[str]]:
-    """For each key of `wanted`, the cells of a table's first column that has one of its names. An empty cell is "".
-
-    A key in `optional` is left out if there is no such column. Empty rows are passed over. A broken row is an error,
-    since there is nowhere to count it.
+    Its own account will not do, since that counts a text once however many rows share it.
     """
-    names, rows = _whole_table(data, name, wanted, encoding)
-    columns: dict[str, str] = {}
-    for key, usual in wanted.items():
-        candidates = [column for column in matching(names, [*usual, key]) if column not in columns.values()]
-        if candidates and names.count(candidates[0]) > 1:
-            raise EarshotError(f"{name} has two columns named {candidates[0]!r}. Rename or remove one.")
-        if candidates:
-            columns[key] = candidates[0]
-        elif key not in optional:
-            raise EarshotError(
-                f"{name} has no column for {key}. Its columns are: {listed(names) or 'none'}. "
-                f"Name one of them {' or '.join(list(usual)[:3] or [key])}."
-            )
-    found = [[_one_value(row.get(column), column, place) for column in columns.values()] for place, row in rows]
-    return {key: [cells[index] for cells in found if any(cells)] for index, key in enumerate(columns)}
+    size, about = file.seek(0, io.SEEK_END), pq.read_metadata(file)
+    groups = [about.row_group(n) for n in range(about.num_row_groups)]
+    chunks = [(n, group.column(c), c) for n, group in enumerate(groups) for c in range(group.num_columns)]
+    total = LEAST_RECORD_BYTES * about.num_rows + sum(
+        chunk.total_uncompressed_size + chunk.num_values * max(8, about.schema.column(c).length or 0)
+        for _, chunk, c in chunks
+    )
+    check_expansion(name, total, size)
+    texts = [(n, chunk, c) for n, chunk, c in chunks if chunk.physical_type == "BYTE_ARRAY"]
+    by_prefix = {c for _, chunk, c in texts if any("DELTA" in encoding for encoding in chunk.encodings)}
+    shared = {c for _, _, c in texts} - by_prefix
+    table = pq.ParquetFile(file, metadata=about, read_dictionary=shared, buffer_size=MEGABYTE, pre_buffer=False)
+    for n, chunk, c in texts:
+        batches = partial(table.iter_batches, row_groups=[n], columns=[about.schema.column(c).path], use_threads=False)
+        rows = max(16, 64 * MEGABYTE // (1 + chunk.total_uncompressed_size))  # though each be as long as the chunk
+        with suppress(pa.ArrowException, OSError, StopIteration):  # damage is counted when the rows are read
+            if c in shared:
+                # The first row brings the whole dictionary, whose longest text usually settles the matter.
+                first, rows = _leaf(next(batches(1))[0]), 65_536
+                longest = pc.max(pc.binary_length(getattr(first, "dictionary", first))).as_py() or 0
+                if longest * chunk.num_values < MAX_EXPANSION // 5 * chunk.total_compressed_size:
+                    total += longest * chunk.num_values
+                    continue
+            for batch in batches(rows):
+                total += _text_bytes(_leaf(batch[0]))
+                check_expansion(name, total, size)
+    return int(total)
 
 
-def _whole_table(
-    data: bytes, name: str, wanted: Mapping[str, Sequence[str]], encoding: str | None
-) -> tuple[list[str], list[tuple[str, dict[str, Any]]]]:
-    """A table's columns, and each row with its place."""
-    header: list[str] = []
-    entries: list[tuple[str, Any]]
-    if is_workbook(io.BytesIO(data), name):
-        data, encoding = next(iter(sheets_as_csv(data, name).values())), None
-    try:
-        if data.startswith(b"PAR1"):
-            table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-            entries = [(f"{name}, row {n}", flattened(row)) for n, row in enumerate(table.to_pylist(), 1)]
-        else:
-            data = data.decode(text_encoding(data, encoding), "surrogateescape").encode(errors="surrogateescape")
-            found: Iterator[tuple[int, Any, object]]
-            if text_container(data[:HEAD_BYTES], name) == "delimited":
-                dialect = delimited.find_dialect(
-                    data[:HEAD_BYTES], lambda cells: sum(bool(matching(cells, [*wanted[key], key])) for key in wanted)
-                )
-                header, found = list(dialect.header), delimited.rows(delimited.lines_of(data), dialect)
-            else:
-                found = json_text.rows(json_text.values([data]))
-            entries = [(f"{name}, line {line}", row) for line, row, _ in found if row]
-    except (Damaged, UnicodeError, pa.ArrowException, OSError) as error:
-        raise EarshotError(f"{name} cannot be read: {error}.") from None
-    for place, row in entries:
-        if isinstance(row, Unusable):
-            raise EarshotError(f"{place}: {row}.")
-    return header or list({column: None for _, row in entries for column in row}), entries
+def _leaf(values: Any) -> Any:
+    """The values of a column that was read by its whole path, without the lists and structs around them."""
+    while pa.types.is_nested(values.type):
+        values = values.field(0) if pa.types.is_struct(values.type) else values.values
+    return values
 
 
-def _one_value(cell: Any, column: str, place: str) -> str:
-    if isinstance(cell, list) and len(cell) == 1:
-        cell = cell[0]
-    if isinstance(cell, list | dict):
-        raise EarshotError(f"{place}: {column!r} holds a list or an object, where one value is needed.")
-    if cell is None or cell != cell:
-        return ""
-    if isinstance(cell, bytes):
-        return cell.decode(errors="replace").strip()
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+def _text_bytes(values: Any) -> int:
+    if not pa.types.is_dictionary(values.type):
+        return int(values.nbytes)
+    return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices), min_count=0).as_py())

@@ -28,6 +28,9 @@ def workbook(frame):
         "\ufeff# seeds\r\n@Ann  # the mayor\r\n\r\n ben_2\xa0\r\nANN",
         "ann, ben_2,",
         "@ann @ben_2",
+        "u/Ann /u/ben_2",
+        "ann\uff0cben_2",
+        "https://t.me/Ann\nhttps://www.tiktok.com/@ben_2?lang=en",
         '[\n "ann",\n "ben_2"\n]',
         "1. ann\n- \u202a@ben_2\u202c",
         "My seed list\n\nScreen Name\nann\nben_2",
@@ -50,6 +53,8 @@ def test_a_list_however_it_was_typed(tmp_path, content):
         ("https://bsky.app/profile/Ann.example.org/post/3\ndid:plc:abc", ["ann.example.org", "did:plc:abc"]),
         ("https://river.example/@Ann\n@ben@river.example", ["ann@river.example", "ben@river.example"]),
         ("Account address,Show boosts\nann@river.example,true\n", ["ann@river.example"]),
+        ('"user_id","screen_name"\n"x501","ann"\n"x502","ben"', ["501", "502"]),
+        ("x1205247203268341761\nx501\n@ann", ["1205247203268341761", "x501", "ann"]),
         ("@ann\n@Total", ["ann", "total"]),
         ("ann\nuser\nben", ["ann", "user", "ben"]),
     ],
@@ -75,7 +80,7 @@ def test_ids_and_other_platforms(tmp_path, content, accounts):
         ("Name,Konto\nAnn,ann_1\nBen,ben_2", "'Name' or in 'Konto'"),
         ("Twitter,Bluesky\nann,ann.example.org", "different platforms"),
         ('[{"handle": "ann"}]', "not a plain list"),
-        (b"PK\3\4", "not a plain list"),
+        (b"PK\3\4", "not plain text"),
     ],
 )
 def test_a_list_that_cannot_be_trusted(tmp_path, content, cause):

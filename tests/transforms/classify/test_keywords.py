@@ -156,6 +156,12 @@ def test_a_text_is_told_its_keywords():
         ("flood AND @nasa", "never match"),
         ("see https://a.org", "never match"),
         ("from:nasa", "operator"),
+        *((query, "operator") for query in ["flood lang:en", "flood -is:retweet", "rain min_faves:5", "a site:b.org"]),
+        *((query, "proximity") for query in ["storm NEAR/3 surge", "a w/5 b", '"a b"~3', "storm AROUND(2) surge"]),
+        *((query, "operator") for query in ["+flood +rain", "flood && rain", "NOT pub", "flood OR", "flood^2"]),
+        *((query, "wildcard") for query in [r"\bflood\b", "flood.*", "wom?n", "gr[ae]y", "flood%"]),
+        *((query, "brackets") for query in ["[ flood ]", "(flood)", "[flood,rain]", "(flood,rain)", "{flood}"]),
+        *((query, "several") for query in ["\u6d2a\u6c34\uff0c\u53f0\u98ce", "a\u060c b", "a\uff1bb"]),
         ("*", "empty"),
         ("\u200b", "empty"),
         ("flood AND", "not a keyword"),
@@ -166,6 +172,27 @@ def test_a_text_is_told_its_keywords():
 def test_a_keyword_that_cannot_work_is_refused(keywords, message):
     with pytest.raises(EarshotError, match=message):
         Analyser(TopicSpec(keywords=keywords.split(",")))
+
+
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        "[OC]",
+        ":)",
+        "c++",
+        "50%",
+        "re:invent",
+        "10:30",
+        "why?",
+        "near me",
+        "401(k)",
+        "(((x)))",
+        '"(laughs)"',
+        "R & D",
+    ],
+)
+def test_punctuation_that_people_write_is_no_operator(keyword):
+    assert on_topic([f"so {keyword} then", "so then"], keywords=[keyword]) == [True, False]
 
 
 def test_fingerprints_are_those_of_the_first_release():
@@ -247,7 +274,7 @@ def test_a_keyword_file_means_what_the_flag_means(tmp_path):
         (b"flood,water\nrain,water", "line 1.*table"),
         (b"wort,anzahl\nflut,12\nregen,7", "line 1.*table"),
         (b"keyword,exclude\nflood,pub", "line 1.*'keyword' and 'exclude'"),
-        (b"keyword,note\nflood,rain,wet", "line 2.*more columns"),
+        (b"keyword,note\nflood,rain,wet", "line 2.*3 cells and the header has 2"),
         (b"keyword,hits\nflood,12\nrain,7\nTotal,19", "line 4.*total"),
         (b"flood\n#NAME?", "line 2.*spreadsheet"),
         (b'keywords = ["flood", "rain"]', "line 1"),

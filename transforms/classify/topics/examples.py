@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from policy_state.errors import EarshotError
 from transforms.classify.files import read_file
-from transforms.parse.tables import table_columns
+from transforms.parse.lists import table_columns
 
 TEXT_COLUMNS = ["text", "tweet", "post", "message", "content"]
 LABEL_COLUMNS = ["label", "class", "category", "topic", "on_topic"]

@@ -1,0 +1,83 @@
+"""Small files that would take gigabytes if they were read as they ask."""
+
+import bz2
+import gzip
+import io
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+from pipeline.inputs import content
+from pipeline.inputs.lists import read_accounts, read_columns
+from policy_state.errors import EarshotError
+from tests.pipeline.inputs.test_pieces import LINES, zipped
+from tests.transforms.parse.samples import NOON, read, save
+from transforms.parse import problems
+from transforms.parse.lists import read_file
+
+ROWS = 3000
+
+
+def parquet(text, **options):
+    """Rows that share one text, which is never spelled out for each."""
+    others = {name: pa.repeat(value, len(text)) for name, value in [("user", "ann"), ("time", NOON), ("label", "y")]}
+    table = pa.table({**others, "text": text})
+    pq.write_table(table, file := io.BytesIO(), compression="zstd", store_schema=False, **options)
+    return file.getvalue()
+
+
+def shared(length):
+    return pa.DictionaryArray.from_arrays(pa.repeat(0, ROWS).cast(pa.int32()), ["a" * length])
+
+
+def workbook(cells):
+    book = openpyxl.Workbook()
+    for place, value in cells.items():
+        book.active[place] = value
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+BLANK = LINES + b"\n" * 2**23
+SMALL_BUT_HUGE = {
+    "shared text": lambda: parquet(shared(2**20)),
+    "shared in one list": lambda: parquet(pa.ListArray.from_arrays([0, ROWS], shared(2**20))),
+    "shared in a struct": lambda: parquet(pa.StructArray.from_arrays([shared(2**20)], ["body"])),
+    "shared prefixes": lambda: parquet(
+        pa.repeat("a" * 2**14, ROWS), use_dictionary=False, column_encoding={"text": "DELTA_BYTE_ARRAY"}
+    ),
+    "millions of empty rows": lambda: parquet(pa.nulls(400_000, pa.string())),
+    "gzip of blank lines": lambda: gzip.compress(BLANK),
+    "bzip2 of returns": lambda: bz2.compress(BLANK.replace(b"\n", b"\r")),
+    "zstd of empty objects": lambda: zstandard.compress(b"[" + b"{}," * 2**22),
+    "zip of blank lines": lambda: zipped(posts=BLANK),
+    "a cell in the far corner": lambda: workbook({"A1": "text", "CV900000": "x"}),
+}
+
+
+@pytest.mark.parametrize("case", SMALL_BUT_HUGE)
+def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path, monkeypatch, case):
+    monkeypatch.setattr(problems, "FREE_EXPANSION_BYTES", 8 * problems.MEGABYTE)
+    path = save(tmp_path, SMALL_BUT_HUGE[case]())
+    assert path.stat().st_size < 100_000
+    for reader in (read, lambda path: read_columns(str(path), {"text": [], "label": []})):
+        with pytest.raises(EarshotError, match=r"expands to over|MB of memory"):
+            reader(path)
+
+
+def test_nor_can_a_list_fill_it(tmp_path):
+    with pytest.raises(EarshotError, match="expands to over"):
+        read_accounts(str(save(tmp_path, gzip.compress(BLANK), "seeds.txt.gz")))
+    assert read_file(str(save(tmp_path, BLANK)), "") == BLANK
+
+
+def test_one_long_text_among_short_ones_is_no_reason_to_refuse(tmp_path):
+    assert len(read(save(tmp_path, parquet(pa.array(["a" * 2**20] + ["b"] * ROWS)))).posts) == ROWS + 1
+
+
+def test_what_is_unpacked_comes_a_little_at_a_time(tmp_path):
+    path = str(save(tmp_path, gzip.compress(b"a" * 20 * problems.MEGABYTE)))
+    assert max(map(len, content.chunks(path, path, "gzip"))) == content.CHUNK_BYTES
