@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.inputs.lists import read_columns
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.classify.topics.examples import LABEL_COLUMNS, TEXT_COLUMNS
+from transforms.classify.lists import LABEL_COLUMNS, TEXT_COLUMNS
 
 NEWSGROUPS = "20newsgroups"
 MAX_CLASSES = 200

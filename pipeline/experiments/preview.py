@@ -21,8 +21,8 @@ from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser
 from transforms.classify.keywords import Keywords
+from transforms.classify.lists import read_answers
 from transforms.classify.suggestions import Suggestion, suggest
-from transforms.classify.topics.examples import read_answers
 from transforms.posts import topic_text
 
 SAMPLE_FORMAT_VERSION = 1

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
 from transforms.classify.keywords import KEYWORDS, Keywords
+from transforms.classify.lists import read_keywords
 from transforms.classify.meaning import Examples
 from transforms.classify.scored import Remembered, Scorer, Sieved, Topic, digest
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics.lists import read_keywords
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 
 TERMS = pa.list_(pa.int16())

@@ -8,9 +8,9 @@ import pyarrow as pa
 from policy_state.arrays import Bools, Floats, one_thread
 from policy_state.errors import EarshotError
 from transforms.classify.embedder import Embedder
+from transforms.classify.lists import read_answers
 from transforms.classify.scored import Topic, digest
 from transforms.classify.spec import TopicSpec
-from transforms.classify.topics.examples import read_answers
 
 MAX_EXAMPLES = 5000
 _FEWEST_TO_LEAVE_OUT = 3

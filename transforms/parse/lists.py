@@ -11,14 +11,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from policy_state.errors import EarshotError
-from transforms.classify.files import read_file
 from transforms.parse import delimited, json_text, tables
 from transforms.parse.columns import listed, matching
-from transforms.parse.problems import MEGABYTE, Damaged, Unusable
+from transforms.parse.problems import MEGABYTE, Damaged, Unusable, check_expansion, weight
 from transforms.parse.values import flattened
 
 Line = tuple[int, str]  # a line or a cell, after the number of its line
@@ -159,3 +159,21 @@ def _one_value(row: Mapping[str, Any], column: str, place: str) -> str:
     if isinstance(cell, bytes):
         return cell.decode(errors="replace").strip()
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def read_file(path: str, if_absent: str, *, unpack: bool = False) -> bytes:
+    """A whole file, by path or URL. `if_absent` is the error if there is none; `unpack` undoes a .gz or the like."""
+    try:
+        system, name = fsspec.url_to_fs(path)
+        with system.open(name, compression="infer" if unpack else None) as file:
+            parts, produced, size = [], 0, system.size(name)
+            while part := file.read(MEGABYTE):
+                parts.append(part)
+                check_expansion(path, produced := produced + weight(part), size)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise EarshotError(if_absent) from None
+    except EarshotError:
+        raise
+    except Exception as error:  # each file system and each decompressor has errors of its own
+        raise EarshotError(f"Cannot read {path}: {error}") from None
+    return b"".join(parts)

@@ -14,9 +14,9 @@ from policy_state.errors import EarshotError
 from transforms import ipc
 from transforms.blocks import Classification, classification_of, classify_posts
 from transforms.classify.analyser import load_analyser
-from transforms.classify.files import read_file
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Found, Loop
+from transforms.parse.lists import read_file
 from transforms.posts import MICROSECONDS, Rejected
 from transforms.windows.arrivals import Arrivals, Notices, Tally, reject
 from transforms.windows.closing import close_window, seal_of

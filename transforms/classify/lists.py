@@ -3,11 +3,11 @@
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from policy_state.errors import EarshotError
 from transforms.classify.keywords import COMMA, MAX_KEYWORDS, parse_keyword
-from transforms.parse.lists import Line, ListFile, ListTable, says_total
+from transforms.parse.lists import Line, ListFile, ListTable, read_file, says_total, table_columns
 
 _SURE_HEADER = re.compile(r"(?:key|search)[ _-]?(?:word|term|phrase)s?", re.IGNORECASE)
 _HEADER = re.compile(rf"{_SURE_HEADER.pattern}|(?:hashtag|term|phrase|word|tag)s?|query|queries", re.IGNORECASE)
@@ -120,3 +120,21 @@ def _refuse_unnamed_table(file: ListFile, lines: list[Line]) -> None:
     for column in zip(*dict.fromkeys(map(tuple, rows)), strict=True):
         if len(set(column)) < len(column) or (column[1:] and all(map(_NUMBER.fullmatch, column[1:]))):
             raise file.error(lines[0][0], "this looks like a table. Name one column keyword in a header.")
+
+
+TEXT_COLUMNS = ["text", "tweet", "post", "message", "content"]
+LABEL_COLUMNS = ["label", "class", "category", "topic", "on_topic"]
+_YES, _NO = ("yes", "y", "true", "1", "1.0"), ("no", "n", "false", "0", "0.0")
+
+
+def read_answers(
+    path: str, encoding: str | None = None, also: Sequence[str] = ()
+) -> tuple[list[bool | None], dict[str, list[str]]]:
+    """Each row's answer, None if it has none yet, and the table's `text` with whichever of `also` it has."""
+    content = read_file(path, f"There is no file of labelled texts at {path}.", unpack=True)
+    wanted = {"text": TEXT_COLUMNS, "label": LABEL_COLUMNS} | {name: [name] for name in also}
+    columns = table_columns(content, path, wanted, encoding, optional=also)
+    for number, label in enumerate(columns["label"], 1):
+        if label.lower() not in ("", *_YES, *_NO):
+            raise EarshotError(f"{path}: example {number} has the label {label[:40]!r}. Write yes or no.")
+    return [label.lower() in _YES if label else None for label in columns["label"]], columns

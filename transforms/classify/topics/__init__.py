@@ -1,1 +1,0 @@
-"""The ways to say what is on topic, behind the one interface in `topic.py`."""
