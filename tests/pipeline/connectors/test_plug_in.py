@@ -1,5 +1,6 @@
 """A source and a parser from another package: the one in docs/platforms.md, built and installed."""
 
+import ast
 import json
 import os
 import re
@@ -82,6 +83,25 @@ def test_the_manuals_package_can_do_all_that_earshots_own_sources_do(broker, tmp
     log.write_text("".join(line for line in log.read_text().splitlines(True) if gone not in line))
     command("recheck", study, "--older-than", "1s")
     assert sorted(row["id"] for row in rows_of(run, "posts")) == sorted(kept)
+
+
+def test_only_connectors_and_parsers_know_the_platforms_by_name():
+    """Migrations may too, as they speak of the past."""
+    names, found = {"bluesky", "x", "feeds", "mastodon"}, []
+    exempt = ("pipeline/connectors/", "transforms/parse/", "pipeline/store/upgrade.py")
+    packages = ("earshot", "pipeline", "transforms", "policy_state")
+    for path in (path for package in packages for path in (ROOT / package).rglob("*.py")):
+        if (name := path.relative_to(ROOT).as_posix()).startswith(exempt):
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("pipeline.connectors"):
+                words = {*node.module.split("."), *(each.name for each in node.names)}
+            elif isinstance(node, ast.Compare | ast.Subscript | ast.MatchValue):
+                words = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
+            else:
+                continue
+            found += [f"{name}:{node.lineno}"] * bool(words & names)
+    assert not found
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,8 @@ class _Tweet(msgspec.Struct, gc=False):
     attachments: _Attachments | None = None
     note_tweet: _Note | None = None
     note_post: _Note | None = None
+    edit_history_tweet_ids: list[Id] | None = None  # the oldest first
+    edit_history_post_ids: list[Id] | None = None
     referenced_tweets: "list[_Tweet] | None" = None
     referenced_posts: "list[_Tweet] | None" = None
     # What other endpoints put where a tweet would be.
@@ -158,6 +160,7 @@ class _Page:
 
 
 _EXTRAS = "urls hashtags attachments media lang name description public_metrics"
+_EXTRAS += " edit_history_tweet_ids edit_history_post_ids"
 _decode_response = decoder(_Response, _EXTRAS)
 _decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_tweet = decoder(_Tweet, _EXTRAS)
@@ -225,7 +228,16 @@ def _items(tweet: _Tweet, page: _Page) -> list[Item]:
     users = [(author, tweet.author), (post.target, original.author if original else None)]
     known = [(account, found) for account, user in users if account and (found := user or page.users.get(account))]
     profiles = [_profile(account, user, post.time) for account, user in known if user.username]
-    return [_with_content(post, shown, page), *profiles]
+    return [_with_content(post, shown, page), *profiles, *_replaced_by(post, tweet)]
+
+
+def _replaced_by(post: Post, tweet: _Tweet) -> list[Deletion]:
+    """An edit comes as a new post, under a new id, and takes the place of its earlier versions."""
+    if len(history := tweet.edit_history_tweet_ids or tweet.edit_history_post_ids or ()) < 2:
+        return []
+    versions = [post_reference(each) for each in history]
+    earlier = versions[: versions.index(post.id)] if post.id in versions else []
+    return [Deletion(each, post.author, edited=True) for each in earlier if each]
 
 
 def _with_content(post: Post, shown: _Tweet, page: _Page) -> Post:
