@@ -9,7 +9,7 @@ from typing import Any
 from policy_state.errors import EarshotError
 from transforms.parse import json_text
 from transforms.parse.columns import ID_ROLES, RANKED_NAMES, USUAL_NAMES, Tool, listed, matching, plain, tool_of
-from transforms.parse.layout import FLAG_WORDS, KIND_WORDS, Layout, Row, word
+from transforms.parse.layout import FLAG_WORDS, Layout, Row, kind_word, word
 from transforms.parse.platforms.canonical import NOTICES
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
@@ -25,7 +25,10 @@ _ACCOUNT_ID = re.compile(r"\d+(\.0)?|did:.*|\d[.,]\d+[eE]\+\d+")
 _KIND_NAME = re.compile(r"(?!.*(parent|root|media|quote|source|original)).*(type|kind|relation|action)")
 _COUNT = re.compile(r"\d+(\.0)?")
 _LIST = re.compile(r"\[(?!deleted).*", re.DOTALL)
-_SENTENCE = re.compile(r"[^{\d]\S* .*", re.DOTALL)
+_SENTENCE = re.compile(r"(?!\w+\(\w+=)[^{<\d]\S* .*", re.DOTALL)
+# The name of a class, left where one of its objects should be. A handle may look like the second.
+_SURE_TYPE = re.compile(r"(Peer|Input|[Mm]essage)\w*(User|Chat|Channel|Header)|User|<class .*")
+_TYPE = re.compile(rf"{_SURE_TYPE.pattern}|([A-Z][a-z]+)*(User|Account|Chat|Channel|Peer|Header|Message|Object|Type)")
 _PARAGRAPHS = re.compile(r"<p>.*</p>", re.DOTALL)
 _NOT_WORDS = re.compile(r"^RT @\w+|https?://\S+|<[^<>]*>|&\w+;|\W")
 # Any cell will do for these. The other roles hold ids and handles, or have a test of their own.
@@ -84,12 +87,14 @@ def assign(file: str, names: list[str], sample: Sequence[Row], given: Mapping[st
     for role in decisive if "date" in columns else [*decisive, "time"]:
         _refuse_rivals(file, role, candidates.get(role, []), sample)
     unnamed = frozenset(KINDS).difference(kinds_in(sample, columns.get("kind", "")))
-    return Layout(columns, tool=tool, unnamed=unnamed, html=_mostly(_PARAGRAPHS, cells_of(sample, columns["text"])))
+    roots, ids = (set(map(str, cells_of(sample, columns.get(role, "")))) for role in ("root", "id"))
+    html = _mostly(_PARAGRAPHS, cells_of(sample, columns["text"]))
+    return Layout(columns, tool=tool, unnamed=unnamed, threaded="root" in columns and bool(roots & ids), html=html)
 
 
 def kinds_in(sample: Sequence[Row], column: str) -> set[str | None]:
     """The kinds that a column's cells name, with None for any cell that names none."""
-    return {KIND_WORDS.get(word(cell)) for cell in cells_of(sample, column)}
+    return {kind_word(cell) for cell in cells_of(sample, column)}
 
 
 def may_be_kind(name: str) -> bool:
@@ -143,7 +148,7 @@ def _candidates(role: str, names: list[str], sample: Sequence[Row]) -> list[str]
 def _could_hold(role: str, cells: list[Any]) -> bool:
     """Whether cells suit a role, since names such as `type`, `retweet` and `tweets` are also used for other things."""
     if role == "kind":
-        return 2 * sum(word(cell) in KIND_WORDS for cell in cells) > len(cells)
+        return 2 * sum(bool(kind_word(cell)) for cell in cells) > len(cells)
     if role.startswith("is_"):
         return all(word(cell) in FLAG_WORDS for cell in cells)
     if role in _FREE_ROLES:
@@ -152,6 +157,8 @@ def _could_hold(role: str, cells: list[Any]) -> bool:
         return not all(word(cell) in FLAG_WORDS for cell in cells)
     if "text" in role:
         return not (cells and all(isinstance(cell, list) for cell in cells)) and not _mostly(_COUNT, cells)
+    if _mostly(_SURE_TYPE if role in ID_ROLES else _TYPE, cells):
+        return False
     return not _mostly(_LIST, cells) and (role in ("author", "id") or not _mostly(_SENTENCE, cells))
 
 
@@ -374,5 +381,5 @@ def _kind_of(name: str, cell: Any) -> object:
     return (
         text.isdecimal(),
         text.startswith(("did:", "at:", "http")),
-        is_plain_name and (KIND_WORDS.get(text), text in FLAG_WORDS),
+        is_plain_name and (kind_word(text), text in FLAG_WORDS),
     )

@@ -33,7 +33,7 @@ from transforms.parse.problems import NOT_UTF8, Unusable, quoted
 from transforms.parse.records import read_items
 from transforms.parse.times import DateOrder, readings, zone_of
 from transforms.parse.values import Rounded, filled, handle, identifier, nested, owner_of, rounded_example
-from transforms.posts import KINDS, POSTS, Post
+from transforms.posts import POSTS, Post
 
 # A table qualifies if each pattern matches one of its columns. These are what the platform's reader needs to tell the
 # kinds apart; a table that was pared down further is read by its columns' names.
@@ -186,7 +186,8 @@ def _check_authors(found: Survey, cells: list[Cells], sample: list[Row], unused:
         flaw = f"is {quoted(authors[0])} in every row"
         others = [name for name in unused if _OF_AN_AUTHOR.fullmatch(re.sub(r"\W+", "_", name))]
         varied = [name for name in others if len(set(_texts(sample, name))) > 1 and not _names_another(name)]
-        is_certain, is_doubtful = len(handles) > 2, bool(varied) or len(handles) == 2
+        is_talk = found.short_ids and 3 * len(cells_of(cells, "parent")) > len(cells)
+        is_certain, is_doubtful = len(handles) > 2, bool(varied) or len(handles) == 2 or is_talk
     else:
         flaw, varied = "only numbers the rows or the posts", []
         counts = _counts_rows(authors) or (authors == _texts(cells, "id") and len(set(authors)) == len(authors))
@@ -209,32 +210,42 @@ def _check_authors(found: Survey, cells: list[Cells], sample: list[Row], unused:
 
 
 def _check_kinds(found: Survey, cells: list[Cells], sample: list[Row], unused: list[str], options: ReadOptions) -> None:
-    """Name a column that has no role, and suggests that rows which are read as posts are replies or reposts."""
-    posts = []
+    """Name a column that has no role, but says that a post is a reply or a repost, or of whom."""
+    posts, unaddressed = [], []
     for row, by_role in zip(sample, cells, strict=True):
         with suppress(Unusable):
-            posts += [row] if found.layout.relation(by_role)[0] == "post" else []
+            kind, *target = found.layout.relation(by_role)
+            if kind == "post":
+                posts.append(row)
+            elif not any([*target, filled(by_role.get("parent")), filled(by_role.get("original"))]):
+                unaddressed.append(row)
     for name in unused:
-        if not (telling := [cell for cell in _texts(posts, name) if word(cell) not in _NOTHING]):
+        if (role := _suggested_role(name, sample)) is None or role in options.columns:
             continue
-        is_repost = re.search("retweet|repost|reblog|forward|fwd|isrt|share", plain(name))
-        if kinds_in(sample, name) <= set(KINDS) or may_be_kind(name):
-            role, telling = "kind", [cell for cell in telling if _SAYS_A_RELATION.search(cell)]
-        elif not _names_another(name):
-            continue
-        elif plain(name).startswith("is") or all(word(cell) in FLAG_WORDS and cell.isalpha() for cell in telling):
-            role = "is_repost" if is_repost else "is_reply"
-        elif re.search("user|author|name|account", plain(name)):
-            role = "reposted" if is_repost else "replied"
-        else:
-            role = "original" if is_repost else "parent"
-        is_count = role != "kind" and not _NAMES_ONE.search(plain(name)) and all(map(_SHORT_NUMBER.fullmatch, telling))
-        if telling and not is_count and role not in options.columns:
+        rows = posts if role == "kind" or role.startswith("is_") else posts + unaddressed
+        says = _SAYS_A_RELATION.search if role == "kind" else lambda cell: word(cell) not in _NOTHING
+        if example := next(filter(says, _texts(rows, name)), None):
             found.note(
-                f"column {name!r} is not used, but it has {quoted(telling[0])} in a row that is read as a plain post. "
+                f"column {name!r} is not used, though it has {quoted(example)} in a row that is read with no target. "
                 f"If it marks replies or reposts, add --columns {role}={name}; if not, --columns {role}= says so."
             )
             return
+
+
+def _suggested_role(name: str, sample: list[Row]) -> str | None:
+    """The role, of those about replies and reposts, that a column's name and cells suggest."""
+    if may_be_kind(name) or None not in (kinds_in(sample[:200], name) or [None]):
+        return "kind"
+    if not _names_another(name):
+        return None
+    cells, is_repost = _texts(sample, name), re.search("retweet|repost|reblog|forward|fwd|isrt|share", plain(name))
+    if all(word(cell) in FLAG_WORDS and (cell.isalpha() or plain(name).startswith("is")) for cell in cells):
+        return "is_repost" if is_repost else "is_reply"
+    if not _NAMES_ONE.search(plain(name)) and all(map(_SHORT_NUMBER.fullmatch, cells)):
+        return None  # a count
+    if re.search("user|author|name|account", plain(name)) or any("@" in cell[:3] for cell in cells):
+        return "reposted" if is_repost else "replied"
+    return "original" if is_repost else "parent"
 
 
 def _names_another(name: str) -> bool:

@@ -40,7 +40,7 @@ _NAMES = {
     "target_id": "target_id",
     "target": "target",
     "references": "referenced_tweets",
-    "is_repost": "is_retweet is_repost is_reblog is_boost retweet",
+    "is_repost": "is_retweet is_repost is_reblog is_boost retweet is_forward is_forwarded",
     "original": """original retweeted_id retweet_id retweet_status_id retweeted_status_id retweeted_status.id_str
         referenced_tweets.retweeted.id retweeted_tweet.id retweet_tweetid retweet_or_quote_id repost_of reblog.id
         retweeted_status retweeted_tweet reblog""",
@@ -58,12 +58,12 @@ _NAMES = {
         reply_to_status_id reply_to_sid to_tweetid to_post_uri in_reply_to_id parent_id replied_to_post replied_to_id
         reply_to_id reply_to_message_id reply_to_msg_id reply_to.reply_to_msg_id record.reply.parent.uri
         reply.parent.uri reply_parent_uri reply_parent reply_to_uri parent_uri parent
-        reply_to_tweet_id parent_tweet_id parent_comment_id reference.message_id""",
+        reply_to_tweet_id parent_tweet_id parent_comment_id reference.message_id is_reply_to""",
     "replied_id": """in_reply_to_user_id_str in_reply_to_user_id reply_to_user_id reply_to_uid to_user_id to_user_did
         in_reply_to_account_id""",
     "replied": """in_reply_to_screen_name in_reply_to_username in_reply_to_user.username in_reply_to_user
         reply_to_screen_name reply_to_sn reply_to_user replied_user replied_to_user replied_author to_username to_user
-        parent_author reply_to in_reply_to replied_to replying_to to""",
+        parent_author reply_to in_reply_to replied_to replying_to to in_reply_to_author is_reply_to_name""",
     "root": """root conversation_id_str conversation_id thread_id to_root_post_uri record.reply.root.uri reply.root.uri
         reply_root_uri reply_root root_uri in_reply_root""",
     "quoted": """quoted_status_id_str quoted_status_id quoted_status.id_str quoted_id quoted_tweet_id quoted_tweet.id

@@ -35,7 +35,7 @@ Row = Mapping[Any, Any]  # by column name
 KIND_WORDS = {
     spelling: kind
     for kind, spellings in {
-        "post": "post tweet original status quote quoted quote_tweet quotetweet submission toot mention mentions",
+        "post": "post tweet original status quote quoted quotetweet submission toot mention mentions update",
         "repost": "repost reposted retweet retweeted rt reblog boost share forward forwarded",
         "reply": "reply replied_to replies_to reply_to comment",
     }.items()
@@ -75,6 +75,7 @@ class Layout:
     rounded: frozenset[str] = frozenset()  # the roles whose long ids lost their last digits
     accounts: Mapping[str, str] = field(default_factory=dict)  # by another name that some rows use for them
     unnamed: frozenset[str] = frozenset()  # the kinds that the `kind` column has no word for
+    threaded: bool = False  # a thread's id is that of its first post, so any other post in it is a reply
     scope: str | None = None  # where ids are unique only in a file or a chat, what is put before this file's
     html: bool = False  # the texts are Mastodon's HTML
     canonical: bool = False  # Earshot's own columns, whose accounts are taken as they are
@@ -152,6 +153,7 @@ class Layout:
                 found = any(cells.get(sign) for sign in signs)
             else:  # a leading "RT @name" or "@name" speaks for a kind that no column covers
                 found = written == kind and (said, kind) != ("post", "reply")
+                found |= kind == "reply" and self.threaded and str(cells["root"]) not in ("None", str(cells.get("id")))
             if found:
                 return kind
         return "reply" if "kind" not in cells and (cells.get("target") or cells.get("target_id")) else "post"
@@ -254,15 +256,27 @@ def word(value: object) -> str:
     return str(value).strip().lower().replace(" ", "_")
 
 
+def kind_word(value: object) -> str | None:
+    """The kind that a cell names, alone or after one other word; None for anything else.
+
+    >>> kind_word("Replies to"), kind_word("Twitter Retweet"), kind_word("Quote Retweet"), kind_word("like")
+    ('reply', 'repost', 'post', None)
+    """
+    first, _, rest = word(value).partition("_")
+    if first in ("no", "not", "non"):
+        return None
+    return KIND_WORDS.get(word(value)) or ("post" if first == "quote" else KIND_WORDS.get(rest))
+
+
 def named_kind(value: object) -> str | None:
-    """The kind that a cell names; None if it is empty."""
+    """The kind that a cell must name, unless it is empty."""
     if value in KINDS:
         return str(value)
     if filled(value) is None:
         return None
-    if word(value) not in KIND_WORDS:
+    if (kind := kind_word(value)) is None:
         raise Unusable(f"the kind {quoted(value)} is not post, repost or reply")
-    return KIND_WORDS[word(value)]
+    return kind
 
 
 def chat_of(cells: Cells) -> str | None:

@@ -27,6 +27,24 @@ _TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "gesa
 _NOT_TEXT = (b"PK\3\4", b"PAR1", b"\x1f\x8b", b"{\\rtf")
 
 
+def read_file(path: str, if_absent: str, *, unpack: bool = False) -> bytes:
+    """A whole file, by path or URL. `if_absent` is the error if there is none; `unpack` undoes a .gz or the like."""
+    try:
+        system, name = fsspec.url_to_fs(path)
+        with system.open(name, compression="infer" if unpack else None) as file:
+            parts, produced, size = [], 0, system.size(name)
+            while part := file.read(MEGABYTE):
+                parts.append(part)
+                check_expansion(path, produced := produced + weight(part), size)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise EarshotError(if_absent) from None
+    except EarshotError:
+        raise
+    except Exception as error:  # each file system and each decompressor has errors of its own
+        raise EarshotError(f"Cannot read {path}: {error}") from None
+    return b"".join(parts)
+
+
 class ListTable(NamedTuple):
     """A table with a header."""
 
@@ -159,21 +177,3 @@ def _one_value(row: Mapping[str, Any], column: str, place: str) -> str:
     if isinstance(cell, bytes):
         return cell.decode(errors="replace").strip()
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
-
-
-def read_file(path: str, if_absent: str, *, unpack: bool = False) -> bytes:
-    """A whole file, by path or URL. `if_absent` is the error if there is none; `unpack` undoes a .gz or the like."""
-    try:
-        system, name = fsspec.url_to_fs(path)
-        with system.open(name, compression="infer" if unpack else None) as file:
-            parts, produced, size = [], 0, system.size(name)
-            while part := file.read(MEGABYTE):
-                parts.append(part)
-                check_expansion(path, produced := produced + weight(part), size)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise EarshotError(if_absent) from None
-    except EarshotError:
-        raise
-    except Exception as error:  # each file system and each decompressor has errors of its own
-        raise EarshotError(f"Cannot read {path}: {error}") from None
-    return b"".join(parts)

@@ -153,7 +153,7 @@ _BETWEEN_LINKS = re.compile(r"[\s|]+|[,;](?=\s|https?:)")
 # An object as Python, its libraries or JavaScript print one, and each of its fields that holds one word.
 _OBJECT = re.compile(r"""\{['"]|\[object |<[\w.]+ [^>]|[\w.]+\(\w+=""")
 _FIELD = re.compile(r"""([\w$@]+)['"]?(?:: ?|=)['"]?(?!None\b|null\b)([\w@.:/-]+)(?=['",)}\s>])""")
-_TYPE_TAGS = frozenset(["_", "_type", "__typename", "__class__", "__type__", "$type", "@type", "py_type"])
+_TYPE_TAGS = frozenset(["_", "_type", "__typename", "__class__", "__type__", "$type", "@type", "py_type", "className"])
 _TYPED_VALUES = frozenset(["$date", "$numberLong", "$numberInt"])  # MongoDB's
 _FREE_TEXT = ("text", "full_text", "content", "spoiler_text", "description", "name")
 
@@ -194,11 +194,13 @@ def bare(value: Any) -> Any:
 
 
 def within(cell: Any, keys: Iterable[str]) -> Any:
-    """Of a cell that holds a whole object, the first of these fields, or else None. Any other cell as it is.
+    """Of a cell that holds an object, the first of these fields or else None; of a list, the first element.
 
     >>> within("Redditor(name='ann')", ["name"]), within("[object Object]", ["name"]), within("ann", ["name"])
     ('ann', None, 'ann')
     """
+    if isinstance(cell, list) or (isinstance(cell, str) and cell.startswith(("['", '["', "[{"))):
+        cell = next(iter(items), None) if isinstance(items := unpacked(cell), list) else cell
     if not (isinstance(cell, dict) or (isinstance(cell, str) and _OBJECT.match(cell))):
         return cell
     inner = unpacked(cell)

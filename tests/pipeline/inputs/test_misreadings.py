@@ -89,6 +89,14 @@ def test_an_object_without_fields_is_nobody(tmp_path, cell):
         converted(saved(tmp_path, f"id,user,date,text\n5,{cell},NOON,hi"))
 
 
+def test_a_column_that_kept_only_the_type_is_not_taken(tmp_path):
+    with pytest.raises(EarshotError, match="no column for author"):
+        converted(saved(tmp_path, "id,from_id,date,text\n5,PeerUser,NOON,hi"))
+    path = saved(tmp_path, "id,user,date,text,reply_to\n5,NewsChannel,NOON,hi,MessageReplyHeader")
+    assert relations(path) == [("newschannel", "post", None)]
+    assert "'reply_to' is not used" in notes(path)[0]
+
+
 def five_rows(header, row):
     names = ["ann", "ben", "ann", "cy", "ben"]
     return header + "".join(f"\n{row.format(n=n, name=name)},NOON,t{n}" for n, name in enumerate(names, 1))
@@ -98,6 +106,7 @@ def five_rows(header, row):
     ("header", "row", "mend"),
     [
         ("username,posted_by", "rivers,{name}", "--columns author=posted_by"),
+        ("id,username,reply_to_msg_id", "1{n},rivers,11", "--columns author=NAME"),
         ("user_id,who", "{n},{name}", "--columns author=NAME"),
         ("id,user,link", "1{n},{name},https://x.com/{name}/status/{n}00", "--columns id=link"),
     ],
@@ -259,6 +268,10 @@ ANN_THEN_BEN = {
     "1,post,ann,,,NOON,a\n2,post,ben,1,,NOON,b\n3,repost,ben,,ann,NOON,a",
     "a kind under another name": "id,type,Interaction Type,user,target,date,text\n"
     "1,tweet,Original,ann,,NOON,a\n2,tweet,Reply,ben,ann,NOON,b\n3,tweet,Retweet,ben,ann,NOON,a",
+    "a kind in two words": "id,MessageType,user,target,date,text\n"
+    "1,Twitter Update,ann,,NOON,a\n2,Twitter Reply,ben,ann,NOON,b\n3,Twitter Retweet,ben,ann,NOON,a",
+    "references in columns": "id,author_id,referenced_tweets/0/type,referenced_tweets/0/id,date,text\n"
+    "1,ann,,,NOON,a\n2,ben,replied_to,1,NOON,b\n3,ben,retweeted,1,NOON,a",
     "Brandwatch": "Date,Url,Author,Title,Full Text,Thread Entry Type,Twitter Reply to,Twitter Retweet of\n"
     "NOON,http://twitter.com/ann/statuses/1,Ann,T,a,post,,\n"
     "NOON,http://twitter.com/ben/statuses/2,Ben,T,b,reply,http://twitter.com/Ann/statuses/7,\n"
@@ -319,6 +332,17 @@ def test_an_unused_column_that_suggests_a_reply_is_named(tmp_path, column, cell,
     path = saved(tmp_path, f"id,user,date,text,{column}\n1,ann,NOON,a,\n2,ben,NOON,b,{cell}")
     assert [f"--columns {role}={column};" in note for note in notes(path)] == [True]
     assert notes(path, columns={role: ""}) == []
+
+
+def test_the_mend_that_is_named_works(tmp_path):
+    path = saved(tmp_path, [{"user": "ben", "date": ISO, "text": "b", "replying-to": ["@Ann", "@cy"]}])
+    assert "--columns replied=replying-to;" in notes(path)[0]
+    assert relations(path, columns={"replied": "replying-to"}) == [("ben", "reply", "ann")]
+
+
+def test_a_later_post_of_a_thread_is_a_reply(tmp_path):
+    path = saved(tmp_path, "id,user,date,text,conversation_id\n7,ann,NOON,a,7\n8,ben,NOON,b,7\n9,cy,NOON,c,")
+    assert [post.kind for post in converted(path)] == ["post", "reply", "post"]
 
 
 def test_counts_and_settings_suggest_no_reply(tmp_path):
