@@ -82,7 +82,7 @@ def reshaped(posts, span, rng):
         times = posts["time"]
         posts = posts.take(rng.permutation(len(posts))).drop_columns("time").append_column("time", times)
     times = posts["time"].cast(pa.int64()).to_numpy()
-    start = times[0] + rng.random() * max(0, times[-1] - times[0] - span)
+    start = times[times.searchsorted(times[0] + rng.random() * max(0, times[-1] - times[0] - span))]
     return posts.filter((times >= start) & (times <= start + span))
 
 

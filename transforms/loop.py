@@ -21,7 +21,7 @@ from transforms.messages import Messages
 from transforms.polling import Backlog, Request, answers_of
 from transforms.posts import MICROSECONDS
 from transforms.searches import Hit, Search
-from transforms.windows.orders import OrderBook
+from transforms.windows.orders import Order, OrderBook, steering_for
 
 Found = list[tuple[str, str]]  # each newly known account, and how it was found
 
@@ -132,6 +132,11 @@ class Loop:
         found = self.steer(steering)
         self.choice = self.listener.choose(window)
         return found
+
+    def obey(self, due: Sequence[Order], window: int) -> Found:
+        """Open a window under the orders that are due. Their amendments must have been applied."""
+        found = [each for order in due if order.search for each in self.search(order.search, window)]
+        return found + self.open(window, steering_for(due, window, self.listener.pinned))
 
     def advance(self, seen: Observation, steering: Steering) -> Found:
         """Learn from a window and open the next."""

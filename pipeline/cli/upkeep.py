@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pipeline.cli.results import Run, account_named
-from pipeline.cli.terminal import say
-from pipeline.config.wording import counted, duration
+from pipeline.cli.terminal import say, warn
+from pipeline.config.wording import counted, duration, moment, window_start
 from pipeline.store import files
 
 if TYPE_CHECKING:
@@ -26,6 +26,9 @@ def steer(
     ] = None,
     seed: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Make these candidates.")] = None,
     seeds: Annotated[str | None, typer.Option(metavar="FILE", help="Make a file's accounts candidates.")] = None,
+    pilot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Show the policy the posts of a search that you ran.")
+    ] = None,
 ) -> None:
     """Pin, unpin, exclude or add accounts while a study runs. With no option, list those pinned."""
     from pipeline.inputs.lists import read_accounts
@@ -39,10 +42,18 @@ def steer(
         "pin": _split(pin),
         "seed": _split(seed) + (read_accounts(seeds, groups=True) if seeds else []),
     }
-    orders = steering.steer(opened, typed)
+    search, warnings = steering.read_search(opened, pilot) if pilot else (None, [])
+    warn(*warnings)
+    orders = steering.steer(opened, typed, search)
     lines = [f"{_DONE[action]}: {_listed(accounts)}" for action, accounts in orders.items()]
     if orders:
         lines.append(_when(opened))
+    if search:
+        authors, end = {hit[1] for hit in search.hits}, window_start(search.stop, opened.summary.window_seconds)
+        lines.append(
+            f"The search has {counted(len(search.hits), 'on-topic post')} by {counted(len(authors), 'account')}."
+        )
+        lines.append(f"The policy is shown them at the start of its next window, and no sooner than {moment(end)}.")
     pinned = steering.pinned_accounts(opened)
     slots = f"{len(pinned):,} of the {steering.slots(opened):,} slots are pinned"
     lines.append(f"{slots}: {_listed(pinned)}" if pinned else f"{slots}.")

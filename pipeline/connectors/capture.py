@@ -15,6 +15,7 @@ import numpy as np
 
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted
+from pipeline.connectors.searching import Searcher
 from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, SourceContext, Watching
 from pipeline.connectors.topics import ControlReader, PostsWriter, amended
 from pipeline.store import files
@@ -243,7 +244,11 @@ class Capture:
         self._authors: set[str] = set()
         self._ended = False
         self._captured = CapturedAccounts(context.run) if source.sees_everyone else None
-        self._matcher = Matcher(load_analyser(settings.topic)) if settings.rules.discover == "topic" else None
+        is_matching = settings.rules.discover == "topic" or (
+            settings.rules.search_every_seconds and source.sees_everyone
+        )
+        self._matcher = Matcher(load_analyser(settings.topic)) if is_matching else None
+        self._searcher: Searcher | None = None
         last_seal = posts.tail.seal
         self._budget = DailyBudget(
             settings.rules.daily_posts, (context.resume_at or 1) - 1, last_seal.delivered if last_seal else 0
@@ -279,6 +284,9 @@ class Capture:
         cause = "the capture had not begun" if is_new else "the connector was not running"
         self._watch = Watch(Interrupted(self._now, cause))
         self._pause(self._budget.pause(self._now))
+        if self._settings.rules.search_every_seconds:
+            self._searcher = Searcher(self._context, self._source, self._window)
+            self._pay_for_search()
         if is_new:
             self._posts.seal(window=self._window - 1, window_seconds=self._settings.rules.window_seconds, opening=True)
         self._take(first)
@@ -341,6 +349,9 @@ class Capture:
         is_followed, is_heard = parties.heard(np.arange(len(posts)), self._followed(), rules, self._window)
         is_heard[is_heard] = self._pay_for([post.time for post in compress(posts, is_heard)])
         matches = self._matcher.matches(payloads) if self._matcher else {}
+        if self._searcher:
+            self._searcher.overhear(self._window, (matches[position] for position in sorted(matches)))
+            matches = matches if rules.discover == "topic" else {}
         concerned: set[str] = set()
         stored = []
         positions = (position for position, payload in enumerate(payloads) if payload.accounts)
@@ -372,6 +383,11 @@ class Capture:
         for pause in pauses:
             self._pause(pause)
         return paid
+
+    def _pay_for_search(self) -> None:
+        """Charge a search to the window at which the policy is shown it."""
+        if self._searcher and (cost := self._searcher.costs.get(self._window)):
+            self._pay_for([self._window * self._length] * cost)
 
     def _pause(self, pause: Pause) -> None:
         self._watch.pause(*pause, f"{BUDGET_SPENT} of {counted(self._budget.limit or 0, 'post')} is spent")
@@ -405,6 +421,8 @@ class Capture:
         if self._captured:
             self._captured.save()  # or a crash would forget accounts whose posts are sealed, and miss their deletions
         watched, gaps = self._watch.cut(end)
+        if self._searcher and not final:
+            self._searcher.open(self._window + 1, self._settings, self._budget.delivered(end))
         began = time.monotonic()
         self._before_seal()
         self._posts.seal(
@@ -420,6 +438,7 @@ class Capture:
             cause = f"the broker did not answer for {waited:.0f}s"
             self._watch.note_delay(end, end + min(int(waited * MICROSECONDS), self._length), cause)
         self._window, self._now = self._window + 1, max(self._now, end)
+        self._pay_for_search()
 
 
 def _id_of(payload: Payload) -> str:

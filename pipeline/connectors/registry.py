@@ -104,6 +104,14 @@ def source_of(study: Study, context: SourceContext | None = None) -> Source:
             f"This source hears only followed accounts, so it does not allow {wanted}. "
             "Remove that and give seeds or a pilot, or use a source that sees everyone."
         )
+    if study.rules.search_every_seconds and not source.sees_everyone:
+        from pipeline.connectors.searching import require_searchable
+
+        try:
+            require_searchable(source, study.topic)
+        except EarshotError:
+            source.close()
+            raise
     return source
 
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
 from typing import Annotated, Literal, TypeVar
 from urllib.parse import urlsplit
 
@@ -91,6 +92,16 @@ def require_found(platform: str, missing: Sequence[str]) -> None:
 def present() -> int:
     """This machine's time, in microseconds since the epoch."""
     return time.time_ns() // 1000
+
+
+def iso_time(moment: int) -> str:
+    """A time in microseconds as the platforms' APIs take it.
+
+    >>> iso_time(86_400_000_000), iso_time(1_500_000)
+    ('1970-01-02T00:00:00Z', '1970-01-01T00:00:01.500Z')
+    """
+    written = (datetime(1970, 1, 1) + timedelta(microseconds=moment)).isoformat(timespec="milliseconds")
+    return written.removesuffix(".000") + "Z"
 
 
 def span(seconds: float) -> int:

@@ -164,11 +164,22 @@ class SourceContext:
     holds_lease: Callable[[], bool] = lambda: True  # ask, from any thread, before changing anything on the platform
 
 
+class Query(NamedTuple):
+    """What a study's search asks a platform for."""
+
+    keywords: Sequence[Sequence[str]]  # a post must hold all the words or phrases of any one
+    start: int
+    end: int
+    limit: int  # no more posts than this will be taken
+
+
 class Source(ABC):
     """Used from one thread. Failures that waiting may mend are `Interrupted` events; others raise `EarshotError`."""
 
     sees_everyone = False  # reports unfollowed accounts too; sampling and discovery by activity or topic need that
     hears: Hears = "all"  # the most that it can deliver, as it is set up
+    can_search = False  # it has `search`, which `search_every` needs unless the source sees everyone
+    search_reach: int | None = None  # how many seconds into the past `search` can look
     lock_step = False  # wait for each window's follow set before going on; only a recording can
     resolved: Sequence[Profile] = ()  # the profiles that `resolve` came upon
 
@@ -186,6 +197,10 @@ class Source(ABC):
     def describe(self, posts: Sequence[Payload]) -> Sequence[Profile]:
         """The run will store these. Return the profiles of the accounts in them that are new, or report them later."""
         return ()
+
+    def search(self, query: Query) -> Iterator[Post]:
+        """The matching posts, newest first. It runs on another thread. Raise `EarshotError` if it must stop short."""
+        raise NotImplementedError
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         """The stable ids of accounts as a person would type them; a list may give several. Works before `poll`."""

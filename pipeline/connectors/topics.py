@@ -227,10 +227,13 @@ class OrderRelay:
 
 def in_pieces(order: Order) -> Iterator[Order]:
     """An order as orders that each fit a message. They are a microsecond apart, as the time identifies an order."""
-    for index, start in enumerate(range(0, max(len(order.accounts), len(order.digests), 1), _ACCOUNTS_PER_RECORD)):
+    hits = order.search.hits if order.search else []
+    starts = range(0, max(len(order.accounts), len(order.digests), len(hits), 1), _ACCOUNTS_PER_RECORD)
+    for index, start in enumerate(starts):
         piece = slice(start, start + _ACCOUNTS_PER_RECORD)
         time = order.time + timedelta(microseconds=index)
-        yield replace(order, time=time, accounts=order.accounts[piece], digests=order.digests[piece])
+        search = order.search and replace(order.search, hits=hits[piece], part=index, parts=len(starts))
+        yield replace(order, time=time, accounts=order.accounts[piece], digests=order.digests[piece], search=search)
 
 
 def amended(settings: S, run: str, amendment: str) -> S:

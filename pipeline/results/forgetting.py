@@ -212,7 +212,8 @@ class Sweeper:
 
 def _without_them(order: Order, digests: Collection[int]) -> Order:
     found = recognise(digests, (), order.accounts)
-    return replace(order, accounts=[account for account in order.accounts if account not in found])
+    accounts = [account for account in order.accounts if account not in found]
+    return replace(order, accounts=accounts, search=order.search and order.search.without(digests))
 
 
 def _sweep_order(path: str, digests: Collection[int]) -> None:

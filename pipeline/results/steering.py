@@ -1,13 +1,26 @@
 """Check the researcher's orders against the study, and file them."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 
+import numpy as np
+from msgspec import convert
+
+from pipeline.config.keys import known_keys
+from pipeline.config.settings import ReplayOptions, Settings
+from pipeline.config.wording import moment
+from pipeline.inputs.pilot import read_pilot
 from pipeline.results.lookup import Opened
 from pipeline.store.manifest import Summary
-from pipeline.store.orders import give_order, read_orders
+from pipeline.store.orders import give_order, give_search, read_orders
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
-from transforms.windows.orders import Action, amendments_from, steering_for
+from transforms.classify.analyser import load_analyser
+from transforms.classify.spec import TopicSpec
+from transforms.searches import MOST_HITS, Search, hits_at
+from transforms.windows.orders import Action, amendments_from, in_run, steering_for
+
+_CLOCKS_DIFFER = timedelta(minutes=10)
 
 
 def pinned_accounts(opened: Opened) -> list[str]:
@@ -25,7 +38,9 @@ def next_choice(summary: Summary) -> int:
     return 0 if summary.last_window is None else summary.last_window + 2
 
 
-def steer(opened: Opened, typed: Mapping[Action, Sequence[str]]) -> dict[Action, list[str]]:
+def steer(
+    opened: Opened, typed: Mapping[Action, Sequence[str]], search: Search | None = None
+) -> dict[Action, list[str]]:
     """Give all the orders or none, and return them with their accounts' ids."""
     if opened.summary.mode != "live":
         raise EarshotError(f"{opened.run.path} holds a replay, and only a live study can be steered.")
@@ -35,7 +50,28 @@ def steer(opened: Opened, typed: Mapping[Action, Sequence[str]]) -> dict[Action,
         window = opened.run.summary().last_window or 0
         for action, accounts in orders.items():
             give_order(opened.run.path, action, accounts, window)
+        if search:
+            give_search(opened.run.path, search, max(window, search.stop))
     return orders
+
+
+def read_search(opened: Opened, path: str) -> tuple[Search, list[str]]:
+    """A search that the researcher ran, judged by the topic in force, and any warnings about its file."""
+    summary, run = opened.summary, opened.run.path
+    amendment, _ = amendments_from(read_orders(run).values(), next_choice(summary))
+    first_topic = convert(summary.topic or known_keys(TopicSpec, summary.settings), TopicSpec)
+    topic = in_run(amendment.topic if amendment and amendment.topic else first_topic, run)
+    pilot = read_pilot(Settings(topic=topic, pilot=path), ReplayOptions())
+    assert pilot is not None
+    messages = pilot.messages(summary.window_seconds)
+    hits = hits_at(messages, np.flatnonzero(messages.on_topic(np.arange(len(messages)), load_analyser(topic))))
+    if not hits:
+        raise EarshotError(f"No post of {path} is on the study's topic. To add its accounts, use --seeds.")
+    if (last := pilot.posts["time"][-1].as_py()) > datetime.now(UTC) + _CLOCKS_DIFFER:
+        raise EarshotError(f"{path} has a post of {moment(last)}, which is in the future. Give its times a zone.")
+    search = Search.of(range(int(messages.window[0]), int(messages.window[-1]) + 1), hits, scheduled=False)
+    warnings = [f"Only the newest {MOST_HITS:,} on-topic posts are used."] if len(hits) > MOST_HITS else []
+    return search, pilot.warnings + warnings
 
 
 def _ks(opened: Opened) -> list[int]:

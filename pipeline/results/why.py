@@ -27,6 +27,7 @@ _HORIZON = 1_000_000  # windows; the bound holds at every count up to a limit th
 _HOW = {
     "seed": "given as a seed or pinned",
     "pilot": "in the pilot",
+    "search": "found by a search",
     "active": "seen writing",
     "interaction": "met in a repost or reply",
     "topic": "the author or target of an on-topic post",

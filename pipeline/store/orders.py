@@ -10,6 +10,7 @@ import msgspec
 from pipeline.store import files
 from pipeline.store.manifest import MANIFEST, Damaged, read_manifest
 from policy_state.accounts import hash_texts
+from transforms.searches import Search
 from transforms.windows.orders import Action, Order, forgotten
 
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z]+\.json")  # anything else there, such as desktop.ini, is not ours
@@ -20,6 +21,12 @@ def give_order(run: str, action: Action, accounts: Sequence[str], window: int) -
     digests = digests_of(accounts) if action == "forget" else []
     named = [] if digests else list(accounts)
     return file_order(run, Order(time=datetime.now(UTC), window=window, action=action, accounts=named, digests=digests))
+
+
+def give_search(run: str, search: Search, window: int) -> Order:
+    """File a search, without the accounts that the run has forgotten."""
+    kept = search.without(forgotten_in(run))
+    return file_order(run, Order(time=datetime.now(UTC), window=window, action="search", search=kept))
 
 
 def digests_of(names: Iterable[str]) -> list[str]:

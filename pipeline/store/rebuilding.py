@@ -29,7 +29,7 @@ from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS, topic_text
-from transforms.windows.orders import in_run, steering_for
+from transforms.windows.orders import in_run
 from transforms.windows.sealed import apply_amendment
 
 _WINDOWS_AT_ONCE = 2000
@@ -126,7 +126,7 @@ def state_of(run: RunDirectory) -> Loop:
                 with suppress(EarshotError):  # the pipeline refused it too
                     apply_amendment(loop, order, topic, run.path)
         loop.listener.add(found.pop(window, []))
-        loop.open(window, steering_for(due, window, loop.listener.pinned))
+        loop.obey(due, window)
 
     for window, posts, exposure in _windows(run, summary, range(summary.first_window, summary.last_window + 1)):
         open_window(window)

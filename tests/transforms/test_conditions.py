@@ -244,9 +244,9 @@ def test_what_was_written_since_the_last_search_changes_no_choice_before_the_nex
     assert choices(after[40:]) != choices(before[40:])
 
 
-def test_a_search_takes_at_most_half_of_the_budget_that_is_left():
-    posts = [post(minute * 60, "ann" if minute < 150 else "bob") for minute in range(360)]
-    loop = opened(["cy"], k=1, policy="latest-search", search_every_seconds=3 * HOUR, daily_posts=40)
-    windows = played(loop, posts, 5)
+def test_under_a_budget_a_search_waits_for_midnight_and_takes_at_most_half_of_the_day():
+    posts = [post(minute * 60, "ann" if minute < 19 * 60 else "bob") for minute in range(26 * 60)]
+    loop = opened(["cy"], k=1, policy="latest-search", search_every_seconds=20 * HOUR, daily_posts=40)
+    windows = played(loop, posts, 26)
     assert loop.listener.accounts.ids == ["cy", "bob"]  # Ann wrote more, but the newest twenty are his
-    assert [len(window.visible) for window in windows] == [0, 0, 0, 20, 0]
+    assert [len(window.visible) for window in windows] == [*[0] * 24, 20, 0]

@@ -1,7 +1,8 @@
-"""The researcher's orders: seeds, pins, exclusions and amendments. They reach a live pipeline through its log."""
+"""The researcher's orders: seeds, pins, exclusions, amendments and searches. They reach a pipeline through its log."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, convert
@@ -12,8 +13,9 @@ from policy_state.errors import EarshotError
 from policy_state.feedback import Steering
 from policy_state.rules import Changes, Rules, changeable
 from transforms.classify.spec import PATH_FIELDS, TopicSpec
+from transforms.searches import Search
 
-Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend"]
+Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend", "search"]
 TOPIC_FILES = "state/topics"  # where a run keeps unchanging copies of the files that its topics need
 AMENDABLE = changeable(Changes.BY_AMENDMENT)
 
@@ -34,6 +36,15 @@ class Order(Struct, frozen=True, kw_only=True):
     ] = {}
     topic: Annotated[TopicSpec | None, Meta(description="For amend: the topic, in files that never change.")] = None
     fingerprint: Annotated[str, Meta(description="Of that topic's content.")] = ""
+    search: Annotated[Search | None, Meta(description="For search: what it found.")] = None
+
+    def __post_init__(self) -> None:
+        if (self.action == "search") != bool(search := self.search):
+            raise ValueError("an order has a search if, and only if, that is its action")
+        if search and not (
+            search.start <= search.stop <= self.window and all(hit[0] < search.stop for hit in search.hits)
+        ):
+            raise ValueError("a search must end after its hits, and no later than the order's window")
 
     @property
     def id(self) -> str:
@@ -64,7 +75,23 @@ class OrderBook(Struct, kw_only=True):
         """Remove and return the orders that bear on a window's follow set, in the order that they were given."""
         due = sorted((order for order in self.waiting if _is_due(order, window)), key=lambda order: order.id)
         self.waiting = [order for order in self.waiting if not _is_due(order, window)]
+        due, unfinished = _with_whole_searches(due)
+        self.waiting += unfinished
         return [order for order in due if order.action != "amend" or order.id > (self.amendment or "")]
+
+
+def _with_whole_searches(orders: list[Order]) -> tuple[list[Order], list[Order]]:
+    """The orders with each search's parts joined, and apart from them the parts whose others are still to come."""
+    whole, parts = [], defaultdict[datetime, list[tuple[Order, Search]]](list)
+    for order in orders:
+        if not (search := order.search):
+            whole.append(order)
+            continue
+        parts[time := order.time - timedelta(microseconds=search.part)].append((order, search))
+        if len(parts[time]) == search.parts:
+            hits = [hit for _, part in parts.pop(time) for hit in part.hits if hit[0] < search.stop]
+            whole.append(replace(order, search=replace(search, hits=hits)))
+    return whole, [order for some in parts.values() for order, _ in some]
 
 
 def amendments_from(orders: Iterable[Order], window: int) -> tuple[Order | None, list[Order]]:

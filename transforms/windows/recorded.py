@@ -92,12 +92,14 @@ def _search(loop: Loop, window: int, hits: list[Hit]) -> Found:
     loop.first_window = window if loop.first_window is None else loop.first_window
     loop.unsearched += hits
     del loop.unsearched[:-MOST_HITS]
-    rules, period = loop.rules, latest_period(loop.first_window, window + 1, loop.rules)
-    if period.stop != window + 1:
+    rules, opening = loop.rules, window + 1
+    before, period = (latest_period(loop.first_window, each, rules) for each in (window, opening))
+    if period == before:
         return []
-    limit = search_limit(rules.daily_posts, loop.listener.spent(period.stop * rules.window_seconds // DAY))
-    search, loop.unsearched = Search.of(period, loop.unsearched, limit), []
-    return loop.search(search, period.stop)
+    limit = search_limit(rules.daily_posts, loop.listener.spent(opening * rules.window_seconds // DAY))
+    search = Search.of(period, [hit for hit in loop.unsearched if hit[0] in period], limit)
+    loop.unsearched = [hit for hit in loop.unsearched if hit[0] >= period.stop]
+    return loop.search(search, opening)
 
 
 def _within_budget(listener: Listener, window: int, times: Ints) -> tuple[Bools, float]:

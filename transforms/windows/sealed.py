@@ -21,7 +21,7 @@ from transforms.posts import MICROSECONDS, Rejected
 from transforms.windows.arrivals import Arrivals, Notices, Tally, reject
 from transforms.windows.closing import close_window, seal_of
 from transforms.windows.ledger import Ledger, rows_of
-from transforms.windows.orders import Order, in_run, steering_for
+from transforms.windows.orders import Order, in_run
 from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
 from transforms.windows.wire import Outcome
 
@@ -185,7 +185,7 @@ def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _
         except (EarshotError, OSError, msgspec.DecodeError) as error:
             reason = f"the amendment cannot be applied: {error}"
             refused.append(reject(f"posts topic, window {window}", reason, msgspec.json.encode(order)))
-    found = loop.open(window, steering_for(due, window, loop.listener.pinned))
+    found = loop.obey(due, window)
     start = window * head.window_seconds * MICROSECONDS
     amendments = rows_of(["window_start", "setting", "before", "after"], [(start, *change) for change in changes])
     return _Opening(found, amendments, refused, had_orders=bool(due) or len(loop.orders.received) > known)

@@ -38,6 +38,11 @@ class BlueskySettings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
     follow_hidden: Annotated[
         bool, Meta(description="Whether to follow accounts that ask to be hidden from logged-out viewers.")
     ] = True
+    handle: Annotated[str | None, Meta(description="For search_every: your account, which logs in to search.")] = None
+    password_env: Annotated[str, Meta(description="Environment variable that holds its app password.")] = (
+        "BLUESKY_APP_PASSWORD"
+    )
+    login_api: Annotated[str, Meta(description="The server that hosts that account.")] = "https://bsky.social"
     max_url_bytes: Annotated[
         int, Meta(ge=400, le=1_000_000, description="With v2, a longer list of accounts takes another connection.")
     ] = 8000
@@ -67,6 +72,9 @@ follow_hidden = true   # false never follows accounts that ask to be hidden from
         for host in self.servers:
             require_url("hosts", host, "wss")
         require_url("api", self.api, "https")
+        require_url("login_api", self.login_api, "https")
+        if not self.password_env.isidentifier():
+            raise ValueError("password_env is the name of an environment variable, not the password or $NAME")
         if self.catch_up < 2 * self.patience:
             raise ValueError(f"catch_up must be at least twice patience, so {2 * self.patience:g} seconds")
 

@@ -1,10 +1,11 @@
 """Bluesky's public API, the AppView: profiles, posts, groups of accounts, and which posts are gone."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -18,17 +19,20 @@ from pipeline.connectors.remote import (
     BackOff,
     TransientError,
     batches,
+    iso_time,
     present,
     require_found,
     retrying,
 )
-from pipeline.connectors.source import AccountGroup, Findings
+from pipeline.connectors.searching import in_quotes, newest_first
+from pipeline.connectors.source import AccountGroup, Findings, Query, is_hidden
 from policy_state.errors import EarshotError
-from transforms.parse.problems import quoted
-from transforms.posts import Deletion, Profile
+from transforms.parse.platforms.bluesky import read_view
+from transforms.parse.problems import Unusable, quoted
+from transforms.posts import Deletion, Post, Profile
 
 T = TypeVar("T")
-Query = Mapping[str, str | int | Sequence[str]]
+_Parameters = Mapping[str, str | int | Sequence[str]]
 
 BATCH = 25  # accounts or posts in one call
 
@@ -71,6 +75,10 @@ class _Posts(msgspec.Struct, dict=True):
 
     def __post_init__(self) -> None:
         self.views = [(msgspec.json.decode(post, type=_Post).uri, bytes(post)) for post in self.posts]
+
+
+class _Session(msgspec.Struct, rename="camel"):
+    access_jwt: str
 
 
 class _Error(msgspec.Struct):
@@ -117,12 +125,32 @@ class AppView:
         for batch in batches([uri for uri in dict.fromkeys(uris) if is_post(uri)], BATCH):
             yield from self.get("app.bsky.feed.getPosts", {"uris": batch}, _Posts).views
 
-    def get(self, method: str, query: Query, shape: type[T]) -> T:
+    def get(self, method: str, query: _Parameters, shape: type[T]) -> T:
         """Call one method of the API."""
         back_off = BackOff(self._settings.beat, 2 * self._settings.patience)
         return retrying(
             lambda: self._get_once(method, query, shape), lambda failure: back_off.pause(failure.wait), self._retries
         )
+
+    def log_in(self) -> None:
+        """Make later calls as the researcher, whose own server `api` must be."""
+        settings = self._settings
+        if not (password := os.getenv(settings.password_env, "").strip()):
+            raise EarshotError(
+                f"Searching Bluesky needs an app password. Put it in the variable {settings.password_env}"
+            )
+        login = {"identifier": (settings.handle or "").removeprefix("@"), "password": password}
+        try:
+            response = self._client.post("/xrpc/com.atproto.server.createSession", json=login)
+            token = msgspec.json.decode(response.raise_for_status().content, type=_Session).access_jwt
+        except httpx.HTTPStatusError as error:
+            advice = f"Check `handle`, and the app password in {settings.password_env}"
+            raise EarshotError(
+                f"{settings.api} refused the login (HTTP {error.response.status_code}). {advice}"
+            ) from None
+        except (httpx.RequestError, msgspec.DecodeError, UnicodeError) as error:
+            raise EarshotError(f"Cannot log in at {settings.api} ({type(error).__name__})") from None
+        self._client.headers["Authorization"] = f"Bearer {token}"
 
     def close(self) -> None:
         if "_client" in vars(self):
@@ -132,7 +160,7 @@ class AppView:
     def _client(self) -> httpx.Client:
         return httpx.Client(base_url=self._settings.api, timeout=self._settings.patience)
 
-    def _get_once(self, method: str, query: Query, shape: type[T]) -> T:
+    def _get_once(self, method: str, query: _Parameters, shape: type[T]) -> T:
         api = self._settings.api
         try:
             response = self._client.get(f"/xrpc/{method}", params=query)
@@ -258,6 +286,45 @@ def search(appview: AppView, words: str, limit: int) -> AccountGroup:
     return AccountGroup(f"Profiles found for {words}", list(members.values())[:limit])
 
 
+@contextmanager
+def logged_in(settings: BlueskySettings) -> Iterator[AppView]:
+    with closing(AppView(msgspec.structs.replace(settings, api=settings.login_api), RETRIES)) as appview:
+        appview.log_in()
+        yield appview
+
+
+def search_posts(settings: BlueskySettings, query: Query) -> Iterator[Post]:
+    """The posts that match any of the keywords. The API has no OR, so each is asked for by itself."""
+    with logged_in(settings) as appview:
+        yield from newest_first([_posts_found(appview, settings, in_quotes(terms), query) for terms in query.keywords])
+
+
+def _posts_found(appview: AppView, settings: BlueskySettings, words: str, query: Query) -> Iterator[Post]:
+    """A cursor may give out before the results do, so each page is asked for by the time at which the last ended."""
+    until, seen = query.end, set[str]()
+    while True:
+        asked = {"q": words, "sort": "latest", "since": iso_time(query.start), "until": iso_time(until)}
+        page = appview.get("app.bsky.feed.searchPosts", {**asked, "limit": _PAGE}, _Posts)
+        if not (views := [view for uri, view in page.views if uri not in seen]):
+            return
+        seen.update(uri for uri, _ in page.views)
+        for items in map(_read_view, views):
+            is_allowed = settings.follow_hidden or not any(
+                isinstance(item, Profile) and is_hidden(item) for item in items
+            )
+            for post in (item for item in items if isinstance(item, Post)):
+                until = min(until, post.time + 1000)  # the bound is left out, and others may share the millisecond
+                if is_allowed:
+                    yield post
+
+
+def _read_view(view: bytes) -> Sequence[object]:
+    try:
+        return read_view(view)
+    except (Unusable, msgspec.DecodeError):  # anyone can write a record that is not a post
+        return []
+
+
 def _list(appview: AppView, uri: str) -> AccountGroup:
     pages = list(_pages(appview, "app.bsky.graph.getList", {"list": uri}, _MOST_MEMBERS // _PAGE))
     if pages[-1].cursor:
@@ -287,7 +354,7 @@ def _feed(appview: AppView, uri: str) -> AccountGroup:
     return AccountGroup(f"Authors of the latest posts in the feed {uri.rpartition('/')[2]}", list(authors.values()))
 
 
-def _pages(appview: AppView, method: str, query: Query, most: int) -> Iterator[_Page]:
+def _pages(appview: AppView, method: str, query: _Parameters, most: int) -> Iterator[_Page]:
     """Pages until one comes without a cursor. A short or empty page is not the end."""
     cursor: dict[str, str] = {}
     for _ in range(most):

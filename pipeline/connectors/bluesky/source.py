@@ -1,7 +1,7 @@
 """The Bluesky source. Its clock is Jetstream's, and waits at the last moment that every connection vouches for."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from hashlib import sha256
 from typing import Literal, NamedTuple
@@ -10,18 +10,19 @@ import msgspec
 
 from pipeline.config.wording import counted
 from pipeline.connectors.bluesky import BlueskySettings, protocol
-from pipeline.connectors.bluesky.appview import AppView, group_at, is_address
+from pipeline.connectors.bluesky.appview import AppView, group_at, is_address, logged_in, search_posts
 from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
 from pipeline.connectors.bluesky.stream import Cursors, Mark, Reach, Session, Stream
 from pipeline.connectors.remote import RETRIES, Timeline, present, span
-from pipeline.connectors.source import Event, Payload, Source, SourceContext
+from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext
 from pipeline.store import files
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
+from policy_state.listener import DAY
 from transforms.parse.platforms.canonical import as_record
-from transforms.posts import Profile
+from transforms.posts import Post, Profile
 
 _MANY_CONNECTIONS = 10
 
@@ -49,6 +50,7 @@ class Bluesky(Source):
     def __init__(self, settings: BlueskySettings, context: SourceContext) -> None:
         self._settings, self._context = settings, context
         self.sees_everyone = settings.mode == "unfiltered"
+        self.can_search = settings.handle is not None
         self.hears = "all" if self.sees_everyone else "own"
         self._timeline, self._stream = Timeline(context.resume_at), Stream(settings)
         self._appview = AppView(settings)
@@ -99,6 +101,9 @@ class Bluesky(Source):
         self._profiles.note(posts)
         return ()
 
+    def search(self, query: Query) -> Iterator[Post]:
+        return search_posts(self._settings, query)
+
     def resolve(self, names: Sequence[str]) -> list[str]:
         with closing(AppView(self._settings, RETRIES)) as appview:
             accounts = appview.ids([name for name in names if not is_address(name)])
@@ -115,6 +120,10 @@ class Bluesky(Source):
             self._appview.profiles(["bsky.app"])
         except EarshotError as error:
             warnings.append(f"Cannot look up handles: {error}. Until then, names and reposts' text will be missing")
+        if self._context.rules.search_every_seconds and not self.sees_everyone:
+            with logged_in(self._settings):
+                if self._context.rules.search_every_seconds < DAY:
+                    warnings.append("Bluesky asks that its search be used sparingly. Search at most once a day")
         if not self.sees_everyone:
             typical = (f"did:plc:{number:024}" for number in range(self._context.rules.k))
             if (needed := len(protocol.groups(self._settings, hosts[0], typical))) > _MANY_CONNECTIONS:

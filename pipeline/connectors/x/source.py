@@ -10,14 +10,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import httpx
 import msgspec
 
 from pipeline.config.wording import counted
-from pipeline.connectors.remote import Timeline, TransientError, present, span
-from pipeline.connectors.source import Event, Payload, Source, SourceContext, accounts_of
+from pipeline.connectors.remote import RETRIES, Timeline, TransientError, iso_time, present, retrying, span
+from pipeline.connectors.searching import in_quotes, newest_first
+from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext, accounts_of
 from pipeline.connectors.x import XSettings
 from pipeline.connectors.x.api import USER_FIELDS, Api, Problem, Waits, is_id
 from pipeline.connectors.x.rules import StreamRules, pack
@@ -26,13 +28,15 @@ from policy_state.errors import EarshotError
 from transforms.parse.json_text import decoded
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable
 from transforms.parse.records import parse_record
-from transforms.posts import Post
+from transforms.posts import MICROSECONDS, Post
 from transforms.windows.wire import BUDGET_SPENT
 
 _DAY = span(86400)
 _log = logging.getLogger(__name__)
 _RECHECK_SECONDS = 300  # someone else may delete our rules, and a refusal may not last
 _DOLLARS_A_POST = 0.005
+_SEARCH_LAG = 30  # seconds; X refuses a search that ends in the last ten
+_QUERY_LENGTH, _SMALLEST_PAGE, _LARGEST_PAGE = 512, 10, 100
 _SHORTEST_WINDOW = 60  # keep-alives come 20 s apart, and 100 changes of rules are allowed in 15 minutes
 
 
@@ -63,6 +67,7 @@ class Budget:
             raise EarshotError(f"{self._path} is damaged. Delete it to count today's posts from zero.") from None
         self._stored = self._spent.posts
         self._billed: set[str] = set()  # the ids of today's posts
+        self._turn = threading.Lock()  # the stream and a search spend at once
 
     @property
     def left(self) -> int:
@@ -70,11 +75,12 @@ class Budget:
 
     def spend(self, ids: Sequence[str | None]) -> None:
         """Count the posts of one line. One whose id could not be read always counts."""
-        spent, new = self._spent_today(), set(filter(None, ids)) - self._billed
-        self._billed |= new
-        spent.posts += len(new) + ids.count(None)
-        if spent.posts > self._stored:
-            self._store(spent.posts + min(100, self.limit // 100))
+        with self._turn:
+            spent, new = self._spent_today(), set(filter(None, ids)) - self._billed
+            self._billed |= new
+            spent.posts += len(new) + ids.count(None)
+            if spent.posts > self._stored:
+                self._store(spent.posts + min(100, self.limit // 100))
 
     def settle(self) -> None:
         """Store the exact count, on a clean stop."""
@@ -276,8 +282,61 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
             raise TransientError("X sent a line with no end", "http")
 
 
+class _Meta(msgspec.Struct):
+    next_token: str | None = None
+
+
+class _Results(msgspec.Struct):
+    meta: _Meta
+    data: list[_Billed] = []
+    includes: _Included = msgspec.field(default_factory=_Included)
+
+
+class _RecentSearch:
+    """One search of the last seven days. It buys no more than the query's limit, reposted originals included."""
+
+    def __init__(self, api: Api, settings: XSettings, budget: Budget, query: Query) -> None:
+        self._api, self._settings, self._budget, self._query = api, settings, budget, query
+        self._allowance = min(query.limit, budget.left // 2)
+
+    def posts(self) -> Iterator[Post]:
+        time.sleep(max(0, (self._query.end - present()) / MICROSECONDS + _SEARCH_LAG * self._settings.scale))
+        queries: list[str] = []
+        for keyword in (f"({in_quotes(terms)})" for terms in self._query.keywords):
+            if queries and len(joined := f"{queries[-1]} OR {keyword}") <= _QUERY_LENGTH:
+                queries[-1] = joined
+            else:
+                queries.append(keyword)
+        return newest_first([self._results(words, len(queries)) for words in queries])
+
+    def _results(self, words: str, sharing: int) -> Iterator[Post]:
+        period = {"start_time": iso_time(self._query.start), "end_time": iso_time(self._query.end)}
+        more: dict[str, str] | None = {}
+        while more is not None:
+            # Each post may bring the one that it refers to, and X has no page of under ten.
+            if (affordable := min(self._allowance, self._budget.left) // 2) < _SMALLEST_PAGE:
+                raise EarshotError("its share of the day's budget is spent")
+            size = max(_SMALLEST_PAGE, min(_LARGEST_PAGE, affordable // sharing))
+            params = _FIELDS | period | more | {"query": words, "sort_order": "recency", "max_results": size}
+            ask = partial(self._api.ask, "GET", "/2/tweets/search/recent", msgspec.Raw, params=params)
+            raw = bytes(retrying(ask, Waits(self._settings.scale).after, RETRIES))
+            try:
+                page = msgspec.json.decode(raw, type=_Results)
+                billed = [post.id for post in (*page.data, *page.includes.tweets, *page.includes.posts)]
+                self._budget.spend(billed)
+                self._allowance -= len(billed)
+                items = parse_record(raw) if page.data else []
+            except (msgspec.DecodeError, Unusable):
+                raise EarshotError("X's answer to a search cannot be read") from None
+            yield from (item for item in items if isinstance(item, Post))
+            more = {"next_token": page.meta.next_token} if page.meta.next_token else None
+
+
 class X(Source):
     """Follows accounts through rules on X's filtered stream, within a daily budget of posts."""
+
+    can_search = True
+    search_reach = 7 * 86400 - 3600  # X refuses a start of over seven days ago, even on a search's last page
 
     def __init__(self, settings: XSettings, context: SourceContext) -> None:
         if context.rules.hears == "own":  # what the study would drop is not bought
@@ -320,6 +379,11 @@ class X(Source):
         self._daily_posts = self._limit_in(context)
         if self._workers:
             self._workers[2].limit = self._daily_posts
+
+    def search(self, query: Query) -> Iterator[Post]:
+        if not self._workers:
+            raise EarshotError("the stream is not open yet")
+        return _RecentSearch(self._api, self._settings, self._workers[2], query).posts()
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         try:

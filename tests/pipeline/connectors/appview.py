@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from datetime import datetime
 from typing import NamedTuple
 
 from tests.pipeline.connectors.serving import HttpServer
@@ -13,6 +14,7 @@ LIST, PACK, FEED = "app.bsky.graph.list", "app.bsky.graph.starterpack", "app.bsk
 _DID = r"did:[a-z]+:[\w.:%-]*[\w.-]"
 _ACTOR = re.compile(rf"{_DID}|([a-zA-Z0-9-]+\.)+[a-zA-Z][a-zA-Z0-9-]*")
 _URI = re.compile(rf"at://({_ACTOR.pattern})/[\w.]+/[\w.:~-]+")
+PASSWORD, _TOKEN = "made-upap-ppas-word", "made.up.jwt"
 _THEN = "2026-01-01T00:00:00.000Z"
 
 
@@ -64,6 +66,10 @@ class Api(HttpServer):
             request.reply(429, {"error": "RateLimitExceeded", "message": "Rate Limit Exceeded"}, headers)
         elif refusal:
             request.reply(refusal, b"<html>A proxy's page</html>")
+        elif method == "createSession" and request.body["password"] == PASSWORD:
+            request.reply(200, {"accessJwt": _TOKEN, "refreshJwt": "other", "did": "did:plc:me", "handle": "me.test"})
+        elif method in ("createSession", "searchPosts") and request.headers["Authorization"] != f"Bearer {_TOKEN}":
+            request.reply(401, {"error": "AuthenticationRequired", "message": "Invalid identifier or password"})
         else:
             try:
                 request.reply(200, getattr(self, method)(**request.query))
@@ -127,6 +133,17 @@ class Api(HttpServer):
     def searchActors(self, q, **paging):
         page, cursor = _page([did for did, each in self.accounts.items() if q[0] in str(each).lower()], **paging)
         return {"actors": [self._view(did) for did in page if self._is_active(did)]} | cursor
+
+    def searchPosts(self, q, sort, since, until, limit):
+        """Newest first, from `since` up to but not including `until`."""
+        start, end, terms = *map(datetime.fromisoformat, since + until), re.findall(r'"(.*?)"', *q)
+        dated = [(datetime.fromisoformat(each["createdAt"]), uri, each) for uri, each in list(self.records.items())]
+        found = [
+            self._post(uri) | {"indexedAt": each["createdAt"]}
+            for moment, uri, each in sorted(dated, reverse=sort == ["latest"])
+            if start <= moment < end and all(term in each.get("text", "") for term in terms)
+        ]
+        return {"posts": _page(found, limit)[0]}
 
     def _did(self, name):
         return next((did for did, each in list(self.accounts.items()) if name.lower() == each["handle"]), name)

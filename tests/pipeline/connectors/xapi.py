@@ -7,12 +7,14 @@ import re
 import select
 import threading
 import time
+from datetime import datetime
 
 from tests.pipeline.connectors.serving import HttpServer, Published, now
 
 TOKEN = "AAAAAAAAAAAAAAAAAAAAAmade%2Fup%3Dtoken4tests"
 STREAM = "/2/tweets/search/stream"
 RULES = f"{STREAM}/rules"
+SEARCH = "/2/tweets/search/recent"
 JOBS = "/2/compliance/jobs"
 
 
@@ -58,6 +60,7 @@ class XApi(HttpServer):
         self.capped_until = None  # the day on which the account's spending cap is reset
         self.stalled = False
         self.billed = 0
+        self.searchable, self.searches = [], []  # posts, oldest first, each with its time and any original; queries
         self.users_billed = set()
         self.compliance = {}  # a post's id: its action and reason
         self.jobs, self.job_outcome = {}, "complete"
@@ -122,6 +125,8 @@ class XApi(HttpServer):
             request.reply(status, problem("refusal", detail=f"for {offered}"), headers)
         elif request.route == STREAM:
             self._stream(request)
+        elif request.route == SEARCH:
+            request.reply(*self._search({name: value for name, (value,) in request.query.items()}))
         elif request.route == RULES:
             with self._lock:
                 request.reply(*(self._list(request) if request.command == "GET" else self._change(request)))
@@ -171,6 +176,26 @@ class XApi(HttpServer):
         elif job["status"] == "in_progress":
             job["status"] = self.job_outcome
         return 200, {"data": shown}
+
+    def _search(self, asked):
+        """Newest first. It refuses a period that is over seven days old, or that ends in the last moment."""
+        self.searches.append(asked)
+        start, end = (datetime.fromisoformat(asked[name]).timestamp() for name in ("start_time", "end_time"))
+        size, skipped = int(asked["max_results"]), int(asked.get("next_token", 0))
+        if len(asked["query"]) > 512 or not (10 <= size <= 100 and time.time() - 7 * 86400 < start < end < time.time()):
+            return 400, problem("invalid-request")
+        groups = [re.findall(r'"(.*?)"', group) for group in asked["query"].split(" OR ")]
+        found = [
+            (data, original)
+            for moment, data, original in reversed(self.searchable)
+            if start <= moment < end and any(all(term in data["text"] for term in group) for group in groups)
+        ]
+        page = found[skipped : skipped + size]
+        originals = [original for _, original in page if original]
+        self.billed += len(page) + len(originals)
+        more = {"next_token": str(skipped + size)} if skipped + size < len(found) else {}
+        body = {"data": [data for data, _ in page], "includes": originals and {"tweets": originals}}
+        return 200, {key: value for key, value in body.items() if value} | {"meta": {"result_count": len(page)} | more}
 
     def _list(self, request):
         start, rules = int(request.query.get("pagination_token", [0])[0]), list(self.rules.values())
