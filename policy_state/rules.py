@@ -35,6 +35,14 @@ def _rule(changes: Changes, description: str | None = None, *, key: str | None =
     return Meta(description=description, extra={"changes": changes, "key": key})
 
 
+def in_methods(sentence: str) -> Meta:
+    """Annotates a setting with what a Methods paragraph says when it is not at its default.
+
+    `{}` stands for its value, and `{%}` for that as a percentage.
+    """
+    return Meta(extra={"methods": sentence})
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Setup:
     """The facts of a study that a policy may depend on, as `self.setup`. Each is the rule of the same name.
@@ -68,7 +76,11 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     k: Annotated[int, Meta(ge=1, le=MAX_K), _rule(Changes.BY_AMENDMENT, "How many accounts may be followed at once.")]
     policy: Annotated[str, _rule(Changes.NEVER, "How to choose them; see `earshot policies`.")] = "hybrid"
-    params: Annotated[dict[str, Any], _rule(Changes.NEVER, "A parameter of the policy. Repeatable.", key="set")] = {}
+    params: Annotated[
+        dict[str, Any],
+        in_methods("The policy was given {}."),
+        _rule(Changes.NEVER, "A parameter of the policy. Repeatable.", key="set"),
+    ] = {}
     seed: Annotated[_Count, _rule(Changes.AT_WARM_START, "Fixes every random choice.")] = 0
     window_seconds: Annotated[
         _Positive, _rule(Changes.NEVER, "How long each follow set lasts: 100s, 15m, 1h or 1d.")
@@ -82,6 +94,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = "topic"
     weights: Annotated[
         tuple[float, ...],
+        in_methods("The kinds of message had their usual weights, but for {}."),
         _rule(Changes.BY_AMENDMENT, f"The weight of a kind of message: {', '.join(MESSAGE_KINDS)}."),
     ] = Setup.weights
     discover: Annotated[
@@ -89,13 +102,19 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         _rule(Changes.AT_WARM_START, "Candidates: anyone who writes, those met (in a live study), or anyone on topic."),
     ] = "active"
     newcomers: Annotated[
-        _Count | None, _rule(Changes.AT_WARM_START, "Most accounts met per window to admit. Default: k/5.")
+        _Count | None,
+        in_methods("At most {} of the accounts met in a window became candidates."),
+        _rule(Changes.AT_WARM_START, "Most accounts met per window to admit. Default: k/5."),
     ] = None
     max_accounts: Annotated[
-        _Positive | None, _rule(Changes.AT_WARM_START, "Consider only the first so many accounts discovered.")
+        _Positive | None,
+        in_methods("Only the first {} accounts discovered were candidates."),
+        _rule(Changes.AT_WARM_START, "Consider only the first so many accounts discovered."),
     ] = None
     known_limit: Annotated[
-        _Positive, _rule(Changes.AT_WARM_START, "Past this many known accounts, the least promising tenth is evicted.")
+        _Positive,
+        in_methods("Past {} candidates, the least promising tenth was dropped."),
+        _rule(Changes.AT_WARM_START, "Past this many known accounts, the least promising tenth is evicted."),
     ] = 2_000_000
     sample_rate: Annotated[
         _Share, _rule(Changes.AT_WARM_START, "Chance that the policy is also shown an unfollowed account's window.")
@@ -105,27 +124,38 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         _rule(Changes.AT_WARM_START, "What the sample draws: an account's whole window, or single messages."),
     ] = "account"
     random_share: Annotated[
-        _Share, _rule(Changes.BY_AMENDMENT, "Share of the k kept for random accounts, to estimate what is missed.")
+        _Share,
+        in_methods("We filled {%} of the slots with known accounts drawn at random."),
+        _rule(Changes.BY_AMENDMENT, "Share of the k kept for random accounts, to estimate what is missed."),
     ] = 0.0
     hears: Annotated[
         Literal["all", "own"],
         _rule(Changes.AT_WARM_START, "What is delivered: what followed accounts write and receive, or only write."),
     ] = "all"
     daily_posts: Annotated[
-        _Positive | None, _rule(Changes.BY_AMENDMENT, "The budget: most messages delivered in a UTC day.")
+        _Positive | None,
+        in_methods("Delivery stopped after {} posts in a UTC day."),
+        _rule(Changes.BY_AMENDMENT, "The budget: most messages delivered in a UTC day."),
     ] = None
     stay_seconds: Annotated[
-        _Count, _rule(Changes.AT_WARM_START, "The least time for which a chosen account is followed, as in 6h.")
+        _Count,
+        in_methods("An account that the policy chose was followed for at least {}."),
+        _rule(Changes.AT_WARM_START, "The least time for which a chosen account is followed, as in 6h."),
     ] = 0
     search_every_seconds: Annotated[
-        _Count, _rule(Changes.AT_WARM_START, "Search for the topic this often, as in 7d, to find who writes on it.")
+        _Count,
+        in_methods("Every {}, a search for the topic showed the policy who had written on it."),
+        _rule(Changes.AT_WARM_START, "Search for the topic this often, as in 7d, to find who writes on it."),
     ] = 0
     page: Annotated[
         Annotated[int, Meta(ge=1, le=10_000)] | None,
+        in_methods("A slot was one request, which brought an account's newest {} messages."),
         _rule(Changes.NEVER, "Poll: a slot is one request, which brings so many of an account's newest messages."),
     ] = None
     deadline_seconds: Annotated[
-        _Count, _rule(Changes.BY_AMENDMENT, "Where sources are polled, what counts is an item caught within this time.")
+        _Count,
+        in_methods("An on-topic post counted only if it was caught within {}."),
+        _rule(Changes.BY_AMENDMENT, "Where sources are polled, what counts is an item caught within this time."),
     ] = 0
 
     def __post_init__(self) -> None:

@@ -40,6 +40,7 @@ class Key(NamedTuple):
     type: Any  # of the value as written
     holder: str | None  # the field of the struct that holds it, if it is not the outer struct's own
     field: str
+    methods: str | None = None  # its sentence in a Methods paragraph
     read: Callable[[Any], Any] = lambda written: written
     write: Callable[[Any], Any] = msgspec.to_builtins
 
@@ -62,7 +63,8 @@ def keys_of(struct: type[Struct]) -> dict[str, Key]:
     for field in msgspec.structs.fields(struct):
         kind = types.type_info(field.type)
         notes = (kind.extra or {}) | (kind.extra_json_schema or {}) if isinstance(kind, types.Metadata) else {}
-        key = Key(notes.get("key") or field.encode_name, notes.get("description", ""), field.type, None, field.name)
+        name = notes.get("key") or field.encode_name
+        key = Key(name, notes.get("description", ""), field.type, None, field.name, notes.get("methods"))
         if notes.get("flat"):
             keys += [inner._replace(holder=field.name) for inner in keys_of(get_args(field.type)[0]).values()]
         elif struct is Rules:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from pipeline.config.keys import FLAT, from_keys, moment_in, with_keys
 from policy_state.errors import EarshotError
-from policy_state.rules import Rules
+from policy_state.rules import Rules, in_methods
 from transforms.classify.spec import TopicSpec
 from transforms.parse.times import DateOrder
 
@@ -19,7 +19,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     topic: Annotated[TopicSpec, FLAT] = TopicSpec()
     rules: Annotated[Rules, FLAT] = Rules(k=50)  # as they were given; `rules_for` completes them
     keep_matches: Annotated[
-        bool, Meta(description="With discover = topic, also store every on-topic message, whoever wrote it.")
+        bool,
+        in_methods("We also kept every on-topic post, whoever wrote it."),
+        Meta(description="With discover = topic, also store every on-topic message, whoever wrote it."),
     ] = False
     pilot: Annotated[
         str | None, Meta(description="Earlier posts or an earlier run, as evidence of who writes on the topic.")

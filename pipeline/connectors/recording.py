@@ -27,6 +27,7 @@ from pipeline.connectors.source import (
 )
 from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
 from pipeline.store import files
+from policy_state.rules import in_methods
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, POSTS, PROFILES, Deletion, Loss, Post, Profile, latest_profiles
 
@@ -41,9 +42,11 @@ class RecordingSettings(SourceSettings, tag="recording", frozen=True, kw_only=Tr
         Annotated[float, Meta(gt=0)] | None,
         Meta(description="Times faster than real time. Left out, each window waits for its follow set."),
     ] = None
-    read: Annotated[ReplayOptions, Meta(description="A table: columns, since, until and so on, as for replay.")] = (
-        ReplayOptions()
-    )
+    read: Annotated[
+        ReplayOptions,
+        in_methods("The files were read with {}."),
+        Meta(description="A table: columns, since, until and so on, as for replay."),
+    ] = ReplayOptions()
 
     title = "a recording played as if live"
     starter = Starter("""\

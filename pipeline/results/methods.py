@@ -1,21 +1,25 @@
 """Describe how a run was collected, from its own records: for a paper, and for whoever would repeat it.
 
-Files appear by name alone, since their folders say who ran the study and where. Hosts and logins are left out.
+A setting that shapes the data carries its sentence in its own field (see `in_methods`), unless it has a place in the
+sentences here. Files appear by name alone, since their folders say who ran the study and where. Hosts and logins are
+left out.
 """
 
+import dataclasses
 import json
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from pipeline.config.keys import as_keys
+from pipeline.config.keys import as_keys, keys_of
 from pipeline.config.settings import ReplayOptions, Settings
+from pipeline.config.study import Study
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
 from pipeline.connectors.registry import platform_of
 from pipeline.results.coverage import Gaps, Missed, Truth
@@ -23,7 +27,7 @@ from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store.manifest import Input, Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import forgotten_in, read_orders
-from pipeline.store.run import RunDirectory
+from pipeline.store.run import RunDirectory, batches
 from pipeline.store.upgrade import hears_of
 from policy_state.feedback import MESSAGE_KINDS
 from transforms.classify.spec import TopicSpec
@@ -32,8 +36,8 @@ from transforms.windows.orders import Order, amendments_from
 SEEDS_FILE = "seeds.txt"
 
 _ALWAYS_STATED = ("window", "k", "policy", "seed", "reward", "discover")
-_PATHS = ("keywords_file", "model", "scorer", "examples", "pilot", "warm_start", "files")
-_SOURCE_TEXTS = ("type", "mode", "protocol", "files", "columns", "timezone", "date_order", "encoding", "since", "until")
+_PATHS = ("keywords_file", "model", "scorer", "examples", "pilot", "warm_start", "files", "decoder")
+_SOURCE_TEXTS = ("type", "mode", "protocol", "files")  # any other without a sentence may be a host or a login
 _OUR_OWN_WORDS = (*_ALWAYS_STATED, "type", "mode", "hears", "match")  # an account may be named like one of their values
 _KEYWORDS_SHOWN = 20
 _DISCOVERY = {
@@ -46,6 +50,13 @@ _REWARDS = {
     "count": "the number of on-topic posts",
     "activity": "activity of any kind",
     "novelty": "new links and texts",
+}
+_ORDERS = {  # amendments are told from their table, which has the window and the values
+    "seed": "we added {accounts} to the candidates",
+    "pin": "we pinned {accounts}, which took up to {most:,} of the slots at a time from the policy",
+    "unpin": "we unpinned {accounts}",
+    "exclude": "we excluded {accounts} from being followed",
+    "forget": "we erased all that was held of one or more accounts",
 }
 
 
@@ -64,7 +75,7 @@ class Amendment(NamedTuple):
         return f"the keywords {' and '.join(changes) or 'were reordered'}"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class StudyProtocol:
     """What a study was set to do."""
 
@@ -75,6 +86,7 @@ class StudyProtocol:
     amendments: list[Amendment]
     awaited: list[datetime]  # when each amendment that has not taken effect was given
     orders: list[Order]  # all the others
+    stored: int  # the posts that the run still holds
 
     @property
     def settings_now(self) -> dict[str, Any]:
@@ -90,7 +102,7 @@ class StudyProtocol:
         start, end = (moment(window_start(edge, self.summary.window_seconds)) for edge in (windows.start, windows.stop))
         return f"from {start} to {end}" if windows else "for no whole window yet"
 
-    def with_names_hidden(self, hide: Callable[[str], str], seeds: list[str]) -> "StudyProtocol":
+    def with_names_hidden(self, hide: Callable[[str], str]) -> "StudyProtocol":
         """A copy in which `hide` has been applied to all that the researcher wrote."""
 
         def hidden(value: Any) -> Any:
@@ -116,7 +128,7 @@ class StudyProtocol:
             {name: value if name in _OUR_OWN_WORDS else hidden(value) for name, value in table.items()}
             for table in (self.settings, self.source)
         )
-        return StudyProtocol(summary, settings, source, seeds, changes, self.awaited, self.orders)
+        return dataclasses.replace(self, summary=summary, settings=settings, source=source, amendments=changes)
 
 
 def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
@@ -127,11 +139,9 @@ def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     usual = as_keys(Settings()) | {"warm_start": None}
     stated = {name: given.get(name, usual[name]) for name in usual if name != "seeds"}
     settings = {name: value for name, value in stated.items() if name in _ALWAYS_STATED or value != usual[name]}
-    source = {
-        name: value
-        for name, value in given.get("source", {}).items()
-        if (value and name in _SOURCE_TEXTS) or isinstance(value, bool | int | float)
-    }
+    table = given.get("source", {})
+    told = {name for name, key in keys_of(platform_of(table.get("type"))).items() if key.methods}.union(_SOURCE_TEXTS)
+    source = {name: each for name, each in table.items() if (each and name in told) or isinstance(each, int | float)}
     # A live study may take its seeds in as its first window closes. Any later ones came by steering.
     opening = range((summary.first_window or 0) + 2)
     seeds = rows_of(run, summary, "accounts", windows=opening, where=pc.field("how") == "seed")["account"].to_pylist()
@@ -139,8 +149,9 @@ def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     amended_to = amendments[-1].start.timestamp() // summary.window_seconds if amendments else -1
     awaited = [order.time for order in amendments_from(orders, int(amended_to))[1]]
     others = [replace(each, accounts=erased(each.accounts, forgotten)) for each in orders if each.action != "amend"]
+    stored = sum(map(len, batches(run, summary, "posts", ["window_start"])))
     return StudyProtocol(
-        summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others
+        summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others, stored
     )
 
 
@@ -182,70 +193,144 @@ def topic_phrase(settings: dict[str, Any]) -> str | None:
 
 def methods_paragraph(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> str:
     """A draft for the methods section of a paper."""
-    return " ".join([*_design(protocol), *_outcome(protocol, gaps, truth, missed)])
+    parts = [_origin(protocol), _topic(protocol.settings), _choosing(protocol), _steering(protocol)]
+    return " ".join(chain(*parts, _outcome(protocol, gaps), _removals(protocol), _recall(protocol, truth, missed)))
 
 
-def _design(protocol: StudyProtocol) -> Iterator[str]:
-    summary, settings, source = protocol.summary, protocol.settings, protocol.source
+def _origin(protocol: StudyProtocol) -> Iterator[str]:
+    summary, source = protocol.summary, protocol.source
     tool = f"Earshot {summary.versions.get('earshot', '')}".strip()
     if source:
+        platform = platform_of(source["type"])
+        title = platform.title or f"a {source['type']} source"
         mode = f" in {source['mode']} mode" if "mode" in source else ""
-        platform = platform_of(source["type"]).title or f"a {source['type']} source"
-        yield f"We collected posts with {tool} from {platform}{mode}, {protocol.period}."
+        yield f"We collected posts with {tool} from {title}{mode}, {protocol.period}."
+        yield from _declared(platform, source)
     else:
         names = listed([_file_name(each.name) for each in summary.inputs], most=3)
         yield f"We replayed {counted(summary.counts.read, 'post')} ({names}) through {tool}, {protocol.period}."
+        if reading := _reading(summary):
+            yield f"The files were read with {_assignments(reading)}."
+
+
+def _topic(settings: dict[str, Any]) -> Iterator[str]:
     if topic := topic_phrase(settings):
         loosely = ", ignoring accents and looking inside compound hashtags" if settings.get("match") == "loose" else ""
         threshold = f", at a threshold of {settings['threshold']:g}" if "threshold" in settings else ""
         yield f"Posts {topic}{loosely}{threshold} counted as on topic."
-    yield (
-        f"Every {duration(summary.window_seconds)}, the policy “{settings['policy']}” (random seed {summary.seed}) "
-        f"chose up to {counted(settings['k'], 'account')} to follow, "
-        f"rewarded by {_in_words(_REWARDS, settings['reward'])}."
-    )
+    if settings.get("describe") or settings.get("examples"):
+        model = settings.get("embedding_model", TopicSpec().embedding_model)
+        yield f"Meaning was judged by the sentence embeddings of {model}."
+    if settings.get("model") and not settings.get("topic"):
+        yield f"The policy was offered each account's mixture of topics, by the model {settings['model']}."
+
+
+def _choosing(protocol: StudyProtocol) -> Iterator[str]:
+    summary, settings = protocol.summary, protocol.settings
+    every, slots = duration(summary.window_seconds), f"up to {counted(settings['k'], 'account')}"
+    policy = f"the policy “{settings['policy']}” (random seed {summary.seed})"
+    reward = f"rewarded by {_in_words(_REWARDS, settings['reward'])}"
+    taken = ["pinned"] if any(order.action == "pin" for order in protocol.orders) else []
+    taken += ["drawn at random"] if "random_share" in settings | protocol.settings_now else []
+    if taken:
+        yield f"Every {every}, we chose {slots} to follow: {policy}, {reward}, chose those not {listed(taken, 'or')}."
+    else:
+        yield f"Every {every}, {policy} chose {slots} to follow, {reward}."
     candidates = [counted(len(protocol.seeds), "seed account")] if protocol.seeds else []
     candidates += [f"the accounts in {settings[name]}" for name in ("pilot", "warm_start") if name in settings]
     yield f"Its candidates were {listed([*candidates, _in_words(_DISCOVERY, settings['discover'])])}."
     received = "" if protocol.hears_only_own else ", and the reposts and replies that they received"
     yield f"We captured what accounts wrote while they were followed{received}."
-    if settings.get("keep_matches"):
-        yield "We also kept every on-topic post, whoever wrote it."
     if "sample_rate" in settings:
-        yield f"In each window we also sampled {percent(settings['sample_rate'])} of the other accounts."
-    if "random_share" in settings:
-        yield f"We filled {percent(settings['random_share'])} of the slots with known accounts drawn at random."
-    if "stay" in settings:
-        yield f"An account that the policy chose was followed for at least {settings['stay']}."
-    if "search_every" in settings:
-        yield f"Every {settings['search_every']}, a search for the topic showed the policy who had written on it."
-    if budget := settings.get("daily_posts") or source.get("daily_posts"):
-        yield f"Delivery stopped after {counted(budget, 'post')} in a UTC day."
+        unit = settings.get("sample_unit", "account")
+        yield f"In each window we also sampled {percent(settings['sample_rate'])} of the other {unit}s."
+    yield from _declared(Study, settings)
+
+
+def _declared(struct: type[msgspec.Struct], values: dict[str, Any]) -> Iterator[str]:
+    """The sentences that settings carry in their own fields, for those that are not at their default."""
+    usual = {field.name: field.default for field in msgspec.structs.fields(struct)}
+    for name, key in keys_of(struct).items():
+        if key.methods and name in values and (key.holder or values[name] != usual[key.field]):
+            sentence, value = key.methods, values[name]
+            shown = percent(value) if "{%}" in sentence else f"{value:,}" if type(value) is int else _shown(value)
+            yield sentence.replace("{%}", "{}").replace("{}", shown)
+
+
+def _steering(protocol: StudyProtocol) -> Iterator[str]:
+    for action, sentence in _ORDERS.items():
+        opening = set(protocol.seeds if action == "seed" else ())  # a live study's seeds come as an order too
+        orders = [
+            each for each in protocol.orders if each.action == action and (set(each.accounts) - opening or not opening)
+        ]
+        if orders:
+            accounts = {account for order in orders for account in order.accounts} - opening
+            when = f"{'On' if len(orders) == 1 else f'In {len(orders):,} orders, from'} {moment(orders[0].time)}"
+            is_due = action == "forget" or orders[0].window < (protocol.summary.last_window or 0)
+            said = sentence.format(accounts=counted(len(accounts), "account"), most=_most_pinned(protocol.orders))
+            yield f"{when}, {said}{'' if is_due else ' (this had yet to take effect)'}."
     for change in protocol.amendments:
         yield f"From {moment(change.start)}, {change}."
+
+
+def _most_pinned(orders: list[Order]) -> int:
+    pinned, most = set[str](), 0
+    for order in orders:
+        if order.action == "pin":
+            pinned.update(order.accounts)
+        elif order.action in ("unpin", "exclude"):
+            pinned.difference_update(order.accounts)
+        most = max(most, len(pinned))
+    return most
 
 
 def _in_words(meanings: dict[str, str], value: str) -> str:
     return meanings.get(value, value)  # `forget` may have erased a value that was also an account's name
 
 
-def _outcome(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> Iterator[str]:
+def _outcome(protocol: StudyProtocol, gaps: Gaps) -> Iterator[str]:
     counts = protocol.summary.counts
     yield f"This gave {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic."
     if protocol.source or gaps.faults:
         yield f"The capture had {gaps}."
+
+
+def _removals(protocol: StudyProtocol) -> Iterator[str]:
+    summary, counts = protocol.summary, protocol.summary.counts
+    if summary.rechecked or counts.rechecked:
+        when = f", most lately on {moment(summary.rechecked)}," if summary.rechecked else ""
+        yield f"We asked the platform{when} which posts were gone, and removed {counts.rechecked:,}."
+    if (others := counts.posts - protocol.stored - counts.rechecked) > 0:
+        why = "deleted or erased" if any(order.action == "forget" for order in protocol.orders) else "deleted"
+        yield f"We removed {counted(others, 'other post' if counts.rechecked else 'post')} as {why}."
+    if protocol.stored < counts.posts:
+        yield f"That left {counted(protocol.stored, 'post')}."
+
+
+def _recall(protocol: StudyProtocol, truth: Truth | None, missed: Missed | None) -> Iterator[str]:
     if truth:
         total = truth.total
-        yield (
-            f"Following caught {total.caught:,} of the {counted(total.on_topic, 'on-topic post')} in the stream, "
-            f"a recall of {percent(total.recall)}."
-        )
+        caught = f"{total.caught:,} of the {counted(total.on_topic, 'on-topic post')} in the stream"
+        if protocol.settings.get("keep_matches"):
+            yield f"Following alone brought {caught} ({percent(total.recall)}), and the rest were kept as matches."
+        else:
+            yield f"Following caught {caught}, a recall of {percent(total.recall)}."
     elif missed and missed.heard:
         about, low, high = missed.recalls()
         firm, bound = f"about {about} (95% interval: {low} to {high})", f"at least {low} (a 95% interval's lower end)"
         share = firm if missed.is_firm else bound
         yield f"By the random slots, we heard {share} of what known accounts wrote on topic."
-    yield "The sample favours accounts that often write on the topic, and is not representative of all posts on it."
+    if protocol.settings.get("keep_matches"):
+        yield "Posts that are not on topic come only from and to the accounts chosen, who are no random sample."
+    else:
+        yield "The sample favours accounts that often write on the topic, and is not representative of all posts on it."
+
+
+def files_unchecked(protocol: StudyProtocol) -> list[str]:
+    """The files that the settings name, and of which the run has no checksum."""
+    summary, settings = protocol.summary, protocol.settings
+    checked = {"model": summary.model_checksum, "pilot": summary.pilot}
+    return [settings[name] for name in _PATHS if settings.get(name) and not checked.get(name)]
 
 
 def facts_of(protocol: StudyProtocol) -> dict[str, str]:

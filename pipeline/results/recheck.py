@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +14,7 @@ from pipeline.connectors.remote import present, span
 from pipeline.connectors.source import Findings, SourceSettings
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
+from pipeline.store.changes import changing
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import distinct, words_in
 from pipeline.store.run import accounts_heard, batches
@@ -50,6 +52,7 @@ def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
     """Check every stored post that is old enough. Only what the platform has confirmed is ever removed."""
     (platform, folder), counts, run = _platform(opened, options), RecheckCounts(), opened.run
     until, described = present() - span(options.older_than), set[str]()
+    ended = None
 
     def store(profiles: Sequence[Profile]) -> None:
         if (new := [each for each in profiles if each.account not in described]) and not options.dry_run:
@@ -68,12 +71,16 @@ def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
         if not options.dry_run:  # the authors of recent posts too, and those who were only answered or followed
             for profiles in platform.profiles(sorted(accounts_heard(run, opened.summary) - described)):
                 store(profiles)
+        ended = datetime.now(UTC)
     except EarshotError as error:
         earlier = counts.removed and not options.dry_run
         done = f"{counts.removed:,} posts confirmed gone before that were removed" if earlier else "Nothing was removed"
         raise EarshotError(f"The check stopped: {str(error).rstrip('.')}. {done}.") from None
     finally:
         if (counts.asked or described) and not options.dry_run:
+            with changing(run.path) as change:  # for the Methods paragraph
+                change.summary.counts.rechecked += counts.removed
+                change.summary.rechecked = (counts.asked and ended) or change.summary.rechecked
             write_report(run)
     if counts.stored > counts.too_recent and not counts.asked:
         raise EarshotError("None of the run's posts has an id of that platform. Check --source.")

@@ -42,6 +42,7 @@ class Counts(msgspec.Struct, kw_only=True):
     read: int = 0  # replay: distinct posts in the input, captured or not
     outside: int = 0  # replay: posts left out by --since and --until
     withheld: int = 0  # live: posts never stored, as they or their account had been deleted or forgotten
+    rechecked: int = 0  # posts that `earshot recheck` removed
     on_topic_in_stream: int = 0  # on-topic messages in the whole stream, in a run that sees them all
 
 
@@ -87,6 +88,7 @@ class Summary(msgspec.Struct, kw_only=True):
     topic_words: list[list[str]] = []
     warnings: list[str] = []
     progress: Progress | None = None
+    rechecked: datetime | None = None  # when `earshot recheck` last went through the whole run
 
 
 class Damaged(EarshotError):

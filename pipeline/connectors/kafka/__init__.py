@@ -8,6 +8,7 @@ from msgspec import Meta
 from pipeline.config.kafka import KafkaSettings, check_url
 from pipeline.config.starter import Starter
 from pipeline.connectors.source import Source, SourceContext, SourceSettings
+from policy_state.rules import in_methods
 
 KeyRole = Literal["id", "author", "none"]
 
@@ -30,11 +31,15 @@ class TopicSettings(SourceSettings, tag="kafka", frozen=True, kw_only=True):
     topic: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,249}\Z", description="The topic of posts.")]
     kafka: Annotated[KafkaSettings, Meta(description="A table: the broker that holds it.")]
     columns: Annotated[
-        dict[str, str], Meta(description='A table: the field for each role, as in { author = "by.name" }.')
+        dict[str, str],
+        in_methods("Their fields were read as {}."),
+        Meta(description='A table: the field for each role, as in { author = "by.name" }.'),
     ] = msgspec.field(default_factory=dict)
     registry: Annotated[RegistrySettings | None, Meta(description="A table: the schema registry, for Avro.")] = None
     decoder: Annotated[
-        str | None, Meta(description="FILE.py:FUNCTION or MODULE:FUNCTION, from a record's bytes to a dict.")
+        str | None,
+        in_methods("Its records were decoded by the function {}."),
+        Meta(description="FILE.py:FUNCTION or MODULE:FUNCTION, from a record's bytes to a dict."),
     ] = None
     key: Annotated[
         KeyRole, Meta(description="What a key names, and so a tombstone deletes: a post's id, an author, or none.")

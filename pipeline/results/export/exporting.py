@@ -87,7 +87,7 @@ def _protocol(exported: Exported) -> methods.StudyProtocol:
     protocol = methods.protocol_of(exported.run, exported.summary)
     if exported.pseudonyms:
         protocol.settings.pop("set", None)  # a policy's parameters may list accounts
-    return protocol.with_names_hidden(exported.text, exported.accounts(protocol.seeds))
+    return protocol.with_names_hidden(exported.text)
 
 
 def _history(summary: Summary, gaps: Gaps) -> Iterator[tuple[str, str]]:
@@ -107,8 +107,11 @@ def _repeating(exported: Exported, protocol: methods.StudyProtocol) -> Iterator[
         yield "It began with this study file, less its hosts and logins. Save it and run `earshot up` on it."
         yield _block(methods.study_file(protocol).split("\n"))
     else:
-        yield "Run this beside the files that it names. Their checksums are above."
+        yield "Run this beside the files that it names. The checksums of the files of posts are above."
         yield _block([methods.replay_command(protocol)])
+    if unchecked := methods.files_unchecked(protocol):
+        yield "The run has no checksum of these, so ask its owner for the very same:"
+        yield _block(unchecked)
     if protocol.amendments:
         yield "### Amendments"
         yield _block(f"{moment(change.start)}: {change}" for change in protocol.amendments)
@@ -121,7 +124,7 @@ def _repeating(exported: Exported, protocol: methods.StudyProtocol) -> Iterator[
         )
     if protocol.seeds:
         yield f"### `{methods.SEEDS_FILE}`"
-        yield _block(protocol.seeds)
+        yield _block(exported.accounts(protocol.seeds))
 
 
 def _block(lines: Iterable[str]) -> str:
