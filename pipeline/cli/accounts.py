@@ -69,6 +69,7 @@ def recheck(
 ) -> None:
     """Ask the platform which stored posts are gone, and remove them. This cannot be undone."""
     from pipeline.results import recheck as checking
+    from pipeline.results.kafka_copy import erase_kafka_copy
     from pipeline.results.lookup import open_run
 
     options = checking.RecheckOptions(
@@ -79,9 +80,11 @@ def recheck(
         source=source,
         api=api,
     )
-    counts = checking.recheck(open_run(run), options)
+    counts = checking.recheck(opened := open_run(run), options)
     removal = "would be removed" if dry_run else "removed"
     say(f"Checked {counted(counts.stored - counts.too_recent, 'post')}: {counts.removed:,} {removal}.")
+    if opened.summary.mode == "live" and not dry_run:
+        say(erase_kafka_copy(opened.run, opened.study))
     if counts.unavailable and not unavailable:
         say(
             f"Kept {counted(counts.unavailable, 'post')} of accounts that are deactivated or suspended, and may come "

@@ -68,14 +68,12 @@ def forget(
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
     from pipeline.results.forgetting import forget as erase
+    from pipeline.results.forgetting import names_meant
     from pipeline.results.kafka_copy import erase_kafka_copy
     from pipeline.results.lookup import open_run, plain_name
 
     opened = open_run(run)
-    names = set()
-    for text in accounts:
-        found, name = account_named(opened, text), plain_name(text)
-        names.update([found] if found.lower() == name else [found, name])
+    names = names_meant(opened.run, [(plain_name(text), account_named(opened, text)) for text in accounts])
     erasure = erase(opened.run, names)
     removed = ", ".join(f"{count:,} of {table}" for table, count in erasure.removed.items() if count)
     lines = [f"Forgot {_listed(erasure.names or sorted(names))}."]

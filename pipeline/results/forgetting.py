@@ -21,7 +21,7 @@ from pipeline.store import files
 from pipeline.store.changes import Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
 from pipeline.store.deletions import apply_pending
-from pipeline.store.erasure import TYPED, Forgetting, pending, survey, typed_names, unfinished_orders
+from pipeline.store.erasure import TYPED, Forgetting, holders_of, pending, survey, typed_names, unfinished_orders
 from pipeline.store.manifest import SET_ASIDE, Damaged, Summary, read_manifest
 from pipeline.store.names import erased, recognise
 from pipeline.store.orders import (
@@ -49,6 +49,28 @@ class Erasure:
     names: list[str] = field(default_factory=list)
     removed: Counter[str] = field(default_factory=Counter)  # rows, by table
     edited: int = 0  # others' posts that named the account
+
+
+def names_meant(run: RunDirectory, typed: Collection[tuple[str, str]]) -> set[str]:
+    """The names to forget, given each one that was typed with the id that it was taken for.
+
+    Handles pass from one account to another, so one that has had several ids is refused, unless one is typed too.
+    """
+    names, given = set(), {name for name, _ in typed}
+    holders = holders_of(run.path, read_manifest(run.path), {name.lower() for name in given})
+    for name, account in typed:
+        is_id = account.lower() == name
+        ids = holders[name.lower()] | (set() if is_id else {account})
+        if len(ids) <= 1:
+            names.update([account] if is_id else [account, name])
+        elif ids.isdisjoint(given):
+            raise EarshotError(
+                f"{name} has been the handle of {len(ids)} accounts: {', '.join(sorted(ids))}. Nothing was changed. "
+                "Give the id that you mean; `earshot why` shows each."
+            )
+        else:
+            names.add(name)
+    return names
 
 
 def forget(run: RunDirectory, names: Collection[str]) -> Erasure:

@@ -59,8 +59,8 @@ def archive_until_published(study, run):
         wait_for(lambda: summary_of(run)["finished"] and is_published(), "the events")
 
 
-def test_an_event_has_every_column_of_a_post_but_its_payload():
-    assert set(TABLES["posts"].names) - set(Event.__struct_fields__) == {"raw"}
+def test_an_event_has_every_column_of_a_post_but_its_payload_and_credits():
+    assert set(TABLES["posts"].names) - set(Event.__struct_fields__) == {"raw", "attached_from"}
 
 
 @pytest.mark.kafka

@@ -170,6 +170,18 @@ def test_a_stranger_cannot_tie_a_handle_to_others_ids(tmp_path):
     assert [row["account"] for row in rows_of(live.path, "profiles")] == victims[1:]
 
 
+@pytest.mark.parametrize("typed", [["7000001"], ["7000001", "@heron"]])
+def test_a_handle_that_has_had_two_ids_is_refused_until_one_is_named(tmp_path, typed):
+    ids = ["7000001", "7000002"]
+    profiles = [profile(account, "Heron", fetched=at(number)) for number, account in enumerate(ids)]
+    live = Live(tmp_path, ids).window([post(f"p{account}", account) for account in ids], profiles=profiles)
+    with pytest.raises(EarshotError, match=r"heron has been the handle of 2 accounts: 7000001, 7000002\. Nothing"):
+        command("forget", live.path, "@heron")
+    assert (len(rows_of(live.path, "posts")), list(live.path.glob("steering/*"))) == (2, [])
+    command("forget", live.path, *typed)
+    assert [row["author"] for row in rows_of(live.path, "posts")] == ids[1:]
+
+
 @pytest.mark.parametrize("moved", [False, True], ids=["in place", "after the study has moved"])
 def test_a_run_restored_from_before_forget_forgets_again(tmp_path, moved):
     (folder := tmp_path / "study").mkdir()
