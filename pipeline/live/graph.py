@@ -16,8 +16,8 @@ from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.tables import conform
 from policy_state.errors import EarshotError
 from transforms import ipc
-from transforms.beam import ClassifyPosts, ParsePosts
-from transforms.beam.steps import Choose
+from transforms.beam import ClassifyPosts
+from transforms.beam.steps import Choose, parse_batch
 from transforms.classify.analyser import Analyser
 from transforms.loop import Loop
 from transforms.windows.orders import in_run
@@ -31,17 +31,18 @@ KeyValue = tuple[bytes, bytes]
 def add_live_loop(runner: Runner, study: Study, kafka: KafkaSettings, start: Loop) -> None:
     """The labels are stable, because Flink and Dataflow match stored state to transforms by name."""
     topics = Topics(study.name)
-    records = runner.pipeline | "Read posts" >> runner.read(kafka, topics.posts, start.sealed_at or None)
+    batches = runner.pipeline | "Read posts" >> runner.read(kafka, topics.posts, start.sealed_at or None)
     classify = ClassifyPosts.for_run(
         in_run(start.orders.topic or study.topic, study.out), terms=bool(start.rules.dimensions)
     )
     choose = "ChooseAccounts" >> Choose(chooser_for(study.out, keep_matches=study.keep_matches))
-    closed = (records | ParsePosts(sealed=True)).posts | classify | choose
+    closed = batches | "Parse" >> beam.Map(parse_batch) | classify | choose
 
     control = closed.chosen | "Control" >> beam.Map(control_record, study.name).with_output_types(KeyValue)
     results = beam.FlatMap(result_records, study.name, kafka.max_message_bytes).with_output_types(KeyValue)
     _ = control | "Write control" >> runner.write(kafka, topics.control)
-    _ = closed.rows | "Results" >> results | "Write results" >> runner.write(kafka, topics.results)
+    plain = msgspec.structs.replace(kafka, compression="none")  # the tables are compressed already
+    _ = closed.rows | "Results" >> results | "Write results" >> runner.write(plain, topics.results)
 
 
 def chooser_for(run: str, *, keep_matches: bool = False) -> SealedChooser:

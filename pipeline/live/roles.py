@@ -122,7 +122,8 @@ def archive(study: Study) -> None:
                 trim_at = time.monotonic() + TRIM_SECONDS
             report.refresh()
         archiver.apply_deletions(now=True)
-        report.refresh(now=True)
+        if SUPERVISED not in os.environ:  # `up` writes the last report itself
+            report.refresh(now=True)
 
 
 def stop_flag() -> threading.Event:

@@ -153,7 +153,7 @@ class Runner(ABC):
 
     @abstractmethod
     def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
-        """Endless (key, value) bytes, each partition in order from its first record stamped `since_ms` or later."""
+        """Endless lists of (key, value) bytes: each partition in order, from its first record since `since_ms`."""
 
     @abstractmethod
     def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:

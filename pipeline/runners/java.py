@@ -13,6 +13,7 @@ from kafka import OffsetAndMetadata
 
 from pipeline.broker import clients, jvm, logins
 from pipeline.config.kafka import KafkaSettings
+from transforms.beam.steps import in_batches
 
 POM = Path(__file__).with_name("beam.pom.xml")
 # The launcher, Flink's serialisers and Beam's cache, which weighs objects, reach into these packages.
@@ -101,7 +102,8 @@ class Read(beam.PTransform):
         self._read = ReadFromKafka(config, [start.topic], expansion_service=expansion_service)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return begin | "KafkaIO" >> self._read | "Fill nulls" >> beam.Map(_without_nulls).with_output_types(Record)
+        records = begin | "KafkaIO" >> self._read | "Fill nulls" >> beam.Map(_without_nulls).with_output_types(Record)
+        return records | "Batch" >> in_batches()
 
 
 class Write(beam.PTransform):

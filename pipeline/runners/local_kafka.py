@@ -12,23 +12,25 @@ from kafka import TopicPartition
 from pipeline.broker import clients
 from pipeline.broker.clients import confirm
 from pipeline.config.kafka import KafkaSettings
+from transforms.beam.steps import BATCH_BYTES
 
 BUNDLE_RECORDS = 20_000
 _IDLE_BUNDLE_MS = 1000
 _CHECK_BROKER_SECONDS = 10
 
 Offsets = tuple[int, ...]  # the next one to read in each partition
+Batch = list[tuple[bytes, bytes]]  # what Beam spends on an element would outweigh a single record
 
 
 class ReadTopic(beam.PTransform):
-    """Endless (key, value) bytes. One reader takes all partitions, so a quiet one never holds up the others."""
+    """Endless lists of (key, value) bytes. One reader takes all partitions, so a quiet one holds up no other."""
 
     def __init__(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> None:
         super().__init__()
         self._reader = _Read(kafka, topic, since_ms)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return begin | beam.Impulse() | beam.ParDo(self._reader).with_output_types(tuple[bytes, bytes])
+        return begin | beam.Impulse() | beam.ParDo(self._reader).with_output_types(Batch)
 
 
 class _Tracker(RestrictionTracker):
@@ -78,12 +80,12 @@ class _Read(beam.DoFn, beam.RestrictionProvider):
         return 1
 
     @beam.DoFn.unbounded_per_element()  # type: ignore[untyped-decorator]
-    def process(self, element: bytes, tracker: Any = beam.DoFn.RestrictionParam()) -> Iterator[tuple[bytes, bytes]]:  # noqa: B008
+    def process(self, element: bytes, tracker: Any = beam.DoFn.RestrictionParam()) -> Iterator[Batch]:  # noqa: B008
         with clients.explained(self._kafka):
             self._seek(tracker.current_restriction())
             records = self._poll()
         if tracker.try_claim(tuple(self._offsets)):
-            yield from records
+            yield from _batches(records)
             tracker.defer_remainder()
 
     def teardown(self) -> None:
@@ -101,9 +103,9 @@ class _Read(beam.DoFn, beam.RestrictionProvider):
             for partition, offset in enumerate(offsets):
                 self._consumer.seek(TopicPartition(self._topic, partition), offset)
 
-    def _poll(self) -> list[tuple[bytes, bytes]]:
+    def _poll(self) -> Batch:
         """Wait for the first records, then take only what has already arrived."""
-        records: list[tuple[bytes, bytes]] = []
+        records: Batch = []
         while room := BUNDLE_RECORDS - len(records):
             batches = self._consumer.poll(timeout_ms=0 if records else _IDLE_BUNDLE_MS, max_records=room)
             if not batches:
@@ -117,6 +119,15 @@ class _Read(beam.DoFn, beam.RestrictionProvider):
             self._consumer.end_offsets(list(self._consumer.assignment()), timeout_ms=clients.OUTAGE_SECONDS * 1000)
             self._heard_at = time.monotonic()
         return records
+
+
+def _batches(records: Batch) -> Iterator[Batch]:
+    start = size = 0
+    for stop, (key, value) in enumerate(records, 1):
+        size += len(key) + len(value)
+        if size >= BATCH_BYTES or stop == len(records):
+            yield records[start:stop]
+            start, size = stop, 0
 
 
 class WriteTopic(beam.DoFn):

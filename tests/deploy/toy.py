@@ -99,6 +99,7 @@ def main(kafka_json, study, since_ms, *options):
             _ = (
                 runner.pipeline
                 | "Read" >> runner.read(kafka, topics.posts, int(since_ms) or None)
+                | beam.FlatMap()
                 | beam.ParDo(Batch()).with_output_types(tuple[int, list[bytes]])
                 | beam.ParDo(Count())
                 | "Write" >> runner.write(kafka, topics.results)

@@ -28,13 +28,13 @@ from transforms.messages import Messages
 from transforms.parse.batches import BlockBuilder
 from transforms.posts import Deletion
 from transforms.rewards import rewards_of, sum_per_account
-from transforms.windows.arrivals import parse_arrivals
+from transforms.windows.arrivals import Arrivals, parse_arrivals
 from transforms.windows.recorded import RecordedChooser
 from transforms.windows.sealed import ClosedRows, SealedChooser
 from transforms.windows.sorting import distinct, with_windows
 from transforms.windows.state import Chosen, LoopKeeper, State
 
-_BATCH_BYTES = 2 << 20  # a live block becomes one piece of the policy's state
+BATCH_BYTES = 2 << 20  # a live block becomes one piece of the policy's state
 _OTHER_OUTPUTS = ("rejected", "deletions", "losses")
 
 
@@ -57,14 +57,20 @@ class ParsePosts(beam.PTransform):
         self._sealed = sealed
 
     def expand(self, records: beam.PCollection) -> Any:
-        # Batching keeps the order and ends with the bundle, so a seal neither waits nor overtakes a record.
-        batch = (
-            beam.BatchElements(_BATCH_BYTES, _BATCH_BYTES, element_size_fn=_size, record_metrics=False)
-            if self._sealed
-            else beam.BatchElements(min_batch_size=1000, max_batch_size=10_000)
-        )
+        batch = in_batches() if self._sealed else beam.BatchElements(min_batch_size=1000, max_batch_size=10_000)
         parse = beam.FlatMap(_parse_sealed if self._sealed else _parse).with_outputs(*_OTHER_OUTPUTS, main="posts")
         return records | "Batch" >> batch | "Parse" >> parse
+
+
+def in_batches() -> beam.PTransform:
+    """(key, value) records -> lists of them. A list ends with its bundle, so a seal neither waits nor overtakes."""
+    return beam.BatchElements(BATCH_BYTES, BATCH_BYTES, element_size_fn=_size, record_metrics=False)
+
+
+def parse_batch(records: list[Any]) -> pa.Table:
+    """A list of the posts topic's records as one block, which carries all else that they held."""
+    Metrics.counter("earshot", "records").inc(len(records))
+    return parse_arrivals(records).to_block()
 
 
 class ClassifyPosts(beam.PTransform):
@@ -139,11 +145,10 @@ def _tagged(name: str, item: tuple[Any, ...]) -> beam.TaggedOutput:
 
 
 def _parse_sealed(records: list[Any]) -> Iterator[Any]:
-    arrivals = parse_arrivals(records)
-    Metrics.counter("earshot", "records").inc(len(records))
-    yield arrivals.to_block()
-    notes = arrivals.notices.notes
-    rejected = [*arrivals.notices.strays, *(note.rejected for note in notes if note.rejected)]
+    yield (block := parse_batch(records))
+    notices = Arrivals.of(block).notices
+    notes = notices.notes
+    rejected = [*notices.strays, *(note.rejected for note in notes if note.rejected)]
     yield from (beam.TaggedOutput("rejected", record) for record in rejected)
     yield from (_tagged("deletions", deletion) for note in notes for deletion in note.deletions)
     yield from (beam.TaggedOutput("losses", loss) for note in notes for loss in note.losses)

@@ -158,7 +158,7 @@ def test_a_long_stream_keeps_order_and_holds_on_to_nothing(broker, topics, monke
                     raise EarshotError(str(self.objects - before))
 
     with open_runner([], job="test", streaming=True) as runner:
-        _ = runner.pipeline | runner.read(broker, topics.posts, None) | beam.ParDo(Watch())
+        _ = runner.pipeline | runner.read(broker, topics.posts, None) | beam.FlatMap() | beam.ParDo(Watch())
         with pytest.raises(EarshotError) as growth:
             runner.run()
     assert int(str(growth.value)) < 250  # over 500 bundles
@@ -189,7 +189,8 @@ def test_a_stream_outlasts_a_broker_restart_but_not_its_loss(java, tmp_path, mon
         kafka = local.settings
         ensure_topics(kafka, topics)
         send(b"restart")
-        _ = runner.pipeline | runner.read(kafka, topics.posts, None) | beam.Map(lambda record: toy.orders[record[1]]())
+        records = runner.pipeline | runner.read(kafka, topics.posts, None) | beam.FlatMap()
+        _ = records | beam.Map(lambda record: toy.orders[record[1]]())
         with pytest.raises(EarshotError, match="is unreachable"):
             runner.run()
         assert clients.OUTAGE_SECONDS == 2  # so the record sent after the restart was read

@@ -25,7 +25,8 @@ PLAIN_REFERENCE = rf"{PLAIN_ACCOUNT}|at://did:[!-~]+"
 PLAIN_LANGUAGE = r"[\w-]+"
 
 _LONGEST_REASON = 2000
-_EPOCH = datetime.fromtimestamp(0, UTC)
+_EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
+_Written = msgspec.defstruct("_Written", [(name, object, None) for name in Post._fields], omit_defaults=True, gc=False)
 
 
 def _plain(pattern: str) -> msgspec.Meta:
@@ -142,9 +143,9 @@ def read_notice(raw: bytes) -> list[Item]:
 
 def as_record(item: Post | Deletion | Loss | Profile) -> bytes:
     """Write an item as the record that parses back to it."""
+    if isinstance(item, Post):
+        return msgspec.json.encode(_Written(*item[:3], _EPOCH + _MICROSECOND * item.time, *item[4:]))
     fields = {name: value for name, value in item._asdict().items() if value is not None}
     for name in fields.keys() & {"time", "fetched"}:
-        fields[name] = _EPOCH + timedelta(microseconds=fields[name])
-    if isinstance(item, Post):
-        return msgspec.json.encode(fields)
+        fields[name] = _EPOCH + _MICROSECOND * fields[name]
     return msgspec.json.encode({_NOTICE_KEYS[type(item)]: fields})
