@@ -3,9 +3,9 @@
 import pyarrow as pa
 
 
-def to_bytes(table: pa.Table) -> bytes:
+def to_bytes(table: pa.Table, *, compressed: bool = True) -> bytes:
     buffer = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    options = pa.ipc.IpcWriteOptions(compression="zstd" if compressed else None, use_threads=False)
     with pa.ipc.new_stream(buffer, table.schema, options=options) as writer:
         writer.write_table(table.combine_chunks())
     return bytes(buffer.getvalue())

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import islice
+from itertools import islice, starmap
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -141,7 +141,7 @@ class RecordingSource(Source):
     def _met(self, accounts: Iterable[str]) -> list[Profile]:
         """The profiles of those that have not been reported yet."""
         places = [self._unreported.pop(account) for account in accounts if account in self._unreported]
-        return [Profile(**row) for row in _rows(self._profiles.take(sorted(places)), "fetched")] if places else []
+        return [Profile(*row) for row in _rows(self._profiles.take(sorted(places)), "fetched")] if places else []
 
     def _clock(self) -> int:
         if self._origin is None:  # it starts with the first follow set
@@ -169,16 +169,16 @@ def _payloads(recording: SortedRecording, length: int, since: int) -> Iterator[P
     for span in recording.spans:
         if span.stop * length <= since:
             continue
-        for row in _rows(recording.block(span).select(POSTS.names), "time"):
-            if (post := Post(**row)).time >= since:
+        for post in starmap(Post, _rows(recording.block(span).select(POSTS.names), "time")):
+            if post.time >= since:
                 yield Payload(post.time, as_record(post), accounts_of(post))
     for rest in recording.rests():
         notices: list[Deletion | Loss] = [*rest.block.deletions, *rest.block.losses]
         yield from (Payload(recording.windows.stop * length - 1, as_record(notice)) for notice in notices)
 
 
-def _rows(table: pa.Table, time_column: str) -> Iterator[dict[str, Any]]:
+def _rows(table: pa.Table, time_column: str) -> Iterator[tuple[Any, ...]]:
     """A table's rows, with their times in microseconds."""
     times = table[time_column].cast(pa.int64())
     for batch in table.set_column(table.column_names.index(time_column), time_column, times).to_batches(_ROWS_AT_ONCE):
-        yield from batch.to_pylist()
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)

@@ -128,7 +128,7 @@ class Change:
             self._touched += rows["id"].to_pylist()
         # Adding rewrites the file, which does not pay if the file and the rows are each worth a file of their own.
         is_large = rows.nbytes >= FULL_BYTES // 4
-        if parts and not (last := parts[-1]).is_full and not (is_large and 2 * last.rows >= len(rows)):
+        if parts and not (last := parts[-1]).is_full and not (is_large and 2 * (last.rows or 0) >= len(rows)):
             try:
                 joined = pa.concat_tables([self.read(last), rows])
                 index = None if index is None else np.union1d(index, read_index(self.run, self.manifest, last))

@@ -112,7 +112,7 @@ class SealedChooser:
         state.pending.clear()
         for batch in batches:
             if rest := batch.where(lambda windows: windows >= (tally.next_window or 0)):
-                state.pending.add(ipc.to_bytes(rest.to_block()))
+                state.pending.add(ipc.to_bytes(rest.to_block(), compressed=False))
         self._keeper.put_back(loop, head.version)
 
     def _close(
@@ -151,7 +151,7 @@ def _admit(arrivals: Arrivals, head: _Head, state: State) -> list[Rejected]:
     arrivals, open_from = Arrivals(arrivals.posts, Notices(notices.notes, seals)), tally.next_window or 0
     if current := arrivals.where(lambda windows: windows >= open_from):
         tally.note(current)
-        state.pending.add(ipc.to_bytes(current.to_block()))
+        state.pending.add(ipc.to_bytes(current.to_block(), compressed=False))  # so that closing copies nothing
     return strays + _as_strays(arrivals.where(lambda windows: (windows < open_from) & (windows >= tally.resumed_at)))
 
 
