@@ -36,7 +36,7 @@ _GROUP = re.compile(
     | at://[^/]+/app\.bsky\.(graph\.list|graph\.starterpack|feed\.generator)/\S+""",
     re.VERBOSE | re.IGNORECASE,
 )
-_COMMENT = re.compile(r"(^|\s)(#|//).*")
+_COMMENT = re.compile(r"(^|\s)(#|//|```).*")
 _COMMENT_LINE = re.compile(r"^[ \t]*#(?![,;\t]).*")  # a table's first column may be called #
 _ACCOUNT = re.compile(r"\w([\w.:@%-]*[\w%-])?")
 _MARKED = re.compile(r"^@|^/?u/|^\d+$|\w[.:@]\S")  # what only an account looks like, unlike a bare word

@@ -76,7 +76,7 @@ def _misfits(sample: list[tuple[int, bytes]], dialect: Dialect) -> float:
 def rows(
     lines: Iterable[tuple[int, bytes]], dialect: Dialect
 ) -> Iterator[tuple[int, dict[str, str] | Unusable | None, str]]:
-    """Each row's line, its cells by name (None for an empty row or a repeated header) and its text."""
+    """Each row's line, its cells by name (None if empty, a repeated header or a code fence) and its text."""
     header = dialect.header
     for line, cells, text in _split(lines, dialect):
         if line <= dialect.header_line:
@@ -84,7 +84,7 @@ def rows(
         if isinstance(cells, Unusable):
             yield line, cells, text
             continue
-        if not "".join(cells).strip() or (header[-1] in cells[-1] and _names(cells) == header):
+        if "".join(cells).strip() in ("", "```") or (header[-1] in cells[-1] and _names(cells) == header):
             yield line, None, text
             continue
         cells = cells[dialect.row_names :]

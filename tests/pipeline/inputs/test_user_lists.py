@@ -28,6 +28,8 @@ def workbook(frame):
         "\ufeff# seeds\r\n@Ann  # the mayor\r\n\r\n ben_2\xa0\r\nANN",
         "ann, ben_2,",
         "@ann @ben_2",
+        "```\nann\nben_2\n```",
+        "```csv\nhandle,followers\nann,120\nben_2,45\n```",
         "u/Ann /u/ben_2",
         "ann\uff0cben_2",
         "https://t.me/Ann\nhttps://www.tiktok.com/@ben_2?lang=en",
