@@ -4,10 +4,10 @@ BIN := .venv/bin
 .PHONY: demo test lint soak pin
 
 demo: .venv/installed
-	$(BIN)/earshot demo --out earshot-demo --overwrite
+	$(BIN)/earshot demo --live --overwrite
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadscope
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -20,7 +20,7 @@ soak: .venv/installed-dev
 
 # Record the versions now installed as the tested ones.
 pin:
-	$(BIN)/pip list --format=freeze --exclude earshot --exclude pip --exclude setuptools > constraints.txt
+	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools > constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

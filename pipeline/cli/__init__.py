@@ -3,13 +3,14 @@
 import importlib
 import logging
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from pipeline import __version__
 from pipeline.cli.flags import with_flags
-from pipeline.cli.terminal import stderr
+from pipeline.cli.terminal import say, stderr
 from pipeline.config.allocation import tune_allocation
 from pipeline.config.wording import printable
 from policy_state.errors import EarshotError
@@ -42,6 +43,18 @@ class _ByTask(TyperGroup):
                 formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"earshot {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         cls=_ByTask,
@@ -51,7 +64,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for paths in TASKS.values():
         for path in paths:
             module, name = path.split(".")

@@ -23,7 +23,10 @@ def demo(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier demo at --out.")] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Which synthetic network.")] = 0,
     live: Annotated[
-        bool, typer.Option("--live", help=f"Run the live loop on a local Kafka, in {_LIVE_FOLDER}/. Needs Java.")
+        bool,
+        typer.Option(
+            "--live", help=f"Run the live loop on a local Kafka, in {_LIVE_FOLDER}/. Fetches Java if need be."
+        ),
     ] = False,
 ) -> None:
     """Watch Earshot learn whom to follow in a synthetic network. Needs no key, and no broker without --live."""
@@ -60,7 +63,7 @@ def _replayed_demo(out: str | None, overwrite: bool, seed: int) -> None:
 
     settings, learned, random = outcome.settings, outcome.learned, outcome.random
     stdout.print(
-        f"This network is synthetic: {learned.counts.accounts:,} invented accounts, posting word salad. Earshot "
+        f"This network is synthetic: {learned.counts.accounts:,} invented accounts and their posts. Earshot "
         f"trained its models on the first {TRAINING_DAYS} days, then replayed the next {REPLAYED_DAYS} "
         f"({learned.counts.read:,} posts). Every {duration(settings.rules.window_seconds)} it chose "
         f"{settings.rules.k} accounts to listen to, looking for posts on {settings.topic.topic}.\n"

@@ -20,7 +20,6 @@ random_share = 0.1   # of the k, kept for random accounts to estimate what is mi
 
 _BROKER = """\
 # servers = "localhost:9092"   # your own broker; left out, one is started on this machine
-retention_days = 7   # Kafka's copies of posts, which `earshot forget` cannot reach, expire after this
 """
 
 

@@ -1,4 +1,4 @@
-"""Train on the synthetic network's first days, then replay the rest with the default policy and at random."""
+"""`earshot demo`: the whole live loop on the synthetic network, or a replay of it beside random choice."""
 
 import logging
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.connectors.registry import load_study
 from pipeline.experiments.labelled import split_examples
 from pipeline.experiments.network import START, SUBJECTS, generate
-from pipeline.experiments.training import HeldOut, train_classifier, train_contexts
+from pipeline.experiments.training import train_classifier, train_contexts
 from pipeline.live.supervisor import up
 from pipeline.replay.launch import ShowProgress, replay
 from pipeline.store import files
@@ -25,58 +25,6 @@ log = logging.getLogger(__name__)
 
 TRAINING_DAYS, REPLAYED_DAYS = 3, 11
 STREAM, MODEL, RUN, BASELINE = "synthetic.parquet", "model.npz", "run", "random"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    settings: Settings
-    held_out: HeldOut | None
-    learned: Summary
-    random: Summary
-
-
-def run_demo(folder: str, *, overwrite: bool, seed: int, show: ShowProgress) -> Outcome:
-    runs = [RunDirectory(files.join(folder, name)) for name in (RUN, BASELINE)]
-    require_room(folder, {STREAM, MODEL, RUN, BASELINE}, overwrite=overwrite)
-    for run in runs:
-        run.make_room(overwrite=overwrite)
-
-    log.info("Generating a synthetic network")
-    posts = generate(days=TRAINING_DAYS + REPLAYED_DAYS, seed=seed)
-    is_early = pc.field("time") < START + timedelta(days=TRAINING_DAYS)
-    stream, model = files.join(folder, STREAM), files.join(folder, MODEL)
-    buffer = pa.BufferOutputStream()
-    pq.write_table(posts.filter(~is_early).drop_columns("subject"), buffer)
-    files.write(stream, memoryview(buffer.getvalue()))
-    held_out = _train(posts.filter(is_early), model, seed)
-
-    settings = Settings.of(model=model, topic="climate", window="15m", k=30, seed=seed)
-    for run, each in zip(runs, (settings, settings.but(policy="random")), strict=True):
-        log.info("Replaying %d days with the policy %s", REPLAYED_DAYS, each.rules.policy)
-        replay([stream], each, ReplayOptions(), run, show=show)
-    return Outcome(settings, held_out, runs[0].summary(), runs[1].summary())
-
-
-def require_room(folder: str, ours: set[str], *, overwrite: bool) -> None:
-    """Refuse a folder that holds anything but an earlier demo of the same kind, whose entries are `ours`."""
-    present = set(files.names(folder))
-    # The stream is written first, so without it even a folder called `run` is somebody else's.
-    if foreign := present - ours if STREAM in present else present:
-        raise EarshotError(
-            f"{folder} holds {min(foreign)!r}, which is no part of a demo of this kind. Choose another --out."
-        )
-    if present and not overwrite:
-        raise EarshotError(f"{folder} already holds a demo. Choose another --out, or pass --overwrite.")
-
-
-def _train(posts: pa.Table, path: str, seed: int) -> HeldOut | None:
-    # A repost copies its original, which would then stand on both sides of the split.
-    written = posts.filter(pc.field("kind") != "repost")
-    examples = list(zip(written["text"].to_pylist(), written["subject"].to_pylist(), strict=True))
-    classifier, held_out = train_classifier(split_examples(examples, "the synthetic network", seed), seed)
-    files.write(path, Model(classifier, train_contexts([posts], len(SUBJECTS), seed=seed)).to_bytes())
-    return held_out
-
 
 DAYS = 4
 STUDY, _BROKER = "demo.toml", "demo.kafka"
@@ -95,13 +43,65 @@ files = "{STREAM}"
 """
 
 
+@dataclass(frozen=True)
+class ReplayedDemo:
+    settings: Settings
+    learned: Summary
+    random: Summary
+
+
+def run_demo(folder: str, *, overwrite: bool, seed: int, show: ShowProgress) -> ReplayedDemo:
+    """Train on the first days, then replay the rest with the default policy and at random."""
+    runs = [RunDirectory(files.join(folder, name)) for name in (RUN, BASELINE)]
+    _require_room(folder, {STREAM, MODEL, RUN, BASELINE}, overwrite=overwrite)
+    for run in runs:
+        run.make_room(overwrite=overwrite)
+
+    log.info("Generating a synthetic network")
+    posts = generate(days=TRAINING_DAYS + REPLAYED_DAYS, seed=seed)
+    is_early = pc.field("time") < START + timedelta(days=TRAINING_DAYS)
+    stream, model = files.join(folder, STREAM), files.join(folder, MODEL)
+    _record(posts.filter(~is_early), stream)
+    _train(posts.filter(is_early), model, seed)
+
+    settings = Settings.of(model=model, topic="climate", window="15m", k=30, seed=seed)
+    for run, each in zip(runs, (settings, settings.but(policy="random")), strict=True):
+        log.info("Replaying %d days with the policy %s", REPLAYED_DAYS, each.rules.policy)
+        replay([stream], each, ReplayOptions(), run, show=show)
+    return ReplayedDemo(settings, runs[0].summary(), runs[1].summary())
+
+
+def _require_room(folder: str, ours: set[str], *, overwrite: bool) -> None:
+    """Refuse a folder that holds anything but an earlier demo of the same kind, whose entries are `ours`."""
+    present = set(files.names(folder))
+    # The stream is written first, so without it even a folder called `run` is somebody else's.
+    if foreign := present - ours if STREAM in present else present:
+        raise EarshotError(
+            f"{folder} holds {min(foreign)!r}, which is no part of a demo of this kind. Choose another --out."
+        )
+    if present and not overwrite:
+        raise EarshotError(f"{folder} already holds a demo. Choose another --out, or pass --overwrite.")
+
+
+def _record(posts: pa.Table, path: str) -> None:
+    with files.replacing(path) as file:
+        pq.write_table(posts.drop_columns("subject"), file)
+
+
+def _train(posts: pa.Table, path: str, seed: int) -> None:
+    # A repost copies its original, which would then stand on both sides of the split.
+    written = posts.filter(pc.field("kind") != "repost")
+    examples = list(zip(written["text"].to_pylist(), written["subject"].to_pylist(), strict=True))
+    classifier, _ = train_classifier(split_examples(examples, "the synthetic network", seed), seed)
+    files.write(path, Model(classifier, train_contexts([posts], len(SUBJECTS), seed=seed)).to_bytes())
+
+
 def run_live_demo(folder: str, *, overwrite: bool, seed: int) -> RunDirectory:
     """Write the recording and a study file into a folder, and run `earshot up` on them."""
-    require_room(folder, {STREAM, STUDY, RUN, _BROKER}, overwrite=overwrite)
+    _require_room(folder, {STREAM, STUDY, RUN, _BROKER}, overwrite=overwrite)
     for name in (RUN, _BROKER):
         files.delete(files.join(folder, name))
-    with files.replacing(files.join(folder, STREAM)) as file:
-        pq.write_table(generate(days=DAYS, seed=seed).drop_columns("subject"), file)
+    _record(generate(days=DAYS, seed=seed), files.join(folder, STREAM))
     path = files.join(folder, STUDY)
     files.write(path, _SETTINGS.encode())
     study = load_study(path)

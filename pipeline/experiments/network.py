@@ -1,4 +1,4 @@
-"""The words from which synthetic posts are drawn, commonest first."""
+"""A seeded, synthetic social network. No real person or post is behind any of it."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,26 +10,46 @@ import pyarrow.compute as pc
 from policy_state.arrays import Floats, Ints
 from transforms.posts import KINDS, MICROSECONDS, POSTS
 
-_SUBJECTS = {
-    "climate": """climate emissions carbon warming solar energy drought flood wildfire glacier renewable turbine coal
-        methane heatwave forest ocean pollution grid battery ice storm species reef treaty record policy report""",
-    "football": """match goal league striker keeper penalty transfer coach season derby stadium referee midfield cup
-        injury fans tackle corner lineup kickoff trophy squad winger pitch relegation record score energy""",
-    "music": """album song concert guitar tour band lyrics vinyl chorus festival drummer playlist single melody stage
-        studio piano encore bass singer remix tickets jazz ballad record score fans season""",
-    "food": """recipe dinner bread oven garlic pasta soup bakery cheese spice lunch kitchen roast butter noodles sauce
-        coffee dough salad dessert market lemon grill pepper ice cup season taste""",
-    "technology": """software code laptop server update bug compiler database phone chip network release browser
-        robot sensor cloud startup keyboard screen password app kernel cache download battery grid report patch""",
-    "health": """doctor hospital sleep vaccine clinic nurse exercise therapy patient diet virus surgery symptoms trial
-        heart recovery medicine fever immune pharmacy stress blood ward dose injury pollution report policy""",
+# What is said on each subject, commonest first.
+_CLAUSES = {
+    "climate": """the climate report says emissions are still rising; carbon emissions from coal fell again;
+        the climate march filled the square; solar energy is now cheaper than coal; a carbon tax is back in the
+        climate plan; ocean warming broke another record; methane emissions were left out of the climate treaty;
+        the drought and the heatwave are what warming looks like; the forest stores less carbon after each wildfire;
+        solar panels and wind turbines ran the whole grid; warming has taken half the glacier; the flood has people
+        talking about climate policy""",
+    "football": """the striker scored a late goal to win the match; the keeper saved a penalty in the cup match;
+        the coach says the squad can win the league; the referee gave a penalty and the fans are furious; the derby
+        match sold out the stadium; our new striker is the best transfer of the season; one more goal keeps the
+        squad in the league; the coach changed the midfield before kickoff; the fans sang until the cup left the
+        pitch; an injury ends the season for our keeper; the league table says relegation; the winger has a record
+        for goals from a corner""",
+    "music": """the band has a new album and a tour; the singer opened the concert with a new song; the guitar
+        melody is the best song on the album; tickets for the concert tour sold out; the band played the whole album
+        on stage; the festival has a jazz stage for piano and guitar; the singer wrote the lyrics in the studio;
+        the fans knew the chorus of every song; the album is out on vinyl at last; the drummer has left the band;
+        the encore was a piano ballad; the festival playlist is one long remix""",
+    "food": """this pasta recipe needs more garlic; dinner is soup with fresh bread and butter; the bakery takes its
+        bread out of the oven at six; the recipe says to roast the garlic in butter; lunch was noodles in a pepper
+        sauce; the cheese from the market made the dinner; my kitchen smells of bread dough and coffee; a little
+        lemon saves any salad or soup; the oven burned the dessert again; the sauce for the pasta takes all day;
+        the spice stall has the best lunch in the market; the kitchen is trying a new cheese recipe""",
+    "technology": """the software update broke the server again; one line of code fixed the database bug; the new
+        laptop has a faster chip and a better screen; the phone app needs an update and a new password; the server
+        lost its network during the release; the browser update has a patch for that bug; the compiler found a bug
+        in old code; the startup moved its database to the cloud; the robot runs on open software; my phone battery
+        outlasts my laptop; the kernel release adds code for the new chip; the app keeps its cache on the server""",
+    "health": """the doctor says sleep and exercise beat any medicine; the hospital needs more nurses for its
+        patients; the clinic has the new vaccine in stock; the vaccine trial protected most patients from the virus;
+        the nurse says the fever is a common symptom; the hospital opened a ward for heart surgery; my doctor wants
+        a blood test and a better diet; exercise therapy speeds recovery after surgery; stress and poor sleep weaken
+        the immune system; the pharmacy has run out of that medicine; the clinic sees more patients with the virus;
+        the heart patient left hospital early""",
 }
-SUBJECTS = {name: words.split() for name, words in _SUBJECTS.items()}
-
-_FILLER = """the a and to of in is for this that with on today new just really think people good time week big look
-    great never again morning tonight everyone still love news thanks wow finally maybe story long best"""
-FILLER = _FILLER.split()
-
+SUBJECTS = {name: [" ".join(clause.split()) for clause in text.split(";")] for name, text in _CLAUSES.items()}
+_OPENINGS = "Just heard that|I think|Apparently|Today I learned that|Turns out|Looks like|They say|Guess what:|So|Wow,"
+_JOINS = ", and |, but |. Also, |. Meanwhile |. By the way, "
+_ENDINGS = ".|!|. Thoughts?|. More soon.|. What a week.|. Who knew?|. Long story.|. Tell everyone.|. Not again.|..."
 
 START = datetime(2030, 1, 7, tzinfo=UTC)
 _HOUR = 3600 * MICROSECONDS
@@ -121,16 +141,21 @@ def _answers(
 
 
 def _texts(rng: np.random.Generator, subjects: Ints) -> pa.Array:
-    """Word salad: mostly filler and the subject's own words, with a few strays so that classifying can go wrong."""
-    lists = [*SUBJECTS.values(), FILLER]
-    sizes = np.array([len(words) for words in lists])
-    lengths = rng.integers(6, 20, len(subjects))
-    own = subjects.repeat(lengths)
-    draw = rng.random(len(own))
-    sources = np.select([draw < 0.5, draw < 0.6], [len(SUBJECTS), rng.integers(len(SUBJECTS), size=len(own))], own)
-    ranks = (rng.random(len(own)) ** 1.7 * sizes[sources]).astype(np.int64)
-    words = pa.array([word for words in lists for word in words]).take((sizes.cumsum() - sizes)[sources] + ranks)
-    return pc.binary_join(pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), words), " ")
+    """A sentence or two on each subject. The second may stray to another, so that classifying can go wrong."""
+    count, clauses = len(subjects), pa.array([clause for each in SUBJECTS.values() for clause in each])
+    per_subject = len(clauses) // len(SUBJECTS)
+
+    def any_of(choices: str) -> pa.Array:
+        return pa.array(options := choices.split("|")).take(rng.integers(len(options), size=count))
+
+    first = (rng.random(count) ** 1.4 * per_subject).astype(np.int64)
+    second = (first + rng.integers(1, per_subject, count)) % per_subject
+    draw = rng.random(count)
+    others = np.where(draw < 0.08, rng.integers(len(SUBJECTS), size=count), subjects)
+    more = clauses.take(pa.array(others * per_subject + second, mask=draw > 0.7))
+    more = pc.binary_join_element_wise(any_of(_JOINS), more, "").fill_null("")
+    said = clauses.take(subjects * per_subject + first)
+    return pc.binary_join_element_wise(any_of(_OPENINGS), " ", said, more, any_of(_ENDINGS), "")
 
 
 def _shares(weights: Floats) -> Floats:

@@ -42,7 +42,8 @@ def located(path: str) -> Iterator[tuple[Any, str]]:
         raise
     except Exception as error:  # each store's client has errors of its own
         if isinstance(error, ImportError) and scheme in _EXTRAS:
-            raise EarshotError(f"{path} needs a client. Install it: pip install 'earshot[{_EXTRAS[scheme]}]'") from None
+            hint = f"In Earshot's folder, run: pip install '.[{_EXTRAS[scheme]}]'"
+            raise EarshotError(f"{path} needs a client. {hint}") from None
         raise EarshotError(f"{path} cannot be opened: {error}") from error
 
 

@@ -15,6 +15,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline import __version__
 from pipeline.store import files
 from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
@@ -24,7 +25,7 @@ FORMAT_VERSION = 3  # of the whole run directory
 MANIFEST, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
 SET_ASIDE = "damaged"  # the folder to which a repair moves the files that it cannot use
 SCHEMA_FILE = "0.parquet"  # has no rows; it sorts first, so pandas takes a table's columns from it
-_PACKAGES = ("earshot", "apache-beam", "kafka-python", "numpy", "scipy", "scikit-learn", "gensim", "pyarrow")
+_PACKAGES = ("apache-beam", "kafka-python", "numpy", "scipy", "scikit-learn", "gensim", "pyarrow")
 
 
 class Counts(msgspec.Struct, kw_only=True):
@@ -78,7 +79,9 @@ class Summary(msgspec.Struct, kw_only=True):
     seed: int
     settings: dict[str, Any]
     versions: dict[str, str] = msgspec.field(
-        default_factory=lambda: {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+        default_factory=lambda: (
+            {"python": platform.python_version(), "earshot": __version__} | {name: version(name) for name in _PACKAGES}
+        )
     )
     inputs: list[Input] = []
     pilot: list[Input] = []

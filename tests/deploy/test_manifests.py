@@ -19,15 +19,16 @@ from pipeline.cli import TASKS
 from pipeline.runners.base import parse_options
 from pipeline.runners.java import POM as BEAM_POM
 from tests.support import ROOT
+from tests.wheel import program
 
 DEPLOY = ROOT / "deploy"
 
 
 def check_with(tool, *arguments, **options):
-    program = shutil.which(tool, path=os.path.dirname(sys.executable)) or shutil.which(tool)
-    if program is None:
+    path = shutil.which(tool, path=os.path.dirname(sys.executable)) or shutil.which(tool)
+    if path is None:
         pytest.skip(f"{tool} is not on the PATH")
-    done = subprocess.run([program, *arguments], capture_output=True, text=True, **options)
+    done = subprocess.run([path, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -41,7 +42,9 @@ def test_the_dockerfiles_pass_hadolint():
 
 def test_compose_accepts_its_file(tmp_path):
     variables = os.environ | {"STUDY": str(tmp_path), "STUDY_OWNER": "1000:1000"}
-    check_with("docker-compose", "-f", DEPLOY / "compose.yaml", "config", "--quiet", env=variables)
+    check_with(
+        program("docker-compose", "docker-compose"), "-f", DEPLOY / "compose.yaml", "config", "--quiet", env=variables
+    )
 
 
 def test_the_kubernetes_resources_fit_their_schemas():
@@ -91,7 +94,7 @@ def test_the_workers_and_the_task_manager_borrow_a_network_that_neither_owns():
 
 def test_the_liveness_probe_fails_when_windows_are_overdue():
     pod = documents("kubernetes/earshot.yaml")[1]["spec"]["template"]["spec"]
-    *_, program = pod["containers"][0]["livenessProbe"]["exec"]["command"]
+    *_, probe = pod["containers"][0]["livenessProbe"]["exec"]["command"]
     assert '"earshot_lag_seconds"' in (ROOT / "pipeline/live/metrics.py").read_text()
     registry = CollectorRegistry()
     lag = Gauge("earshot_lag_seconds", "", registry=registry)
@@ -100,7 +103,7 @@ def test_the_liveness_probe_fails_when_windows_are_overdue():
         statuses = []
         for seconds in (3, 4000):
             lag.set(seconds)
-            command = [sys.executable, "-c", program.replace("9464", str(server.server_port))]
+            command = [sys.executable, "-c", probe.replace("9464", str(server.server_port))]
             statuses.append(subprocess.run(command, env=os.environ | {"no_proxy": "*"}).returncode)
         server.shutdown()
     assert statuses == [0, 1]

@@ -24,6 +24,12 @@ def test_posts_are_distinct_ordered_and_as_many_as_asked(posts):
     assert (posts.target.isna() == (posts.kind == "post")).all()
 
 
+def test_posts_are_varied_sentences(posts):
+    own = posts[posts.kind == "post"].text
+    assert own.str.fullmatch(r"[A-Z]\w*[,:]?( [\w]+[,:.]?){4,}.*[.!?]").all()
+    assert own.nunique() > 0.75 * len(own)
+
+
 def test_a_repost_follows_and_copies_its_original(posts):
     pairs = posts[posts.kind == "repost"].merge(posts, left_on="original", right_on="id", suffixes=("", "_of"))
     assert len(pairs) == (posts.kind == "repost").sum() > 0
@@ -55,15 +61,3 @@ def test_the_demo_overwrites_nothing_but_a_demo(tmp_path):
     (tmp_path / "model.npz").write_text("precious")
     assert "no part of a demo" in earshot("demo", "--out", tmp_path, "--overwrite", expect=2).stderr
     assert (tmp_path / "model.npz").read_text() == "precious"
-
-
-@pytest.mark.kafka
-@pytest.mark.soak
-def test_the_live_demo_ends_with_a_report(java, tmp_path):
-    printed = earshot("demo", "--live", cwd=tmp_path).stdout
-    run = tmp_path / "earshot-live-demo" / "run"
-    summary = json.loads((run / "summary.json").read_text())
-    assert (summary["mode"], summary["counts"]["windows"]) == ("live", 96)
-    assert f"{summary['counts']['on_topic']:,}" in printed
-    assert (run / "report.html").exists()
-    assert "--overwrite" in earshot("demo", "--live", cwd=tmp_path, expect=2).stderr

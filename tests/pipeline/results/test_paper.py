@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from pipeline import __version__
 from pipeline.config.keys import as_keys
 from pipeline.connectors.registry import load_study
 from pipeline.store.orders import file_order
@@ -147,4 +148,4 @@ def test_the_worked_analysis_runs_and_agrees_with_the_ranking(folder, monkeypatc
 def test_the_citation_is_of_this_version():
     citation = yaml.safe_load((ROOT / "CITATION.cff").read_text())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert (citation["version"], citation["license"]) == (project["version"], project["license"])
+    assert (citation["version"], citation["license"]) == (__version__, project["license"])

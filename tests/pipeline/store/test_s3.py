@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import zipfile
@@ -21,6 +20,7 @@ from tests.pipeline.runs import command, files_holding
 from tests.pipeline.store.test_files import count_in_turns
 from tests.pipeline.studies import follow_sets, wait_for, write_study
 from tests.support import ROOT, earshot
+from tests.wheel import program
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 
@@ -33,9 +33,7 @@ def free_ports(names):
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):
     """The URL of a bucket. This process and its children are given its endpoint and keys, and look nowhere else."""
-    if not shutil.which("weed"):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("needs SeaweedFS, and `weed` cannot be found")
+    weed = program("weed", "seaweedfs")
     folder = tmp_path_factory.mktemp("s3")
     identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -75,7 +73,7 @@ def bucket(tmp_path_factory):
                 return True
         return False
 
-    arguments = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
+    arguments = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
     with pytest.MonkeyPatch.context() as patch, open(folder / "log", "wb") as log:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
             patch.delenv(name)
