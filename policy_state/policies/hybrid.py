@@ -18,7 +18,8 @@ from policy_state.rules import Setup
 _MERIT, _EARNED, _DELIVERED = range(3)  # the columns of an outlook
 
 # Among many times more accounts than leaders, the others' forecasts are renewed in turns.
-_LEADERS, _LEADERS_PER_SLOT, _ALL_RENEWED, _TURNS = 200, 4, 2, 7
+_LEADERS, _LEADERS_PER_SLOT, _ALL_RENEWED = 200, 4, 2
+_FEWEST_TURNS, _MOST_TURNS = 7, 60  # between these, each is renewed once an hour
 # The last layer learns from each of a study's first windows, and then hourly, but from at least one in five.
 _EAGER_WINDOWS, _LONGEST_BREAK = 200, 5
 _NOISE = 0.15  # so that accounts which look alike take turns
@@ -56,8 +57,8 @@ class Hybrid(f.Forecaster, Pacer):
 
     def prime(self, pilot: Pilot) -> None:
         end = -(-pilot.seconds.stop // self.setup.window_seconds)
-        if self.t == 1 or pilot.period is None or not len(self.coming):
-            # The study has not begun, so the memory's clock stands at the end of the latest pilot.
+        if pilot.period is None or not len(self.coming) or end > self.coming[0]:
+            # The study has not begun, so the memory's clock stands at the end of the latest pilot or search.
             end = max([end, *self.pilot_end.tolist()])
             self._skip_to(end)
             self.coming = self.pilot_end = np.array([end])
@@ -113,7 +114,8 @@ class Hybrid(f.Forecaster, Pacer):
             return
         merits = np.fmin(outlook[:, _MERIT], np.inf)  # those with no forecast come first
         due = merits >= np.partition(merits, -leaders)[-leaders]
-        turn = slice(self.t % _TURNS, None, _TURNS)
+        turns = min(max(_FEWEST_TURNS, 3600 // self.setup.window_seconds), _MOST_TURNS)
+        turn = slice(self.t % turns, None, turns)
         due[turn], comparable = True, np.isfinite(merits[turn])
         self._assess(np.flatnonzero(due), window, outlook)
         # The rest move as those whose turn it was did, or the evening's forecasts would crowd out the night's.

@@ -1,4 +1,4 @@
-"""Find an experiment by name, and play every player of it on the same datasets."""
+"""Find an experiment by name, play every player of it on the same datasets, and write its table and plots."""
 
 import csv
 import math

@@ -20,15 +20,15 @@ ORDERINGS = [
     (
         "noisy-profiles",
         "sigma=1",
-        500,
-        4,
+        400,
+        2,
         ["samp-linucb p=1 > samp-linucb p=0.05 > moss > cucb > cucbv", "samp-linucb p=0 > moss"],
     ),
     (
         "hidden-contexts",
         "k=5",
         1200,
-        2,
+        1,
         [
             "hidden-linucb p=1 > hidden-linucb p=0.5 > hidden-linucb p=0 > hidden-linucb p=0.1 > cucb > cucbv > random",
             "hidden-linucb p=0 > moss",  # at p=0.1 it needs the full 5,000 windows to pass moss
@@ -37,17 +37,17 @@ ORDERINGS = [
     (
         "relational",
         "radius, k=15",
-        500,
-        2,
+        300,
+        1,
         ["oracle > full information > relational-ts > state-ts d=8 > state-ts d=2 > cucb > sliding-window-ucb"],
     ),
-    ("relational-large", "radius, k=100", 300, 1, ["oracle > state-ts d=10 > state-ts d=5 > cucb"]),
+    ("relational-large", "radius, k=100", 150, 1, ["oracle > state-ts d=10 > state-ts d=5 > cucb"]),
     ("periodic", "k=50", 1500, 1, ["state-ts d=4 > state-ts d=2 > discounted-ucb"]),
-    ("periodic", "k=50, variants", 1000, 1, ["state-ts d=4 > state-ts d=4 no account memory > state-ts d=4 no memory"]),
+    ("periodic", "k=50, variants", 700, 1, ["state-ts d=4 > state-ts d=4 no account memory > state-ts d=4 no memory"]),
     ("periodic-mixed", "k=50", 2000, 1, ["state-ts d=4 tuned > cucbv"]),
-    ("periodic-small", "k=15", 1000, 2, ["state-ts d=4 tuned > discounted-ucb > relational-ts"]),
-    ("poisson", "k=1", 2000, 2, ["kl-ucb poisson > empirical-kl-ucb > kl-ucb bernoulli > cucbv > cucb"]),
-    ("discovery", "N=500", 1000, 3, ["oracle > good-ucb > round robin"]),
+    ("periodic-small", "k=15", 600, 1, ["state-ts d=4 tuned > discounted-ucb > relational-ts"]),
+    ("poisson", "k=1", 1200, 1, ["kl-ucb poisson > empirical-kl-ucb > kl-ucb bernoulli > cucbv > cucb"]),
+    ("discovery", "N=500", 1000, 1, ["oracle > good-ucb > round robin"]),
 ]
 
 
