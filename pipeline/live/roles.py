@@ -19,7 +19,7 @@ from pipeline.connectors.topics import OrderRelay, PostsWriter
 from pipeline.live.amending import as_started, stored_state
 from pipeline.live.archiver import Archiver
 from pipeline.live.events import open_sink
-from pipeline.live.metrics import serve_metrics
+from pipeline.live.monitoring import serve_metrics
 from pipeline.live.preparation import (
     ForgetfulReader,
     connect,

@@ -95,7 +95,7 @@ def test_the_workers_and_the_task_manager_borrow_a_network_that_neither_owns():
 def test_the_liveness_probe_fails_when_windows_are_overdue():
     pod = documents("kubernetes/earshot.yaml")[1]["spec"]["template"]["spec"]
     *_, probe = pod["containers"][0]["livenessProbe"]["exec"]["command"]
-    assert '"earshot_lag_seconds"' in (ROOT / "pipeline/live/metrics.py").read_text()
+    assert '"earshot_lag_seconds"' in (ROOT / "pipeline/live/monitoring.py").read_text()
     registry = CollectorRegistry()
     lag = Gauge("earshot_lag_seconds", "", registry=registry)
     server, _ = start_http_server(0, "127.0.0.1", registry)
