@@ -26,7 +26,7 @@ IncludeWithheld = Annotated[
     bool, typer.Option("--include-withheld", help="Include accounts that ask not to be shown, or may yet.")
 ]
 
-Format = StrEnum("Format", ["csv", "jsonl", "ids", "graphml"])
+Format = StrEnum("Format", ["csv", "jsonl", "parquet", "ids", "graphml"])
 Table = StrEnum(
     "Table", ["posts", "sources", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth"]
 )
@@ -86,32 +86,40 @@ def tail(
 def sources(
     run: Run,
     top: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many. Default: 20, or all as JSON.")] = None,
+    everyone: Annotated[
+        bool, typer.Option("--all", help="All of them, and then the on-topic authors who were never followed.")
+    ] = False,
     as_json: AsJson = False,
     include_withheld: IncludeWithheld = False,
 ) -> None:
     """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
     from pipeline.results.lookup import open_run
     from pipeline.results.profiles import Withheld, profiles_of, withheld_in
-    from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_withheld
+    from pipeline.results.ranking import SOURCE_COLUMNS, never_followed, sources_of, without_withheld
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
     ranked = sources_of(opened.run, opened.summary, profiles)
     withheld = Withheld() if include_withheld else withheld_in(opened.run, opened.summary, profiles)
-    allowed = without_withheld(ranked, withheld)
-    shown = allowed.select(list(SOURCE_COLUMNS))[: top or (None if as_json else 20)].to_pylist()
+    others = never_followed(opened.run, opened.summary, profiles, ranked)
+    rows = without_withheld(ranked, withheld).select(list(SOURCE_COLUMNS)).to_pylist()
+    unranked = [dict.fromkeys(SOURCE_COLUMNS) | row for row in others.to_pylist() if row["account"] not in withheld]
+    shown = (rows + unranked if everyone else rows)[: top or (None if as_json or everyone else 20)]
     if as_json:
         _print_json(shown)
-    elif not ranked:
-        say("No account has been watched for half a window yet.")
     else:
         headings = ["Rank", "Rate (95% interval)", "On topic", "Posts", "Hours", "Received", "Account"]
-        _print_columns([headings, *map(_source_cells, shown)])
+        _print_columns([headings, *map(_source_cells, shown)] if shown else [])
+        among = f"{min(len(shown), len(rows)):,} of {counted(len(rows), 'account')} followed"
         say(
-            f"{len(shown):,} of {counted(len(allowed), 'account')}, ranked by the interval's lower end. "
-            "`earshot export RUN --table sources` gives them all."
+            f"{among}, ranked by the interval's lower end."
+            if ranked
+            else "No account has been watched for half a window."
         )
-    _tell_of_withheld(withheld.among(ranked["account"].to_pylist()))
+        if unranked:
+            hint = "" if everyone else " --all lists everyone."
+            say(f"{counted(len(unranked), 'more account')} wrote on topic without being followed.{hint}")
+    _tell_of_withheld(withheld.among([*ranked["account"].to_pylist(), *others["account"].to_pylist()]))
 
 
 def report(
@@ -153,7 +161,9 @@ def why(
 
 def export(
     run: Run,
-    out: Annotated[str, typer.Option(metavar="PATH", help="A file, for one table; or a folder, for all of them.")],
+    out: Annotated[
+        str, typer.Option(metavar="PATH", help="A file, for one table; or a folder, for all. In Parquet that is a run.")
+    ],
     form: Annotated[
         Format | None, typer.Option("--format", help="Default: the extension of --out, or else csv.")
     ] = None,
@@ -222,15 +232,12 @@ def _print_columns(rows: list[list[str]]) -> None:
 def _source_cells(row: dict[str, Any]) -> list[str]:
     from pipeline.results.ranking import rate_phrase
 
-    return [
-        f"{row['rank']:,}",
-        rate_phrase(row["on_topic"], row["per_hour"], row["low"], row["high"]),
-        f"{row['on_topic']:,}",
-        f"{row['messages']:,}",
-        rate(row["hours"]),
-        f"{row['received']:,}",
-        _described(row["account"], row["handle"], row["name"], row["url"]),
-    ]
+    written = [f"{row['on_topic']:,}", f"{row['messages']:,}"]
+    who = _described(row["account"], row["handle"], row["name"], row["url"])
+    if row["rank"] is None:
+        return ["", "never followed", *written, "", "", who]
+    hourly = rate_phrase(row["on_topic"], row["per_hour"], row["low"], row["high"])
+    return [f"{row['rank']:,}", hourly, *written, rate(row["hours"]), f"{row['received']:,}", who]
 
 
 def _described(account: str, handle: str | None, name: str | None, url: str | None) -> str:

@@ -85,6 +85,8 @@ def forget(
         lines.append(f"It leaves the follow set too. {_when(opened)}")
         lines.append(erase_kafka_copy(opened.run, opened.study))
         lines.append("Flink's checkpoints, your study and seeds files, and earlier exports keep their copies.")
+    elif opened.summary.mode == "export":
+        lines.append("This is an export: the run that it was made from, and other exports, keep their copies.")
     elif not opened.summary.finished:
         lines.append("This replay has not ended. If it is still running, forget the account again afterwards.")
     else:

@@ -22,7 +22,7 @@ from pipeline.store.changes import Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
 from pipeline.store.deletions import apply_pending
 from pipeline.store.erasure import TYPED, Forgetting, holders_of, pending, survey, typed_names, unfinished_orders
-from pipeline.store.manifest import SET_ASIDE, Damaged, Summary, read_manifest
+from pipeline.store.manifest import NOTE, SET_ASIDE, Damaged, Summary, read_manifest
 from pipeline.store.names import erased, recognise
 from pipeline.store.orders import (
     digests_of,
@@ -148,6 +148,8 @@ def _carry_out(run: RunDirectory) -> Erasure:
         share_orders(run)
         faults += Sweeper(run).sweep()
         change.manifest.summary = _cleaned(change.summary, forgotten_in(run.path))
+        if change.summary.mode == "export" and files.exists(note := run.file(NOTE)):
+            change.write(NOTE, erased(files.read(note).decode(errors="replace"), forgotten_in(run.path)).encode())
         _delete_leftovers(run)
         if not faults:
             for name in unfinished_orders(run.path, change.manifest):
@@ -184,7 +186,7 @@ def _rewrite_tables(change: Change, found: Forgetting, erasure: Erasure) -> list
 
 
 def _cleaned(summary: Summary, digests: Collection[int]) -> Summary:
-    texts = ("settings", "topic", "reading", "topic_words", "warnings")
+    texts = ("settings", "topic", "reading", "topic_words", "warnings", "methods")
     cleaned = {name: erased(getattr(summary, name), digests) for name in texts}
     for name in ("inputs", "pilot"):
         cleaned[name] = [replace(each, name=erased(each.name, digests)) for each in getattr(summary, name)]

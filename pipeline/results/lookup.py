@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-import msgspec
 import pyarrow.compute as pc
 
 from pipeline.config.keys import from_keys
@@ -42,12 +41,12 @@ class Opened:
         return set(found["account"].to_pylist())
 
     def _resolved(self, names: list[str]) -> list[str]:
-        if self.summary.mode == "replay" or not names:
+        if self.summary.mode != "live" or not names:
             return names
 
         try:
             study = self.study or from_keys(Study, self.summary.settings)
-        except msgspec.ValidationError:
+        except EarshotError:  # `forget` may have erased a part of the stored settings
             raise EarshotError(f"To look up {names[0]}, name the study file in place of {self.run.path}.") from None
         with closing(source_of(study)) as source:
             return source.resolve(names)

@@ -56,6 +56,7 @@ _ORDERS = {  # amendments are told from their table, which has the window and th
     "pin": "we pinned {accounts}, which took up to {most:,} of the slots at a time from the policy",
     "unpin": "we unpinned {accounts}",
     "exclude": "we excluded {accounts} from being followed",
+    "search": "we showed the policy who wrote on the topic, by a search of our own",
     "forget": "we erased all that was held of one or more accounts",
 }
 
@@ -122,6 +123,8 @@ class StudyProtocol:
             inputs=renamed(old.inputs),
             pilot=renamed(old.pilot),
             warnings=hidden(old.warnings),
+            topic_words=hidden(old.topic_words),
+            methods=hide(old.methods),
         )
         changes = [each._replace(before=hidden(each.before), after=hidden(each.after)) for each in self.amendments]
         settings, source = (
@@ -193,6 +196,10 @@ def topic_phrase(settings: dict[str, Any]) -> str | None:
 
 def methods_paragraph(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> str:
     """A draft for the methods section of a paper."""
+    summary = protocol.summary
+    if summary.mode == "export":  # it lacks some of the records, so it has kept what they said
+        since = summary.counts.exported - protocol.stored
+        return summary.methods + (f" We have since removed {counted(since, 'more post')}." if since else "")
     parts = [_origin(protocol), _topic(protocol.settings), _choosing(protocol), _steering(protocol)]
     return " ".join(chain(*parts, _outcome(protocol, gaps), _removals(protocol), _recall(protocol, truth, missed)))
 
@@ -260,9 +267,7 @@ def _declared(struct: type[msgspec.Struct], values: dict[str, Any]) -> Iterator[
 def _steering(protocol: StudyProtocol) -> Iterator[str]:
     for action, sentence in _ORDERS.items():
         opening = set(protocol.seeds if action == "seed" else ())  # a live study's seeds come as an order too
-        orders = [
-            each for each in protocol.orders if each.action == action and (set(each.accounts) - opening or not opening)
-        ]
+        orders = [each for each in protocol.orders if each.action == action and _is_news(each, opening)]
         if orders:
             accounts = {account for order in orders for account in order.accounts} - opening
             when = f"{'On' if len(orders) == 1 else f'In {len(orders):,} orders, from'} {moment(orders[0].time)}"
@@ -271,6 +276,13 @@ def _steering(protocol: StudyProtocol) -> Iterator[str]:
             yield f"{when}, {said}{'' if is_due else ' (this had yet to take effect)'}."
     for change in protocol.amendments:
         yield f"From {moment(change.start)}, {change}."
+
+
+def _is_news(order: Order, seeds: set[str]) -> bool:
+    """Whether an order says more than the settings do, and than its own earlier parts."""
+    if order.search:
+        return not (order.search.scheduled or order.search.part)
+    return not (seeds and seeds.issuperset(order.accounts))
 
 
 def _most_pinned(orders: list[Order]) -> int:

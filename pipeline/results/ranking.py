@@ -1,5 +1,7 @@
 """Rank the accounts that a run followed by how often they write on its topic."""
 
+from itertools import chain
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -39,10 +41,28 @@ def sources_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Ta
     for rows in batches(run, summary, "exposure", EXPOSURE_COLUMNS):
         totals = add_exposure(totals, rows, summary.window_seconds)
     ranked = with_rates(totals.filter(pc.field("windows") > 0)).sort_by(_ORDER)
-    about = profiles.of(ranked["account"])
+    return _ranked(_described(ranked, profiles))
+
+
+def never_followed(run: RunDirectory, summary: Summary, profiles: Profiles, ranked: pa.Table) -> pa.Table:
+    """The authors of stored on-topic posts who are not among the ranked, with the most such posts first.
+
+    They have no rank and no rate. Their `messages` and `on_topic` count what the run holds by them.
+    """
+    sums, totals = {"messages": "sum", "on_topic": "sum"}, None
+    for posts in chain([TABLES["posts"].empty_table()], batches(run, summary, "posts", ["author", "on_topic"])):
+        counts = {"messages": np.ones(len(posts), np.int64), "on_topic": posts["on_topic"].cast(pa.int64())}
+        totals = add_groups(totals, pa.table({"account": posts["author"], **counts}), ["account"], sums)
+    assert totals is not None
+    authors = totals.filter((pc.field("on_topic") > 0) & ~pc.field("account").isin(ranked["account"].combine_chunks()))
+    return _described(authors.sort_by([("on_topic", "descending"), ("account", "ascending")]), profiles)
+
+
+def _described(rows: pa.Table, profiles: Profiles) -> pa.Table:
+    about = profiles.of(rows["account"])
     for name in ("handle", "name", "followers", "url"):
-        ranked = ranked.append_column(name, about[name])
-    return _ranked(ranked)
+        rows = rows.append_column(name, about[name])
+    return rows
 
 
 def without_withheld(sources: pa.Table, withheld: Withheld) -> pa.Table:

@@ -83,6 +83,7 @@ def status_of(
     if progress is None:
         state = "finished" if summary.finished else "unfinished"
         explanation = "The replay ran to its end." if summary.finished else "The replay is running, or was cut short."
+        explanation = "This is an export, which never grows." if summary.mode == "export" else explanation
     else:
         now = now or datetime.now(UTC)
         if grace is None:

@@ -43,7 +43,7 @@ def steer(
 ) -> dict[Action, list[str]]:
     """Give all the orders or none, and return them with their accounts' ids."""
     if opened.summary.mode != "live":
-        raise EarshotError(f"{opened.run.path} holds a replay, and only a live study can be steered.")
+        raise EarshotError(f"{opened.run.path} holds a replay or an export, and only a live study can be steered.")
     orders = {action: list(dict.fromkeys(opened.accounts(names))) for action, names in typed.items() if names}
     with opened.run.lock():
         _check(opened, orders)

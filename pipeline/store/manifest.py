@@ -24,6 +24,7 @@ from transforms.windows.orders import Order
 FORMAT_VERSION = 3  # of the whole run directory
 MANIFEST, SUMMARY, STAGED = "files.json", "summary.json", ".staged"
 SET_ASIDE = "damaged"  # the folder to which a repair moves the files that it cannot use
+NOTE = "README.md"  # of an export
 SCHEMA_FILE = "0.parquet"  # has no rows; it sorts first, so pandas takes a table's columns from it
 _PACKAGES = ("apache-beam", "kafka-python", "numpy", "scipy", "scikit-learn", "gensim", "pyarrow")
 
@@ -43,6 +44,7 @@ class Counts(msgspec.Struct, kw_only=True):
     read: int = 0  # replay: distinct posts in the input, captured or not
     outside: int = 0  # replay: posts left out by --since and --until
     withheld: int = 0  # live: posts never stored, as they or their account had been deleted or forgotten
+    exported: int = 0  # an export: the posts that it was given
     rechecked: int = 0  # posts that `earshot recheck` removed
     on_topic_in_stream: int = 0  # on-topic messages in the whole stream, in a run that sees them all
 
@@ -66,7 +68,7 @@ class Progress(msgspec.Struct, kw_only=True):
 
 class Summary(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
-    mode: Literal["replay", "live"]
+    mode: Literal["replay", "live", "export"]
     name: str
     finished: bool = False  # a live run: stopped on purpose, and it can be resumed
     created: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
@@ -91,6 +93,7 @@ class Summary(msgspec.Struct, kw_only=True):
     topic_words: list[list[str]] = []
     warnings: list[str] = []
     progress: Progress | None = None
+    methods: str = ""  # an export: its study's Methods paragraph
     rechecked: datetime | None = None  # when `earshot recheck` last went through the whole run
 
 

@@ -221,7 +221,7 @@ def _check_state(run: RunDirectory, summary: Summary, found: Findings) -> None:
     for path in paths:
         with suppress(FileNotFoundError):  # the archiver has just moved on to a newer one
             found.check(partial(read_checkpoint, path))
-    if not paths and (summary.mode == "live" or summary.finished):
+    if not paths and (summary.mode == "live" or (summary.mode == "replay" and summary.finished)):
         found.faults.append(Damaged(run.path, "state/", "has lost the policy's state"))
 
 

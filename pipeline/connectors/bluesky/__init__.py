@@ -12,6 +12,7 @@ from msgspec import Meta
 from pipeline.config.starter import Starter
 from pipeline.connectors.remote import RETRIES, USUAL_PATIENCE, Patience, require_url
 from pipeline.connectors.source import AccountGroup, Findings, Links, Source, SourceContext, SourceSettings
+from policy_state.rules import in_methods
 from transforms.posts import Profile
 
 _DID = r"(did:[a-z]+:[\w.:%-]+)"
@@ -36,7 +37,9 @@ class BlueskySettings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
         _PUBLIC_API
     )
     follow_hidden: Annotated[
-        bool, Meta(description="Whether to follow accounts that ask to be hidden from logged-out viewers.")
+        bool,
+        in_methods("We followed no account that asked not to be shown to logged-out viewers."),
+        Meta(description="Whether to follow accounts that ask to be hidden from logged-out viewers."),
     ] = True
     handle: Annotated[str | None, Meta(description="For search_every: your account, which logs in to search.")] = None
     password_env: Annotated[str, Meta(description="Environment variable that holds its app password.")] = (

@@ -1,141 +1,35 @@
-"""`earshot export`: write a run's tables for other tools, with a note of how they were collected and what they hold.
-
-It only reads the run, so it is safe during a capture.
-"""
+"""`earshot export`: write a run's tables for other tools and people. It only reads, so it is safe during a capture."""
 
 import hashlib
 import os
-import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
+import msgspec
 import pyarrow as pa
+from msgspec.structs import replace
 
-from pipeline.config.wording import counted, moment, printable
-from pipeline.results import methods
-from pipeline.results.coverage import Gaps, gaps_of, missed_of, truth_of
+from pipeline.config.wording import counted
 from pipeline.results.export import formats
-from pipeline.results.export.tables import Exported, Pseudonyms
-from pipeline.results.profiles import Withheld, profiles_of, reads_wishes, withheld_in
+from pipeline.results.export.note import Description, Written, described, note_for
+from pipeline.results.export.tables import Exported
+from pipeline.results.profiles import Withheld
+from pipeline.results.report.page import write_report
+from pipeline.results.rows import stored_windows
 from pipeline.store import files
-from pipeline.store.manifest import Summary
-from pipeline.store.run import RunDirectory, batches
+from pipeline.store.changes import changing
+from pipeline.store.manifest import NOTE, SUMMARY, Manifest, Summary
+from pipeline.store.run import ENTRIES, RunDirectory, window_part
+from pipeline.store.tables import meanings
 from policy_state.errors import EarshotError
 
-_BIAS = """\
-**This is not a random sample.** Earshot listened to a limited number of accounts at a time, and kept choosing those
-that wrote most on its topic. Only the `exposure` table tells a silent account from one that was not watched."""
-
-_CSV = """\
-The CSV is UTF-8, and a list is a JSON array. An apostrophe is put before any value that a spreadsheet would run as a
-formula, round or take for a date, and before any that starts with an apostrophe: remove one leading apostrophe to get
-the value back. Control characters are spelled as codes, such as `\\x1b` and `\\u202e`. Where a text itself had such a
-code, its backslash is `\\x5c`."""
-
-_PSEUDONYMS = """\
-Accounts, post ids, mentions, addresses and links are replaced by keyed pseudonyms (HMAC-SHA-256; the key's fingerprint
-is `{}`). Raw payloads, handles, names, descriptions and counts of followers are left out. This is not anonymity:
-searching for a text finds its author."""
-
-_WITHHELD = """\
-This export leaves out {}, with their posts, the reposts of them and their rows. Their names are erased from other
-posts. The totals above still count them."""
-
-_WITHHELD_KEPT = """\
-**This export includes {}.** The `profiles` table has the labels that are known. Do not publish their names or posts."""
-
-_UNASKED = "`accounts` lists only the seeds, and the candidates whose wish to be shown or not is known."
-
-
-class Written(NamedTuple):
-    name: str
-    holds: str
-    sha256: str
-    columns: dict[str, str]  # each with its meaning
-
-
-def note_for(exported: Exported, withheld: Withheld, written: Sequence[Written]) -> str:
-    run, summary, pseudonyms = exported.run, exported.summary, exported.pseudonyms
-    protocol, gaps, truth = _protocol(exported), gaps_of(run, summary), truth_of(run, summary)
-    paragraph = methods.methods_paragraph(protocol, gaps, truth, None if truth else missed_of(run, summary))
-    facts = {"Study": protocol.summary.name, "Period": protocol.period} | methods.facts_of(protocol)
-    facts |= dict(_history(protocol.summary, gaps))
-    sections = ["# An export from Earshot", _BIAS]
-    sections += ["## Methods", _block(textwrap.wrap(paragraph, 116, break_long_words=False, break_on_hyphens=False))]
-    sections += ["## Provenance", _block(f"{label + ':':<16}{value}" for label, value in facts.items())]
-    if any(file.holds.endswith("as CSV") for file in written):
-        sections.append(_CSV)
-    if pseudonyms:
-        sections.append(_PSEUDONYMS.format(pseudonyms.fingerprint))
-    if withheld:
-        sections.append((_WITHHELD if exported.left_out else _WITHHELD_KEPT).format(withheld))
-    if exported.asks_first:
-        sections.append(_UNASKED)
-    sections.append("## Data dictionary")
-    for file in written:
-        rows = "\n".join(f"| `{column}` | {meaning} |" for column, meaning in file.columns.items())
-        sections += [f"### `{printable(file.name)}`", f"{file.holds}. SHA-256: `{file.sha256}`."]
-        sections.append(f"| Column | Meaning |\n|---|---|\n{rows}")
-    return "\n\n".join([*sections, *_repeating(exported, protocol)]) + "\n"
-
-
-def _protocol(exported: Exported) -> methods.StudyProtocol:
-    """Without the names that the export leaves out or hides."""
-    protocol = methods.protocol_of(exported.run, exported.summary)
-    if exported.pseudonyms:
-        protocol.settings.pop("set", None)  # a policy's parameters may list accounts
-    return protocol.with_names_hidden(exported.text)
-
-
-def _history(summary: Summary, gaps: Gaps) -> Iterator[tuple[str, str]]:
-    counts = summary.counts
-    yield "Exported", moment(datetime.now(UTC)) + ("" if summary.finished else ", before the run had ended")
-    yield "Captured", f"{counted(counts.posts, 'post')}, {counts.on_topic:,} on topic, before any were deleted"
-    yield "Gaps", str(gaps)
-    yield "Left out", f"{counted(counts.rejected, 'unusable record')}, {counted(counts.duplicates, 'duplicate')}"
-    yield "Deletions", f"{counts.deletions:,} reported by the platform, all applied; it may not have reported all"
-    if summary.warnings:
-        yield "Warnings", " ".join(summary.warnings)
-
-
-def _repeating(exported: Exported, protocol: methods.StudyProtocol) -> Iterator[str]:
-    yield "## Repeating the study"
-    if protocol.source:
-        yield "It began with this study file, less its hosts and logins. Save it and run `earshot up` on it."
-        yield _block(methods.study_file(protocol).split("\n"))
-    else:
-        yield "Run this beside the files that it names. The checksums of the files of posts are above."
-        yield _block([methods.replay_command(protocol)])
-    if unchecked := methods.files_unchecked(protocol):
-        yield "The run has no checksum of these, so ask its owner for the very same:"
-        yield _block(unchecked)
-    if protocol.amendments:
-        yield "### Amendments"
-        yield _block(f"{moment(change.start)}: {change}" for change in protocol.amendments)
-    for given in protocol.awaited:
-        yield f"The amendment given on {moment(given)} has not taken effect yet."
-    if orders := protocol.orders:
-        yield "### Steering"
-        yield _block(
-            f"{moment(order.time)}: {order.action} {', '.join(exported.accounts(order.accounts))}" for order in orders
-        )
-    if protocol.seeds:
-        yield f"### `{methods.SEEDS_FILE}`"
-        yield _block(exported.accounts(protocol.seeds))
-
-
-def _block(lines: Iterable[str]) -> str:
-    """Indented, so that nothing that a user wrote is taken for markup."""
-    return "\n".join(f"    {printable(line)}".rstrip() for line in lines)
-
-
-EXPORTED_TABLES = ("posts", "sources", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth")
-_ENCODERS = {"csv": formats.as_csv, "jsonl": formats.as_jsonl, "ids": formats.as_ids}
+_RUN_TABLES = ("posts", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth")
+_TABLES = ("posts", "sources", *_RUN_TABLES[1:])
+_ENCODERS = {"csv": formats.as_csv, "jsonl": formats.as_jsonl, "parquet": formats.as_parquet, "ids": formats.as_ids}
+_FORMAT_NAMES = {"ids": "bare ids", "parquet": "Parquet"}
 _SINGLE_FILES = {"ids": "ids.txt", "graphml": "graph.graphml"}
-_NOTE = "README.md"
 
 
 def export(
@@ -148,32 +42,34 @@ def export(
     overwrite: bool,
     include_withheld: bool = False,
 ) -> tuple[list[Written], Path, Withheld]:
-    """A path with an extension gets one table, and any other is a folder.
+    """A path with an extension gets one table, and any other is a folder. A whole folder of Parquet is a run.
 
-    Returns the files, their note, and the accounts that were left out.
+    Returns what was written, its note, and the accounts that were left out.
     """
     if table and form in _SINGLE_FILES:
-        raise EarshotError(f"--table goes with csv and jsonl. The format {form} is made from the posts.")
+        raise EarshotError(f"--table goes with csv, jsonl and parquet. The format {form} is made from the posts.")
     if key and form == "ids":
         raise EarshotError("Ids are for fetching the posts again, which pseudonyms would prevent. Choose one.")
-    paths, note = _destinations(form, out, table)
+    if files.is_remote(out) or out == "-":
+        raise EarshotError(f"--out {out}: an export comes with a note, so name a file or a folder on this machine.")
     require_outside(run, out)
-    files.require_free(*map(str, [*paths.values(), note]), overwrite=overwrite)
+    if form == "parquet" and not table and (Path(out).is_dir() or not out.lower().endswith(".parquet")):
+        copy = RunDirectory(out)
+        _require_room(copy, overwrite=overwrite)
+        exported = Exported.of(run, key, include_withheld=include_withheld)
+        return _write_run(copy, exported), Path(out, NOTE), exported.left_out
 
-    summary = run.summary()
-    profiles = profiles_of(run, summary)
-    pseudonyms = Pseudonyms(key, _names_to_hide(run, summary), profiles.owners) if key else None
-    withheld = withheld_in(run, summary, profiles)
-    left_out, asks_first = (Withheld(), False) if include_withheld else (withheld, reads_wishes(summary))
-    exported = Exported(run, summary, profiles, left_out, asks_first, pseudonyms)
+    paths, note = _destinations(form, out, table)
+    files.require_free(*map(str, [*paths.values(), note]), overwrite=overwrite)
+    exported = Exported.of(run, key, include_withheld=include_withheld)
     with ExitStack() as together:
         note_file = together.enter_context(_unnamed_until_whole(note))  # opened first, so named last
         written = [
             _write(together.enter_context(_unnamed_until_whole(path)), path.name, exported, form, name)
             for name, path in paths.items()
         ]
-        note_file.write(note_for(exported, withheld, written).encode())
-    return written, note, left_out
+        note_file.write(note_for(exported, described(exported), written).encode())
+    return written, note, exported.left_out
 
 
 def require_outside(run: RunDirectory, out: str) -> None:
@@ -182,14 +78,12 @@ def require_outside(run: RunDirectory, out: str) -> None:
 
 
 def _destinations(form: str, out: str, table: str | None) -> tuple[dict[str, Path], Path]:
-    if files.is_remote(out) or out == "-":
-        raise EarshotError(f"--out {out}: an export comes with a note, so name a file or a folder on this machine.")
     path = Path(out)
     if path.is_file() or (path.suffix and not path.is_dir() and not out.endswith("/")):
-        return {table or "posts": path}, path.with_name(f"{path.name}.{_NOTE}")
+        return {table or "posts": path}, path.with_name(f"{path.name}.{NOTE}")
     if form in _SINGLE_FILES:
-        return {"posts": path / _SINGLE_FILES[form]}, path / _NOTE
-    return {name: path / f"{name}.{form}" for name in ([table] if table else EXPORTED_TABLES)}, path / _NOTE
+        return {"posts": path / _SINGLE_FILES[form]}, path / NOTE
+    return {name: path / f"{name}.{form}" for name in ([table] if table else _TABLES)}, path / NOTE
 
 
 @contextmanager
@@ -223,11 +117,11 @@ def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str)
 
     if form == "graphml":
         network = formats.graph_of(exported)
-        chunks, meanings = network.as_graphml(), network.meanings
+        chunks, columns = network.as_graphml(), network.meanings
     else:
-        meanings = exported.columns(table, raw=form == "jsonl")  # a payload is too long for a cell
-        meanings = {"id": meanings["id"]} if form == "ids" else meanings
-        chunks = _ENCODERS[form](list(meanings), counting(exported.rows(table, list(meanings))))
+        columns = exported.columns(table, raw=form != "csv")  # a payload is too long for a cell
+        columns = {"id": columns["id"]} if form == "ids" else columns
+        chunks = _ENCODERS[form](list(columns), counting(exported.rows(table, list(columns))))
     for chunk in chunks:
         digest.update(chunk)
         file.write(chunk)
@@ -236,16 +130,56 @@ def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str)
             f"{counted(len(network.nodes), 'account')} and {counted(len(network.edges), 'directed edge')} as GraphML"
         )
     else:
-        holds = f"{counted(sum(sizes), 'row')} of {table} as {'bare ids' if form == 'ids' else form.upper()}"
-    return Written(name, holds, digest.hexdigest(), meanings)
+        holds = f"{counted(sum(sizes), 'row')} of {table} as {_FORMAT_NAMES.get(form, form.upper())}"
+    return Written(name, holds, digest.hexdigest(), columns)
 
 
-def _names_to_hide(run: RunDirectory, summary: Summary) -> set[str]:
-    """Candidates and authors. An account that was only ever answered is often named by a plain word, like @senate."""
-    names: set[str] = set()
-    for rows in batches(run, summary, "accounts", ["account"]):
-        names.update(rows["account"].to_pylist())
-    for posts in batches(run, summary, "posts", ["author", "target"]):
-        names.update(posts["author"].unique().to_pylist())
-        names.update(name for name in posts["target"].unique().drop_null().to_pylist() if not name.isalpha())
-    return names
+def _require_room(copy: RunDirectory, *, overwrite: bool) -> None:
+    """Only an earlier export is ever replaced."""
+    if os.path.isfile(copy.path):
+        raise EarshotError(f"{copy.path} is a file, and a run is a folder. Choose another --out.")
+    is_export = copy.has_summary() and copy.summary().mode == "export"
+    if not is_export and (taken := ENTRIES.keys() & files.names(copy.path)):
+        raise EarshotError(f"{copy.path} holds {min(taken)!r}, and is no earlier export. Choose another --out.")
+    files.require_free(copy.file(SUMMARY), copy.file(NOTE), overwrite=overwrite)
+
+
+def _write_run(copy: RunDirectory, exported: Exported) -> list[Written]:
+    """Write a run that appears at one commit. It has no policy's state, and no rejected or deleted records."""
+    description, written = described(exported), []
+    copy.remove()
+    with changing(copy.path, Manifest(summary=_summary(description))) as change:
+        change.write_schemas()
+        for table in _RUN_TABLES:
+            for number, rows in enumerate(filter(len, exported.rows_of_a_run(table))):
+                change.put(table, window_part(number + 1), rows)
+            count = sum(part.rows or 0 for part in change.manifest.tables[table])
+            change.summary.counts.exported += count if table == "posts" else 0
+            written.append(Written(table, f"{counted(count, 'row')} as Parquet", None, meanings(table)))
+        for order in description.protocol.orders:
+            if not order.search:  # its hits are strangers, of whom nothing else is known
+                # A hash would tell whoever guesses a forgotten account that the guess is right.
+                shown = replace(order, accounts=exported.accounts(order.accounts), digests=[])
+                change.write(f"steering/{order.id}.json", msgspec.json.encode(shown))
+                if order.action == "forget":
+                    change.manifest.forgotten[f"{order.id}.json"] = shown
+        change.write(NOTE, note_for(exported, description, written).encode())
+    write_report(copy)
+    return written
+
+
+def _summary(description: Description) -> Summary:
+    """Field by field, so that nothing passes that tells where the study ran."""
+    protocol = description.protocol
+    old, windows = protocol.summary, stored_windows(protocol.summary)
+    kept = "name created total_reward recall window_seconds first_window seed versions inputs pilot reading"
+    kept += " model_checksum topic_words warnings rechecked"
+    return Summary(
+        mode="export",
+        finished=True,
+        counts=replace(old.counts, exported=0),
+        last_window=windows[-1] if windows else old.last_window,
+        settings=protocol.settings | ({"source": protocol.source} if protocol.source else {}),
+        methods=description.paragraph,
+        **{name: getattr(old, name) for name in kept.split()},
+    )

@@ -1,4 +1,4 @@
-"""Turn rows into the bytes of CSV, JSON lines, bare ids, or a GraphML of who reposted and replied to whom."""
+"""Turn rows into the bytes of CSV, JSON lines, Parquet, bare ids, or a GraphML of who reposted and replied to whom."""
 
 import io
 import json
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.parquet as pq
 
 from pipeline.config.wording import printable
 from pipeline.results.export.tables import Exported
@@ -44,6 +45,25 @@ def as_jsonl(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]
     for rows in batches:
         plain = pa.table([_with_iso_times(column) for column in rows.columns], names=columns)
         yield from (encoder.encode_lines(batch.to_pylist()) for batch in plain.to_batches(_ROWS_AT_ONCE))
+
+
+def as_parquet(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]:
+    """There must be a batch, since it gives the columns' types."""
+    buffer, writer = io.BytesIO(), None
+    for rows in batches:
+        writer = writer or pq.ParquetWriter(buffer, rows.schema, compression="zstd")
+        writer.write_table(rows)
+        yield _drained(buffer)
+    assert writer is not None
+    writer.close()
+    yield _drained(buffer)
+
+
+def _drained(buffer: io.BytesIO) -> bytes:
+    data = buffer.getvalue()
+    buffer.seek(0)
+    buffer.truncate()
+    return data
 
 
 def as_ids(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]:

@@ -7,19 +7,21 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.results.methods import amendments_of
-from pipeline.results.profiles import Profiles, Withheld
+from pipeline.results.profiles import Profiles, Withheld, profiles_of, reads_wishes, source_type, withheld_in
 from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_withheld
 from pipeline.store import files
-from pipeline.store.erasure import without
+from pipeline.store.erasure import distinct, without
 from pipeline.store.manifest import Summary
 from pipeline.store.names import SHORTEST_UNMARKED
-from pipeline.store.run import RunDirectory, batches
-from pipeline.store.tables import TABLES, conform, meanings, table_of, with_values
+from pipeline.store.run import RunDirectory, accounts_heard, batches
+from pipeline.store.tables import TABLES, conform, holding, meanings, table_of, with_values
 from policy_state.errors import EarshotError
 from transforms.posts import Holds
 
@@ -151,21 +153,48 @@ class Exported:
     run: RunDirectory
     summary: Summary
     profiles: Profiles
-    left_out: Withheld
-    asks_first: bool  # whether an account is shown only once its wish is known
+    withheld: Withheld
+    include_withheld: bool
     pseudonyms: Pseudonyms | None
+
+    @classmethod
+    def of(cls, run: RunDirectory, key: bytes | None, *, include_withheld: bool) -> Self:
+        summary = run.summary()
+        profiles = profiles_of(run, summary)
+        pseudonyms = Pseudonyms(key, _names_to_hide(run, summary), profiles.owners) if key else None
+        return cls(run, summary, profiles, withheld_in(run, summary, profiles), include_withheld, pseudonyms)
+
+    @property
+    def left_out(self) -> Withheld:
+        return Withheld() if self.include_withheld else self.withheld
+
+    @property
+    def asks_first(self) -> bool:
+        """Whether an account is shown only once its wish is known."""
+        return not self.include_withheld and reads_wishes(self.summary)
 
     def columns(self, table: str, *, raw: bool) -> dict[str, str]:
         """Each with its meaning."""
         own = SOURCE_COLUMNS if table == "sources" else meanings(table)
-        dropped = {*(IDENTIFYING if self.pseudonyms else ()), *(() if raw and self.summary.mode == "live" else ["raw"])}
+        dropped = {*(IDENTIFYING if self.pseudonyms else ()), *(() if raw and source_type(self.summary) else ["raw"])}
         return {name: text for name, text in (own | _ADDED.get(table, {})).items() if name not in dropped}
 
     def rows(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
-        for rows in self._stored(table, columns):
-            kept = without(table, rows, self.left_out.names) if self.left_out and table in TABLES else rows
-            chosen = self._with_added(table, kept).select(columns)
-            yield self.pseudonyms.rows(chosen) if self.pseudonyms else chosen
+        """At least one batch, which may be empty."""
+        stored = self._stored(table, columns)
+        first = next(stored, None)
+        for rows in chain([TABLES[table].empty_table() if first is None else first], stored):
+            yield self._shown(table, rows, columns)
+
+    def rows_of_a_run(self, table: str) -> Iterator[pa.Table]:
+        """With a run's own columns, and the profile of everyone who appears in it."""
+        hidden = [*IDENTIFYING, *holding(table, Holds.CREDITS)] if self.pseudonyms else []
+        columns = [name for name in TABLES[table].names if name not in hidden]
+        if table != "profiles":
+            return self.rows(table, columns)
+        accounts = accounts_heard(self.run, self.summary) | self._accounts_in("accounts")
+        latest = self.profiles.latest.filter(pc.field("account").isin(pa.array(accounts, pa.string())))
+        return iter([self._shown(table, latest, columns)])
 
     def accounts(self, accounts: Sequence[str]) -> list[str]:
         kept = [account for account in accounts if account not in self.left_out]
@@ -175,12 +204,17 @@ class Exported:
         text = self.left_out.unnamed(text)
         return self.pseudonyms.text(text) if self.pseudonyms else text
 
+    def _shown(self, table: str, rows: pa.Table, columns: Sequence[str]) -> pa.Table:
+        kept = without(table, rows, self.left_out.names) if self.left_out and table in TABLES else rows
+        chosen = self._with_added(table, kept, columns).select(columns)
+        return self.pseudonyms.rows(chosen) if self.pseudonyms else chosen
+
     def _stored(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         if table == "sources":
             ranked = without_withheld(sources_of(self.run, self.summary, self.profiles), self.left_out)
             yield with_values(ranked, "name", _mapped(ranked["name"].combine_chunks(), self.left_out.unnamed))
         elif table == "profiles":
-            yield self.profiles.of(self._followed())
+            yield self.profiles.of(pa.array(sorted(self._accounts_in("exposure")), pa.string()))
         elif table == "amendments":  # with files by their names alone
             changes = amendments_of(self.run, self.summary)
             yield table_of(table, [(start, name, *map(_as_json, values)) for start, name, *values in changes])
@@ -193,17 +227,25 @@ class Exported:
             for rows in batches(self.run, self.summary, table, [name for name in TABLES[table].names if name != "raw"]):
                 yield conform(table, rows)
 
-    def _followed(self) -> pa.Array:
-        accounts: set[str] = set()
-        for rows in batches(self.run, self.summary, "exposure", ["account"]):
-            accounts.update(rows["account"].unique().to_pylist())
-        return pa.array(sorted(accounts), pa.string())
+    def _accounts_in(self, table: str) -> set[str]:
+        return {each for rows in batches(self.run, self.summary, table, ["account"]) for each in distinct(rows[0])}
 
-    def _with_added(self, table: str, rows: pa.Table) -> pa.Table:
-        if table == "posts":
+    def _with_added(self, table: str, rows: pa.Table, columns: Sequence[str]) -> pa.Table:
+        if table == "posts" and "url" in columns:
             rows = rows.append_column("handle", self.profiles.handles(rows["author"]))
             return rows.append_column("url", self.profiles.post_urls(rows))
         if table == "profiles":
             asks = [account in self.profiles.withheld for account in rows["account"].to_pylist()]
             return rows.append_column("withheld", pa.array(asks, pa.bool_()))
         return rows
+
+
+def _names_to_hide(run: RunDirectory, summary: Summary) -> set[str]:
+    """Candidates and authors. An account that was only ever answered is often named by a plain word, like @senate."""
+    names: set[str] = set()
+    for rows in batches(run, summary, "accounts", ["account"]):
+        names.update(rows["account"].to_pylist())
+    for posts in batches(run, summary, "posts", ["author", "target"]):
+        names.update(posts["author"].unique().to_pylist())
+        names.update(name for name in posts["target"].unique().drop_null().to_pylist() if not name.isalpha())
+    return names

@@ -186,7 +186,7 @@ def test_mistakes_are_refused_before_anything_is_written(live, tmp_path, monkeyp
         (["--out", tmp_path / "mine.csv"], "--overwrite"),
         (["--out", live.path / "copy.csv"], "inside the run"),
         (["--out", tmp_path / "a.csv", "--pseudonyms"], KEY_VARIABLE),
-        (["--out", tmp_path / "a.graphml", "--table", "gaps"], "csv and jsonl"),
+        (["--out", tmp_path / "a.graphml", "--table", "gaps"], "csv, jsonl and parquet"),
     ]:
         with pytest.raises(EarshotError, match=mend):
             command("export", live.path, *flags)

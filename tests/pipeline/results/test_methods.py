@@ -20,6 +20,7 @@ from tests.pipeline.connectors.appview import Api
 from tests.pipeline.connectors.jetstream import did
 from tests.pipeline.connectors.test_recheck import run_of, uri
 from tests.pipeline.runs import FIRST, Live, Page, at, command, post, watch
+from transforms.searches import Search
 from transforms.windows.orders import Action, Order
 
 # A new setting needs `in_methods` in its field, or else a place here, under the reason why it needs no sentence.
@@ -29,7 +30,7 @@ UNSAID = {
     "how it is run, and any loss is a gap": "workers batch_size format_version patience catch_up lateness max_silence "
     "speed protocol max_url_bytes max_rules rule_length key",
     "adds names, and no posts": "buy_profiles",
-    "told from the run's tables and summary": "seeds seed window files x.daily_posts follow_hidden",
+    "told from the run's tables and summary": "seeds seed window files x.daily_posts",
 }
 STRUCTS = {"study": Study, "reading": ReplayOptions} | {name: settings_type(name) for name in _SOURCES}
 SAID = [
@@ -89,7 +90,8 @@ def test_every_setting_that_shapes_the_data_changes_the_paragraph(where, name, l
 def test_every_kind_of_order_changes_the_paragraph(action, tmp_path):
     live = Live(tmp_path).window([], [watch("a")])
     before = paragraph(protocol_of(live.run, live.run.summary()))
-    file_order(live.run.path, Order(time=at(0), window=FIRST, action=action, accounts=["b"]))
+    search = Search(start=FIRST - 1, stop=FIRST, hits=[]) if action == "search" else None
+    file_order(live.run.path, Order(time=at(0), window=FIRST, action=action, accounts=["b"], search=search))
     row = {"setting": "k", "before": "3", "after": "4"}
     protocol = protocol_of(live.window(amendments=[row] if action == "amend" else []).run, live.run.summary())
     protocol = dataclasses.replace(protocol, summary=msgspec.structs.replace(protocol.summary, last_window=FIRST))

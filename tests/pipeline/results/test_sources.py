@@ -15,7 +15,6 @@ import earshot
 from pipeline.broker import clients
 from pipeline.broker.topics import ensure_topics
 from pipeline.connectors.registry import links_for
-from pipeline.connectors.source import HIDDEN
 from pipeline.results import watching
 from pipeline.results.export.tables import KEY_VARIABLE, Pseudonyms
 from pipeline.results.lookup import open_run
@@ -24,6 +23,7 @@ from pipeline.results.ranking import with_rates
 from pipeline.store.tables import TABLES
 from tests.pipeline.runs import FIRST, Live, Page, at, command, gap, post, profile, watch
 from tests.pipeline.studies import topics_of
+from transforms.posts import NOT_IN_PUBLIC
 from transforms.windows.wire import Control, RecordKey
 
 HERON, OTTER, SHY, NAMELESS = (f"did:plc:{name}" for name in ("heron", "otter", "vole", "reed"))
@@ -49,7 +49,7 @@ def live(tmp_path_factory):
     profiles = [
         profile(HERON, "egret.example.org"),
         profile(OTTER, "otter.example.org", name="<b>Otter</b> News", description="By @heron.example.org"),
-        profile(SHY, "vole.example.org", name="Ratty", labels=[HIDDEN]),
+        profile(SHY, "vole.example.org", name="Ratty", labels=[NOT_IN_PUBLIC]),
         profile(NAMELESS, "handle.invalid"),
         profile("did:plc:stranger", "stranger.example.org"),
     ]
@@ -136,7 +136,7 @@ def test_profiles_has_one_row_for_each_account_followed(live, tmp_path):
     rows = pd.read_csv(tmp_path / "profiles.csv").set_index("account")
     assert sorted(rows.index) == sorted([HERON, OTTER, SHY, NAMELESS])
     assert rows.loc[HERON, ["handle", "followers", "withheld"]].tolist() == ["heron.example.org", 1234, False]
-    assert (json.loads(rows.loc[SHY, "labels"]), rows.loc[SHY, "withheld"]) == ([HIDDEN], True)
+    assert (json.loads(rows.loc[SHY, "labels"]), rows.loc[SHY, "withheld"]) == ([NOT_IN_PUBLIC], True)
 
 
 def test_an_account_that_asks_not_to_be_shown_is_not_named_or_quoted(live):
