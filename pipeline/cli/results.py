@@ -95,11 +95,11 @@ def sources(
     """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
     from pipeline.results.lookup import open_run
     from pipeline.results.profiles import Withheld, profiles_of, withheld_in
-    from pipeline.results.ranking import SOURCE_COLUMNS, never_followed, sources_of, without_withheld
+    from pipeline.results.ranking import SOURCE_COLUMNS, never_followed, ranking_of, without_withheld
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
-    ranked = sources_of(opened.run, opened.summary, profiles)
+    ranked = ranking_of(opened.run, opened.summary, profiles)
     withheld = Withheld() if include_withheld else withheld_in(opened.run, opened.summary, profiles)
     others = never_followed(opened.run, opened.summary, profiles, ranked)
     rows = without_withheld(ranked, withheld).select(list(SOURCE_COLUMNS)).to_pylist()

@@ -35,7 +35,7 @@ _TOTALS = dict.fromkeys(["windows", "seconds", "messages", "on_topic", "squares"
 _ORDER = [(name, "descending") for name in ("low", "received", "messages")] + [("account", "ascending")]
 
 
-def sources_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Table:
+def ranking_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Table:
     """Best first, with `SOURCE_COLUMNS`, `windows` watched and the last window in which it was on topic."""
     totals = add_exposure(None, TABLES["exposure"].empty_table(), summary.window_seconds)
     for rows in batches(run, summary, "exposure", EXPOSURE_COLUMNS):

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from pipeline.results.methods import amendments_of
 from pipeline.results.profiles import Profiles, Withheld, profiles_of, reads_wishes, source_type, withheld_in
-from pipeline.results.ranking import SOURCE_COLUMNS, sources_of, without_withheld
+from pipeline.results.ranking import SOURCE_COLUMNS, ranking_of, without_withheld
 from pipeline.store import files
 from pipeline.store.erasure import distinct, without
 from pipeline.store.manifest import Summary
@@ -211,7 +211,7 @@ class Exported:
 
     def _stored(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         if table == "sources":
-            ranked = without_withheld(sources_of(self.run, self.summary, self.profiles), self.left_out)
+            ranked = without_withheld(ranking_of(self.run, self.summary, self.profiles), self.left_out)
             yield with_values(ranked, "name", _mapped(ranked["name"].combine_chunks(), self.left_out.unnamed))
         elif table == "profiles":
             yield self.profiles.of(pa.array(sorted(self._accounts_in("exposure")), pa.string()))

@@ -17,7 +17,7 @@ from pipeline.results.coverage import FEWEST_HITS, Truth, gaps_of, missed_of, tr
 from pipeline.results.methods import StudyProtocol
 from pipeline.results.pages import render
 from pipeline.results.profiles import Profiles, Withheld, profiles_of, withheld_in
-from pipeline.results.ranking import rate_phrase, sources_of
+from pipeline.results.ranking import ranking_of, rate_phrase
 from pipeline.results.report import charts
 from pipeline.results.report.charts import following_of
 from pipeline.results.rows import readable, rows_of, stored_windows, window_numbers
@@ -74,7 +74,7 @@ class Refresher:
 def report_page(run: RunDirectory) -> str:
     summary = run.summary()
     profiles, protocol = profiles_of(run, summary), methods.protocol_of(run, summary)
-    gaps, truth, sources = gaps_of(run, summary), truth_of(run, summary), sources_of(run, summary, profiles)
+    gaps, truth, sources = gaps_of(run, summary), truth_of(run, summary), ranking_of(run, summary, profiles)
     withheld = withheld_in(run, summary, profiles)
     missed = None if truth else missed_of(run, summary)
     longest = sorted(range(len(gaps.faults)), key=lambda index: -gaps.faults[index].seconds)[:_GAPS_LISTED]

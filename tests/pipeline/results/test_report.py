@@ -15,7 +15,7 @@ from scipy.special import rel_entr
 
 from pipeline.results.coverage import RandomSlots
 from pipeline.results.profiles import profiles_of
-from pipeline.results.ranking import sources_of
+from pipeline.results.ranking import ranking_of
 from pipeline.results.report import page
 from pipeline.results.report.charts import TimeAxis, following_of
 from pipeline.results.status import closing_lines, status_of
@@ -28,7 +28,7 @@ from tests.support import ROOT, earshot, real_data
 
 def following_in(live, timeline):
     summary = live.run.summary()
-    return following_of(live.run, summary, timeline, sources_of(live.run, summary, profiles_of(live.run, summary)))
+    return following_of(live.run, summary, timeline, ranking_of(live.run, summary, profiles_of(live.run, summary)))
 
 
 def state_of(live, **later):
