@@ -56,12 +56,12 @@ class Run:
     def sources(self) -> "pd.DataFrame":
         """The accounts followed, ranked as by `earshot sources`, and like it without those who ask not to be shown."""
         from pipeline.results.profiles import profiles_of, withheld_in
-        from pipeline.results.ranking import SOURCE_COLUMNS, ranking_of, without_withheld
+        from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
 
         profiles = profiles_of(self._directory, self._summary)
         withheld = withheld_in(self._directory, self._summary, profiles)
         shown = without_withheld(ranking_of(self._directory, self._summary, profiles), withheld)
-        frame: pd.DataFrame = shown.select(list(SOURCE_COLUMNS)).to_pandas()
+        frame: pd.DataFrame = shown.select(list(RANKING_COLUMNS)).to_pandas()
         return frame
 
     def __getattr__(self, name: str) -> "pd.DataFrame":

@@ -95,15 +95,15 @@ def sources(
     """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
     from pipeline.results.lookup import open_run
     from pipeline.results.profiles import Withheld, profiles_of, withheld_in
-    from pipeline.results.ranking import SOURCE_COLUMNS, never_followed, ranking_of, without_withheld
+    from pipeline.results.ranking import RANKING_COLUMNS, never_followed, ranking_of, without_withheld
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
     ranked = ranking_of(opened.run, opened.summary, profiles)
     withheld = Withheld() if include_withheld else withheld_in(opened.run, opened.summary, profiles)
     others = never_followed(opened.run, opened.summary, profiles, ranked)
-    rows = without_withheld(ranked, withheld).select(list(SOURCE_COLUMNS)).to_pylist()
-    unranked = [dict.fromkeys(SOURCE_COLUMNS) | row for row in others.to_pylist() if row["account"] not in withheld]
+    rows = without_withheld(ranked, withheld).select(list(RANKING_COLUMNS)).to_pylist()
+    unranked = [dict.fromkeys(RANKING_COLUMNS) | row for row in others.to_pylist() if row["account"] not in withheld]
     shown = (rows + unranked if everyone else rows)[: top or (None if as_json or everyone else 20)]
     if as_json:
         _print_json(shown)

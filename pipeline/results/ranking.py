@@ -14,7 +14,7 @@ from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
 from pipeline.store.tables import TABLES
 
-SOURCE_COLUMNS = {
+RANKING_COLUMNS = {
     "rank": "Its place by `low`, so that one lucky window does not outrank a steady source.",
     "account": "An account that was watched for at least half of a window.",
     "handle": "Its handle, if known.",
@@ -36,7 +36,7 @@ _ORDER = [(name, "descending") for name in ("low", "received", "messages")] + [(
 
 
 def ranking_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Table:
-    """Best first, with `SOURCE_COLUMNS`, `windows` watched and the last window in which it was on topic."""
+    """Best first, with `RANKING_COLUMNS`, `windows` watched and the last window in which it was on topic."""
     totals = add_exposure(None, TABLES["exposure"].empty_table(), summary.window_seconds)
     for rows in batches(run, summary, "exposure", EXPOSURE_COLUMNS):
         totals = add_exposure(totals, rows, summary.window_seconds)

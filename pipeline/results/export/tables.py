@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from pipeline.results.methods import amendments_of
 from pipeline.results.profiles import Profiles, Withheld, profiles_of, reads_wishes, source_type, withheld_in
-from pipeline.results.ranking import SOURCE_COLUMNS, ranking_of, without_withheld
+from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
 from pipeline.store import files
 from pipeline.store.erasure import distinct, without
 from pipeline.store.manifest import Summary
@@ -175,7 +175,7 @@ class Exported:
 
     def columns(self, table: str, *, raw: bool) -> dict[str, str]:
         """Each with its meaning."""
-        own = SOURCE_COLUMNS if table == "sources" else meanings(table)
+        own = RANKING_COLUMNS if table == "sources" else meanings(table)
         dropped = {*(IDENTIFYING if self.pseudonyms else ()), *(() if raw and source_type(self.summary) else ["raw"])}
         return {name: text for name, text in (own | _ADDED.get(table, {})).items() if name not in dropped}
 
