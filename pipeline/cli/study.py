@@ -20,7 +20,7 @@ def init(
     study: StudyFile,
     source: Annotated[
         str | None,
-        typer.Option(metavar="TYPE", help="bluesky (the default), x, kafka, recording (with --file) or a plug-in."),
+        typer.Option(metavar="TYPE", help="bluesky (the default), x, feeds, mastodon, kafka, recording or a plug-in."),
     ] = None,
     keywords: Annotated[str, typer.Option(metavar="A,B", help="What is on topic.")] = "climate,emissions",
     k: Annotated[int, typer.Option("--k", min=1, max=MAX_K, metavar="N", help="Accounts to follow at once.")] = 50,

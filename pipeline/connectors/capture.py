@@ -25,6 +25,8 @@ from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.delivery import DailyBudget, Parties, Pause
 from transforms.parse.platforms.canonical import as_record
+from transforms.parse.records import read_items
+from transforms.polling import Request
 from transforms.posts import MICROSECONDS, Deletion, Post, completed, credit, post_table, topic_text
 from transforms.windows.sorting import MAX_WINDOWS
 from transforms.windows.wire import BUDGET_SPENT, Control, Gap, Watched, Why
@@ -242,6 +244,7 @@ class Capture:
         self._applied: Control | None = None
         self._requested: frozenset[str] = frozenset()
         self._authors: set[str] = set()
+        self._requests: list[Request] = []
         self._ended = False
         self._captured = CapturedAccounts(context.run) if source.sees_everyone else None
         is_matching = settings.rules.discover == "topic" or (
@@ -254,6 +257,7 @@ class Capture:
             settings.rules.daily_posts, (context.resume_at or 1) - 1, last_seal.delivered if last_seal else 0
         )
         self._unsealed = posts.tail.delivered
+        source.resume([item for raw in posts.tail.payloads for item in read_items(raw) if isinstance(item, Post)])
 
     def run(self, stop: Flag) -> None:
         """Capture until the source ends or `stop` is set, and then seal the open window."""
@@ -327,6 +331,8 @@ class Capture:
             self._now, self._ended = max(self._now, event.time), True
             return
         self._move_to(event.time)
+        if isinstance(event, Request):
+            self._requests.append(event)
         if isinstance(event, Watching):
             self._charge_unsealed(before=event.time)
         if isinstance(event, Watching | Interrupted):
@@ -346,7 +352,9 @@ class Capture:
             self._authors.update(post.accounts[0] for post in posts)
         ids = [_id_of(post) for post in posts] if rules.sample_rate and rules.sample_unit == "message" else []
         parties = Parties.of([post.accounts for post in posts], ids)
-        is_followed, is_heard = parties.heard(np.arange(len(posts)), self._followed(), rules, self._window)
+        # An answer may come after its set has been replaced, and is kept all the same.
+        listened_to = frozenset(parties.accounts) if rules.page else self._followed()
+        is_followed, is_heard = parties.heard(np.arange(len(posts)), listened_to, rules, self._window)
         is_heard[is_heard] = self._pay_for([post.time for post in compress(posts, is_heard)])
         matches = self._matcher.matches(payloads) if self._matcher else {}
         if self._searcher:
@@ -420,7 +428,10 @@ class Capture:
         self._charge_unsealed(before=end)
         if self._captured:
             self._captured.save()  # or a crash would forget accounts whose posts are sealed, and miss their deletions
-        watched, gaps = self._watch.cut(end)
+        self._source.sealing(end)
+        (watched, gaps), requests, self._requests = self._watch.cut(end), self._requests, []
+        if self._settings.rules.page:  # items wait on their pages, and a request tells if any scrolled off
+            gaps = [msgspec.structs.replace(gap, lost=False) for gap in gaps]
         if self._searcher and not final:
             self._searcher.open(self._window + 1, self._settings, self._budget.delivered(end))
         began = time.monotonic()
@@ -429,6 +440,7 @@ class Capture:
             window=self._window,
             window_seconds=self._settings.rules.window_seconds,
             watched=watched,
+            requests=requests,
             gaps=gaps,
             sample_rate=self._settings.rules.sample_rate,
             delivered=self._budget.delivered(end - 1),

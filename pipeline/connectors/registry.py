@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.config.keys import from_keys
 from pipeline.config.study import Study, read_study
 from pipeline.connectors.source import Links, Source, SourceContext, SourceSettings
+from pipeline.store.upgrade import source_today
 from policy_state.errors import EarshotError
 
 DEFAULT_SOURCE = "bluesky"  # for the commands that are not told of one
@@ -19,6 +20,8 @@ _GROUP = "earshot.sources"
 _SOURCES = {
     "bluesky": "pipeline.connectors.bluesky:BlueskySettings",
     "x": "pipeline.connectors.x:XSettings",
+    "feeds": "pipeline.connectors.feeds:FeedSettings",
+    "mastodon": "pipeline.connectors.mastodon:MastodonSettings",
     "kafka": "pipeline.connectors.kafka:TopicSettings",
     "recording": "pipeline.connectors.recording:RecordingSettings",
     "external": "pipeline.connectors.external:ExternalSettings",
@@ -27,7 +30,12 @@ _SOURCES = {
 
 def load_study(path: str) -> Study:
     """Read a study file, and check its [source] table against that source's settings."""
-    return read_study(path, settings_type)
+    study = read_study(path, settings_type)
+    if (page := settings_type(study.source["type"]).page) is None:
+        if study.rules.page and study.source["type"] != "external":
+            raise EarshotError(f"{path}: page is for sources that must be asked, such as feeds. Remove it.")
+        return study
+    return study.but(page=study.rules.page or page)
 
 
 def settings_type(name: object) -> type[SourceSettings]:
@@ -37,7 +45,7 @@ def settings_type(name: object) -> type[SourceSettings]:
 
 def settings_in(table: Mapping[str, Any]) -> SourceSettings:
     """A [source] table as its source's settings."""
-    return from_keys(settings_type(table.get("type")), table)
+    return from_keys(settings_type(table.get("type")), source_today(table))
 
 
 def platform_of(name: object) -> type[SourceSettings]:

@@ -12,6 +12,7 @@ from msgspec import Meta
 from pipeline.connectors.source import Event, Interrupted, Payload, Tick, Watching
 from policy_state.errors import EarshotError
 from transforms.parse.problems import quoted
+from transforms.polling import Request
 from transforms.posts import MICROSECONDS
 
 T = TypeVar("T")
@@ -127,9 +128,9 @@ class Timeline:
     def interrupt(self, cause: str) -> None:
         self._change(Interrupted(self.now, cause))
 
-    def add(self, payload: Payload) -> None:
-        self._events.append(payload)
-        self.advance(payload.time)
+    def add(self, event: Payload | Request) -> None:
+        self._events.append(event)
+        self.advance(event.time)
 
     def advance(self, moment: int) -> None:
         self.now = max(self.now, moment)

@@ -19,6 +19,7 @@ from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
+from transforms.polling import Request
 from transforms.posts import NOT_IN_PUBLIC, Deletion, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
@@ -79,7 +80,7 @@ class Finished(NamedTuple):
     time: int
 
 
-Event = Payload | Watching | Interrupted | Tick | Finished
+Event = Payload | Request | Watching | Interrupted | Tick | Finished
 
 
 class Links(NamedTuple):
@@ -122,6 +123,7 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     starter: ClassVar[Starter] = Starter()
     links: ClassVar[Links] = Links()
     reads_wishes: ClassVar[bool] = False  # it reports every author's profile; until then their posts are withheld
+    page: ClassVar[int | None] = None  # for a source that must be asked, the items in a usual page
 
     def read_seeds(self, path: str) -> list[str]:
         """The names in a study's file of seeds, which `Source.resolve` will turn into ids."""
@@ -209,6 +211,16 @@ class Source(ABC):
     def check(self) -> list[str]:
         """Try the source and its credentials without capturing, and return what a user should be warned of."""
         return []
+
+    def check_accounts(self, accounts: Sequence[str]) -> list[str]:
+        """Like `check`, for the ids of the study's seeds."""
+        return []
+
+    def resume(self, written: Sequence[Post]) -> None:  # noqa: B027 (optional)
+        """Where sources are polled, take note of the posts that a killed connector wrote after its last seal."""
+
+    def sealing(self, end: int) -> None:  # noqa: B027 (optional)
+        """The window that ends at this moment is about to be sealed. Store what a restart needs to go on from it."""
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Release connections and tidy up. It is skipped if another connector has taken the study over."""

@@ -38,12 +38,14 @@ class Tail:
     orphans: int  # records of the window after it
     timestamp: int  # the latest Kafka timestamp
     delivered: list[int] = field(default_factory=list)  # the times of the orphans that count against the budget
+    payloads: list[bytes] = field(default_factory=list)  # the orphans', if they were asked for
 
 
-def read_tail(kafka: KafkaSettings, topic: str, window_seconds: int | None = None) -> Tail:
+def read_tail(kafka: KafkaSettings, topic: str, window_seconds: int | None = None, *, payloads: bool = False) -> Tail:
     """Find where the last connector stopped. Like the pipeline, this ignores a seal of another length of window."""
     with closing(clients.consumer(kafka, topic)) as reader, clients.explained(kafka):
-        ends = {part.partition: _since_last_seal(reader, part, window_seconds) for part in sorted(reader.assignment())}
+        parts = sorted(reader.assignment())
+        ends = {part.partition: _since_last_seal(reader, part, window_seconds, payloads) for part in parts}
     timestamp = max(end.timestamp for end in ends.values())
     if not (seals := [end.seal for end in ends.values() if end.seal]):
         return Tail(None, [], 0, timestamp)
@@ -54,17 +56,22 @@ def read_tail(kafka: KafkaSettings, topic: str, window_seconds: int | None = Non
     orphans = {key: digest for end in ends.values() for key, digest in end.records if key.window == seal.window + 1}
     # A post that two connectors in turn wrote before dying is still one post.
     delivered = {(key.time or 0, digest) for key, digest in orphans.items() if key.why in _DELIVERED}
-    return Tail(seal, unsealed, len({key.serial for key in orphans}), timestamp, sorted(at for at, _ in delivered))
+    values = [value for key, value in orphans.items() if key.type == "payload" and isinstance(value, bytes)]
+    return Tail(
+        seal, unsealed, len({key.serial for key in orphans}), timestamp, sorted(at for at, _ in delivered), values
+    )
 
 
 @dataclass
 class _PartitionEnd:
     seal: Seal | None
-    records: list[tuple[RecordKey, int]]  # those after the seal, each with a hash of its value
+    records: list[tuple[RecordKey, bytes | int]]  # those after the seal, each with its value or a hash of it
     timestamp: int
 
 
-def _since_last_seal(reader: KafkaConsumer, partition: TopicPartition, window_seconds: int | None) -> _PartitionEnd:
+def _since_last_seal(
+    reader: KafkaConsumer, partition: TopicPartition, window_seconds: int | None, values: bool
+) -> _PartitionEnd:
     """Read backwards, in steps that grow."""
     reader.assign([partition])
     first, stop = reader.beginning_offsets([partition])[partition], reader.end_offsets([partition])[partition]
@@ -81,7 +88,7 @@ def _since_last_seal(reader: KafkaConsumer, partition: TopicPartition, window_se
                         end.seal = seal
                         return end
                 elif key.type != "order":
-                    end.records.append((key, hash(record.value)))
+                    end.records.append((key, record.value if values else hash(record.value)))
         stop, step = start, min(8 * step, _UNACKNOWLEDGED_RECORDS)
     return end
 

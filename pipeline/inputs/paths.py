@@ -22,7 +22,8 @@ from pipeline.inputs import content
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import tables
-from transforms.parse.problems import MAX_RECORD_BYTES, Damaged
+from transforms.parse.platforms import feeds
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, Unusable
 from transforms.posts import POSTS
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ _NOT_DATA = frozenset([".md", ".html", ".pdf", ".png", ".jpg", ".py", ".r", ".ip
 _HIDDEN = (".", "~$", "__MACOSX", "_SUCCESS", "_temporary", "_metadata", "_common_metadata", "_committed_", "_started_")
 _PERSONAL_ARCHIVES = {"data/account.js": "X (Twitter)", "actor.json": "Mastodon"}  # by a file that each has
 _MAX_ARCHIVE_DEPTH = 2
+_FEED_HEAD = 2048  # bytes, within which a feed says what it is
 
 
 @dataclass(frozen=True)
@@ -169,14 +171,14 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
     compression, start = content.compression_of(file.path), b""
     with suppress(Damaged):
         for chunk in content.chunks(file.path, file.name, compression):
-            if len(start := start + chunk) > 512:
+            if len(start := start + chunk) > _FEED_HEAD:
                 break
     is_zip, is_tar = start.startswith(b"PK\3\4"), start[257:263] in (b"ustar\0", b"ustar ")
     is_old_workbook = start.startswith(tables.OLD_WORKBOOK)
     if compression and (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")):  # read out of order
         file = replace(_spool(content.chunks(file.path, file.name, compression), file.name, scratch), among=file.among)
     if not (is_zip or is_tar or is_old_workbook):
-        return [file]
+        return [_feed_items(file, compression, scratch) if feeds.is_feed(start[:_FEED_HEAD]) else file]
     with files.open_bytes(file.path) as stream:
         if tables.is_workbook(stream, file.name):  # which also refuses a zip file that expands too far
             return _sheets(file, scratch)
@@ -188,6 +190,19 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
         raise EarshotError(f"{file.name} is an archive that holds no files with data.")
     members[-1] = replace(members[-1], damage=members[-1].damage or file.damage)
     return [inner for member in members for inner in _unpacked(member, scratch, depth + 1)]
+
+
+def _feed_items(file: File, compression: str | None, scratch: str) -> File:
+    """A saved feed, as a file of Earshot's own records."""
+    body = b""
+    try:
+        for chunk in content.chunks(file.path, file.name, compression):
+            if len(body := body + chunk) > MAX_RECORD_BYTES:
+                raise Unusable(f"it is over {MAX_RECORD_BYTES // MEGABYTE} MB, the limit for a feed")
+        records = feeds.saved_records(body, PurePosixPath(file.name).name)
+    except (Damaged, Unusable) as problem:
+        raise EarshotError(f"{file.name} cannot be read: {problem}.") from None
+    return replace(_spool((record + b"\n" for record in records), file.name, scratch), among=file.among)
 
 
 def _sheets(file: File, scratch: str) -> list[File]:

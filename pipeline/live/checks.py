@@ -70,12 +70,8 @@ def _topic(study: Study) -> _Results:
 
 def _policy(study: Study) -> _Results:
     read_parameters(study.rules.policy, study.rules.params)
-    new_loop(study)
-    yield (
-        "ok",
-        f"{study.rules.policy} will choose {counted(study.rules.k, 'account')} "
-        f"every {duration(study.rules.window_seconds)}.",
-    )
+    rules = new_loop(study).rules
+    yield "ok", f"{rules.policy} will choose {counted(rules.k, 'account')} every {duration(rules.window_seconds)}."
 
 
 def _source(study: Study) -> _Results:
@@ -95,8 +91,10 @@ def _seeds(study: Study) -> _Results:
         yield "ok", "None are needed."
         return
     with closing(source_of(study)) as source:
-        accounts = set(source.resolve(seeds))
+        accounts = list(dict.fromkeys(source.resolve(seeds)))
+        warnings = source.check_accounts(accounts)
     yield "ok", f"{counted(len(accounts), 'account')} to start from."
+    yield from (("warning", warning) for warning in warnings)
     if (
         len(accounts) < study.rules.k
         and study.rules.discover == "interactions"

@@ -155,7 +155,7 @@ def resumed_tail(study: Study, kafka: KafkaSettings) -> Tail:
     """The end of the posts topic. If Kafka has lost windows that the run holds, they are first sealed again."""
     run, topic, seconds = RunDirectory(study.out), Topics(study.name).posts, study.rules.window_seconds
     archived = run.summary().last_window if run.has_summary() else None
-    tail = read_tail(kafka, topic, seconds)
+    tail = read_tail(kafka, topic, seconds, payloads=bool(study.rules.page))
     if archived is None:
         if tail.seal is None and not run.has_summary() and (other := read_tail(kafka, topic).seal):
             raise EarshotError(f"The study {study.name} began with windows of {other.window_seconds}s. Keep them.")

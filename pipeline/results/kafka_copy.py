@@ -205,7 +205,11 @@ def _without_names(records: Iterable[Any], forgotten: Collection[int]) -> _Repla
             return {key: cleaned(each) for key, each in value.items()}
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             return unforgotten(value, forgotten)
-        return list(map(cleaned, value)) if isinstance(value, list) else value
+        if isinstance(value, list):  # a seal's requests each name one account
+            named = [each.get("account", "") if isinstance(each, dict) else "" for each in value]
+            kept = set(unforgotten(named, forgotten))
+            return [cleaned(each) for each, account in zip(value, named, strict=True) if account in kept]
+        return value
 
     for record in records if forgotten else ():
         with suppress(msgspec.DecodeError, UnicodeError):

@@ -7,7 +7,7 @@ Format 1 had a file for each window and no manifest. Format 2 did not record who
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,11 @@ def to_today(change: "Change") -> None:
             for part, rows in _readable(change.run, old, parts):
                 change.replace(part, rows)
     change.commit()
+
+
+def source_today(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A run's record of its [source] table. X's once held the budget, which is now a rule of the study."""
+    return {key: value for key, value in table.items() if (table.get("type"), key) != ("x", "daily_posts")}
 
 
 def hears_of(settings: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ import msgspec
 
 from policy_state.errors import EarshotError
 from transforms.parse.json_text import decoded, page_key, shallow
-from transforms.parse.platforms import bluesky, canonical, mastodon, twitter, x, x_web
+from transforms.parse.platforms import bluesky, canonical, feeds, mastodon, twitter, x, x_web
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
 from transforms.parse.times import parse_time
@@ -175,6 +175,8 @@ def _recognise(fields: Fields, raw: bytes) -> tuple[str, Reader] | None:
         return "mastodon", mastodon.read_status
     if "event" in fields and ("payload" in fields or "stream" in fields):
         return "mastodon", mastodon.read_frame
+    if "feed_item" in fields and "feed" in fields:
+        return "feed", feeds.read_saved
     if len(fields) == 1 and not twitter.NOTICES.isdisjoint(fields):
         return "twitter-v1", twitter.read_notice
     if "action" in fields and "id" in fields and ("reason" in fields or "redacted_at" in fields):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from policy_state.arrays import Bools, Ints
 from policy_state.feedback import Choice
@@ -15,9 +15,10 @@ from transforms.classify.analyser import Analyser
 from transforms.loop import Found, Loop
 from transforms.messages import Messages
 from transforms.parse.records import profiles_in
+from transforms.polling import Request
 from transforms.posts import MICROSECONDS, Deletion, Rejected, latest_profiles, profile_table
 from transforms.windows.arrivals import Arrivals, Note
-from transforms.windows.ledger import Ledger, rows_of, stored_posts, truth
+from transforms.windows.ledger import Ledger, as_caught, rows_of, stored_posts, truth
 from transforms.windows.sorting import distinct
 from transforms.windows.state import Step, is_recent
 from transforms.windows.wire import Gap, Outcome, Seal
@@ -36,6 +37,7 @@ class ClosedWindow:
     is_match: Bools  # which messages only a scan of everyone showed
     notes: list[Note]
     seconds: dict[str, float]
+    requests: list[Request] | None  # where sources are polled
     gaps: list[Gap]
 
     def tables(self, found: Found, *, keep_matches: bool) -> dict[str, pa.Table]:
@@ -45,12 +47,13 @@ class ClosedWindow:
         delivered = np.flatnonzero(~self.is_match)
         stored = np.flatnonzero(~self.is_match | on_topic) if keep_matches else delivered
         ledger = Ledger(self.length)
-        ledger.note_window(self.choice, self.step.seen, on_topic[stored], self.seconds)
+        ledger.note_window(self.choice, self.step.seen, on_topic[stored], self.requests or self.seconds)
         ledger.note_found(window + 1, found)
-        tables = ledger.tables() | {
+        tables, gaps = ledger.tables(), rows_of(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps])
+        tables |= {
             "posts": self._posts(stored),
             "profiles": self._profiles(stored),
-            "gaps": rows_of(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps]),
+            "gaps": pa.concat_tables([gaps, tables["gaps"]], promote_options="permissive"),
             "rejected": rows_of(Rejected._fields, [note.rejected for note in self.notes if note.rejected]),
             "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
         }
@@ -62,6 +65,8 @@ class ClosedWindow:
         why, length = self.messages.column("why", stored), self.length * MICROSECONDS
         late = self.messages.column("late", stored)
         posts = stored_posts(self.messages, stored, why, self.analyser, self.length)
+        if self.requests is not None:
+            return as_caught(posts, posts["window_start"].to_numpy(), self.messages.column("clock", stored).to_numpy())
         # A late post is filed under the window that it happened in.
         happened = pc.multiply(pc.divide(self.messages.column("clock", stored), length), length)
         starts = pc.coalesce(pc.if_else(late, happened, None), posts["window_start"])
@@ -84,6 +89,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
     notes = sorted({note.serial: note for note in arrivals.notices.notes}.values(), key=lambda note: note.serial)
     shortfall = _shortfall(seal, arrivals.records()[window])
     seconds = _seconds_watched(seal) if seal else {}
+    requests = _requests(seal, loop.choice, shortfall) if seal else []
 
     posts = distinct(arrivals.posts)
     again = is_recent(loop, posts["id_hash"].to_numpy())
@@ -94,16 +100,18 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
     trusted = seal is not None and shortfall is None
     lost = [gap for gap in seal.gaps if gap.lost] if seal else []
     deaf = [gap for gap in lost if not gap.paused]  # matches come even then
+    followed = [account for account, watched in seconds.items() if trusted and 2 * watched >= length]
     seen = loop.summarise(
         messages,
         on_time[~is_match[on_time]],
         analyser,
         window=window,
-        followed=[account for account, watched in seconds.items() if trusted and 2 * watched >= length],
+        followed=followed + [request.account for request in requests if not request.failure],
         active=[*messages.authors(on_time), *(account for note in notes for account in note.active)],
         sample_rate=seal.sample_rate if seal and trusted and not _is_most_of(length, lost) else 0.0,
         matched=on_time[is_match[on_time]],
         complete=trusted and not _is_most_of(length, deaf),
+        requests=requests,
     )
     step = Step(seen, messages.table["id_hash"].to_numpy(), seal.sealed_at if seal else loop.sealed_at)
     outcome = Outcome(
@@ -125,6 +133,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
         is_match=is_match,
         notes=notes,
         seconds=seconds,
+        requests=requests if loop.rules.page else None,
         gaps=_gaps(window * length * MICROSECONDS, length * MICROSECONDS, seal, notes, shortfall),
     )
 
@@ -132,6 +141,13 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
 def seal_of(arrivals: Arrivals) -> Seal | None:
     """One window's seal. Its copies should agree; if they do not, the earliest counts, whichever arrived first."""
     return min(arrivals.notices.seals, key=lambda seal: (seal.sealed_at, seal.partition), default=None)
+
+
+def _requests(seal: Seal, choice: Choice, shortfall: str | None) -> list[Request]:
+    """In the order of the choice, as a replay has them. If records were lost, none of them can be learned from."""
+    place = {account: index for index, account in enumerate(choice.accounts)}
+    ordered = sorted(seal.requests, key=lambda request: place.get(request.account, len(place)))
+    return [replace(request, failure=request.failure or shortfall) for request in ordered]
 
 
 def _is_most_of(length: int, gaps: list[Gap]) -> bool:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
+from transforms.polling import Request
+
 MAX_PAYLOAD_BYTES = 1 << 20
 BUDGET_SPENT = "the daily budget"  # how the cause of a pause begins, which once was all that marked it
 
@@ -76,6 +78,7 @@ class Seal(Struct, frozen=True, kw_only=True):
     partitions: Annotated[int, Meta(ge=1)]
     count: Annotated[int, Meta(ge=0, description="The window's records on all partitions, seals aside.")] = 0
     watched: list[Watched] = []
+    requests: Annotated[list[Request], Meta(description="Where sources are polled, in place of `watched`.")] = []
     gaps: list[Gap] = []
     sample_rate: Annotated[float, Meta(ge=0, le=1)] = 0.0
     delivered: Annotated[

@@ -13,9 +13,6 @@ _LONGEST_NAME = 64  # of a variable; a token is longer
 
 
 class XSettings(SourceSettings, tag="x", frozen=True, kw_only=True):
-    daily_posts: Annotated[
-        Annotated[int, Meta(ge=1)] | None, Meta(description="The study's daily_posts, which may also be given here.")
-    ] = None
     received: Annotated[
         bool, Meta(description="Also buy other people's replies to, and reposts of, the followed accounts.")
     ] = False

@@ -427,7 +427,7 @@ class X(Source):
         self._api.close()
 
     def _limit_in(self, context: SourceContext) -> int:
-        if (limit := context.rules.daily_posts or self._settings.daily_posts) is None:
+        if (limit := context.rules.daily_posts) is None:
             raise EarshotError("X charges for each post, so a study on X needs a budget, as in daily_posts = 1000.")
         return limit
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.pipeline.connectors.asking import Asker, Clock
 from tests.pipeline.connectors.loopback import sitecustomize
 from tests.pipeline.connectors.rig import Rig
 
@@ -21,3 +22,9 @@ def only_loopback(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def rig(tmp_path):
     return Rig(tmp_path)
+
+
+@pytest.fixture
+def asker(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.connectors.polled._SPREAD", 0)
+    return Asker(tmp_path, Clock(monkeypatch))

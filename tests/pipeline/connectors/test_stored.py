@@ -4,15 +4,18 @@ import json
 import shutil
 from contextlib import closing
 
+import httpx
 import pytest
 
 from pipeline.connectors import recording
 from pipeline.connectors.kafka.source import Bookmarks
 from pipeline.connectors.source import Tick
+from pipeline.connectors.web import Reply
 from pipeline.connectors.x.source import Budget
 from tests.pipeline.connectors.jetstream import Network, did
 from tests.pipeline.connectors.rig import source_in
 from tests.support import ROOT
+from tests.transforms.parse.test_feeds import ADDRESS, RSS
 from transforms.posts import MICROSECONDS
 
 NEW_YEAR = 1_767_225_600  # of 2026, which is the time in every sample
@@ -51,3 +54,17 @@ def test_bluesky_keeps_its_cursor_and_when_its_set_was_chosen(run, tmp_path):
         source.follow(frozenset([did("heron")]))
     assert "\n" not in bookmark.read_text()
     assert json.loads(bookmark.read_text()).items() >= stored.items()
+
+
+def test_a_polled_source_remembers_its_items_and_its_pauses(asker, tmp_path):
+    shutil.copytree(ROOT / "tests" / "stored" / "polled-1", tmp_path / "run" / "connector")
+    asker.sealed = STOPPED
+    with asker.started({"type": "feeds", "gap": 0}) as source:
+        assert "its site answered HTTP 429" in asker.ask("http://127.0.0.1/feed").failures["http://127.0.0.1/feed"]
+
+        async def saved(address, headers_for):
+            return Reply(200, httpx.Headers(), RSS, address, address)
+
+        source.web.get = saved
+        answers = asker.ask(ADDRESS)
+    assert (answers.posts, answers.requests[ADDRESS].since) == ([], STOPPED - 1)

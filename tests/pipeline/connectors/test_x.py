@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.connectors import x
-from pipeline.connectors.registry import open_source
+from pipeline.connectors.registry import open_source, settings_in
 from pipeline.connectors.remote import TransientError
 from pipeline.connectors.source import Interrupted, Payload
 from pipeline.connectors.x.api import Api, Waits
@@ -43,7 +43,7 @@ def api(monkeypatch, caplog, tmp_path):
 def rules(api, tmp_path):
     """Three accounts fit in a rule, and five rules in the project."""
     api.rule_length, api.max_rules = 100, 5
-    options = msgspec.convert(api.settings(rule_length=100, max_rules=5), x.XSettings)
+    options = settings_in(api.settings(rule_length=100, max_rules=5))
     covered = []
     with closing(Api(options, ".")) as client:
         rules = StreamRules(client, options, context_in(tmp_path), covered.append)
@@ -168,7 +168,7 @@ def test_the_studys_budget_drives_the_stream_and_follows_an_amendment(api, tmp_p
     monkeypatch.setattr("pipeline.connectors.x.source._today", lambda: 20_000)
     settings = {key: value for key, value in table(api).items() if key != "daily_posts"}
     with pytest.raises(EarshotError, match="needs a budget"):
-        open_source(settings, context_in(tmp_path))
+        open_source(settings, context_in(tmp_path, settings))
     with closing(open_source(settings, context_in(tmp_path, daily_posts=3))) as source:
         source.follow(frozenset([A]))
         events = poll_until(source, lambda events: "budget of 3 posts" in causes(events), "the first budget")
@@ -179,7 +179,7 @@ def test_the_studys_budget_drives_the_stream_and_follows_an_amendment(api, tmp_p
 
 def test_a_connector_that_lost_its_lease_leaves_the_rules_and_the_count_to_its_successor(api, tmp_path):
     leases = [True]
-    with closing(open_source(table(api), context_in(tmp_path, holds_lease=lambda: leases[-1]))) as source:
+    with source_in(tmp_path, table(api), holds_lease=lambda: leases[-1]) as source:
         source.follow(frozenset([A]))
         poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
         leases.append(False)
@@ -200,13 +200,13 @@ def test_a_connector_that_lost_its_lease_leaves_the_rules_and_the_count_to_its_s
 def test_spent_credit_and_a_second_stream_are_explained_and_waited_out(api, tmp_path):
     api.refusals[STREAM] = 402
     settings = table(api, patience=0.3)
-    with closing(open_source(settings, context_in(tmp_path))) as source:
+    with source_in(tmp_path, settings) as source:
         source.follow(frozenset([A]))
         poll_until(source, lambda events: "credit is spent" in causes(events), "the 402")
         api.refusals.clear()
         poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
         with (
-            closing(Api(msgspec.convert(settings, x.XSettings), ".")) as second,
+            closing(Api(settings_in(settings), ".")) as second,
             pytest.raises(TransientError, match=r"TooManyConnections.*in use by another program"),
         ):
             second.ask("GET", STREAM, dict, params={"tweet.fields": "author_id,created_at"})
@@ -214,7 +214,7 @@ def test_spent_credit_and_a_second_stream_are_explained_and_waited_out(api, tmp_
 
 @pytest.mark.parametrize("buy_profiles", [False, True])
 def test_no_user_is_paid_for_unless_the_study_asks(buy_profiles, api, tmp_path):
-    with closing(open_source(table(api, buy_profiles=buy_profiles), context_in(tmp_path))) as source:
+    with source_in(tmp_path, table(api, buy_profiles=buy_profiles)) as source:
         source.follow(frozenset([A]))
         events = poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
     named = {profile.account for event in events if isinstance(event, Payload) for profile in profiles_in(event.raw)}
@@ -225,7 +225,7 @@ def test_no_user_is_paid_for_unless_the_study_asks(buy_profiles, api, tmp_path):
     ("received", "asked", "hears"), [(False, "all", "own"), (True, "all", "all"), (True, "own", "own")]
 )
 def test_it_says_what_it_hears(received, asked, hears, api, tmp_path):
-    with closing(open_source(table(api, received=received), context_in(tmp_path, hears=asked))) as source:
+    with source_in(tmp_path, table(api, received=received), hears=asked) as source:
         assert source.hears == hears
 
 
@@ -326,7 +326,7 @@ def test_errors_in_a_reply_of_200_are_read(all_or_nothing, api, rules):
 
 @pytest.mark.parametrize(("received", "accounts"), [(False, 36), (True, 11)])
 def test_rules_are_packed_full(received, accounts):
-    options = x.XSettings(daily_posts=1, received=received)
+    options = x.XSettings(received=received)
     groups = pack(users(*range(100)), options)
     assert len(groups[0]) == accounts
     assert max(len(rule_for(group, options)) for group in groups) <= 1024
@@ -387,10 +387,9 @@ def test_a_bad_token_stops_the_capture_without_being_shown(token, api, rig, monk
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"daily_posts": 0}, "daily_posts"),
-        ({"daily_posts": 5, "token_env": TOKEN}, "not the token"),
-        ({"daily_posts": 5, "token_file": TOKEN}, "not the token"),
-        ({"daily_posts": 5, "api": "http://api.invalid"}, "https://HOST"),
+        ({"token_env": TOKEN}, "not the token"),
+        ({"token_file": TOKEN}, "not the token"),
+        ({"api": "http://api.invalid"}, "https://HOST"),
     ],
 )
 def test_unusable_settings_are_refused(setting, message):

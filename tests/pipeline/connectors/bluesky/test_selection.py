@@ -116,4 +116,4 @@ def test_unfiltered_finds_a_topic_in_cards_quotes_and_reposts(network, tmp_path,
         matches += [network.repost(E, card), network.create(F, text="still", embed=quoting(card))]
         rig.wait_until([])
     assert [(post.id, mark.why) for post, mark in rig.posts()] == [(uri, "matched") for uri in matches]
-    assert not network.api.calls
+    assert not network.api.asked("getPosts")
