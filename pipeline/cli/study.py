@@ -8,8 +8,8 @@ import typer
 
 from pipeline.cli.live import StudyFile
 from pipeline.cli.terminal import say
-from pipeline.config.keys import moment_in, seconds_in
-from pipeline.config.starter import study_text
+from pipeline.config.keys import moment_in, seconds_in, split_list
+from pipeline.config.starter import study_text, usual_stay
 from pipeline.config.wording import counted
 from pipeline.store import files
 from policy_state.errors import EarshotError
@@ -22,7 +22,11 @@ def init(
         str | None,
         typer.Option(metavar="TYPE", help="bluesky (the default), x, feeds, mastodon, kafka, recording or a plug-in."),
     ] = None,
-    keywords: Annotated[str, typer.Option(metavar="A,B", help="What is on topic.")] = "climate,emissions",
+    keywords: Annotated[str | None, typer.Option(metavar="A,B", help="What is on topic, as words.")] = None,
+    describe: Annotated[str | None, typer.Option(metavar="SENTENCE", help="What is on topic, by meaning.")] = None,
+    examples: Annotated[
+        str | None, typer.Option(metavar="FILE", help="What is on topic, as a table of `text` and `label`.")
+    ] = None,
     k: Annotated[int, typer.Option("--k", min=1, max=MAX_K, metavar="N", help="Accounts to follow at once.")] = 50,
     window: Annotated[str, typer.Option(metavar="LENGTH", help="How long each follow set lasts.")] = "15m",
     file: Annotated[list[str] | None, typer.Option("--file", metavar="FILE", help="Recorded posts to play.")] = None,
@@ -31,30 +35,42 @@ def init(
     from pipeline.connectors.registry import DEFAULT_SOURCE, settings_type
 
     kind = source or ("recording" if file else DEFAULT_SOURCE)
-    starter = settings_type(kind).starter
+    platform = settings_type(kind)
     if file and kind != "recording":
         raise EarshotError(f"--file goes with --source recording, not {kind}.")
     if not study.lower().endswith(".toml"):
         raise EarshotError(f"A study file's name ends in .toml, as in {study}.toml.")
     if files.exists(study):
         raise EarshotError(f"{study} already exists. Edit it, or choose another name.")
-    seconds_in(window)
-    folder = os.path.dirname(study) or "."
-    recordings = [
-        path if os.path.isabs(path) or files.is_remote(path) else os.path.relpath(path, folder) for path in file or []
-    ]
-    words = [word.strip() for word in keywords.split(",") if word.strip()]
-    text = study_text(
-        os.path.basename(study),
-        kind,
-        starter,
-        keywords=words,
-        recordings=recordings or ["posts.jsonl"],
-        k=k,
-        window=window,
-    )
+    if examples is not None and not files.exists(examples):
+        raise EarshotError(f"--examples: there is no file {examples}.")
+
+    def from_study(path: str) -> str:
+        return (
+            path
+            if os.path.isabs(path) or files.is_remote(path)
+            else os.path.relpath(path, os.path.dirname(study) or ".")
+        )
+
+    words = split_list(keywords or "")
+    if not (words or describe or examples):
+        words = ["climate", "emissions"]  # to be edited
+    stay = usual_stay(seconds_in(window))
+    keys = {
+        "keywords": words,
+        "match": words and "loose",
+        "describe": describe,
+        "examples": examples and from_study(examples),
+        "k": k,
+        "window": window,
+        "stay": None if platform.page else stay,  # a source that is asked brings all that is new, however seldom
+        "reward": "count",
+        "random_share": 0.1,
+    }
+    recordings = [*map(from_study, file or [])] or ["posts.jsonl"]
+    text = study_text(os.path.basename(study), kind, platform.starter, keys, recordings)
     files.write(study, text.encode())
-    say(f"Wrote {study}. {starter.advice}, then run: earshot check {shlex.quote(study)}")
+    say(f"Wrote {study}. {platform.starter.advice}, then run: earshot check {shlex.quote(study)}")
 
 
 def check(study: StudyFile) -> None:

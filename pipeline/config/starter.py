@@ -2,21 +2,28 @@
 
 import json
 import shlex
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pipeline.config.keys import written_length
 from pipeline.config.wording import printable
 
-_COMMON = """\
+_HEADING = """\
 # An Earshot study. Try it with `earshot check {path}`, then start it with `earshot up {path}`.
 # Paths start from this file's folder. Any option of `earshot replay` can be set here too.
-
-keywords = {keywords}   # what is on topic; a leading - excludes
-match = "loose"   # also inside #CamelCase hashtags, and whatever the accents; or "exact"
-k = {k}   # how many accounts to listen to at once
-window = {window}   # how often to choose them again
-random_share = 0.1   # of the k, kept for random accounts to estimate what is missed
-{discovery}
 """
+
+_COMMENTS = {
+    "keywords": "what is on topic; a leading - excludes",
+    "match": 'also inside #CamelCase hashtags, and whatever the accents; or "exact"',
+    "describe": "posts close to this in meaning are on topic; `earshot preview` shows which",
+    "examples": "posts like these are on topic; `earshot preview` shows which",
+    "k": "how many accounts to listen to at once",
+    "window": "how often to choose them again",
+    "stay": "the least time for which a chosen account is followed, which keeps its timeline whole",
+    "reward": "every on-topic post that an account brings counts alike",
+    "random_share": "of the k, kept for random accounts to estimate what is missed",
+}
+_STAY_SECONDS, _LONGEST_STAY = 6 * 3600, 31 * 86400
 
 _BROKER = """\
 # servers = "localhost:9092"   # your own broker; left out, one is started on this machine
@@ -35,21 +42,23 @@ class Starter(NamedTuple):
     advice: str = "Edit it"  # what to do before `earshot check`
 
 
-def study_text(
-    path: str, kind: str, starter: Starter, *, keywords: list[str], recordings: list[str], k: int, window: str
-) -> str:
-    """The text of a new study file for one kind of source."""
-    common = _COMMON.format(
-        path=printable(shlex.quote(path)),
-        keywords=_array(keywords),
-        k=k,
-        window=json.dumps(window),
-        discovery=starter.study,
-    )
-    source = starter.source.replace("{files}", _array(recordings))
-    return f'{common}\n[source]\ntype = "{kind}"\n{source}\n\n[kafka]\n{_BROKER}'
+def study_text(path: str, kind: str, starter: Starter, keys: dict[str, Any], recordings: list[str]) -> str:
+    """The text of a new study file for one kind of source. Keys that are empty are left out."""
+    lines = [f"{name} = {_toml(keys[name])}   # {comment}" for name, comment in _COMMENTS.items() if keys.get(name)]
+    source = starter.source.replace("{files}", _toml(recordings))
+    heading = _HEADING.format(path=printable(shlex.quote(path)))
+    return "\n".join([heading, *lines, starter.study, f'\n[source]\ntype = "{kind}"', source, "\n[kafka]", _BROKER])
 
 
-def _array(texts: list[str]) -> str:
-    """JSON's strings are TOML's too."""
-    return json.dumps(texts, ensure_ascii=False)
+def usual_stay(window_seconds: int) -> str:
+    """Six hours, which costs few posts; but at least two windows and at most 24.
+
+    >>> usual_stay(60), usual_stay(900), usual_stay(86400)
+    ('24m', '6h', '2d')
+    """
+    return written_length(min(max(_STAY_SECONDS, 2 * window_seconds), 24 * window_seconds, _LONGEST_STAY))
+
+
+def _toml(value: Any) -> str:
+    """JSON's strings, numbers and arrays are TOML's too."""
+    return json.dumps(value, ensure_ascii=False)

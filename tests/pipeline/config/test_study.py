@@ -2,6 +2,7 @@
 
 import json
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -28,7 +29,8 @@ def test_init_writes_a_short_study_that_loads(source, tmp_path):
     command("init", path, "--source", source, "--keywords", 'sea level, "CO₂"', "--k", 7)
     study = load_study(str(path))
     assert (study.source["type"], study.topic.keywords, study.rules.k) == (source, ["sea level", '"CO₂"'], 7)
-    assert len(path.read_text().splitlines()) < 20
+    assert (study.rules.reward, study.rules.stay_seconds) == ("count", 6 * 3600)
+    assert len(path.read_text().splitlines()) < 24
     with pytest.raises(EarshotError, match="already exists"):
         command("init", path)
 
@@ -37,6 +39,18 @@ def test_init_finds_a_recording_from_the_study_files_folder(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     command("init", "studies/one.toml", "--file", "data/posts.csv")
     assert load_study("studies/one.toml").source["files"] == ["../data/posts.csv"]
+
+
+def test_init_takes_a_description_or_examples_in_place_of_keywords(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(EarshotError, match="no file yes"):
+        command("init", "one.toml", "--examples", "yes.csv")
+    (tmp_path / "yes.csv").write_text("text,label\nThe weir is under water,yes\n")
+    command("init", "studies/one.toml", "--examples", "yes.csv")
+    command("init", "two.toml", "--describe", 'Rivers "in spate"', "--source", "feeds")
+    one, two = load_study("studies/one.toml"), load_study("two.toml")
+    assert (one.topic.keywords, Path(one.topic.examples).resolve()) == ([], tmp_path / "yes.csv")
+    assert (two.topic.keywords, two.topic.describe, two.rules.stay_seconds) == ([], 'Rivers "in spate"', 0)
 
 
 def test_check_names_every_problem_at_once(tmp_path):
