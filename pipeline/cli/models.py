@@ -54,8 +54,7 @@ def train(
     corpus = [*(corpus or []), *(more or [])]
     files.require_free(out, overwrite=overwrite, inputs=[labelled, *corpus])
 
-    from pipeline.experiments.labelled import read_labelled
-    from pipeline.experiments.training import train_classifier, train_contexts
+    from pipeline.experiments.training import read_labelled, train_classifier, train_contexts
     from pipeline.inputs.inspection import distinct_posts
     from transforms.classify.trained import Model
 

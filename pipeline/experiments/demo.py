@@ -10,9 +10,8 @@ import pyarrow.parquet as pq
 
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.connectors.registry import load_study
-from pipeline.experiments.labelled import split_examples
 from pipeline.experiments.network import START, SUBJECTS, generate
-from pipeline.experiments.training import train_classifier, train_contexts
+from pipeline.experiments.training import split_examples, train_classifier, train_contexts
 from pipeline.live.supervisor import up
 from pipeline.replay.launch import ShowProgress, replay
 from pipeline.store import files

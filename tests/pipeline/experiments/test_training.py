@@ -7,10 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.config.settings import ReadOptions
-from pipeline.experiments.labelled import read_labelled
 from pipeline.experiments.network import generate
 from pipeline.experiments.preview import sample_posts
-from pipeline.experiments.training import train_contexts
+from pipeline.experiments.training import read_labelled, train_contexts
 from policy_state.errors import EarshotError
 from tests.support import earshot, real_data
 from transforms.classify.trained import load_model
