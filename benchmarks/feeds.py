@@ -3,7 +3,8 @@
     python benchmarks/feeds.py [--feeds 20000] [--rate 20] [--seconds 60]
 
 Every feed has been read before, so the connector holds all their cursors. Then come two spells: one in which every
-reply is new and must be parsed, and one in which nginx answers 304. Writing to Kafka is not included.
+reply is new and must be parsed, and one in which nginx answers 304. Writing to Kafka is not included. Last, the
+schedule is timed as it chooses among 200,000 sources.
 """
 
 import argparse
@@ -15,16 +16,20 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+
 from pipeline.broker.jvm import free_ports
 from pipeline.connectors.feeds import Feeds, FeedSettings
 from pipeline.connectors.polled import Cursor
 from pipeline.connectors.source import Payload, SourceContext
+from policy_state.feedback import Answers, Observation
+from policy_state.listener import Listener
 from policy_state.rules import Rules
 from transforms.polling import Request
 
 NGINX = """daemon off; master_process off; pid {0}/pid; error_log stderr; events {{}}
 http {{ access_log off;
-server {{ listen 127.0.0.1:{1}; root {0}; gzip on; gzip_types *; try_files /feed.xml =404; }} }}"""
+server {{ {1} root {0}; gzip on; gzip_types *; try_files /feed.xml =404; }} }}"""
 WINDOW = 10
 
 
@@ -63,15 +68,31 @@ def spell(name: str, source: Feeds, sets: list[list[str]]) -> None:
     )
 
 
+def choosing(sources: int = 200_000, k: int = 10_000) -> None:
+    """After one sweep, in which a source has an item a day and a tenth of the items are on topic."""
+    listener = Listener(Rules(policy="schedule", k=k, page=20, deadline_seconds=21_600, reward="count", hears="own"))
+    listener.add([str(number) for number in range(sources)])
+    draw, took = np.random.default_rng(0), []
+    for window in range(2_000_000, 2_000_000 + sources // k + 5):
+        began = time.process_time()
+        chosen = listener.choose(window).accounts
+        took.append(time.process_time() - began)
+        now, item_of = np.full(k, window * 900.0 + 900), draw.integers(k, size=k)
+        answers = Answers(np.arange(k), now - 86_400, now, item_of, now - draw.random(k) * 86_400, draw.random(k) < 0.1)
+        listener.observe(Observation(window=window, asked=chosen, answers=answers))
+    print(f"Choosing {k:,} among {sources:,} sources took at most {max(took):.2f} CPU seconds.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, usual in (("--feeds", 20_000), ("--rate", 20), ("--seconds", 60)):
         parser.add_argument(name, type=int, default=usual)
     options, (port,) = parser.parse_args(), free_ports(1)
-    k, accounts = options.rate * WINDOW, [f"http://127.0.0.1:{port}/{number}" for number in range(options.feeds)]
+    k, sites = options.rate * WINDOW, [f"127.0.0.{number}:{port}" for number in range(1, 201)]
+    accounts = [f"http://{sites[number % len(sites)]}/{number}" for number in range(options.feeds)]
     with tempfile.TemporaryDirectory() as folder:
         print(f"Each feed has {Path(folder, 'feed.xml').write_text(feed_text()):,} bytes.")
-        Path(folder, "conf").write_text(NGINX.format(folder, port))
+        Path(folder, "conf").write_text(NGINX.format(folder, "".join(f"listen {site};" for site in sites)))
         context = SourceContext(study="feeds", rules=Rules(k=k, window_seconds=WINDOW), run=folder, folder=folder)
         with (
             subprocess.Popen(["nginx", "-e", "stderr", "-c", f"{folder}/conf"]) as nginx,
@@ -86,6 +107,7 @@ def main() -> None:
                 spell("unchanged", source, sets)
             finally:
                 nginx.terminate()
+    choosing()
 
 
 if __name__ == "__main__":

@@ -31,7 +31,6 @@ def steer(
     ] = None,
 ) -> None:
     """Pin, unpin, exclude or add accounts while a study runs. With no option, list those pinned."""
-    from pipeline.inputs.lists import read_accounts
     from pipeline.results import steering
     from pipeline.results.lookup import open_run
 
@@ -40,7 +39,7 @@ def steer(
         "unpin": _split(unpin),
         "exclude": _split(exclude),
         "pin": _split(pin),
-        "seed": _split(seed) + (read_accounts(seeds, groups=True) if seeds else []),
+        "seed": _split(seed) + (opened.read_seeds(seeds) if seeds else []),
     }
     search, warnings = steering.read_search(opened, pilot) if pilot else (None, [])
     warn(*warnings)

@@ -55,6 +55,10 @@ class FeedSettings(PolledSettings, tag="feeds", frozen=True, kw_only=True):
         accounts=[(r'(https?://[^\s"<>]+)', r"\1")], posts=[(r'(https?://[^\s"<>#]+)#\w+', r"\1")], formats=["feed"]
     )
 
+    @classmethod
+    def id_of(cls, typed: str) -> str:
+        return _account(typed)
+
     def read_seeds(self, path: str) -> list[str]:
         """The addresses in an OPML file, a list, or a table's column."""
         file = ListFile.read(path, "feed", _LIST_MEGABYTES)

@@ -125,6 +125,11 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     reads_wishes: ClassVar[bool] = False  # it reports every author's profile; until then their posts are withheld
     page: ClassVar[int | None] = None  # for a source that must be asked, the items in a usual page
 
+    @classmethod
+    def id_of(cls, typed: str) -> str | None:
+        """An account's id, if it follows from what a person typed in a way that a handle's would not."""
+        return None
+
     def read_seeds(self, path: str) -> list[str]:
         """The names in a study's file of seeds, which `Source.resolve` will turn into ids."""
         from pipeline.inputs.lists import read_accounts

@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 
 from pipeline.config.keys import from_keys
 from pipeline.config.study import Study
-from pipeline.connectors.registry import load_study, source_of
+from pipeline.connectors.registry import load_study, platform_of, settings_in, source_of
+from pipeline.connectors.source import SourceSettings
 from pipeline.results.forgetting import finish_forgetting
-from pipeline.results.profiles import profiles_of
+from pipeline.results.profiles import profiles_of, source_type
 from pipeline.store import files
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
@@ -27,7 +28,8 @@ class Opened:
 
     def accounts(self, typed: Sequence[str]) -> list[str]:
         """Ids for handles, @handles, profile addresses or ids. The platform is asked only of those not in the run."""
-        spellings = [(text.strip(), plain_name(text)) for text in typed]
+        ids = map(platform_of(source_type(self.summary)).id_of, typed)
+        spellings = [(id or text.strip(), id or plain_name(text)) for id, text in zip(ids, typed, strict=True)]
         known = self._known([name.lower() for pair in spellings for name in pair])
         owners = profiles_of(self.run, self.summary).owners
         any_case = owners | {account.lower(): account for account in sorted(known)}
@@ -35,6 +37,11 @@ class Opened:
         names = [exact if exact in known else any_case.get(plain, plain) for exact, plain in spellings]
         unknown = [name for name in names if name not in known]
         return [name for name in names if name in known] + self._resolved(unknown)
+
+    def read_seeds(self, path: str) -> list[str]:
+        """The accounts in a file, read as the run's source reads its seeds."""
+        table = self.study.source if self.study else self.summary.settings.get("source")
+        return (settings_in(table) if table else SourceSettings()).read_seeds(path)
 
     def _known(self, names: list[str]) -> set[str]:
         found = self.run.read("accounts", ["account"], pc.utf8_lower(pc.field("account")).isin(names))

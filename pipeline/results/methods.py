@@ -247,7 +247,10 @@ def _choosing(protocol: StudyProtocol) -> Iterator[str]:
     candidates += [f"the accounts in {settings[name]}" for name in ("pilot", "warm_start") if name in settings]
     yield f"Its candidates were {listed([*candidates, _in_words(_DISCOVERY, settings['discover'])])}."
     received = "" if protocol.hears_only_own else ", and the reposts and replies that they received"
-    yield f"We captured what accounts wrote while they were followed{received}."
+    if "page" in settings:
+        yield "We captured what each account had written since it was last asked, as far back as its page reached."
+    else:
+        yield f"We captured what accounts wrote while they were followed{received}."
     if "sample_rate" in settings:
         unit = settings.get("sample_unit", "account")
         yield f"In each window we also sampled {percent(settings['sample_rate'])} of the other {unit}s."

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from pipeline.config.wording import counted, moment, window_start
 from pipeline.results.profiles import Profiles, profiles_of
 from pipeline.results.ranking import add_exposure, with_rates
+from pipeline.results.requests import Polling, polling_of
 from pipeline.results.rows import rows_of
 from pipeline.results.status import last_follow_set
 from pipeline.store.checkpoints import load_checkpoint
@@ -65,6 +66,7 @@ class Story(msgspec.Struct, kw_only=True):
     reward: float = 0.0
     mean_reward: float | None = None
     interval: tuple[float, float] | None = None
+    polling: Polling | None = None
     followed: bool = False  # in the last stored window
     explanation: str = ""
 
@@ -101,7 +103,8 @@ def story_of(run: RunDirectory, summary: Summary, account: str) -> Story:
     story.messages, story.on_topic, story.received, story.reward = (
         pc.sum(asked[name], min_count=0).as_py() for name in ("messages", "on_topic", "received", "reward")
     )
-    if story.windows:
+    story.polling = polling_of(run, summary, account=account)
+    if pc.sum(watched["seconds"]).as_py():  # a first page without dates covers no time
         story.mean_reward = story.reward / story.windows
         story.interval = reward_interval(story.mean_reward, story.windows)
         rates = with_rates(add_exposure(None, asked, summary.window_seconds)).to_pylist()[0]

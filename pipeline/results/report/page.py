@@ -20,6 +20,7 @@ from pipeline.results.profiles import Profiles, Withheld, profiles_of, withheld_
 from pipeline.results.ranking import ranking_of, rate_phrase
 from pipeline.results.report import charts
 from pipeline.results.report.charts import following_of
+from pipeline.results.requests import polling_of
 from pipeline.results.rows import readable, rows_of, stored_windows, window_numbers
 from pipeline.results.status import status_of
 from pipeline.store import files
@@ -91,6 +92,7 @@ def report_page(run: RunDirectory) -> str:
         "by_day": truth and _by_day(truth),
         "missed": missed,
         "gaps": gaps,
+        "polling": polling_of(run, summary),
         "longest_gaps": [gaps.faults[index] for index in sorted(longest)],
         "named": lambda accounts: withheld.named(profiles, accounts),
         "withheld": withheld,
