@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import tomllib
 from datetime import UTC, datetime, timedelta
 from itertools import takewhile
@@ -133,16 +134,20 @@ def test_a_csv_export_reads_back_exactly(tmp_path):
         assert datetime.fromisoformat(back[written["id"]]["time"]) == at(0, 1)
 
 
-def test_the_worked_analysis_runs_and_agrees_with_the_ranking(folder, monkeypatch):
+def test_the_worked_analysis_needs_only_an_export_and_agrees_with_the_ranking(folder, tmp_path, monkeypatch):
     page = (ROOT / "docs/analysis.md").read_text()
-    (folder / "analysis.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    monkeypatch.chdir(folder)
-    made = runpy.run_path("analysis.py")
+    shutil.copytree(folder / "demo", tmp_path / "demo")
+    monkeypatch.chdir(tmp_path)
     rates = {row["account"]: row["per_hour"] for row in json.loads(command("sources", "demo/run", "--json"))}
+    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
+        command(*shlex.split(line)[1:])
+        shutil.rmtree("demo", ignore_errors=True)
+    (tmp_path / "analysis.py").write_text("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    made = runpy.run_path("analysis.py")
     assert pd.read_csv("sources.csv")["account"][0] in {"writer0", "writer1", "writer2"}
     assert made["table"]["per_hour"].to_dict() == pytest.approx({name: rates[name] for name in made["table"].index})
     assert made["panel"].shape[1] > 0
-    assert (folder / "trend.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "trend.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_citation_is_of_this_version():
