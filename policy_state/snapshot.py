@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +27,18 @@ def pack(header: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes
 
 
 def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    return _read(io.BytesIO(data), None)
+
+
+def header_in(file: BinaryIO) -> dict[str, Any]:
+    """The header alone. The arrays, which may be hundreds of megabytes, are not read."""
+    return _read(file, ["header"])[0]
+
+
+def _read(file: BinaryIO, names: list[str] | None) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-            arrays = dict(archive)
+        with np.load(file, allow_pickle=False) as archive:
+            arrays = {name: archive[name] for name in names or archive}
         header = json.loads(arrays.pop("header").tobytes())
     except (zipfile.BadZipFile, ValueError, KeyError, EOFError, zlib.error, NotImplementedError) as error:
         raise DamagedState(f"The stored policy state is damaged ({error}).") from None

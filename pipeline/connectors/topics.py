@@ -149,8 +149,11 @@ class PostsWriter:
     def _send(self, partition: int, key: RecordKey, value: bytes, timestamp: int) -> None:
         self._before_write()
         encoded = msgspec.json.encode(key)
-        with clients.explained(self._kafka):
+        try:
             sent = self._producer.send(self._topic, value, encoded, partition=partition, timestamp_ms=timestamp)
+        except Exception:
+            with clients.explained(self._kafka):  # not around the call, where it would add a tenth to each record
+                raise
         self._sent.append(sent)
 
     def _stamp(self) -> int:

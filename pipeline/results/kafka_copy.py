@@ -25,7 +25,7 @@ from pipeline.config.study import Study
 from pipeline.config.wording import duration, moment
 from pipeline.store import files
 from pipeline.store.changes import OUTBOX, changing
-from pipeline.store.checkpoints import load_checkpoint
+from pipeline.store.checkpoints import resume_point
 from pipeline.store.deletions import without_deleted
 from pipeline.store.erasure import without_forgotten
 from pipeline.store.orders import forgotten_in
@@ -50,8 +50,8 @@ def trim(kafka: KafkaSettings, topics: Topics, run: RunDirectory, margin_ms: int
 
     The margin is for a Flink job, which goes back to a checkpoint of its own, and for others who read the posts topic.
     """
-    loop, progress = load_checkpoint(run.path), run.summary().progress
-    if loop is None or progress is None:
+    point, progress = resume_point(run.path), run.summary().progress
+    if progress is None:
         return
     with clients.admin(kafka) as client, closing(clients.consumer(kafka, topics.posts)) as reader:
         # Kafka removes only whole segments, and begins a new one only when a record comes.
@@ -60,7 +60,8 @@ def trim(kafka: KafkaSettings, topics: Topics, run: RunDirectory, margin_ms: int
         client.alter_configs([ConfigResource("topic", name, hourly) for name in names])
         (results,) = clients.partitions_of(kafka, topics.results)
         client.delete_records(
-            clients.offsets_since(reader, loop.sealed_at - margin_ms) | {results: progress.results_offset}
+            clients.offsets_since(reader, point.sealed_at - margin_ms if point else None)
+            | {results: progress.results_offset}
         )
     if kafka.events:
         with closing(clients.producer(kafka)) as writer:
@@ -99,12 +100,12 @@ def drop_log_ahead_of(run: RunDirectory, study: Study) -> None:
 
     The connector then goes on from the run's last window, and asks its source for all that came after.
     """
-    topics, loop = Topics(study.name), load_checkpoint(run.path)
-    if loop is None or loop.choice is None or study.source["type"] == "external":
+    topics, point = Topics(study.name), resume_point(run.path)
+    if point is None or study.source["type"] == "external":
         return
     partitions = segments.partition_folders(study.broker_folder, topics.posts)
     keys = (_key_of(record) for partition in partitions[:1] for record in segments.records(partition))
-    if next((key.window for key in keys if key.type == "seal"), 0) < loop.choice.window:
+    if next((key.window for key in keys if key.type == "seal"), 0) < point.window:
         return
     with local.at_rest(study.broker_folder) as is_at_rest:
         for topic in (topics.results, topics.control, topics.posts) if is_at_rest else ():
@@ -133,8 +134,8 @@ def _when_retention_ends(kafka: KafkaSettings, topics: Topics, window: timedelta
 
 
 def _erase(folder: Path, topics: Topics, run: RunDirectory) -> None:
-    loop, forgotten = load_checkpoint(run.path), forgotten_in(run.path)
-    since, learned_until = (loop.sealed_at, loop.choice.window) if loop and loop.choice else (0, 0)
+    forgotten = forgotten_in(run.path)
+    learned_until, since = resume_point(run.path) or (0, 0)
     for partition in segments.partition_folders(folder, topics.results):
         segments.rewrite(partition, None, {})
     for partition in segments.partition_folders(folder, topics.posts):

@@ -5,13 +5,19 @@ that a newer one has learned.
 """
 
 import re
+from typing import NamedTuple
 
 from pipeline.store import files
 from pipeline.store.manifest import Damaged
-from policy_state.snapshot import DamagedState
+from policy_state.snapshot import DamagedState, header_in
 from transforms.loop import Loop
 
 _NAME = re.compile(r"-?\d+\.npz")
+
+
+class ResumePoint(NamedTuple):
+    window: int  # the first that has not been learned from
+    sealed_at: int  # the Kafka timestamp from which the posts topic is read again
 
 
 def checkpoint_paths(run: str) -> list[str]:
@@ -38,6 +44,20 @@ def load_checkpoint(run: str) -> Loop | None:
         return read_checkpoint(paths[0]) if paths else None
     except FileNotFoundError:  # the archiver has just moved on to a newer one
         return load_checkpoint(run)
+
+
+def resume_point(run: str) -> ResumePoint | None:
+    """Where that state stands, found without loading it. None before its first choice."""
+    if not (paths := checkpoint_paths(run)):
+        return None
+    try:
+        with files.open_bytes(paths[0]) as file:
+            header = header_in(file)
+    except FileNotFoundError:
+        return resume_point(run)
+    except DamagedState as error:
+        raise Damaged.at(paths[0], error.__context__ or error) from None
+    return ResumePoint(header["choice"]["window"], header["sealed_at"]) if header["choice"] else None
 
 
 def prune_checkpoints(run: str, archived_window: int) -> None:

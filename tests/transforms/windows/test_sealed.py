@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from pipeline.live.graph import chooser_for, result_records
-from pipeline.store.checkpoints import load_checkpoint, prune_checkpoints, save_checkpoint
+from pipeline.store.checkpoints import load_checkpoint, prune_checkpoints, resume_point, save_checkpoint
 from pipeline.store.tables import conform
 from pipeline.store.upgrade import with_new_columns
 from policy_state import EarshotError, Listener, Rules
@@ -296,6 +296,14 @@ def test_a_late_match_is_not_caught(keep, tmp_path):
     job = Job(tmp_path, discover="topic", keep_matches=keep).feed([*OPENING, *posts, *seals(0, 2)])
     assert {(row["on_topic"], row["caught"]) for row in job.rows("truth")} == {(2, 1)}
     assert [row["window_start"].timestamp() for row in job.rows("posts")] == [clock / SECOND] * (1 + keep)
+
+
+def test_the_resume_point_is_that_of_the_oldest_checkpoint(tmp_path):
+    job = Job(tmp_path)
+    assert resume_point(job.run) is None
+    job.feed([*OPENING, *seals(0, final=True, sealed_at=77)])
+    prune_checkpoints(job.run, FIRST)
+    assert resume_point(job.run) == (FIRST + 1, 77)
 
 
 def test_rows_of_an_earlier_release_say_whether_they_are_late_or_paused():
