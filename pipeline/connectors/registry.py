@@ -2,8 +2,10 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
+from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -77,7 +79,13 @@ def open_source(table: Mapping[str, Any], context: SourceContext) -> Source:
 
 def _known() -> dict[str, str]:
     """Other packages add their sources as entry points, but cannot replace Earshot's."""
-    return {point.name: point.value for point in entry_points(group=_GROUP)} | _SOURCES
+    return _installed(*sys.path) | _SOURCES
+
+
+@cache
+def _installed(*_path: str) -> dict[str, str]:
+    """Read once for each module path, since it opens a file of every package there."""
+    return {point.name: point.value for point in entry_points(group=_GROUP)}
 
 
 def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceContext], Source]]:

@@ -3,6 +3,7 @@
 import json
 import zipfile
 from datetime import UTC, datetime
+from functools import cache
 from html.parser import HTMLParser
 
 import msgspec
@@ -34,9 +35,12 @@ HOSTILE = [
 ]
 
 
+_app = cache(build_app)
+
+
 def command(*arguments, expect=0):
     """The standard output of a command run in this process, which saves its imports. An EarshotError is raised."""
-    result = CliRunner().invoke(build_app(), [str(argument) for argument in arguments], catch_exceptions=False)
+    result = CliRunner().invoke(_app(), [str(argument) for argument in arguments], catch_exceptions=False)
     assert result.exit_code == expect, result.output
     return result.stdout
 
