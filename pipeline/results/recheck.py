@@ -17,6 +17,7 @@ from pipeline.results.report.page import write_report
 from pipeline.store.changes import changing
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import distinct, words_in
+from pipeline.store.payloads import post_in
 from pipeline.store.run import accounts_heard, batches
 from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
@@ -68,6 +69,11 @@ def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
             for findings in platform.recheck(list({*distinct(due["id"]), *carried}), folder):
                 _act_on(findings, due, opened, options, counts)
                 store(findings.profiles)
+        for rejected in () if options.dry_run else batches(run, opened.summary, "rejected", ["record"]):
+            ids = {post_in(record) for record in distinct(rejected["record"])}
+            for findings in platform.recheck(list(filter(None, ids)), folder):
+                if findings.gone:
+                    counts.removed += record_deletions(run, table_of("deletions", findings.gone))
         if not options.dry_run:  # the authors of recent posts too, and those who were only answered or followed
             for profiles in platform.profiles(sorted(accounts_heard(run, opened.summary) - described)):
                 store(profiles)

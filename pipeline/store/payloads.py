@@ -28,6 +28,9 @@ _LONGEST_MENTION = 254  # a handle is a domain name
 _TOKEN = re.compile(r"(?:at|https?)://[\w.:%~@/-]+|did:[\w.:%-]+|[\w-]+", re.ASCII)
 _ID = re.compile(r'(?:id|id_str|author|account|user)\\?"\s*:\s*\\?"?([\w.:%@-]+)', re.ASCII)
 _ADDRESS = [re.compile(rf'"{key}"\s*:\s*"([^"]+)') for key in ("did", "collection", "rkey")]
+_OWN_ID = re.compile(
+    r'\s*\{(?:\s*"data"\s*:\s*\{)?[^{]*?"(?:id|uri)"\s*:\s*"?([\w.:%~/-]+)'
+)  # before any object within
 _ESCAPE = re.compile(r"\\[nrt]")
 
 
@@ -40,6 +43,13 @@ def carried(payloads: pa.ChunkedArray) -> pa.Array:
 def named(records: pa.ChunkedArray) -> pa.Array:
     """For each record that would not parse, all that could be the id of a post or an account whose words it holds."""
     return _for_each(records, _named)
+
+
+def post_in(record: str) -> str | None:
+    """The id of the post that a record which would not parse is of, if that can be made out."""
+    if all(parts := [pattern.search(record) for pattern in _ADDRESS]):  # Jetstream gives a post's address in parts
+        return "at://" + "/".join(part[1] for part in parts if part)
+    return found[1] if (found := _OWN_ID.match(record)) else None
 
 
 def author_of(post: str, payload: str) -> str | None:
@@ -95,8 +105,7 @@ def _named(record: str) -> Iterator[str]:
     cells = [] if record.lstrip().startswith("{") else [cell.strip('" ') for cell in re.split("[,;\t]", record)]
     for name in [*_ID.findall(record), *(cell for cell in cells if " " not in cell)]:
         yield from (name, f"@{name}")
-    if all(parts := [pattern.search(record) for pattern in _ADDRESS]):  # Jetstream gives a post's address in parts
-        yield "at://" + "/".join(part[1] for part in parts if part)
+    yield from filter(None, [post_in(record)])
 
 
 def _objects(payload: str, skipping: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:

@@ -10,6 +10,7 @@ import pytest
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import without
 from pipeline.store.names import Names
+from pipeline.store.payloads import post_in
 from pipeline.store.tables import TABLES, conform, holding, table_of
 from tests.pipeline.runs import Live, command, files_holding, post
 from tests.pipeline.studies import rows_of
@@ -104,6 +105,7 @@ def test_words_leave_whatever_credits_them_however_far_they_were_passed_on(tmp_p
 def test_a_rejected_record_goes_with_its_post(tmp_path, how, hers, vera, record):
     other = '{"id": "170", "author": "bob", "likes": 3, "text": "kept'
     rejected = [{"place": "here", "reason": "cut off", "record": each} for each in (record, other)]
+    assert post_in(record) == (hers if record.startswith("{") else None)  # by which `recheck` asks about it
     live = Live(tmp_path, [vera]).window(rejected=rejected)
     remove(live, how, hers, vera)
     live.window(rejected=rejected)
