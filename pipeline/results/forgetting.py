@@ -20,7 +20,7 @@ from pipeline.results.report.page import write_report
 from pipeline.store import files
 from pipeline.store.changes import Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
-from pipeline.store.deletions import apply_pending
+from pipeline.store.deletions import apply_pending, keep_out
 from pipeline.store.erasure import TYPED, Forgetting, holders_of, pending, survey, typed_names, unfinished_orders
 from pipeline.store.manifest import NOTE, SET_ASIDE, Damaged, Summary, read_manifest
 from pipeline.store.names import erased, recognise
@@ -145,6 +145,8 @@ def _carry_out(run: RunDirectory) -> Erasure:
         if orders and (found := survey(run.path, change.manifest, orders)):
             _file_other_names(run, found, orders[-1])
             faults = _rewrite_tables(change, found, erasure)
+            if not faults:
+                keep_out(change, found.written)
         share_orders(run)
         faults += Sweeper(run).sweep()
         change.manifest.summary = _cleaned(change.summary, forgotten_in(run.path))

@@ -118,7 +118,7 @@ class Change:
 
     def extend(self, table: str, rows: pa.Table, window: int | None = None, more_keys: Hashes | None = None) -> None:
         """Add rows at a table's end. If they begin a file, it is named after `window`."""
-        if not len(rows):
+        if not (len(rows) or (more_keys is not None and len(more_keys))):
             return
         rows, parts = conform(table, rows), self.manifest.tables[table]
         index = self._index_of(table, rows)

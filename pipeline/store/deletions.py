@@ -56,6 +56,12 @@ def store_deletions(change: Change, deletions: pa.Table, window: int | None = No
     return _apply(change, deleted)
 
 
+def keep_out(change: Change, deleted: Deleted) -> None:
+    """Have a live run treat later copies of these posts as deleted. It keeps their hashes, and no row."""
+    if change.summary.mode == "live":
+        change.extend("deletions", TABLES["deletions"].empty_table(), more_keys=index.keys_for(deleted))
+
+
 def without_deleted(change: Change, table: str, rows: pa.Table) -> pa.Table:
     """What may be stored of new rows, given every deletion that the run has recorded."""
     if table not in WITH_WORDS or not change.manifest.tables["deletions"]:

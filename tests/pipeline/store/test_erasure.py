@@ -113,6 +113,18 @@ def test_a_rejected_record_goes_with_its_post(tmp_path, how, hers, vera, record)
     assert [row["record"] for row in rows_of(live.path, "rejected")] == [other, other]
 
 
+def test_a_later_copy_that_gives_only_the_id_of_a_forgotten_post_is_known(tmp_path):
+    live = Live(tmp_path, [TWEETER]).window([post(TWEET, TWEETER, SECRET)])
+    command("forget", live.path, TWEETER)
+    live.window(
+        [post("r", "bob", SECRET, kind="repost", original=TWEET), post("q", "bob", quoted=TWEET, attached=SECRET)]
+    )
+    assert (
+        files_holding(live.path, SECRET) == files_holding(live.path, TWEETER) == rows_of(live.path, "deletions") == []
+    )
+    assert [row["id"] for row in rows_of(live.path, "posts")] == ["q"]
+
+
 def test_posts_that_share_a_short_id_are_stored_and_deleted_apart(tmp_path):
     live = Live(tmp_path, ["ann", "bob"]).window([post("1", "ann")]).window([post("1", "bob"), post("2", "ann")])
     live.window(deletions=[{"id": "1", "account": "ann"}, {"id": "2", "account": "cat"}])
