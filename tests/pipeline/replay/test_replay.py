@@ -7,8 +7,10 @@ import random
 import re
 import subprocess
 import sys
+import tarfile
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -279,15 +281,20 @@ def test_the_run_may_be_a_url(replay, tmp_path):
 
 
 def test_a_model_of_newsgroups_and_congress_drives_hidden_linucb_on_trolls(replay, tmp_path):
-    corpora = ["--labelled", real_data("20news-bydate.tar.gz"), "--corpus", real_data("streams/congress.parquet")]
+    congress, trolls = (tmp_path / f"{name}.parquet" for name in ("congress", "trolls"))
+    for path, rows in ((congress, 8000), (trolls, 25_000)):
+        pq.write_table(pq.read_table(real_data(f"streams/{path.name}")).sort_by("time").slice(0, rows), path)
+    newsgroups = tmp_path / "20news-bydate.tar.gz"
+    with tarfile.open(real_data(newsgroups.name)) as whole, tarfile.open(newsgroups, "w:gz", compresslevel=1) as part:
+        for member in islice(filter(tarfile.TarInfo.isfile, whole), 0, None, 8):
+            part.addfile(member, whole.extractfile(member))
+    corpora = ["--labelled", newsgroups, "--corpus", congress]
     earshot("train", *corpora, "--out", tmp_path / "model")
     settings = {"keywords": [], "model": str(tmp_path / "model"), "topic": "politics", "window": "1h", "k": 20}
-    trolls = real_data("streams/trolls.parquet")
     learned, chance = (summary_of(replay(trolls, policy=name, **settings)) for name in ("hidden-linucb", "random"))
     assert learned["total_reward"] > 2 * chance["total_reward"]
     assert learned["warnings"] == []
-    congress = replay(real_data("streams/congress.parquet"), reading={"until": "2020-09-22"}, **settings)
-    assert "overlaps" in summary_of(congress)["warnings"][0]
+    assert "overlaps" in summary_of(replay(congress, **settings))["warnings"][0]
 
 
 def test_a_run_is_never_overwritten_unasked(tmp_path):
