@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.store import files, index, locks
+from pipeline.store import files, index
 from pipeline.store.changes import Change, changing
 from pipeline.store.erasure import Deleted, distinct, signed, without_forgotten, words_in
 from pipeline.store.index import Role
@@ -156,7 +156,7 @@ def _withdraw_report(change: Change, ids: list[str], accounts: Collection[str]) 
     """Have report.html removed if it quotes one of the posts or names one of the accounts. It is written afresh."""
     path = files.join(change.run, "report.html")
     # The lock is kept until the commit, so that a page begun earlier cannot land afterwards.
-    change.until_committed.enter_context(locks.hold(files.join(change.run, ".report.lock")))
+    change.until_committed.enter_context(files.hold(files.join(change.run, ".report.lock")))
     page = files.read(path).decode(errors="replace") if files.exists(path) else ""
     # A page from before quotations were marked with their posts' hashes may quote any.
     is_quoted = "<blockquote>" in page or not set(_QUOTED.findall(page)).isdisjoint(digests_of(ids))

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pipeline.config.keys import as_keys
 from pipeline.config.rules import rules_for
 from pipeline.config.settings import Settings
-from pipeline.store import deletions, erasure, files, index, locks, upgrade
+from pipeline.store import deletions, erasure, files, index, upgrade
 from pipeline.store.changes import OUTBOX, changing, locked
 from pipeline.store.erasure import without_forgotten
 from pipeline.store.manifest import (
@@ -99,7 +99,7 @@ class RunDirectory:
 
     def lock(self, purpose: Literal["files", "report"] = "files") -> AbstractContextManager[object]:
         """Take turns at changing the run's files, or at writing its report. To hold both, take them in that order."""
-        return locked(self.path) if purpose == "files" else locks.hold(self.file(".report.lock"))
+        return locked(self.path) if purpose == "files" else files.hold(self.file(".report.lock"))
 
     def create(self, summary: Summary) -> None:
         """Begin a run. A retry keeps the files that have been stored since."""

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipeline.store import files, locks
+from pipeline.store import files
 from policy_state.errors import EarshotError
 from tests.bucket import PREFIX, Bucket
 from tests.support import ROOT
@@ -81,7 +81,7 @@ def count_in_turns(folder, threads=4, turns=5):
     """Lose an update unless the lock holds."""
 
     def add(_):
-        with locks.hold(f"{folder}/.lock"), locks.hold(f"{folder}/.lock"):
+        with files.hold(f"{folder}/.lock"), files.hold(f"{folder}/.lock"):
             count = int(files.read(f"{folder}/count"))
             time.sleep(0.002)
             files.write(f"{folder}/count", str(count + 1).encode())
@@ -97,11 +97,11 @@ def test_holders_of_a_lock_take_turns(folder):
 
 
 def test_a_lease_passes_on_when_its_holder_falls_silent_and_that_one_cannot_commit(monkeypatch):
-    monkeypatch.setattr(locks, "_EXPIRY_SECONDS", 0.1)
-    monkeypatch.setattr(locks._Lease, "_renew", lambda _: None)
+    monkeypatch.setattr(files, "_EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(files._Lease, "_renew", lambda _: None)
     folder = f"{PREFIX}silent"
-    with locks.hold(f"{folder}/.lock"):
-        locks.confirm(f"{folder}/.lock")
+    with files.hold(f"{folder}/.lock"):
+        files.confirm(f"{folder}/.lock")
         assert count_in_turns(folder, threads=1, turns=1) == 1
         with pytest.raises(EarshotError, match="took over"):
-            locks.confirm(f"{folder}/.lock")
+            files.confirm(f"{folder}/.lock")
