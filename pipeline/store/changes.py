@@ -58,7 +58,7 @@ _MOST_GROUPS = 32
 @contextmanager
 def locked(run: str) -> Iterator[None]:
     """Hold the run's lock, having finished what a killed writer committed and dropped what it did not."""
-    with files.hold(files.join(run, ".lock")) as is_first:
+    with files.hold_lock(files.join(run, ".lock")) as is_first:
         if is_first and files.names(files.join(run, STAGED), hidden=True):
             _finish(run, read_manifest(run) if files.exists(files.join(run, MANIFEST)) else None)
         yield
@@ -178,7 +178,7 @@ class Change:
         self.manifest.orders = sorted({*self.manifest.orders, *order_names(self.run)})
         self.summary.format_version = max(self.summary.format_version, FORMAT_VERSION)
         self.write(SUMMARY, msgspec.json.format(msgspec.json.encode(self.summary)) + b"\n")
-        files.confirm(files.join(self.run, ".lock"))
+        files.confirm_lock(files.join(self.run, ".lock"))
         files.write(files.join(self.run, MANIFEST), msgspec.json.encode(self.manifest))
         _finish(self.run, self.manifest)
 

@@ -156,7 +156,7 @@ def _withdraw_report(change: Change, ids: list[str], accounts: Collection[str]) 
     """Have report.html removed if it quotes one of the posts or names one of the accounts. It is written afresh."""
     path = files.join(change.run, "report.html")
     # The lock is kept until the commit, so that a page begun earlier cannot land afterwards.
-    change.until_committed.enter_context(files.hold(files.join(change.run, ".report.lock")))
+    change.until_committed.enter_context(files.hold_lock(files.join(change.run, ".report.lock")))
     page = files.read(path).decode(errors="replace") if files.exists(path) else ""
     # A page from before quotations were marked with their posts' hashes may quote any.
     is_quoted = "<blockquote>" in page or not set(_QUOTED.findall(page)).isdisjoint(digests_of(ids))

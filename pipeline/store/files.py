@@ -223,7 +223,7 @@ _held = _Held()
 
 
 @contextmanager
-def hold(path: str) -> Iterator[bool]:
+def hold_lock(path: str) -> Iterator[bool]:
     """Wait for the lock at a path. A thread may take it again; the value says whether this is the first time."""
     if path in _held.locks:
         yield False
@@ -238,7 +238,7 @@ def hold(path: str) -> Iterator[bool]:
             del _held.locks[path]
 
 
-def confirm(path: str) -> None:
+def confirm_lock(path: str) -> None:
     """Raise if this thread's lease has passed to another process, as it does when a laptop sleeps."""
     lock = _held.locks[path]
     if isinstance(lock, _Lease) and not lock.is_current():

@@ -99,7 +99,7 @@ class RunDirectory:
 
     def lock(self, purpose: Literal["files", "report"] = "files") -> AbstractContextManager[object]:
         """Take turns at changing the run's files, or at writing its report. To hold both, take them in that order."""
-        return locked(self.path) if purpose == "files" else files.hold(self.file(".report.lock"))
+        return locked(self.path) if purpose == "files" else files.hold_lock(self.file(".report.lock"))
 
     def create(self, summary: Summary) -> None:
         """Begin a run. A retry keeps the files that have been stored since."""

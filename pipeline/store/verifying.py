@@ -52,7 +52,7 @@ _CAPTURE = ("posts", "exposure")  # without these, a window is as good as not ca
 
 
 @dataclass
-class Findings:
+class Verification:
     checked: int = 0  # files
     faults: list[Damaged] = field(default_factory=list)
     # Format 1 kept no manifest, so a missing file shows only as windows that a table lacks.
@@ -67,9 +67,9 @@ class Findings:
                 self.faults.append(fault)
 
 
-def verify(run: RunDirectory) -> Findings:
+def verify(run: RunDirectory) -> Verification:
     """Read every file of a run. This changes nothing, and is safe while the study runs."""
-    found = Findings()
+    found = Verification()
     present = {table: files.names(run.file(table)) for table in TABLES}  # listed first, so no new file seems stray
     orders = order_names(run.path)
     found.check(run.summary)
@@ -100,7 +100,7 @@ def verify(run: RunDirectory) -> Findings:
     return found
 
 
-def repair(run: RunDirectory, found: Findings, settings: Settings | None = None) -> list[str]:
+def repair(run: RunDirectory, found: Verification, settings: Settings | None = None) -> list[str]:
     """Make the run whole again, and say what was done. `settings` are needed only if both summaries are lost."""
     faulty, done = {fault.path for fault in found.faults}, []
     rebuilt = rebuilding.summary_of(run, settings) if _has_no_summary(run) else None
@@ -132,7 +132,7 @@ def repair(run: RunDirectory, found: Findings, settings: Settings | None = None)
 def mend_copy(run: RunDirectory) -> list[str]:
     """Repair what came of copying a run while it changed, before more is added. Other damage waits for the user."""
     with run.lock():
-        manifest, found = read_manifest(run.path), Findings()
+        manifest, found = read_manifest(run.path), Verification()
         found.check(partial(_check_moment, run))
         for table, parts in manifest.tables.items():
             sizes = {f"{table}/{name}": size for name, size in files.sizes(run.file(table)).items()}
@@ -216,7 +216,7 @@ def _check_json(path: str) -> None:
         raise Damaged.at(path, error) from None
 
 
-def _check_state(run: RunDirectory, summary: Summary, found: Findings) -> None:
+def _check_state(run: RunDirectory, summary: Summary, found: Verification) -> None:
     paths = checkpoint_paths(run.path)
     for path in paths:
         with suppress(FileNotFoundError):  # the archiver has just moved on to a newer one
@@ -295,7 +295,7 @@ def _begun_since(table: str, parts: list[Part], paths: Iterable[str]) -> list[st
     return sorted(path for path in ours if path > max((part.path for part in parts), default=""))
 
 
-def _repair_tables(change: Change, found: Findings) -> Iterator[str]:
+def _repair_tables(change: Change, found: Verification) -> Iterator[str]:
     faulty, manifest = {fault.path for fault in found.faults}, change.manifest
     if any(path.endswith(f"/{SCHEMA_FILE}") for path in faulty):
         change.write_schemas()

@@ -81,7 +81,7 @@ def count_in_turns(folder, threads=4, turns=5):
     """Lose an update unless the lock holds."""
 
     def add(_):
-        with files.hold(f"{folder}/.lock"), files.hold(f"{folder}/.lock"):
+        with files.hold_lock(f"{folder}/.lock"), files.hold_lock(f"{folder}/.lock"):
             count = int(files.read(f"{folder}/count"))
             time.sleep(0.002)
             files.write(f"{folder}/count", str(count + 1).encode())
@@ -100,8 +100,8 @@ def test_a_lease_passes_on_when_its_holder_falls_silent_and_that_one_cannot_comm
     monkeypatch.setattr(files, "_EXPIRY_SECONDS", 0.1)
     monkeypatch.setattr(files._Lease, "_renew", lambda _: None)
     folder = f"{PREFIX}silent"
-    with files.hold(f"{folder}/.lock"):
-        files.confirm(f"{folder}/.lock")
+    with files.hold_lock(f"{folder}/.lock"):
+        files.confirm_lock(f"{folder}/.lock")
         assert count_in_turns(folder, threads=1, turns=1) == 1
         with pytest.raises(EarshotError, match="took over"):
-            files.confirm(f"{folder}/.lock")
+            files.confirm_lock(f"{folder}/.lock")
