@@ -96,7 +96,7 @@ class Lease:
 
     def is_held(self) -> bool:
         """Whether the role is certainly still this process's. Any thread may ask."""
-        return not self.lost and _clock() - self._vouched_at <= SILENCE_SECONDS / 2
+        return not self.lost and steady_clock() - self._vouched_at <= SILENCE_SECONDS / 2
 
     def confirm(self) -> None:
         """Return once the role is certainly still this process's, which costs nothing while heartbeats come back.
@@ -180,8 +180,8 @@ class Lease:
         """Send heartbeats when due, and give the topic's keys and values, with an empty key after each poll."""
         while not self._released.is_set():
             is_free = self._heartbeat is None or self._heartbeat.is_done  # heartbeats do not pile up in an outage
-            if is_free and _clock() - self._beat_at >= HEARTBEAT_SECONDS:
-                self._beat_at = _clock()
+            if is_free and steady_clock() - self._beat_at >= HEARTBEAT_SECONDS:
+                self._beat_at = steady_clock()
                 headers = [("sent", str(self._beat_at).encode())]
                 self._heartbeat = self._writer.send(self._topics.leases, self._value, self._key, headers)
             records = [record for batch in self._reader.poll(timeout_ms=200).values() for record in batch]
@@ -203,6 +203,6 @@ class Lease:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
 
-def _clock() -> float:
+def steady_clock() -> float:
     """Seconds that also pass while the machine sleeps. macOS has no CLOCK_BOOTTIME, but its monotonic clock does so."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

@@ -145,7 +145,7 @@ def _settle(kafka: KafkaSettings, topics: Topics, k: int, *, create: list[str]) 
             f"Its messages may have {limit:,} bytes, so payloads over {fitted.max_payload_bytes:,} are cut."
         )
     if not all(found.values()):
-        warnings.append("This Kafka does not tell its topics' settings. Compare them with docs/deployment.md yourself.")
+        warnings.append("This Kafka does not tell its topics' settings. Compare them with docs/operations.md yourself.")
     return fitted, warnings
 
 

@@ -20,14 +20,14 @@ TASKS = {
     "Try it": ["demo.demo"],
     "Read files, and shape a topic": ["files.inspect", "files.convert", "models.preview", "models.train"],
     "Plan a study on a recording": ["replay.replay", "compare.compare"],
-    "Start a study": ["study.init", "accounts.seeds", "study.check", "live.up"],
-    "Watch and steer it": ["results.status", "results.tail", "upkeep.steer", "study.amend"],
+    "Start a study": ["study.init", "accounts.seeds", "study.check", "live.up", "live.service"],
+    "Watch and steer it": ["results.status", "results.tail", "upkeep.steer", "study.amend", "live.stop"],
     "Read and share a run": ["results.report", "results.sources", "results.why", "results.export"],
     "Keep a run right": ["upkeep.forget", "accounts.recheck", "upkeep.verify"],
     "The published policies": ["policies.policies", "policies.simulate"],
     "The three parts of `up`, to run apart": ["live.capture", "live.run", "live.archive"],
 }
-_TAKING_BEAM_OPTIONS = {"replay", "run", "up"}
+_TAKING_BEAM_OPTIONS = {"replay", "run", "service", "up"}
 # Kafka's failures reach us as exceptions.
 LOG_LEVELS = {"root": "ERROR", "pipeline": "INFO", "transforms": "INFO", "kafka": "CRITICAL"}
 

@@ -1,4 +1,4 @@
-"""`earshot up`, and its three parts: `capture`, `run` and `archive`."""
+"""`earshot up`, `stop` and `service`, and `up`'s three parts: `capture`, `run` and `archive`."""
 
 from typing import Annotated
 
@@ -19,6 +19,26 @@ def up(study: StudyFile, context: typer.Context) -> None:
     settings = load_study(study)
     supervisor.up(study, settings, context.args)
     say(*closing_lines(RunDirectory(settings.out)))
+
+
+def stop(study: StudyFile) -> None:
+    """End a study on purpose, as Ctrl-C does, from any terminal."""
+    from pipeline.connectors.registry import load_study
+    from pipeline.live.service import stop_file, stop_study
+
+    settings = load_study(study)
+    say(
+        f"{settings.name} has stopped." if stop_study(settings) else f"{settings.name} was not running, and stays so.",
+        f"`earshot up` resumes it. To resume it as a service, delete {stop_file(settings)} and start the unit.",
+    )
+
+
+def service(study: StudyFile, context: typer.Context) -> None:
+    """Print a systemd unit that keeps a study running after a logout or a reboot. Other options go to Beam."""
+    from pipeline.connectors.registry import load_study
+    from pipeline.live.service import unit_of
+
+    print(unit_of(study, load_study(study), context.args), end="")
 
 
 def capture(study: StudyFile) -> None:

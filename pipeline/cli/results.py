@@ -36,7 +36,7 @@ _NOT_IN_PUBLIC = "asks not to be shown in public"
 
 
 def status(
-    run: Run,
+    run: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run directories, or study files that name them.")],
     as_json: AsJson = False,
     following: Annotated[bool, typer.Option("--following", help="Also list the accounts being followed.")] = False,
     grace: Annotated[
@@ -44,11 +44,30 @@ def status(
         typer.Option(min=0, metavar="SECONDS", help="How late a window may be. Default: one window, from 30 to 300."),
     ] = None,
 ) -> None:
-    """Say whether a capture is alive and what it yields. Exits with 1 if it is stale or broken."""
+    """Say whether captures are alive and what they yield. Exits with 1 if one needs attention."""
+    found, failures = [], []
+    for path in run:
+        try:
+            found.append(_status_of(path, grace, following))
+        except EarshotError as error:  # the other studies still matter
+            failures.append(str(error))
+    if as_json and found:
+        _print_json(found if len(run) > 1 else found[0])
+    for each in [] if as_json else found:
+        _print_lines(f"{each.name}: {each.state}. {each.explanation}", _status_lines(each))
+        if following:
+            _print_following(each)
+    if failures:
+        raise EarshotError("\n".join(failures))
+    if not all(each.healthy for each in found):
+        raise typer.Exit(1)
+
+
+def _status_of(path: str, grace: float | None, following: bool) -> "Status":
     from pipeline.results.lookup import open_run
     from pipeline.results.status import status_of
 
-    opened = open_run(run)
+    opened = open_run(path)
     found = status_of(opened.run, opened.summary, grace)
     try:
         opened.run.require_whole()
@@ -58,14 +77,7 @@ def status(
         from pipeline.results.watching import follow_set_of
 
         found.following = follow_set_of(opened)
-    if as_json:
-        _print_json(found)
-    else:
-        _print_lines(f"{found.name}: {found.state}. {found.explanation}", _status_lines(found))
-        if following:
-            _print_following(found)
-    if not found.healthy:
-        raise typer.Exit(1)
+    return found
 
 
 def tail(
@@ -273,6 +285,8 @@ def _status_lines(found: "Status") -> list[tuple[str, str]]:
         lines.append((label, f"{caught}, in {counted(span.windows, 'window')}"))
     if found.recall is not None:
         lines.append(("Recall", f"following caught {percent(found.recall)} of the on-topic posts in the stream"))
+    if found.disk:
+        lines.append(("Disk", f"{found.disk}{'. Make room soon' if found.disk.is_filling else ''}"))
     return lines
 
 

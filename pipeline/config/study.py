@@ -12,13 +12,28 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.config import kafka as broker
-from pipeline.config.keys import FLAT, HIDDEN, S, as_keys, from_keys, keys_of
+from pipeline.config.keys import FLAT, HIDDEN, S, as_keys, from_keys, keys_of, seconds_in
 from pipeline.config.settings import Settings
 from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.classify import spec
 
 _AS_TYPED = ("columns", "extensions")  # tables whose keys are someone else's names
+
+
+class AlertSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A study's [alerts] table. The addresses are secrets, so it only says where they are."""
+
+    to_env: Annotated[str | None, Meta(description="Environment variable with Apprise addresses to alert.")] = None
+    ping_env: Annotated[
+        str | None, Meta(description="Environment variable with a web address to ping while all is well.")
+    ] = None
+    after: Annotated[str, Meta(description="How long a stall or a gap must last before it is told.")] = "5m"
+
+    def __post_init__(self) -> None:
+        if not all(name.isidentifier() for name in (self.to_env, self.ping_env) if name is not None):
+            raise ValueError("to_env and ping_env are the names of environment variables, not the addresses")
+        seconds_in(self.after, "after")
 
 
 class Study(Settings, frozen=True, kw_only=True):
@@ -37,6 +52,7 @@ class Study(Settings, frozen=True, kw_only=True):
     metrics_host: Annotated[str, Meta(description="The address to serve them on.")] = "127.0.0.1"
     source: Annotated[dict[str, Any], Meta(description="A table: the source's `type` and its settings.")]
     kafka: Annotated[broker.KafkaSettings, Meta(description="A table: the broker.")] = broker.KafkaSettings()
+    alerts: Annotated[AlertSettings, Meta(description="A table: whom to tell of trouble.")] = AlertSettings()
 
     @property
     def broker_folder(self) -> str:

@@ -235,9 +235,12 @@ class Capture:
         posts: PostsWriter,
         control: ControlReader,
         before_seal: Callable[[], None] = lambda: None,
+        after_poll: Callable[[str | None], None] = lambda cause: None,
     ) -> None:
         self._settings, self._context, self._source = settings, context, source
         self._posts, self._control, self._before_seal = posts, control, before_seal
+        self._after_poll = after_poll  # is told why nothing is being heard, if that is so
+        self._interruption: str | None = None
         self._length = settings.rules.window_seconds * MICROSECONDS
         self._window = self._now = 0
         self._watch = Watch(Interrupted(0, ""))
@@ -269,7 +272,9 @@ class Capture:
                 continue
             if (newest := self._control.newest) is not self._applied and newest is not None:
                 self._follow(newest)
-            self._take(self._source.poll(_POLL_SECONDS))
+            events = self._source.poll(_POLL_SECONDS)
+            self._after_poll(self._source.waiting_out or self._interruption)
+            self._take(events)
         if self._now > self._window * self._length or self._posts.count:
             self._watch.change(Interrupted(self._now, "the capture was stopped"))
             self._seal(final=True)
@@ -337,6 +342,8 @@ class Capture:
             self._charge_unsealed(before=event.time)
         if isinstance(event, Watching | Interrupted):
             self._watch.change(event)
+            cause = event.cause if isinstance(event, Interrupted) else None
+            self._interruption = None if cause and cause.startswith(BUDGET_SPENT) else cause
 
     def _move_to(self, moment: int) -> None:
         if (ahead := moment // self._length - self._window) > MAX_WINDOWS:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
+from pipeline.config.wording import duration
 from pipeline.connectors.source import Event, Interrupted, Payload, Tick, Watching
 from policy_state.errors import EarshotError
 from transforms.parse.problems import quoted
@@ -26,6 +27,7 @@ Patience = Annotated[
 ]
 
 LONGEST_REQUEST = 3600.0  # a server's wish is honoured up to this, so that one wrong header cannot stop a study
+CLOCK_TOLERANCE = 90.0  # seconds
 RETRIES = 5  # of a call that a command cannot do without
 _NAMES_SHOWN = 50
 
@@ -93,6 +95,17 @@ def require_found(platform: str, missing: Sequence[str]) -> None:
 def present() -> int:
     """This machine's time, in microseconds since the epoch."""
     return time.time_ns() // 1000
+
+
+def wrong_clock(platform_time: int | None) -> str | None:
+    """A sentence, if this machine's clock is too far from a platform's to name windows by it."""
+    if platform_time is None or abs(ahead := (present() - platform_time) / MICROSECONDS) <= CLOCK_TOLERANCE:
+        return None
+    by = duration(round(abs(ahead) / 60) * 60)
+    return (
+        f"This machine's clock is {by} {'ahead of' if ahead > 0 else 'behind'} the platform's. "
+        "The capture waits until it is set right, as by `timedatectl set-ntp true`."
+    )
 
 
 def iso_time(moment: int) -> str:

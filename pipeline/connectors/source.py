@@ -213,6 +213,15 @@ class Source(ABC):
         """The stable ids of accounts as a person would type them; a list may give several. Works before `poll`."""
         return list(names)
 
+    def clock(self) -> int | None:
+        """The platform's own time, if it tells it. A study waits while this machine's differs. Works before `poll`."""
+        return None
+
+    @property
+    def waiting_out(self) -> str | None:
+        """The failure for which it is holding windows open, in the hope of a replay. `earshot status` shows it."""
+        return None
+
     def check(self) -> list[str]:
         """Try the source and its credentials without capturing, and return what a user should be warned of."""
         return []

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,9 @@ from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
 from pipeline.config.wording import counted, duration
 from pipeline.connectors.registry import source_of
+from pipeline.connectors.remote import TransientError, wrong_clock
 from pipeline.inputs.pilot import prime
+from pipeline.live.monitoring import Alerts
 from pipeline.live.preparation import check_history, running_marker, seeds_of, starting_state
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
@@ -41,6 +43,7 @@ def check_study(study: Study) -> Iterator[Finding]:
         "pilot": _pilot,
         "run": _run,
         "broker": _broker,
+        "alerts": _alerts,
     }
     # Several parts may trip over one fault, which is reported only for the first.
     problems: dict[str, str] = {}
@@ -76,6 +79,9 @@ def _policy(study: Study) -> _Results:
 
 def _source(study: Study) -> _Results:
     with closing(source_of(study)) as source:
+        with suppress(TransientError):  # `check` says more
+            if wrong := wrong_clock(source.clock()):
+                raise EarshotError(wrong)
         warnings = source.check()
     yield (
         "ok",
@@ -149,3 +155,9 @@ def _broker(study: Study) -> _Results:
     yield from (("warning", warning) for warning in warnings)
     if study.kafka.servers and longest_stay(kafka, topics) is None:
         yield "warning", f"Kafka keeps every post for ever, even deleted ones. Set retention.ms on {topics.posts}."
+
+
+def _alerts(study: Study) -> _Results:
+    if study.alerts.to_env or study.alerts.ping_env:
+        Alerts(study)
+        yield "ok", "The addresses can be used. Nothing was sent."

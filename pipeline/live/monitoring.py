@@ -1,15 +1,153 @@
-"""A Prometheus endpoint, served by the archiver from the run's summary."""
+"""Tell others how a study is doing: alerts when that changes, pings while all is well, and Prometheus metrics."""
 
+import logging
+import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import httpx
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from pipeline.config.keys import seconds_in
+from pipeline.config.study import Study
+from pipeline.results.signs import folders_of, full_disk, read_sign
+from pipeline.results.status import Status, status_of
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
+
+_log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 30  # or a window, if that is shorter
+_WELL = ("capturing", "quiet", "paused")
+
+
+class Alerts:
+    """Judges a study as `earshot status` does. Each trouble is told once, and so is its end.
+
+    The addresses are secrets, so no message or log repeats them.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self._study, self._run = study, RunDirectory(study.out)
+        self._notifier = _notifier(study.alerts.to_env) if study.alerts.to_env else None
+        self._ping = _ping_address(study.alerts.ping_env) if study.alerts.ping_env else None
+        self._patience = seconds_in(study.alerts.after, "alerts.after")
+        self._unwell_since: float | None = None
+        # A sign that is left over means that the study did not stop on purpose, so word of its recovery is due.
+        self._told = {"capture"} if read_sign(self._run, "study") else set()
+        self._woken = threading.Event()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Look at the study from time to time during the block, and once more after it."""
+        if not (self._notifier or self._ping):
+            yield
+            return
+        is_over = False
+
+        def watch() -> None:
+            while not is_over:
+                self._woken.wait(min(self._study.rules.window_seconds, _LOOK_SECONDS))
+                self._woken.clear()
+                self.look()
+
+        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        try:
+            yield
+        finally:
+            is_over = True
+            self.wake()
+            watcher.join()
+            self.look()
+
+    def wake(self) -> None:
+        """Look now, as something has happened."""
+        self._woken.set()
+
+    def look(self, now: float | None = None) -> None:
+        now = time.monotonic() if now is None else now
+        try:
+            summary = self._run.summary()
+            status, is_full = status_of(self._run, summary), full_disk(folders_of(self._run, summary))
+        except (EarshotError, OSError) as error:  # the pings stop, which says so
+            _log.warning("The study's state cannot be read: %s", error)
+            return
+        if status.state == "interrupted":
+            self._tell("interruption", "was interrupted", status.explanation)
+        elif status.state in ("broken", "stale"):
+            self._unwell_since = now if self._unwell_since is None else self._unwell_since
+            if is_full or now - self._unwell_since >= self._patience:
+                self._tell("capture", "is not capturing", status.explanation)
+        elif status.state in _WELL:
+            self._unwell_since = None
+            self._tell_of_end("capture", "has recovered", status.explanation)
+            self._mind_disk(status)
+        if self._ping and status.state in (*_WELL, "starting"):
+            self._send_ping(self._ping)
+
+    def _mind_disk(self, status: Status) -> None:
+        if status.disk and status.disk.is_filling:
+            self._tell("disk", "is filling its disk", f"It has {status.disk}.")
+        elif status.disk:
+            self._tell_of_end("disk", "has room again", f"It has {status.disk}.")
+
+    def _tell(self, trouble: str, news: str, body: str) -> None:
+        if trouble not in self._told and self._send(news, body, "failure"):
+            self._told.add(trouble)
+
+    def _tell_of_end(self, trouble: str, news: str, body: str) -> None:
+        if trouble in self._told and self._send(news, body, "success"):
+            self._told.remove(trouble)
+
+    def _send(self, news: str, body: str, kind: str) -> bool:
+        """Returns False if nobody was reached, so that it is tried again."""
+        if self._notifier is None:
+            return True
+        title = f"The Earshot study {self._study.name} {news}"
+        reached = [bool(each.notify(title=title, body=body, notify_type=kind)) for each in self._notifier]
+        if not all(reached):
+            _log.warning("An alert did not reach an address in %s.", self._study.alerts.to_env)
+        return any(reached)
+
+    def _send_ping(self, address: str) -> None:
+        try:
+            httpx.get(address, timeout=10, follow_redirects=True).raise_for_status()
+        except httpx.HTTPError as error:
+            _log.warning("The ping to %s failed (%s).", self._study.alerts.ping_env, type(error).__name__)
+
+
+def _notifier(variable: str) -> Any:
+    import apprise  # slow, and most studies have no need of it
+
+    logging.getLogger("apprise").setLevel(logging.CRITICAL)  # it would quote an address that it cannot read
+    notifier = apprise.Apprise()
+    if not notifier.add(_secret(variable)):
+        raise EarshotError(
+            f"{variable} has an address that Apprise cannot use. Examples: mailtos://USER:PASSWORD@example.org, "
+            "slack://TOKEN/CHANNEL, jsons://example.org/hook."
+        )
+    return notifier
+
+
+def _ping_address(variable: str) -> str:
+    address = _secret(variable)
+    try:
+        if (url := httpx.URL(address)).scheme in ("http", "https") and url.host:
+            return address
+    except httpx.InvalidURL:
+        pass
+    raise EarshotError(f"{variable} must hold one address that begins with https:// or http://.")
+
+
+def _secret(variable: str) -> str:
+    if not (value := os.environ.get(variable, "").strip()):
+        raise EarshotError(f"The environment variable {variable}, which [alerts] names, is not set.")
+    return value
 
 
 class _RunMetrics(Collector):

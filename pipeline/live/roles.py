@@ -7,19 +7,23 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
 
 from pipeline.broker import clients
-from pipeline.broker.lease import Lease, hold
+from pipeline.broker.lease import Lease, hold, steady_clock
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
+from pipeline.config.wording import duration, moment
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import context_of, source_of
+from pipeline.connectors.remote import CLOCK_TOLERANCE, BackOff, TransientError, present, span, wrong_clock
+from pipeline.connectors.source import Source
 from pipeline.connectors.topics import OrderRelay, PostsWriter
 from pipeline.live.amending import as_started, stored_state
 from pipeline.live.archiver import Archiver
 from pipeline.live.events import open_sink
-from pipeline.live.monitoring import serve_metrics
+from pipeline.live.monitoring import Alerts, serve_metrics
 from pipeline.live.preparation import (
     ForgetfulReader,
     connect,
@@ -28,11 +32,14 @@ from pipeline.live.preparation import (
     prepare_run,
     resumed_tail,
 )
+from pipeline.live.service import Stop, in_charge
 from pipeline.results.kafka_copy import TRIM_SECONDS, trim, unforgotten
 from pipeline.results.report.page import Refresher
+from pipeline.results.signs import leave_sign
 from pipeline.results.status import progress_line
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
+from policy_state.errors import EarshotError
 from transforms.posts import MICROSECONDS
 
 _log = logging.getLogger(__name__)
@@ -42,12 +49,16 @@ STOP_SECONDS = 60  # that a part may take to stop, before it is killed
 
 _COMMIT_SECONDS = 1.0  # windows that arrive faster than this share their files
 _LOG_SECONDS = 10.0
+_TROUBLE_SECONDS = 10  # a source that is back sooner was only reconnecting
+_LONGEST_PAUSE = 10
 
 
 def capture(study: Study) -> None:
     """Run the connector."""
-    stop, topics, run = stop_flag(), Topics(study.name), RunDirectory(study.out)
+    stop, topics, run = Stop(), Topics(study.name), RunDirectory(study.out)
     with _holding(study, "capture") as (kafka, lease), ExitStack() as stack:
+        if SUPERVISED not in os.environ:
+            stack.enter_context(in_charge(study, stop))
         study, tail = as_started(study), resumed_tail(study, kafka)
         context = context_of(
             study,
@@ -62,7 +73,12 @@ def capture(study: Study) -> None:
         control = stack.enter_context(closing(ForgetfulReader(kafka, topics.control, study)))
         orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
         orders.send_new()
-        Capture(study, context, source, posts, control, before_seal=orders.send_new).run(stop)
+        lookout = _Lookout(study, source)
+        if lookout.wait_for_right_clock(stop, context.resume_at):
+            Capture(study, context, source, posts, control, orders.send_new, lookout.note).run(stop)
+    if stop.signal and SUPERVISED in os.environ:  # `up` would take a status of 0 for the end of the source
+        signal.signal(stop.signal, signal.SIG_DFL)
+        signal.raise_signal(stop.signal)
 
 
 def run(study: Study, beam_options: Sequence[str]) -> None:
@@ -86,7 +102,7 @@ def run(study: Study, beam_options: Sequence[str]) -> None:
 
 def archive(study: Study) -> None:
     """Run the archiver."""
-    stop, topics, run = stop_flag(), Topics(study.name), RunDirectory(study.out)
+    stop, topics, run = Stop(), Topics(study.name), RunDirectory(study.out)
     with _holding(study, "archive") as (kafka, lease), ExitStack() as stack:
         if not run.has_summary():
             _log.info("Waiting for `earshot run` to create %s.", run.path)
@@ -95,6 +111,8 @@ def archive(study: Study) -> None:
                 return
         archiver, report = Archiver(run, stack.enter_context(open_sink(kafka, topics, run))), Refresher(run)
         stack.enter_context(noting_outages(study, kafka, "archiver"))
+        if SUPERVISED not in os.environ:
+            stack.enter_context(Alerts(study).watching())
         if study.metrics_port:
             stack.enter_context(serve_metrics(run, study.metrics_host, study.metrics_port))
         orders = None
@@ -126,20 +144,57 @@ def archive(study: Study) -> None:
             report.refresh(now=True)
 
 
-def stop_flag() -> threading.Event:
-    """A flag that Ctrl-C, SIGTERM or the closing of the terminal sets. A second Ctrl-C interrupts as usual."""
-    stop = threading.Event()
+class _Lookout:
+    """Keeps the source's sign true, and keeps a wrong clock from naming windows."""
 
-    def handle(number: int, _: object) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        stop.set()
+    def __init__(self, study: Study, source: Source) -> None:
+        self._run, self._source = RunDirectory(study.out), source
+        self._patience = min(study.rules.window_seconds, _TROUBLE_SECONDS)
+        self._signed: str | None = ""  # which no trouble is, so that an earlier connector's sign is replaced
+        self._well_at, self._clock_offset = time.monotonic(), _clock_offset()
+        self._next_window_at = 0
+        self._window = span(study.rules.window_seconds)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handle)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, handle)
-    return stop
+    def wait_for_right_clock(self, stop: Stop, resume_at: int | None) -> bool:
+        """Returns False if stopped first. A study that has begun goes on if the platform cannot be asked."""
+        back_off = BackOff(1, _LONGEST_PAUSE)
+        while not stop.is_set():
+            try:
+                trouble = wrong_clock(platform_time := self._source.clock())
+            except TransientError as failure:
+                platform_time, trouble = None, None if resume_at else f"The source cannot be heard: {failure}."
+            if trouble is None:
+                self._well_at, self._clock_offset = time.monotonic(), _clock_offset()
+                self._next_window_at = (resume_at or 0) if platform_time else 0
+                return True
+            if trouble != self._signed:
+                _log.warning("%s", trouble)
+            self._sign(trouble)
+            stop.wait(back_off.pause())
+        return False
+
+    def note(self, cause: str | None) -> None:
+        """Called after each poll of the source, with the reason why nothing is being heard, if there is one."""
+        if abs(jump := _clock_offset() - self._clock_offset) > CLOCK_TOLERANCE:
+            raise EarshotError(f"This machine's clock has jumped by {duration(abs(jump))}. Start the connector again.")
+        self._clock_offset += jump
+        if present() < self._next_window_at - self._window - span(CLOCK_TOLERANCE):
+            due = moment(datetime.fromtimestamp(self._next_window_at / MICROSECONDS, UTC))
+            self._sign(f"Windows up to {due} were sealed by a clock that was fast. Until then, posts wait in Kafka.")
+        elif cause is None:
+            self._well_at = time.monotonic()
+            self._sign(None)
+        elif time.monotonic() - self._well_at >= self._patience:
+            self._sign(f"The source cannot be heard: {cause}.")
+
+    def _sign(self, trouble: str | None) -> None:
+        if trouble != self._signed and leave_sign(self._run, "source", trouble=trouble):
+            self._signed = trouble
+
+
+def _clock_offset() -> float:
+    """Changes only when the clock is set, and not when the machine sleeps."""
+    return time.time() - steady_clock()
 
 
 @contextmanager

@@ -14,15 +14,19 @@ from pipeline.config.wording import counted, duration, moment, percent
 from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
 from pipeline.results.methods import protocol_of
 from pipeline.results.rows import rows_of, stored_windows
+from pipeline.results.signs import Disk, disk_of, folders_of, full_disk, read_sign
 from pipeline.store import files
 from pipeline.store.manifest import Counts, Summary
 from pipeline.store.run import RunDirectory
 
-State = Literal["starting", "capturing", "quiet", "paused", "broken", "stale", "stopped", "finished", "unfinished"]
+State = Literal[
+    "starting", "capturing", "quiet", "paused", "broken", "stale", "interrupted", "stopped", "finished", "unfinished"
+]
 
 _RECENT_WINDOWS = 12
 _GRACE_SECONDS = (30, 300)  # within these bounds, one window
 _STARTING_SECONDS = 180
+_RESUME = "`earshot up` resumes it, and `earshot stop` marks it as stopped on purpose."
 
 
 class Yield(msgspec.Struct):
@@ -66,6 +70,7 @@ class Status(msgspec.Struct, kw_only=True):
     total_reward: float
     recall: float | None  # where the run sees every on-topic message
     recent: Yield
+    disk: Disk | None  # of a live study on this machine
     following: FollowSet | None = None  # only if asked for
 
 
@@ -78,7 +83,7 @@ def status_of(
 ) -> Status:
     progress, gaps, truth = summary.progress, gaps or gaps_of(run, summary), truth_of(run, summary)
     recent = rows_of(run, summary, "windows", windows=stored_windows(summary)[-_RECENT_WINDOWS:]).to_pylist()
-    lag = None
+    lag = disk = None
     state: State
     if progress is None:
         state = "finished" if summary.finished else "unfinished"
@@ -88,15 +93,21 @@ def status_of(
         now = now or datetime.now(UTC)
         if grace is None:
             grace = min(max(summary.window_seconds, _GRACE_SECONDS[0]), _GRACE_SECONDS[1])
-        state, explanation = _judge_clock(run, summary, grace, now) or _judge_windows(summary, recent, gaps)
-        if progress.sealed_at and progress.archived_at and state != "stopped":
+        state, explanation = (
+            _judge_signs(run, summary)
+            or _judge_clock(run, summary, grace, now)
+            or _judge_windows(summary, recent, gaps)
+        )
+        disk = disk_of(run, summary)
+        if progress.sealed_at and progress.archived_at and state not in ("stopped", "interrupted"):
             overdue = (now - progress.sealed_at).total_seconds() - summary.window_seconds
             lag = round(max(0.0, overdue, (progress.archived_at - progress.sealed_at).total_seconds()), 1)
     return Status(
         name=summary.name,
         mode=summary.mode,
         state=state,
-        healthy=state not in ("broken", "stale"),
+        healthy=state not in ("broken", "stale", "interrupted")
+        and not (state != "stopped" and disk and disk.is_filling),
         explanation=explanation,
         requested=progress.requested if progress else None,
         applied=recent[-1]["followed"] if recent else 0,
@@ -111,6 +122,7 @@ def status_of(
         counts=replace(summary.counts, gaps=len(gaps.faults)),  # the summary counts the table's rows
         recall=truth.total.recall if truth else None,
         total_reward=summary.total_reward,
+        disk=disk,
         recent=Yield(
             windows=len(recent),
             posts=sum(window["posts"] for window in recent),
@@ -156,22 +168,38 @@ def last_follow_set(run: RunDirectory, summary: Summary) -> pa.Table:
     return rows_of(run, summary, "exposure", windows=stored_windows(summary)[-1:])
 
 
+def _judge_signs(run: RunDirectory, summary: Summary) -> tuple[State, str] | None:
+    """None unless the study's processes or its disk tell of trouble."""
+    if (study := read_sign(run, "study")) is None:
+        return None
+    if study.ended:
+        return "interrupted", f"It was ended at {moment(study.time)} by {study.ended}. {_RESUME}"
+    if study.is_known_dead():
+        return "interrupted", f"Its process has died, as after a kill, a crash or a power cut. {_RESUME}"
+    source = read_sign(run, "source")
+    trouble = full_disk(folders_of(run, summary)) or (source and source.trouble)
+    return ("broken", trouble) if trouble else None
+
+
 def _judge_clock(run: RunDirectory, summary: Summary, grace: float, now: datetime) -> tuple[State, str] | None:
     """None if windows are arriving on time."""
-    progress, started = summary.progress, _archiver_started(run)
+    progress, sign = summary.progress, read_sign(run, "study")
+    started = _archiver_started(run) or (sign.time if sign else None)
     assert progress is not None
     restarted = started if started and (progress.archived_at is None or started > progress.archived_at) else None
-    if summary.finished and not restarted:
+    if summary.finished and not (restarted or sign):
         return "stopped", "The capture was stopped on purpose, or its recording ended. `earshot up` resumes it."
     # A crash is not excused by a restart, or an archiver that kept crashing would look healthy for ever.
     fresh_start = summary.finished or progress.sealed_at is None
     since = (restarted or summary.created) if fresh_start else progress.sealed_at or summary.created
     silence = (now - since).total_seconds()
     if silence > summary.window_seconds + grace + (_STARTING_SECONDS if fresh_start else 0):
+        cause = "The connector, the broker, the pipeline or the archiver has stopped or fallen behind"
+        if sign and sign.trouble and sign.time > since:
+            cause = f"At {moment(sign.time)}, {sign.trouble}"
         return "stale", (
             f"The last sign of life was {duration(silence)} ago, and a window is due every "
-            f"{duration(summary.window_seconds)}, even if nobody posts. The connector, the broker, the pipeline or "
-            "the archiver has stopped or fallen behind: see their log, or run `earshot up` again."
+            f"{duration(summary.window_seconds)}, even if nobody posts. {cause}: see the log."
         )
     if fresh_start:
         return "starting", f"Waiting for a window to end, which takes up to {duration(summary.window_seconds)}."
@@ -196,6 +224,9 @@ def _judge_windows(summary: Summary, recent: list[dict[str, Any]], gaps: Gaps) -
             return "starting", f"Listening again after a gap: {losses[-1].cause}."
         if summary.progress.requested:
             return "broken", "The source applied none of the accounts asked for. See the connector's log."
+        if summary.settings.get("discover") == "topic":
+            state: State = "starting" if len(recent) < _RECENT_WINDOWS else "quiet"
+            return state, "Connected. Whoever writes on the topic is followed from the next window; nobody was yet."
         return "broken", "No account is being followed, as none is known. Add some with `earshot steer RUN --seed`."
     if not last["posts"]:
         silent = next((count for count, window in enumerate(reversed(recent)) if window["posts"]), len(recent))

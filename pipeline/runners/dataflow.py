@@ -28,7 +28,7 @@ class DataflowRunner(Runner):
         base.refuse_unknown(job.unparsed)
         given = job.options.get_all_options()
         if missing := [f"--{name}" for name in _REQUIRED if not given[name]]:
-            raise EarshotError(f"Dataflow needs {', '.join(missing)}. See docs/deployment.md.")
+            raise EarshotError(f"Dataflow needs {', '.join(missing)}. See docs/operations.md.")
         if not given["temp_location"].startswith("gs://"):
             raise EarshotError("On Dataflow, --temp_location must be a gs:// address.")
         job.options.view_as(SetupOptions).sdk_location = "container"

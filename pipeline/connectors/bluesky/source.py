@@ -13,8 +13,8 @@ from pipeline.connectors.bluesky import BlueskySettings, protocol
 from pipeline.connectors.bluesky.appview import AppView, group_at, is_address, logged_in, search_posts
 from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
-from pipeline.connectors.bluesky.stream import Cursors, Mark, Reach, Session, Stream
-from pipeline.connectors.remote import RETRIES, Timeline, present, span
+from pipeline.connectors.bluesky.stream import Cursors, Mark, Reach, Session, Stream, time_at
+from pipeline.connectors.remote import RETRIES, Timeline, TransientError, present, span, wrong_clock
 from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext
 from pipeline.store import files
 from pipeline.store.orders import give_order
@@ -110,6 +110,25 @@ class Bluesky(Source):
             for address in filter(is_address, names):
                 accounts += [member.account for member in group_at(appview, address).members]
         return accounts
+
+    def clock(self) -> int:
+        """One host may be behind, so the next is asked unless this one agrees with this machine."""
+        times, failures = [], []
+        for host in self._settings.servers:
+            try:
+                times.append(time_at(self._settings, host))
+            except TransientError as failure:
+                failures.append(failure)
+            else:
+                if wrong_clock(times[-1]) is None:
+                    return times[-1]
+        if not times:
+            raise failures[0]
+        return max(times)
+
+    @property
+    def waiting_out(self) -> str | None:
+        return self._stream.failure if self._is_listening else None
 
     def check(self) -> list[str]:
         hosts = self._settings.servers

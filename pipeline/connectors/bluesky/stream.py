@@ -19,7 +19,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from pipeline.connectors.bluesky import BlueskySettings, protocol
 from pipeline.connectors.bluesky.protocol import Frame, Request, Signal
-from pipeline.connectors.remote import LONGEST_REQUEST, BackOff, present, span
+from pipeline.connectors.remote import LONGEST_REQUEST, BackOff, TransientError, present, span
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable, quoted
 from transforms.posts import MICROSECONDS
 
@@ -179,14 +179,11 @@ class Line(threading.Thread):
         except _Dead as error:
             cause = str(error)
         except InvalidStatus as error:
-            self.status = error.response.status_code
-            cause = f"refused the connection with HTTP {self.status}"
+            self.status, cause = error.response.status_code, _cause_of(error)
             with suppress(LookupError, ValueError):
                 self.retry_after = int(error.response.headers["Retry-After"])
-        except ConnectionClosed as error:
-            cause = f"closed the connection with code {error.rcvd.code}" if error.rcvd else "dropped the connection"
         except (OSError, WebSocketException) as error:
-            cause = f"is unreachable ({getattr(error, 'strerror', None) or type(error).__name__})"
+            cause = _cause_of(error)
         finally:
             if not self._session.is_overrun:
                 self.failure = f"{self._session.host} {cause}"
@@ -238,6 +235,30 @@ class Line(threading.Thread):
         """Jetstream drops a client that keeps it waiting for five seconds, so this gives up before then."""
         if self._delivers:
             self._session.frames.put(frame, timeout=3 * self._beat)
+
+
+def _cause_of(error: OSError | WebSocketException) -> str:
+    """Completes a sentence that begins with the host."""
+    if isinstance(error, InvalidStatus):
+        return f"refused the connection with HTTP {error.response.status_code}"
+    if isinstance(error, ConnectionClosed):
+        return f"closed the connection with code {error.rcvd.code}" if error.rcvd else "dropped the connection"
+    return f"is unreachable ({getattr(error, 'strerror', None) or type(error).__name__})"
+
+
+def time_at(settings: BlueskySettings, host: str) -> int:
+    """The time that a host gives its next event."""
+    request = protocol.unfiltered(settings, host, None, protocol.PULSE_COLLECTIONS)
+    try:
+        with connect(request.url, open_timeout=settings.patience, close_timeout=settings.beat) as socket:
+            frame = protocol.read_frame(socket.recv(settings.patience, decode=False))
+    except (OSError, WebSocketException) as error:
+        raise TransientError(f"{host} {_cause_of(error)}", "network") from None
+    except Unusable:
+        frame = None
+    if not isinstance(frame, Frame):
+        raise TransientError(f"{host} sent no event", "network")
+    return frame.time
 
 
 class Reach(NamedTuple):

@@ -146,6 +146,7 @@ class TopicSource(Source):
         self._asked_at = 0.0
         self._last_record = present()
         self._failing_since: int | None = None
+        self._failure = ""
 
     def poll(self, timeout: float) -> Sequence[Event]:
         if not self._is_following:
@@ -168,6 +169,10 @@ class TopicSource(Source):
             places = self._bookmarks.resume(self._context.resume_at or 0)
             self._partitions = {number: Partition(place, self._timeline.now) for number, place in places.items()}
         self._accounts = accounts
+
+    @property
+    def waiting_out(self) -> str | None:
+        return None if self._failing_since is None else self._failure
 
     def check(self) -> list[str]:
         name = self._settings.topic
@@ -272,8 +277,9 @@ class TopicSource(Source):
         time.sleep(_ASK_SECONDS)
         if self._failing_since is None:
             self._failing_since = present()
+        self._failure = f"the {server} of {self._settings.topic} did not answer"
         if present() - self._failing_since > span(self._settings.catch_up):
-            self._timeline.interrupt(f"the {server} of {self._settings.topic} did not answer")
+            self._timeline.interrupt(self._failure)
             self._move_to(present() - span(self._settings.lateness))
 
     def _report(self) -> None:

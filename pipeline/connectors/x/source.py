@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -391,6 +392,14 @@ class X(Source):
         except TransientError as failure:
             raise EarshotError(f"Cannot look up handles: {failure}. Try again later, or give numeric ids.") from None
         return accounts
+
+    def clock(self) -> int | None:
+        """Any answer has a date, so this needs no token and costs nothing."""
+        try:
+            date = httpx.head(self._settings.api, timeout=self._settings.patience).headers["Date"]
+            return span(parsedate_to_datetime(date).timestamp())
+        except (httpx.HTTPError, KeyError, ValueError):  # the stream will tell what is wrong
+            return None
 
     def check(self) -> list[str]:
         """Try the token by listing the rules, which is free."""

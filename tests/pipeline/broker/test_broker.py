@@ -273,11 +273,11 @@ def test_a_patient_claim_waits_for_a_live_holder_to_leave(broker, topics, holder
 def test_after_a_sleep_a_lease_is_not_trusted_until_a_heartbeat_comes_back(broker, topics, monkeypatch):
     with lease.hold(broker, topics, "run") as held:
         held.confirm()
-        clock, woken = lease._clock, threading.current_thread()
+        clock, woken = lease.steady_clock, threading.current_thread()
         # At first only this thread has woken, so no heartbeat can come between the sleep and the question.
-        monkeypatch.setattr(lease, "_clock", lambda: clock() + 3600 * (threading.current_thread() is woken))
+        monkeypatch.setattr(lease, "steady_clock", lambda: clock() + 3600 * (threading.current_thread() is woken))
         assert not held.is_held()
-        monkeypatch.setattr(lease, "_clock", lambda: clock() + 3600)
+        monkeypatch.setattr(lease, "steady_clock", lambda: clock() + 3600)
         held.confirm()
 
 

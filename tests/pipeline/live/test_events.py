@@ -38,7 +38,7 @@ def recording(folder):
 
 
 def mirrored(broker, study):
-    (recipe,) = re.findall(r"```python\n(import sys\n.*?)```", (ROOT / "docs/integration.md").read_text(), re.DOTALL)
+    (recipe,) = re.findall(r"```python\n(import sys\n.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL)
     database = study.with_name("posts.duckdb")
     subprocess.run([sys.executable, "-c", recipe, broker.servers, topics_of(study).events, database], check=True)
     with duckdb.connect(database) as db:

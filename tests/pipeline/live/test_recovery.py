@@ -156,6 +156,7 @@ def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_p
                     kafka = LocalBroker(tmp_path / "faults.kafka").settings
                     records = [(json.loads(each.key), each.value) for each in read_topic(kafka, topics_of(study).posts)]
                     sent = control_sets(kafka, study, without=forgotten)
+                    up.terminate()
                     up.send_signal(signal.SIGCONT)
     assert up.returncode == 0
     assert not any(part_of(study, role) for role in ("capture", "run", "archive", "kafka.Kafka"))

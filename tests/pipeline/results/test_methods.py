@@ -26,7 +26,7 @@ from transforms.windows.orders import Action, Order
 # A new setting needs `in_methods` in its field, or else a place here, under the reason why it needs no sentence.
 UNSAID = {
     "where things are": "name out folder source kafka kafka.topic hosts api registry token_env token_file "
-    "metrics_host metrics_port",
+    "alerts contact gap allow_private metrics_host metrics_port",
     "how it is run, and any loss is a gap": "workers batch_size format_version patience catch_up lateness max_silence "
     "speed protocol max_url_bytes max_rules rule_length key",
     "adds names, and no posts": "buy_profiles",
