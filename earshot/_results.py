@@ -110,6 +110,18 @@ class Topic:
         """The list of keywords that each text matches."""
         return _answers(texts, lambda column: [names or [] for names in self._analyser.matched(column).to_pylist()])
 
+    def to_label(self, posts: Any, n: int) -> Any:
+        """The `n` of these posts whose answers would teach the topic most, best first, in the form that they came in.
+
+        A Series or a DataFrame keeps its index. Posts that the topic has answers for are left out, and so are repeats.
+        Give the answers to `earshot.topic` as `examples`, and ask the new topic for the next round.
+        """
+        if n < 0 or isinstance(posts, str):
+            raise EarshotError("to_label takes a list or table of posts, and how many of them to choose.")
+        posts = posts if hasattr(posts, "take") else as_arrow(posts) if is_table(posts) else list(posts)
+        rows = self._analyser.to_label(_column(posts), n)
+        return [posts[row] for row in rows] if isinstance(posts, list) else posts.take(rows)
+
 
 def _answers(texts: Any, answer: Callable[["pa.Array"], Any]) -> Any:
     import pandas as pd

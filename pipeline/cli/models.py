@@ -11,16 +11,16 @@ from pipeline.cli.terminal import say, stdout, warn
 from pipeline.config.settings import ReadOptions
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import MULTILINGUAL_MODEL, Estimate, TopicSpec
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from pipeline.experiments.preview import Estimate, Preview
+    from pipeline.experiments.preview import Preview
     from pipeline.experiments.training import HeldOut
     from transforms.classify.analyser import Analyser
 
-_SAMPLE, _COSTLY_SAMPLE = 200_000, 2000
+_SAMPLE, _COSTLY_SAMPLE, _SLOW_SAMPLE = 200_000, 20_000, 2000
 _LONGEST_SHOWN = 280
 _POSTS_FOR_LANGUAGE = 200
 
@@ -94,7 +94,7 @@ def preview(
         typer.Option(
             min=1,
             metavar="N",
-            help=f"Posts to sample. Default: {_SAMPLE:,}, or {_COSTLY_SAMPLE:,} for embeddings and scorers.",
+            help=f"Posts to sample. Default: {_SAMPLE:,}, and fewer for embeddings and scorers.",
         ),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="CSV", help="Write a sample of posts for you to label.")] = None,
@@ -114,8 +114,9 @@ def preview(
     if labels and spec.examples and os.path.realpath(labels) == os.path.realpath(spec.examples):
         raise EarshotError("A topic cannot be tested on its own examples. Drop --labels for cross-validated figures.")
 
-    from pipeline.experiments.preview import Preview, check_labels, sample_posts
+    from pipeline.experiments.preview import Preview, sample_posts
     from transforms.classify.analyser import load_analyser
+    from transforms.classify.answers import load_answers
 
     analyser = load_analyser(spec)
     if not analyser.has_topic:
@@ -123,10 +124,9 @@ def preview(
             "Say what is on topic: --keywords, --model with --topic, --describe, --examples or --scorer."
         )
     warn(*analyser.warnings)
-    accuracy = check_labels(analyser, labels, options.encoding) if labels else None
+    accuracy = analyser.accuracy(load_answers(labels, options.encoding), labels) if labels else analyser.tested()
     if paths:
-        slow = analyser.costly and not analyser.sieved
-        posts, total = sample_posts(paths, options, limit or (_COSTLY_SAMPLE if slow else _SAMPLE))
+        posts, total = sample_posts(paths, options, limit or (_SAMPLE if analyser.sieved else _most_scored(analyser)))
         posts = posts if limit else _affordable(analyser, posts)
         seen = Preview(analyser, posts)
         count = int(seen.on_topic.sum())
@@ -134,14 +134,29 @@ def preview(
         say(f"On topic: {count:,} ({count / max(1, len(posts)):.1%}) of {scope} posts.")
         _show_preview(seen, analyser, show)
         if out:
-            drawn = ", ".join(f"{count:,} from {group}" for group, count in seen.write_sample(out, size).items())
-            _heading("A sample to label")
-            say(f"  {out} has {drawn}. Write yes or no in its first column, and give it to --labels.")
-    if spec.examples:
+            _write_sample(seen, analyser, out, size)
+    if analyser.examples and spec.examples:
         _show_cross_validation(analyser, spec)
     if accuracy:
         _heading(f"By your {accuracy.labelled:,} labels")
         _show_estimates(accuracy.precision, accuracy.recall, accuracy.notes)
+
+
+def _most_scored(analyser: "Analyser") -> int:
+    return _SLOW_SAMPLE if analyser.is_slow else _COSTLY_SAMPLE if analyser.costly else _SAMPLE
+
+
+def _write_sample(seen: "Preview", analyser: "Analyser", out: str, size: int) -> None:
+    import numpy as np
+
+    from pipeline.experiments.preview import write_answers
+    from transforms.classify.answers import GROUPS
+
+    sample = seen.draw(size, analyser.examples.seen if analyser.examples else (), np.random.default_rng(0))
+    write_answers(out, sample)
+    drawn = ", ".join(f"{sum(row.drawn_from == group for row in sample):,} from {group}" for group in GROUPS)
+    _heading("A sample to label")
+    say(f"  {out} has {drawn}. Write yes or no in its first column, and give it to --labels.")
 
 
 def _affordable(analyser: "Analyser", posts: "pa.Table") -> "pa.Table":
@@ -149,15 +164,21 @@ def _affordable(analyser: "Analyser", posts: "pa.Table") -> "pa.Table":
     if not (analyser.costly and analyser.keywords):
         return posts
     passed = (analyser.keywords.scores(posts["text"].combine_chunks()) > 0).cumsum()
-    return posts[: int(passed.searchsorted(_COSTLY_SAMPLE, side="right"))]
+    return posts[: int(passed.searchsorted(_most_scored(analyser), side="right"))]
 
 
 def _show_preview(seen: "Preview", analyser: "Analyser", show: int) -> None:
     if analyser.has_scores:
         say(f"The threshold is {analyser.threshold:g}; --threshold moves it.")
-    if analyser.examples and not analyser.warnings:
-        scored = seen.texts.filter(seen.scores > -math.inf)[:_POSTS_FOR_LANGUAGE]
-        warn(*analyser.examples.language_warnings("most of the posts", scored.to_pylist()))
+    if analyser.meaning:
+        from transforms.classify.embedder import readable
+
+        first = [readable(text) for text in seen.texts[:_POSTS_FOR_LANGUAGE].to_pylist()]
+        if (foreign := sum(map(analyser.meaning.embedder.is_foreign, first))) > len(first) / 10:
+            warn(
+                f"{foreign / len(first):.0%} of the posts seem not to be in English, and so are off topic. "
+                f"For 50 languages, use --embedding-model {MULTILINGUAL_MODEL}."
+            )
     if counts := seen.keyword_counts():
         _heading("    posts     alone  keyword")
         for keyword, posts, alone in counts:
@@ -185,7 +206,7 @@ def _show_preview(seen: "Preview", analyser: "Analyser", show: int) -> None:
 
 
 def _show_cross_validation(analyser: "Analyser", spec: TopicSpec) -> None:
-    from pipeline.experiments.preview import precision_and_recall
+    from transforms.classify.answers import precision_and_recall
 
     if not (tried := analyser.examples and analyser.examples.cross_validated(spec.threshold)):
         warn("Cross-validation needs five examples of yes and, if there are any, five of no.")
@@ -202,9 +223,9 @@ def _show_cross_validation(analyser: "Analyser", spec: TopicSpec) -> None:
         _show_estimates(precision, recall, [note])
 
 
-def _show_estimates(precision: "Estimate | None", recall: "Estimate", notes: Sequence[str]) -> None:
+def _show_estimates(precision: Estimate | None, recall: Estimate, notes: Sequence[str]) -> None:
     for name, estimate, lacking in (("Precision", precision, "matched"), ("Recall", recall, "is labelled yes")):
-        if estimate and math.isnan(estimate.value):
+        if estimate and estimate.value is None:
             say(f"  {name}: unknown, since no text {lacking}")
         elif estimate:
             say(f"  {name}: {estimate.value:.2f} (95% interval {estimate.low:.2f} to {estimate.high:.2f})")

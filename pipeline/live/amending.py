@@ -1,6 +1,7 @@
 """Change a live study's settings through its log, and tell how a study file differs from the study as it stands."""
 
 import hashlib
+import json
 import math
 import os
 import subprocess
@@ -27,12 +28,14 @@ from pipeline.store.manifest import Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import file_order, forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
+from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from policy_state.rules import Rules
 from transforms.classify.analyser import frozen, load_analyser
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import FITTED, TopicSpec
 from transforms.loop import Loop
+from transforms.posts import MICROSECONDS
 from transforms.windows.orders import AMENDABLE, TOPIC_FILES, Order, amendments_from, in_run
 
 _LAST_YEAR = 2200
@@ -75,6 +78,7 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
             changes={name: getattr(wanted.rules, name) for name in AMENDABLE},
             topic=topic,
             fingerprint=wanted.topic,
+            judges=load_analyser(study.topic).judges(),
         )
         if len(msgspec.json.encode(order)) > study.kafka.max_payload_bytes:
             raise EarshotError("These keywords do not fit in one message to Kafka. Use fewer.")
@@ -116,6 +120,7 @@ def _changes(study: Study, stored: Loop, amendment: Order | None) -> dict[str, s
     run, rules, topic = RunDirectory(study.out), stored.rules, stored.topic
     if amendment:
         rules, topic = amendment.applied_to(rules), amendment.fingerprint or topic
+    topic = _fingerprint_today(topic, _topic_under(amendment, run), run)
     changes, began = differences(rules, topic, _wanted(study, stored)), run.summary().settings
     if study.keep_matches != began.get("keep_matches", False):
         changes["keep_matches"] = f"keep_matches is now {str(study.keep_matches).lower()}"
@@ -147,8 +152,10 @@ def as_started(study: Study) -> Study:
 def kept_topic(spec: TopicSpec, run: RunDirectory) -> TopicSpec:
     """The topic in a form that later edits cannot change: its keywords written in, and its files copied to the run."""
     topic = frozen(spec)
-    copies = {name: _copy(path, run) for name in ("model", "examples") if (path := getattr(topic, name))}
-    kept = replace(topic, **copies)
+    kept = replace(topic, model=topic.model and _copy(topic.model, run))
+    if topic.examples and (meaning := load_analyser(topic).meaning):
+        # What was learned from them is enough, and the examples are people's words, which a run must be able to erase.
+        kept = replace(kept, examples=_copy(topic.examples + FITTED, run, msgspec.json.encode(meaning.fit)))
     script, _, function = (topic.scorer or "").rpartition(":")
     if script.endswith(".py") and not files.is_remote(run.path):
         alone = replace(kept, scorer=f"{_copy(script, run)}:{function}")
@@ -158,13 +165,14 @@ def kept_topic(spec: TopicSpec, run: RunDirectory) -> TopicSpec:
 
 
 def keep_starting_topic(study: Study, stored: Loop) -> None:
-    """Give a run from before amendments a copy of its topic, while that can still be found."""
+    """Bring an older run's topic up to date. One from before amendments gets a copy, while that can be found."""
     run = RunDirectory(study.out)
-    if (summary := run.summary()).topic:
+    _note_new_judge(run, stored)
+    if run.summary().topic:
         return
-    began = known_keys(TopicSpec, summary.settings)
-    for spec in (study.topic, msgspec.convert(began, TopicSpec, strict=False)):
-        if _fingerprint(spec) == stored.topic:
+    began = _topic_under(None, run)
+    for spec in (study.topic, began):
+        if _fingerprint(spec) == _fingerprint_today(stored.topic, began, run):
             topic = kept_topic(spec, run)
             with run.lock():
                 summary = run.summary()
@@ -175,6 +183,32 @@ def keep_starting_topic(study: Study, stored: Loop) -> None:
         f"{run.path} keeps no copy of its topic, and the topic's file has changed. Set the file back and run "
         "`earshot amend`, which takes a copy. Then change it, and amend again."
     )
+
+
+def _topic_under(amendment: Order | None, run: RunDirectory) -> TopicSpec:
+    """As the run stores it."""
+    summary = run.summary()
+    first = summary.topic or known_keys(TopicSpec, summary.settings)
+    return (amendment and amendment.topic) or msgspec.convert(first, TopicSpec, strict=False)
+
+
+def _fingerprint_today(stored: str, topic: TopicSpec, run: RunDirectory) -> str:
+    """The same as ever, but for a topic by meaning from 0.2.0 or before, which was judged by other models."""
+    if not (topic.describe or topic.examples):
+        return stored
+    analyser = load_analyser(in_run(topic, run.path))
+    return analyser.fingerprint if analyser.is_known_as(stored) else stored
+
+
+def _note_new_judge(run: RunDirectory, stored: Loop) -> None:
+    """Record it as an amendment when such a topic is first judged in today's way."""
+    topic, summary = stored.orders.topic or _topic_under(None, run), run.summary()
+    if _fingerprint_today(stored.topic, topic, run) != stored.topic and summary.last_window is not None:
+        [judge] = load_analyser(in_run(topic, run.path)).judges()
+        start = (summary.last_window + 1) * summary.window_seconds * MICROSECONDS
+        after = f"{judge.model} (SHA-256 {judge.checksum}), with a new scale of scores"
+        row = (start, "embedding_model", json.dumps(topic.embedding_model), json.dumps(after))
+        run.append_once("new-judge", {"amendments": table_of("amendments", [row])})
 
 
 def _wanted(study: Study, stored: Loop) -> Loop:
@@ -243,9 +277,9 @@ def _fingerprint(spec: TopicSpec) -> str | None:
     return None
 
 
-def _copy(path: str, run: RunDirectory) -> str:
-    """Copy a file to a place that is named by its content."""
-    content = files.read(path)
+def _copy(path: str, run: RunDirectory, content: bytes | None = None) -> str:
+    """Copy a file, or put this content under its name, in a place that is named by the content."""
+    content = content or files.read(path)
     copy = run.file(TOPIC_FILES, hashlib.sha256(content).hexdigest()[:16], os.path.basename(path))
     if not files.exists(copy):
         files.write(copy, content)

@@ -30,7 +30,7 @@ from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory, batches
 from pipeline.store.upgrade import hears_of
 from policy_state.feedback import MESSAGE_KINDS
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import FITTED, Judge, TopicSpec
 from transforms.windows.orders import Order, amendments_from
 
 SEEDS_FILE = "seeds.txt"
@@ -68,6 +68,8 @@ class Amendment(NamedTuple):
     after: Any
 
     def __str__(self) -> str:
+        if self.setting == "examples" and self.before == self.after:
+            return f"the examples in {self.after} were revised"
         if self.setting != "keywords":
             return f"{self.setting} changed from {_shown(self.before)} to {_shown(self.after)}"
         before, after = self.before or [], self.after or []
@@ -88,6 +90,13 @@ class StudyProtocol:
     awaited: list[datetime]  # when each amendment that has not taken effect was given
     orders: list[Order]  # all the others
     stored: int  # the posts that the run still holds
+    judges_now: list[Judge]  # `summary` has those that it began with
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether a model, and not keywords alone, ever decided what was on topic."""
+        stated = [*self.settings, *(change.setting for change in self.amendments)]
+        return bool(self.summary.judges or self.judges_now or {"describe", "examples", "scorer", "topic"} & {*stated})
 
     @property
     def settings_now(self) -> dict[str, Any]:
@@ -116,6 +125,9 @@ class StudyProtocol:
         def renamed(inputs: list[Input]) -> list[Input]:
             return [replace(each, name=hide(_file_name(each.name))) for each in inputs]
 
+        def unnamed(judges: list[Judge]) -> list[Judge]:
+            return [replace(each, topic=hide(each.topic), model=hide(each.model)) for each in judges]
+
         old = self.summary
         summary = replace(
             old,
@@ -125,13 +137,21 @@ class StudyProtocol:
             warnings=hidden(old.warnings),
             topic_words=hidden(old.topic_words),
             methods=hide(old.methods),
+            judges=unnamed(old.judges),
         )
         changes = [each._replace(before=hidden(each.before), after=hidden(each.after)) for each in self.amendments]
         settings, source = (
             {name: value if name in _OUR_OWN_WORDS else hidden(value) for name, value in table.items()}
             for table in (self.settings, self.source)
         )
-        return dataclasses.replace(self, summary=summary, settings=settings, source=source, amendments=changes)
+        return dataclasses.replace(
+            self,
+            summary=summary,
+            settings=settings,
+            source=source,
+            amendments=changes,
+            judges_now=unnamed(self.judges_now),
+        )
 
 
 def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
@@ -150,11 +170,20 @@ def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     seeds = rows_of(run, summary, "accounts", windows=opening, where=pc.field("how") == "seed")["account"].to_pylist()
     orders = read_orders(run.path).values()
     amended_to = amendments[-1].start.timestamp() // summary.window_seconds if amendments else -1
-    awaited = [order.time for order in amendments_from(orders, int(amended_to))[1]]
+    in_force, later = amendments_from(orders, int(amended_to))
+    awaited, judges = [order.time for order in later], in_force.judges if in_force else summary.judges
     others = [replace(each, accounts=erased(each.accounts, forgotten)) for each in orders if each.action != "amend"]
     stored = sum(map(len, batches(run, summary, "posts", ["window_start"])))
     return StudyProtocol(
-        summary, _without_folders(settings), _without_folders(source), seeds, amendments, awaited, others, stored
+        summary,
+        _without_folders(settings),
+        _without_folders(source),
+        seeds,
+        amendments,
+        awaited,
+        others,
+        stored,
+        judges,
     )
 
 
@@ -200,7 +229,7 @@ def methods_paragraph(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, 
     if summary.mode == "export":  # it lacks some of the records, so it has kept what they said
         since = summary.counts.exported - protocol.stored
         return summary.methods + (f" We have since removed {counted(since, 'more post')}." if since else "")
-    parts = [_origin(protocol), _topic(protocol.settings), _choosing(protocol), _steering(protocol)]
+    parts = [_origin(protocol), _topic(protocol), _choosing(protocol), _steering(protocol)]
     return " ".join(chain(*parts, _outcome(protocol, gaps), _removals(protocol), _recall(protocol, truth, missed)))
 
 
@@ -220,16 +249,34 @@ def _origin(protocol: StudyProtocol) -> Iterator[str]:
             yield f"The files were read with {_assignments(reading)}."
 
 
-def _topic(settings: dict[str, Any]) -> Iterator[str]:
+def _topic(protocol: StudyProtocol) -> Iterator[str]:
+    settings = protocol.settings
     if topic := topic_phrase(settings):
         loosely = ", ignoring accents and looking inside compound hashtags" if settings.get("match") == "loose" else ""
         threshold = f", at a threshold of {settings['threshold']:g}" if "threshold" in settings else ""
         yield f"Posts {topic}{loosely}{threshold} counted as on topic."
-    if settings.get("describe") or settings.get("examples"):
+    yield from map(_judge, protocol.summary.judges)
+    if not protocol.summary.judges and (settings.get("describe") or settings.get("examples")):  # an older run
         model = settings.get("embedding_model", TopicSpec().embedding_model)
         yield f"Meaning was judged by the sentence embeddings of {model}."
     if settings.get("model") and not settings.get("topic"):
         yield f"The policy was offered each account's mixture of topics, by the model {settings['model']}."
+
+
+def _judge(judge: Judge) -> str:
+    """What a reviewer will ask of the model that scored a topic."""
+    what = f"“{judge.topic}” was" if judge.topic else "Posts were"
+    taught = f", taught by {counted(judge.answers, 'answer')}," if judge.answers else ""
+    model = f"{judge.model} (checksum {judge.checksum[:16]})"
+    how = f"{what} scored by {model}{taught} at a threshold of {judge.threshold:g}."
+    if not (judge.precision and judge.recall):
+        return f"{how} No posts were held out to measure its precision and recall."
+    precision, recall = (
+        "unknown" if value is None else f"{value:.2f} (95% interval: {low:.2f} to {high:.2f})"
+        for value, low, high in (judge.precision, judge.recall)
+    )
+    tests = f"On {counted(judge.tests, 'labelled post')} that it never learned from"
+    return f"{how} {tests}, its precision was {precision} and its recall {recall}."
 
 
 def _choosing(protocol: StudyProtocol) -> Iterator[str]:
@@ -279,6 +326,9 @@ def _steering(protocol: StudyProtocol) -> Iterator[str]:
             yield f"{when}, {said}{'' if is_due else ' (this had yet to take effect)'}."
     for change in protocol.amendments:
         yield f"From {moment(change.start)}, {change}."
+    for judge in protocol.judges_now:
+        if judge not in protocol.summary.judges:
+            yield f"As last amended: {_judge(judge)}"
 
 
 def _is_news(order: Order, seeds: set[str]) -> bool:
@@ -335,6 +385,8 @@ def _recall(protocol: StudyProtocol, truth: Truth | None, missed: Missed | None)
         firm, bound = f"about {about} (95% interval: {low} to {high})", f"at least {low} (a 95% interval's lower end)"
         share = firm if missed.is_firm else bound
         yield f"By the random slots, we heard {share} of what known accounts wrote on topic."
+    if protocol.is_scored and (truth or (missed and missed.heard)):
+        yield "That is a share of the posts that the model accepted, which are not all, or only, those on the topic."
     if protocol.settings.get("keep_matches"):
         yield "Posts that are not on topic come only from and to the accounts chosen, who are no random sample."
     else:
@@ -358,6 +410,7 @@ def facts_of(protocol: StudyProtocol) -> dict[str, str]:
         "Read with": _assignments(_reading(summary)),
         "Topic": _assignments(topic) or "none",
         "Model checksum": summary.model_checksum or "",
+        "Scored by": "; ".join(f"{judge.model}, checksum {judge.checksum}" for judge in protocol.judges_now),
         "Pilot": _checksummed(summary.pilot),
         "Seed accounts": f"{len(protocol.seeds):,}",
         "Parameters": _assignments(settings.pop("set", {})),
@@ -447,4 +500,4 @@ def _without_folder(setting: str, value: Any) -> Any:
 
 
 def _file_name(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[2]
+    return path.rstrip("/").rpartition("/")[2].removesuffix(FITTED)

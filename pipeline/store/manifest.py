@@ -19,6 +19,7 @@ from pipeline import __version__
 from pipeline.store import files
 from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
+from transforms.classify.spec import Judge
 from transforms.windows.orders import Order
 
 FORMAT_VERSION = 3  # of the whole run directory
@@ -90,6 +91,7 @@ class Summary(msgspec.Struct, kw_only=True):
     reading: dict[str, Any] = {}  # the options with which the inputs were read
     topic: dict[str, Any] = {}  # as it was at the start, with a keywords file's content written in
     model_checksum: str | None = None
+    judges: list[Judge] = []  # the models that scored the topic at the start
     topic_words: list[list[str]] = []
     warnings: list[str] = []
     progress: Progress | None = None

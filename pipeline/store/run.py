@@ -215,6 +215,7 @@ def new_summary(settings: Settings, mode: Literal["replay", "live"], name: str) 
         settings=as_keys(settings) | {"policy": rules.policy, "hears": rules.hears, "set": rules.params},
         topic=msgspec.to_builtins(frozen(settings.topic)),
         model_checksum=analyser.model_checksum,
+        judges=analyser.judges(),
         topic_words=analyser.topic_words(),
     )
 

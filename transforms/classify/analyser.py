@@ -1,25 +1,33 @@
 """Everything that a run learns from text: which messages are on topic, and each account's context."""
 
+import dataclasses
 import functools
 import math
 import os
+from collections.abc import Sequence
+from itertools import compress
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
+from transforms.classify.answers import Accuracy, Answer, accuracy_on, are_unseen, wording
+from transforms.classify.embedder import TEXTS_REMEMBERED
 from transforms.classify.keywords import KEYWORDS, Keywords
 from transforms.classify.lists import read_keywords
-from transforms.classify.meaning import Examples
+from transforms.classify.meaning import Examples, load_fit
 from transforms.classify.scored import Remembered, Scorer, Sieved, Topic, digest
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import FITTED, Judge, TopicSpec
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
+from transforms.posts import topic_text
 
 TERMS = pa.list_(pa.int16())
-_TEXTS_AT_ONCE = 32_768  # bounds the memory that tokens take
+_TEXTS_AT_ONCE = TEXTS_REMEMBERED  # bounds the memory that tokens and vectors take
+_SINCE_FAST_MODEL = "2-"  # begins the fingerprint of a topic by meaning, which up to 0.2.0 was judged another way
 
 
 class Analyser:
@@ -32,9 +40,12 @@ class Analyser:
         self._contexts = model.contexts
         self._vocabulary = Vocabulary(model)
         self.keywords = Keywords(spec.keywords, loose=spec.match == "loose") if spec.keywords else None
-        self.examples = Examples(spec) if spec.describe or spec.examples else None
+        is_fitted = (spec.examples or "").endswith(FITTED)
+        self.examples = Examples(spec) if (spec.describe or spec.examples) and not is_fitted else None
         self.warnings = self.examples.warnings if self.examples else []
-        scored = Remembered(self.examples.topic()) if self.examples else _scored_topic(spec, model, self._vocabulary)
+        self.meaning = load_fit(str(spec.examples)) if is_fitted else self.examples and self.examples.topic()
+        self._scored = scored = self.meaning or _scored_topic(spec, model, self._vocabulary)
+        self._spec = spec
         self._topic = Sieved(self.keywords, scored) if self.keywords and scored else self.keywords or scored
         if self._topic is None and model.classifier and not model.contexts:
             raise EarshotError(f"{spec.model} only classifies. Say with --topic which of its classes you want.")
@@ -43,6 +54,7 @@ class Analyser:
         self.has_scores = scored is not None  # else keywords alone decide
         self.sieved = isinstance(self._topic, Sieved)
         self.costly = self._topic is not None and self._topic.costly
+        self.is_slow = self.costly and not (self.meaning and self.meaning.fit.fast)  # too slow for a whole stream
         self.dimensions = model.contexts.dimensions if model.contexts else 0
         self.model_checksum = model.checksum if spec.model else None
         default = self._topic.threshold if self._topic else 0.0
@@ -50,6 +62,59 @@ class Analyser:
         self.fingerprint = digest(
             self._topic.fingerprint if self._topic else "", repr(self.threshold), self.model_checksum or ""
         )
+        self.fingerprint = _SINCE_FAST_MODEL * bool(self.meaning) + self.fingerprint
+
+    def is_known_as(self, fingerprint: str) -> bool:
+        """Whether this is the topic that a run stored with this fingerprint, given that the run supplied the spec."""
+        return fingerprint == self.fingerprint or (bool(self.meaning) and not fingerprint.startswith(_SINCE_FAST_MODEL))
+
+    def judges(self) -> list[Judge]:
+        """What a run records of the model that scores the topic; nothing if keywords alone decide."""
+        if self._scored is None:
+            return []
+        if self.meaning:
+            model, checksum = self.meaning.embedder.name, self.meaning.embedder.checksum
+        else:
+            model = os.path.basename(self._spec.scorer or str(self._spec.model))
+            checksum = self._scored.fingerprint if self._spec.scorer else str(self.model_checksum)
+        judge = Judge(model=model, checksum=checksum, threshold=self.threshold)
+        if self.examples:
+            judge = replace(judge, answers=len(self.examples.yes) + len(self.examples.no))
+        if tested := self.tested():
+            judge = replace(judge, tests=tested.labelled, precision=tested.precision, recall=tested.recall)
+        return [judge]
+
+    def tested(self) -> Accuracy | None:
+        """Precision and recall by the rows of the examples that are marked as tests, if there are any."""
+        if not (self.examples and self.examples.tests):
+            return None
+        return self.accuracy(self.examples.tests, str(self._spec.examples))
+
+    def accuracy(self, sample: Sequence[Answer], path: str) -> Accuracy:
+        """Precision and recall by a labelled sample, less any of its posts that the topic learned from."""
+        learned = self.examples.yes + self.examples.no if self.examples else []
+        fresh = list(compress(sample, are_unseen((row.text for row in sample), learned)))
+        if sample and not fresh:
+            raise EarshotError(f"The topic learned from every post in {path}, so they cannot measure it.")
+        found = accuracy_on(
+            fresh, self.scores(pa.array([row.text for row in fresh], pa.string())) >= self.threshold, path
+        )
+        if left_out := len(sample) - len(fresh):
+            note = f"{left_out:,} rows are among the topic's own examples, and were left out."
+            return dataclasses.replace(found, notes=[note, *found.notes])
+        return found
+
+    def to_label(self, texts: pa.Array, count: int) -> Ints:
+        """The rows whose answers would teach most: those nearest the threshold, but none twice or already answered."""
+        seen = set(map(wording, self.examples.seen if self.examples else ())) | {""}
+        rows: list[int] = []
+        for row in np.argsort(np.abs(self.scores(texts) - self.threshold), kind="stable").tolist():
+            if len(rows) == count:
+                break
+            if (key := wording(texts[row].as_py() or "")) not in seen:
+                seen.add(key)
+                rows.append(row)
+        return np.array(rows, np.int64)
 
     def overlaps(self, first: int, last: int) -> bool:
         """Whether the context model learned from posts written from `first` until `last`, in microseconds."""
@@ -64,6 +129,13 @@ class Analyser:
         if self._topic is None:
             return np.full(len(texts), -np.inf)
         return np.concatenate([np.empty(0), *map(self._topic.scores, _batches(texts))])
+
+    def stored_columns(self, posts: pa.Table) -> dict[str, pa.Array]:
+        """What a run records of each post's verdict besides `on_topic` and `keywords`."""
+        if not self.has_scores:
+            return {}
+        scores = self.scores(topic_text(posts))
+        return {"score": pa.array(scores, mask=np.isneginf(scores))}
 
     def matched(self, texts: pa.Array) -> pa.ListArray:
         """The keywords that each text matched, in lower case; null if the topic has no keywords."""

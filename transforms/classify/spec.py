@@ -1,15 +1,20 @@
-"""How a user says what is on topic. Each field is a flag and a key of the study file."""
+"""How a user says what is on topic, and what a run records of the model that then decided."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
 # These may name a file beside the study file. In `scorer`, the path is what comes before the last colon.
 PATH_FIELDS = ("keywords_file", "model", "scorer", "examples", "embedding_model")
+FITTED = ".fit.json"  # ends the name of what a run keeps in place of the examples
+ENGLISH_MODEL = "Xenova/all-MiniLM-L6-v2"
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Each field is a flag and a key of the study file."""
+
     keywords: Annotated[
         list[str], Meta(description="On topic if any of these words or phrases occurs. A leading - excludes.")
     ] = []
@@ -33,8 +38,8 @@ class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         str | None, Meta(description="A table of `text` and `label` (yes or no), learned from by sentence embeddings.")
     ] = None
     embedding_model: Annotated[
-        str, Meta(description="For --describe and --examples: a Hugging Face name, or a folder with an ONNX model.")
-    ] = "Xenova/all-MiniLM-L6-v2"
+        str, Meta(description="For --describe and --examples: a Hugging Face name, or a folder with the model.")
+    ] = ENGLISH_MODEL
     threshold: Annotated[
         float | None, Meta(description="The lowest score that is on topic. `earshot preview` shows the default.")
     ] = None
@@ -48,3 +53,24 @@ class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     def is_only_keywords(self) -> bool:
         """Whether applying it touches no file, model or code."""
         return self == TopicSpec(keywords=self.keywords, match=self.match) and not self.looks_like_a_file
+
+
+class Estimate(NamedTuple):
+    """A share with its 95% interval. The value is None if there was nothing to divide by."""
+
+    value: float | None
+    low: float
+    high: float
+
+
+class Judge(msgspec.Struct, frozen=True, kw_only=True):
+    """The model that scored a topic, as a reviewer would ask about it."""
+
+    topic: str = ""  # its name, in a study of several
+    model: str
+    checksum: Annotated[str, Meta(description="SHA-256 of the model, or the fingerprint of a scorer's file.")]
+    threshold: float
+    answers: Annotated[int, Meta(description="The answers that it learned from.")] = 0
+    tests: Annotated[int, Meta(description="Further answers, on posts drawn at random, that measure it.")] = 0
+    precision: Estimate | None = None
+    recall: Estimate | None = None

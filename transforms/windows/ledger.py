@@ -127,7 +127,7 @@ def stored_posts(messages: Messages, positions: Ints, why: pa.Array, analyser: A
         "on_topic": on_topic,
         "why": why,
         "late": posts["late"] if "late" in posts.column_names else pa.repeat(False, len(posts)),
-    }
+    } | analyser.stored_columns(posts)
     return pa.table(
         {name: posts[name] for name in (*POSTS.names, "raw", "keywords") if name in posts.column_names} | columns
     )

@@ -12,7 +12,7 @@ from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from policy_state.feedback import Steering
 from policy_state.rules import Changes, Rules, changeable
-from transforms.classify.spec import PATH_FIELDS, TopicSpec
+from transforms.classify.spec import PATH_FIELDS, Judge, TopicSpec
 from transforms.searches import Search
 
 Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend", "search"]
@@ -36,6 +36,7 @@ class Order(Struct, frozen=True, kw_only=True):
     ] = {}
     topic: Annotated[TopicSpec | None, Meta(description="For amend: the topic, in files that never change.")] = None
     fingerprint: Annotated[str, Meta(description="Of that topic's content.")] = ""
+    judges: Annotated[list[Judge], Meta(description="The models that score that topic.")] = []
     search: Annotated[Search | None, Meta(description="For search: what it found.")] = None
 
     def __post_init__(self) -> None:

@@ -197,10 +197,10 @@ def apply_amendment(loop: Loop, order: Order, first_topic: TopicSpec, run: str) 
     _require_filed(order, run)
     old_topic = in_run(loop.orders.topic or first_topic, run)
     topic = in_run(order.topic, run) if order.topic else old_topic
-    if order.topic and load_analyser(topic).fingerprint != order.fingerprint:
+    if order.topic and not load_analyser(topic).is_known_as(order.fingerprint):
         raise EarshotError("the topic's files have changed since it was given.")
     before = msgspec.to_builtins(loop.rules) | msgspec.to_builtins(old_topic)
-    loop.amend(rules, order.fingerprint if order.topic else loop.topic)
+    loop.amend(rules, load_analyser(topic).fingerprint if order.topic else loop.topic)
     loop.orders.amendment, loop.orders.topic = order.id, topic
     after = msgspec.to_builtins(rules) | msgspec.to_builtins(topic)
     encoded = [(name, *(msgspec.json.encode(side[name]).decode() for side in (before, after))) for name in after]

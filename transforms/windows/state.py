@@ -146,11 +146,12 @@ def restore(state: State) -> Loop:
 
 def require_topic(loop: Loop, analyser: Analyser) -> None:
     """Refuse to go on with a topic whose files have changed under the study."""
-    if loop.topic and analyser.fingerprint != loop.topic:
+    if loop.topic and not analyser.is_known_as(loop.topic):
         raise EarshotError(
             "This worker finds another topic than the study's: a model, examples or scorer file has changed. "
             "Put the file back, and change the topic with `earshot amend`."
         )
+    loop.topic = loop.topic and analyser.fingerprint
 
 
 def _append(state: State, version: Version, blob: bytes) -> Version:

@@ -9,10 +9,11 @@ import pytest
 from scipy import stats
 
 from pipeline.config.settings import ReadOptions
-from pipeline.experiments.preview import Preview, check_labels, precision_and_recall, sample_posts
+from pipeline.experiments.preview import Preview, sample_posts
 from policy_state.errors import EarshotError
 from tests.support import earshot
 from transforms.classify.analyser import Analyser
+from transforms.classify.answers import load_answers, precision_and_recall
 from transforms.classify.spec import TopicSpec
 from transforms.classify.suggestions import suggest
 from transforms.posts import Post, post_table
@@ -24,6 +25,10 @@ def posts_file(folder, texts):
     rows = [{"id": n, "author": f"a{n}", "text": text, "time": "2024-01-01T00:00:00Z"} for n, text in enumerate(texts)]
     (folder / "posts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return folder / "posts.jsonl"
+
+
+def check_labels(analyser, path):
+    return analyser.accuracy(load_answers(path), path)
 
 
 def label(path, answer):
@@ -89,6 +94,29 @@ def test_a_sample_that_cannot_be_trusted_is_refused(tmp_path, rows, message):
         check_labels(FLOOD, str(tmp_path / "sample.csv"))
 
 
+def test_neither_a_sample_nor_its_figures_use_the_topics_own_examples(tmp_path):
+    pytest.importorskip("onnxruntime", reason="needs the embeddings extra")
+    texts = [f"{text} {n}" for text in ("The river flooded street", "Add salt to soup") for n in range(15)]
+    posts, first, second = (
+        posts_file(tmp_path, [*texts, *(f"RT @ann: {text}" for text in texts)]),
+        *(tmp_path / f"{n}.csv" for n in "ab"),
+    )
+    earshot("preview", posts, "--describe", "Floods", "--out", first, "--size", 12)
+    taught = {row["text"].removeprefix("RT @ann: ") for row in label(first, lambda text: "river" in text)}
+    earshot("preview", posts, "--examples", first, "--out", second)
+    fresh = {row["text"].removeprefix("RT @ann: ") for row in label(second, lambda text: "river" in text)}
+    assert fresh == set(texts) - taught
+
+    (both := tmp_path / "both.csv").write_text(
+        "text,label\n" + "".join(f"{text},{'river' in text}\n" for text in texts)
+    )
+    shown = earshot("preview", "--examples", first, "--labels", both).stdout
+    assert f"By your {len(fresh)} labels" in shown
+    assert f"{len(taught)} rows are among the topic's own examples" in shown
+    (copy := tmp_path / "copy.csv").write_bytes(first.read_bytes())
+    assert "learned from every post" in earshot("preview", "--examples", first, "--labels", copy, expect=2).stderr
+
+
 def test_preview_shows_the_topic_what_a_run_would(tmp_path):
     post = Post("1", "ann", "look", 1_700_000_000_000_000, attached="Flood destroys homes")
     pq.write_table(post_table([post]), tmp_path / "posts.parquet")
@@ -106,7 +134,9 @@ def test_in_a_plain_sample_the_intervals_are_jeffreys():
 def test_the_intervals_of_a_stratified_sample_hold_the_truth():
     rng, sizes, rates = np.random.default_rng(0), np.array([2000, 1000, 50_000]), np.array([0.85, 0.4, 0.01])
     groups, true_recall = np.repeat([0, 1, 2], 100), sizes[0] * rates[0] / (sizes @ rates)
-    recalls = [precision_and_recall(rng.random(300) < rates[groups], groups == 0, groups, sizes)[1] for _ in range(80)]
+    recalls = [
+        precision_and_recall(rng.random(300) < rates[groups], groups == 0, groups, sizes[groups])[1] for _ in range(80)
+    ]
     assert np.mean([recall.low <= true_recall <= recall.high for recall in recalls]) > 0.9
     assert np.mean([recall.high - recall.low for recall in recalls]) < 0.5
 

@@ -1,36 +1,44 @@
-import sqlite3
-from contextlib import closing
+import json
+import re
+from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from policy_state.errors import EarshotError
+from tests.support import real_data
 from transforms.classify import embedder
 from transforms.classify.analyser import Analyser
-from transforms.classify.meaning import Learned
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import ENGLISH_MODEL, MULTILINGUAL_MODEL, TopicSpec
 
 SPACE = ["The rover landed on Mars", "A rocket launched three satellites into orbit", "Astronomers found a galaxy"]
 OTHER = ["Bake the bread for an hour", "What a goal in the last minute!", "My landlord raised the rent again"]
 UNSEEN = pa.array(["NASA's telescope photographed a distant planet", "This soup needs more salt", "@ann http://a.org"])
 
 
-@pytest.fixture(scope="module")
-def folder():
-    """The default model, fetched by name as a user's is."""
+def fetched(name):
+    """A model's folder, fetched by name as a user's is."""
     try:
-        return str(Path(embedder.find_model(TopicSpec().embedding_model)[1]).parent)
+        return str(Path(embedder.find_model(name)[1]).parent)
     except (ImportError, EarshotError) as error:
         pytest.skip(f"needs the embeddings extra and its model: {error}")
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(embedder.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
-    return tmp_path / embedder.CACHE_FILE
+@pytest.fixture(scope="module")
+def folder():
+    return fetched(ENGLISH_MODEL)
+
+
+def verdicts(texts, **spec):
+    return Analyser(TopicSpec(**spec)).analyse(pa.array(texts))[0].tolist()
+
+
+def trolls(pattern, count):
+    texts = pq.read_table(real_data("streams/trolls.parquet"), columns=["text"])["text"].to_pandas().drop_duplicates()
+    return texts[texts.str.contains(pattern)].sample(count, random_state=0)
 
 
 def examples(tmp_path, rows, name="examples.csv"):
@@ -60,17 +68,33 @@ def test_examples_find_their_topic_in_any_order_and_batch(folder, tmp_path):
     assert one.scores(UNSEEN).tolist() == [other.scores(UNSEEN[row : row + 1])[0] for row in range(3)]
 
 
-def test_a_rare_topic_is_still_found_at_the_default_threshold():
-    rng = np.random.default_rng(0)
-    is_yes = np.arange(2200) % 20 == 0
-    vectors = rng.normal(size=(2200, 384)) + np.outer(is_yes, 7 * np.eye(384)[0])
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    table = SimpleNamespace(checksum="", embed=lambda rows: vectors[list(map(int, rows))])
-    rows = np.arange(2200).astype(str)
-    topic = Learned(table, rows[:200][is_yes[:200]].tolist(), rows[:200][~is_yes[:200]].tolist())
-    found = topic.scores(pa.array(rows[200:])) >= topic.threshold
-    assert found[is_yes[200:]].mean() > 0.7
-    assert is_yes[200:][found].mean() > 0.7
+def test_a_rare_topic_is_still_found_at_the_default_threshold(folder, tmp_path):
+    rows = json.loads(real_data("tweet-topics.json").read_text())
+    texts = np.array([" ".join(re.findall(r"\w+", row["text"])) for row in rows], object)
+    is_yes = np.array([row["label_name"] == "sports_&_gaming" for row in rows])
+    given = [*zip(texts[is_yes][:10], [1] * 10, strict=True), *zip(texts[~is_yes][:190], [0] * 190, strict=True)]
+    found = verdicts([*texts[is_yes][-30:], *texts[~is_yes][-570:]], examples=examples(tmp_path, given))
+    assert sum(found[:30]) > 15
+    assert sum(found[:30]) > sum(found[30:])
+
+
+def test_the_slow_model_sees_only_the_posts_in_doubt(folder, monkeypatch):
+    analyser, seen = Analyser(TopicSpec(describe="Spaceflight and astronomy")), []
+    both = analyser.meaning.embedder.both
+    monkeypatch.setattr(
+        analyser.meaning.embedder, "both", lambda texts, **how: seen.extend(texts) or both(texts, **how)
+    )
+    assert analyser.analyse(pa.array(SPACE + OTHER))[0].tolist() == [True] * 3 + [False] * 3
+    assert seen
+    assert set(seen) <= set(SPACE)
+    assert not analyser.is_slow
+
+
+def test_a_single_event_asks_more_of_a_post_than_a_broad_subject(folder):
+    subjects = ["Public health", "Artificial intelligence", "Music and film", "Posts about the economy"]
+    events = ["The April 2015 earthquake in Nepal", "Boston Marathon bombing", "The 2013 floods in Alberta"]
+    broad, narrow = ([Analyser(TopicSpec(describe=text)).threshold for text in texts] for texts in (subjects, events))
+    assert 1.4 * max(broad) < min(narrow)
 
 
 def test_examples_may_all_be_on_topic(folder, tmp_path):
@@ -78,24 +102,24 @@ def test_examples_may_all_be_on_topic(folder, tmp_path):
     assert scores[0] > scores[1] > scores[2]
 
 
-def test_vectors_do_not_depend_on_the_batch_or_the_cache(folder, cache, monkeypatch):
-    model, texts = embedder.Embedder(folder), [*SPACE, "word " * 2000, SPACE[0]]
-    alone = np.vstack([model.embed([text]) for text in texts])
-    cache.unlink()
-    assert np.array_equal(model.embed(texts), alone)
-    monkeypatch.setattr(model, "_session", None)
-    assert np.array_equal(model.embed(texts), alone)
+def test_scores_do_not_depend_on_the_batch_or_on_what_is_remembered(folder):
+    spec, texts = TopicSpec(describe="Spaceflight"), pa.array([*SPACE, *OTHER, "orbit " * 2000, SPACE[0]])
+    alone = [Analyser(spec).scores(texts[row : row + 1])[0] for row in range(len(texts))]
+    embedder.load_embedder.cache_clear()
+    assert Analyser(spec).scores(texts).tolist() == alone
 
 
-def test_the_cache_is_bounded_and_its_damage_is_explained(folder, cache, monkeypatch):
-    monkeypatch.setattr(embedder, "MAX_CACHED", 2)
-    model = embedder.Embedder(folder)
-    model.embed(SPACE + OTHER)
-    with closing(sqlite3.connect(cache)) as database:
-        assert database.execute("SELECT count(*) FROM vectors").fetchone() == (2,)
-    cache.write_bytes(b"rubbish" * 99)
-    with pytest.raises(EarshotError, match="safe to delete"):
-        model.embed(SPACE)
+def test_a_model_in_safetensors_agrees_with_its_onnx_copy(folder):
+    ours, theirs = map(embedder.load_embedder, [fetched("sentence-transformers/all-MiniLM-L6-v2"), ENGLISH_MODEL])
+    assert ours.checksum != theirs.checksum
+    assert np.sum(ours.both(SPACE) * theirs.both(SPACE), axis=1).min() > 0.98
+
+
+def test_a_model_whose_cosines_are_all_high_does_not_match_everything():
+    model = fetched("intfloat/e5-small-v2")
+    assert (
+        verdicts(SPACE + OTHER, describe="Spaceflight and astronomy", embedding_model=model) == [True] * 3 + [False] * 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,7 +136,7 @@ def test_bad_examples_are_explained(tmp_path, rows, message):
 
 
 @pytest.mark.parametrize(
-    ("describe", "warns"),
+    ("describe", "is_foreign"),
     [
         ("Выборы и политика", True),
         ("洪水と台風", True),
@@ -121,11 +145,38 @@ def test_bad_examples_are_explained(tmp_path, rows, message):
         ("Floods, storms, evacuation orders", False),
         ("Cryptocurrency, bitcoin and blockchain", False),
         ("COVID vaccines", False),
+        ("Typhoon Haiyan Yolanda", False),
     ],
 )
-def test_a_language_that_the_model_lacks_is_warned_of(folder, describe, warns):
-    warnings = Analyser(TopicSpec(describe=describe)).warnings
-    assert ["multilingual-MiniLM" in warning for warning in warnings] == [True] * warns
+def test_an_english_model_refuses_a_description_in_another_language(folder, describe, is_foreign):
+    with pytest.raises(EarshotError, match="knows only English") if is_foreign else nullcontext():
+        Analyser(TopicSpec(describe=describe, embedding_model=folder))
+
+
+def test_an_example_in_another_language_does_not_bring_in_that_whole_language(folder, tmp_path):
+    foreign = [*trolls("[\u0430-\u044f]{4}", 101), *trolls(" und ", 101)]
+    taught = [" ".join(re.findall(r"\w+", text)) for text in (foreign[0], foreign[-1])]
+    path = examples(tmp_path, [(text, 1) for text in SPACE + taught] + [(text, 0) for text in OTHER])
+    assert "2 examples of yes seem not to be in English" in Analyser(TopicSpec(examples=path)).warnings[0]
+    assert np.mean(verdicts(foreign[1:-1], examples=path)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("describe", "language", "topic"),
+    [
+        ("Война в Сирии", "[\u0430-\u044f]{4}", "Сири|Алеппо"),
+        ("Flüchtlinge und Asyl", " und | nicht | der | die ", "Flüchtling|Asyl"),
+    ],
+)
+def test_a_description_in_another_language_gets_a_model_that_knows_it(describe, language, topic):
+    fetched(MULTILINGUAL_MODEL)
+    analyser, posts = Analyser(TopicSpec(describe=describe)), trolls(language, 800)
+    assert MULTILINGUAL_MODEL in analyser.warnings[0]
+    assert analyser.is_slow
+    names_it = posts.str.contains(topic)
+    on, off = (analyser.analyse(pa.array(posts[side].tolist()[:30]))[0].mean() for side in (names_it, ~names_it))
+    assert on >= 0.6
+    assert off <= 0.1
 
 
 def test_cross_validation_is_not_fooled_by_labels_that_mean_nothing(folder, tmp_path):
