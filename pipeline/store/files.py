@@ -1,4 +1,4 @@
-"""Read and write files by path, or by any URL that fsspec knows. Every write appears whole or not at all."""
+"""Read, write and lock files by path, or by any URL that fsspec knows. Every write appears whole or not at all."""
 
 import fcntl
 import logging
@@ -19,9 +19,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from policy_state.errors import EarshotError
 
+_log = logging.getLogger(__name__)
+
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}  # by a URL's scheme
 PARTIAL = ".earshot.tmp"
 _SCRATCH = "earshot-scratch-"
+_EXPIRY_SECONDS = 30.0  # without a sign of life from a lease's holder
+_POLL_SECONDS = 0.2
 
 
 def is_remote(path: str) -> bool:
@@ -206,12 +210,6 @@ def _replacing_local(path: str, durable: bool) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             os.unlink(partial)
-
-
-_log = logging.getLogger(__name__)
-
-_EXPIRY_SECONDS = 30.0  # without a sign of life from a lease's holder
-_POLL_SECONDS = 0.2
 
 
 class _Held(threading.local):

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.config.keys import as_keys, from_keys, known_keys
 from pipeline.config.rules import new_loop
@@ -28,6 +29,7 @@ from transforms.classify.analyser import Analyser, frozen, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
+from transforms.polling import Request
 from transforms.posts import MICROSECONDS, topic_text
 from transforms.windows.orders import in_run
 from transforms.windows.sealed import apply_amendment
@@ -160,10 +162,14 @@ def _observation(
 ) -> Observation:
     if loop.rules.dimensions:
         posts = posts.append_column("terms", analyser.analyse(topic_text(posts), classify=False, terms=True)[1])
-    why, watched = (
-        np.array(posts["why"].to_pylist(), object),
-        exposure.filter(exposure["reward"].is_valid()).to_pylist(),
-    )
+    watched = exposure.filter(exposure["reward"].is_valid()).to_pylist()
+    why = np.array(pc.if_else(posts["late"].fill_null(False), None, posts["why"]).to_pylist(), object)
+    end = (window + 1) * loop.rules.window_seconds * MICROSECONDS  # as near to each request's time as the rows tell
+    requests = [
+        Request(row["account"], end, since=end - round(row["seconds"] * MICROSECONDS), failure=row["failure"])
+        for row in (exposure.to_pylist() if loop.rules.page else ())
+        if row["seconds"] or row["failure"]
+    ]
     seen = loop.summarise(
         Messages(posts),
         np.flatnonzero((why == "followed") | (why == "sampled")),
@@ -173,6 +179,7 @@ def _observation(
         sample_rate=loop.rules.sample_rate if watched else 0.0,
         matched=np.flatnonzero(why == "matched"),
         complete=matches_kept and bool(watched),
+        requests=requests,
     )
     return _as_recorded(seen, watched)
 

@@ -21,7 +21,7 @@ from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
-from tests.pipeline.runs import Live, at, command, files_holding, post, profile, watch
+from tests.pipeline.runs import Live, at, command, files_holding, gap, post, profile, watch
 from tests.pipeline.store.killing import Killed, killed_at
 from tests.pipeline.studies import (
     follow_sets,
@@ -153,6 +153,22 @@ def test_a_handle_finds_its_id_and_a_short_id_spares_other_numbers(tmp_path):
     assert load_checkpoint(live.run.path).listener.accounts.ids == ["123"]
     (tmp_path / "posts.jsonl").unlink()  # so the source can resolve nothing
     assert "No table held anything" in command("forget", live.path, "nobody")
+
+
+@pytest.mark.parametrize("account", ["https://blog.example/Feed.xml?id=1", "https://social.example/users/ann"])
+def test_an_account_that_is_an_address_is_forgotten_and_its_neighbour_is_not(tmp_path, account):
+    def window(serial):
+        posts = [post(f"{account}/{serial}", account, SECRET), post(f"{account}2/{serial}", f"{account}2")]
+        gaps = [gap(serial) | {"account": each} for each in (account, None)]
+        return live.window(posts, [watch(account), watch(f"{account}2")], gaps=gaps)
+
+    live = Live(tmp_path, [account, f"{account}2"])
+    window(0)
+    assert f"{account}.\nRows removed" in command("forget", live.path, account)
+    window(1)
+    assert [row["id"] for row in rows_of(live.path, "posts")] == [f"{account}2/0", f"{account}2/1"]
+    assert [row["account"] for row in rows_of(live.path, "gaps")] == [None, None]
+    assert files_holding(live.path, SECRET) == files_holding(live.path, f'{account.lower()}"') == []
 
 
 def test_a_stranger_cannot_tie_a_handle_to_others_ids(tmp_path):

@@ -21,6 +21,7 @@ from policy_state.errors import EarshotError
 from tests.pipeline.replay.test_replay import chatter, save
 from tests.pipeline.runs import FIRST, Live, at, command, files_holding, post, watch
 from tests.pipeline.studies import rows_of
+from transforms.loop import Loop
 
 SECOND_POSTS = "posts/000002000002_0000.parquet"
 
@@ -195,6 +196,17 @@ def test_a_damaged_page_costs_only_its_own_rows_or_their_payloads(tmp_path, colu
     assert list((live.path / "damaged").iterdir()) == []
 
 
+def test_a_late_post_earns_nothing_in_a_rebuilt_state_either(tmp_path):
+    live = Live(tmp_path, ["ann", "bob"], policy="cucb")
+    live.window([post("1", "ann", late=True)], [watch("ann"), watch("bob")])
+    shutil.rmtree(live.path / "state")
+    seen, learn = [], Loop.learn
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loop, "learn", lambda loop, observed: seen.append(observed) or learn(loop, observed))
+        repair(live.run, verify(live.run))
+    assert [(each.followed, each.heard) for each in seen] == [(["ann", "bob"], [])]
+
+
 def test_a_run_without_its_summary_is_still_a_run(live):
     (live.path / "summary.json").unlink()
     for arguments in (["report", live.path], ["status", live.study]):
@@ -231,7 +243,8 @@ def test_an_account_stays_forgotten_when_the_order_is_lost_or_a_damaged_file_hol
 
 
 @pytest.mark.parametrize(
-    "settings", [{"policy": "hybrid"}, {"policy": "cucbv", "discover": "interactions", "seeds": "seeds.txt"}]
+    "settings",
+    [{"policy": "hybrid"}, {"policy": "cucbv", "discover": "interactions", "seeds": "seeds.txt"}, {"page": 5}],
 )
 def test_the_rebuilt_state_chooses_as_the_lost_one_would(tmp_path, settings, monkeypatch):
     monkeypatch.chdir(tmp_path)
