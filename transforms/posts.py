@@ -91,7 +91,7 @@ class Post(NamedTuple):
     ] = None
 
 
-class Captured:
+class RunColumns:
     """The columns that a run adds to a post's own."""
 
     window_start: Annotated[int, Column("Start of the window, in UTC.", type=TIMESTAMP)]

@@ -22,7 +22,7 @@ from pipeline.store import files
 from pipeline.store.changes import OUTBOX
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, holding, meanings
-from transforms.posts import TIMESTAMP, Captured, Holds, Post
+from transforms.posts import TIMESTAMP, Holds, Post, RunColumns
 
 _UNACKNOWLEDGED_RECORDS = 10_000
 _COLUMNS = [name for name in meanings("posts") if name not in holding("posts", Holds.PAYLOAD)]
@@ -35,7 +35,7 @@ class _Header(msgspec.Struct, frozen=True, kw_only=True):
 
 def _event_type() -> Any:
     """A struct with the columns of a stored post, as they are declared."""
-    types = get_type_hints(Post) | get_type_hints(Captured)
+    types = get_type_hints(Post) | get_type_hints(RunColumns)
     types |= {field.name: datetime for field in TABLES["posts"] if field.type == TIMESTAMP}
     fields = [(name, Annotated[types[name], Meta(description=meanings("posts")[name])]) for name in _COLUMNS]
     about = "One stored post. The message's key is its id, and a null value means that it was deleted or forgotten."

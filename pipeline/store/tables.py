@@ -8,13 +8,13 @@ import pyarrow as pa
 from transforms.posts import (
     MICROSECONDS,
     TIMESTAMP,
-    Captured,
     Column,
     Deletion,
     Holds,
     Post,
     Profile,
     Rejected,
+    RunColumns,
     fields_of,
     rows_table,
 )
@@ -31,7 +31,7 @@ def _schema(*columns: tuple[Any, ...]) -> pa.Schema:
 _MOST_GAP_ROWS = 100_000
 _TEXT, _COUNT, _NUMBER = pa.string(), pa.int64(), pa.float64()
 _WINDOW_START = ("window_start", TIMESTAMP, "Start of the window, in UTC.")
-_OWN, _ADDED = fields_of(Post), fields_of(Captured)
+_OWN, _ADDED = fields_of(Post), fields_of(RunColumns)
 
 TABLES = {
     "posts": pa.schema([*_OWN[:7], *_ADDED[:4], *_OWN[7:], *_ADDED[4:]]),  # the first eleven keep their places
