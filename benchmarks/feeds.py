@@ -68,7 +68,7 @@ def spell(name: str, source: Feeds, sets: list[list[str]]) -> None:
     )
 
 
-def choosing(sources: int = 200_000, k: int = 10_000) -> None:
+def choosing(sources: int = 200_000, k: int = 2000) -> None:
     """After one sweep, in which a source has an item a day and a tenth of the items are on topic."""
     listener = Listener(Rules(policy="schedule", k=k, page=20, deadline_seconds=21_600, reward="count", hears="own"))
     listener.add([str(number) for number in range(sources)])
@@ -93,7 +93,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         print(f"Each feed has {Path(folder, 'feed.xml').write_text(feed_text()):,} bytes.")
         Path(folder, "conf").write_text(NGINX.format(folder, "".join(f"listen {site};" for site in sites)))
-        context = SourceContext(study="feeds", rules=Rules(k=k, window_seconds=WINDOW), run=folder, folder=folder)
+        context = SourceContext(study="feeds", k=k, window_seconds=WINDOW, run=folder, folder=folder, resume_at=None)
         with (
             subprocess.Popen(["nginx", "-e", "stderr", "-c", f"{folder}/conf"]) as nginx,
             closing(Feeds(FeedSettings(gap=0, allow_private=True), context)) as source,

@@ -29,7 +29,6 @@ from tests.support import ROOT
 MODULES = ["earshot", "policy_state", "transforms.beam"]
 SOURCES = ["bluesky", "x", "feeds", "mastodon", "kafka", "recording", "external"]
 WITHDRAWN = {"earshot.Policy.choose_beside", "policy_state.Policy.choose_beside"}  # never in the manual
-WITHDRAWN |= {f"earshot.SourceContext{part}" for part in ("", " fields", ".shows")}  # it holds `rules` now
 RELEASES = sorted((ROOT / "tests" / "stored").glob("surface-*.json"))
 
 

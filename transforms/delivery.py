@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, repeat
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,24 @@ import pyarrow as pa
 from policy_state.accounts import hash_texts, is_sampled
 from policy_state.arrays import Bools, Hashes, Ints
 from policy_state.listener import DAY
-from policy_state.rules import Rules
 from transforms.posts import MICROSECONDS
 
 _DAY = DAY * MICROSECONDS
 
 Pause = tuple[int, int]  # from just after a day's last post until midnight
+
+
+class Hearing(Protocol):
+    """The rules of who is heard, as both `Rules` and a source's context hold them."""
+
+    @property
+    def hears(self) -> str | None: ...
+    @property
+    def sample_rate(self) -> float: ...
+    @property
+    def sample_unit(self) -> str: ...
+    @property
+    def seed(self) -> int: ...
 
 
 class Parties:
@@ -41,7 +53,7 @@ class Parties:
         target = np.array([codes[post[1]] if len(post) > 1 else len(codes) for post in posts], np.int64)
         return cls(list(codes), author, target, pa.array(ids, pa.string()))
 
-    def heard(self, positions: Ints, followed: Collection[str], rules: Rules, window: int) -> tuple[Bools, Bools]:
+    def heard(self, positions: Ints, followed: Collection[str], rules: Hearing, window: int) -> tuple[Bools, Bools]:
         """Which posts the follow set brings, and which either it or the window's sample does."""
         is_followed = self.concerning(positions, followed, rules.hears)
         if not rules.sample_rate:
@@ -55,7 +67,7 @@ class Parties:
         by_author, by_target = (drawn(self._hashes[codes[positions]]) for codes in (self.author, self.target))
         return is_followed, is_followed | self._brought(positions, by_author, by_target, rules.hears)
 
-    def concerning(self, positions: Ints, accounts: Collection[str], hears: str = "all") -> Bools:
+    def concerning(self, positions: Ints, accounts: Collection[str], hears: str | None = "all") -> Bools:
         """Which posts following these accounts would bring."""
         if isinstance(accounts, frozenset) and len(accounts) > self.nobody:  # a few posts, as a source gives them
             accounts = accounts.intersection(self._code_of)
@@ -63,7 +75,7 @@ class Parties:
         listed[list(map(self._code_of.get, accounts, repeat(self.nobody)))] = True
         return self._brought(positions, listed[self.author[positions]], listed[self.target[positions]], hears)
 
-    def _brought(self, positions: Ints, by_author: Bools, by_target: Bools, hears: str) -> Bools:
+    def _brought(self, positions: Ints, by_author: Bools, by_target: Bools, hears: str | None) -> Bools:
         """An account brings what it writes and, unless only that is heard, what it receives."""
         return by_author if hears == "own" else by_author | (by_target & (self.target[positions] != self.nobody))
 

@@ -16,7 +16,16 @@ import numpy as np
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted
 from pipeline.connectors.searching import Searcher
-from pipeline.connectors.source import Event, Finished, Interrupted, Payload, Source, SourceContext, Watching
+from pipeline.connectors.source import (
+    Event,
+    Finished,
+    Interrupted,
+    Payload,
+    Source,
+    SourceContext,
+    Watching,
+    rules_told,
+)
 from pipeline.connectors.topics import ControlReader, PostsWriter, amended
 from pipeline.store import files
 from policy_state.accounts import hash_texts
@@ -318,7 +327,7 @@ class Capture:
         self._pause(self._budget.pause(self._now))
         if self._matcher:
             self._matcher.analyser = load_analyser(settings.topic)
-        self._source.amend(dataclasses.replace(self._context, rules=settings.rules))
+        self._source.amend(dataclasses.replace(self._context, **rules_told(settings.rules)))
 
     def _take(self, events: Sequence[Event]) -> None:
         for (kind, _), run in groupby(events, lambda event: (type(event), event.time // self._length)):

@@ -163,11 +163,11 @@ class PolledSource(Source):
     def __init__(self, settings: PolledSettings, context: SourceContext) -> None:
         from pipeline.connectors.web import Web  # which is slow to import
 
-        if context.rules.k > _MOST_REQUESTS:
+        if context.k > _MOST_REQUESTS:
             raise EarshotError(f"k is the requests in a window, at most {_MOST_REQUESTS:,}. Use a shorter window.")
         self._gap, self._contact, self.context = settings.gap, settings.contact, context
         self.web = Web(settings, files.join(context.run, "connector", "pauses.json"), context.holds_lease)
-        self._length = span(context.rules.window_seconds)
+        self._length = span(context.window_seconds)
         self._loop = asyncio.new_event_loop()
         self._timeline = Timeline(context.resume_at)
         self._wanted: frozenset[str] | None = None
@@ -232,7 +232,7 @@ class PolledSource(Source):
 
     def check_accounts(self, accounts: Sequence[str]) -> list[str]:
         """Ask a few accounts, each at another site, and say how long it takes to ask them all."""
-        rules, sites = self.context.rules, Counter(map(self.site_of, accounts))
+        context, sites = self.context, Counter(map(self.site_of, accounts))
         tried = list({self.site_of(account): account for account in accounts[::-1]}.values())[-_ACCOUNTS_CHECKED:]
 
         async def problem(account: str) -> str | None:
@@ -245,7 +245,7 @@ class PolledSource(Source):
         self.web.deadline = time.time() + 10 * self._gap + 60
         if len(warnings := self._loop.run_until_complete(problems())) == len(tried):
             raise EarshotError(f"Of {counted(len(tried), 'seed')} tried, none answers. {warnings[0]}")
-        sweep = -(-len(accounts) // rules.k) * rules.window_seconds
+        sweep = -(-len(accounts) // context.k) * context.window_seconds
         site, count = sites.most_common(1)[0]
         if count * self._gap > sweep:
             warnings.append(
@@ -269,7 +269,7 @@ class PolledSource(Source):
         self._reported = {account: at for account, at in self._reported.items() if at >= end - self._length}
         unasked = accounts - self._waiting - self._reported.keys()
         due = sorted(unasked, key=lambda account: (self.cursors.of(account).asked, account))
-        del due[max(0, self.context.rules.k - self._slots[end]) :]  # a pipeline that catches up sends several sets
+        del due[max(0, self.context.k - self._slots[end]) :]  # a pipeline that catches up sends several sets
         self._slots = Counter({end: self._slots[end] + len(due)})
         groups = list(self.together(due))
         self.web.deadline = end / MICROSECONDS

@@ -69,7 +69,7 @@ class RecordingSource(Source):
     def __init__(self, settings: RecordingSettings, context: SourceContext) -> None:
         self._settings, self._context = settings, context
         self.lock_step = settings.speed is None
-        self._length = context.rules.window_seconds * MICROSECONDS
+        self._length = context.window_seconds * MICROSECONDS
         self._origin_path = files.join(context.run, "connector", "recording.json")
         self._origin: _Origin | None = None
         self._cleanup = ExitStack()
@@ -117,7 +117,7 @@ class RecordingSource(Source):
         paths = [beside(self._context.folder, path) for path in ([named] if isinstance(named, str) else named)]
         folder = self._cleanup.enter_context(files.scratch_folder())
         recording = Recording.open(paths, self._settings.read, folder)
-        return put_in_order(recording, self._context.rules.window_seconds, folder, seeds=seeds)
+        return put_in_order(recording, self._context.window_seconds, folder, seeds=seeds)
 
     def _start(self) -> None:
         recording = self._read()

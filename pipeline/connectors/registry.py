@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.config.keys import from_keys
 from pipeline.config.study import Study, read_study
-from pipeline.connectors.source import Links, Source, SourceContext, SourceSettings
+from pipeline.connectors.source import Links, Source, SourceContext, SourceSettings, rules_told
 from pipeline.store.upgrade import source_today
 from policy_state.errors import EarshotError
 
@@ -107,8 +107,9 @@ def _find(name: object) -> tuple[type[SourceSettings], Callable[[Any, SourceCont
     return settings, opener
 
 
-def context_of(study: Study, **more: Any) -> SourceContext:
-    return SourceContext(study=study.name, rules=study.rules, run=study.out, folder=study.folder, **more)
+def context_of(study: Study, resume_at: int | None = None, **more: Any) -> SourceContext:
+    told = rules_told(study.rules) | more
+    return SourceContext(study=study.name, run=study.out, folder=study.folder, resume_at=resume_at, **told)
 
 
 def source_of(study: Study, context: SourceContext | None = None) -> Source:

@@ -67,7 +67,7 @@ class Searcher:
     """
 
     def __init__(self, context: SourceContext, source: Source, window: int) -> None:
-        self._context, self._source, self._length = context, source, span(context.rules.window_seconds)
+        self._context, self._source, self._length = context, source, span(context.window_seconds)
         run = RunDirectory(context.run)
         began = run.summary().first_window if context.resume_at and run.has_summary() else None
         self._first, self._heard_from = window if began is None else began, window

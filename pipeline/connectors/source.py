@@ -9,18 +9,20 @@ day's budget, the sample, the topic's matches, and the notices that concern any 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 
 from pipeline.config.starter import Starter
 from policy_state.errors import EarshotError
 from policy_state.rules import Rules
+from transforms.delivery import Parties
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
 from transforms.polling import Request
-from transforms.posts import NOT_IN_PUBLIC, Deletion, Post, Profile
+from transforms.posts import MICROSECONDS, NOT_IN_PUBLIC, Deletion, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
 
@@ -160,15 +162,32 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
 @dataclass(frozen=True, kw_only=True)
 class SourceContext:
-    """What a source is told of its study when it is opened."""
+    """What a source is told of its study when it is opened. A field that is named like a rule is that rule."""
 
     study: str
-    rules: Rules  # the capture loop enforces them; a source that pays by the post also hangs up at `daily_posts`
+    k: int
+    window_seconds: int
+    sample_rate: float = 0.0
+    sample_unit: Literal["account", "message"] = "account"
+    seed: int = 0
     run: str  # the run directory; a source may keep its own small files under connector/
     folder: str  # of the study file, which relative paths start from
-    resume_at: int | None = None  # the end of the last sealed window, after a restart
+    resume_at: int | None  # the end of the last sealed window, after a restart
+    hears: Hears | None = None
+    daily_posts: int | None = None  # the capture loop enforces it; a source that pays by the post also hangs up
     in_force: frozenset[str] = frozenset()  # after a restart, the accounts that were last being watched
     holds_lease: Callable[[], bool] = lambda: True  # ask, from any thread, before changing anything on the platform
+    search_every_seconds: int = 0
+
+    def shows(self, accounts: Sequence[str], moment: int, followed: frozenset[str], post_id: str = "") -> bool:
+        """Whether the follow set or the sample brings a post, for a source that must pay to complete one."""
+        window = moment // (self.window_seconds * MICROSECONDS)
+        return bool(accounts and Parties.of([accounts], [post_id]).heard(np.arange(1), followed, self, window)[1][0])
+
+
+def rules_told(rules: Rules) -> dict[str, Any]:
+    """The fields of a `SourceContext` that come from the study's rules."""
+    return {each.name: getattr(rules, each.name) for each in fields(SourceContext) if hasattr(rules, each.name)}
 
 
 class Query(NamedTuple):

@@ -115,11 +115,11 @@ class Selection:
 
     def _heard(self, posts: Sequence[tuple[Payload, Post]]) -> Iterator[Post]:
         """Those that the follow set or the sample brings."""
-        rules = self._context.rules
-        for window, pairs in groupby(posts, lambda pair: pair[0].time // span(rules.window_seconds)):
+        context = self._context
+        for window, pairs in groupby(posts, lambda pair: pair[0].time // span(context.window_seconds)):
             payloads, group = zip(*pairs, strict=True)
             parties = Parties.of([payload.accounts for payload in payloads], [post.id for post in group])
-            yield from compress(group, parties.heard(np.arange(len(group)), self._followed, rules, window)[1])
+            yield from compress(group, parties.heard(np.arange(len(group)), self._followed, context, window)[1])
 
     def _is_due(self, frame: Frame) -> bool:
         """Leave out what came before an account was chosen, which a cursor that is set early also brings."""

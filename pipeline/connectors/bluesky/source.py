@@ -139,12 +139,12 @@ class Bluesky(Source):
             self._appview.profiles(["bsky.app"])
         except EarshotError as error:
             warnings.append(f"Cannot look up handles: {error}. Until then, names and reposts' text will be missing")
-        if self._context.rules.search_every_seconds and not self.sees_everyone:
+        if self._context.search_every_seconds and not self.sees_everyone:
             with logged_in(self._settings):
-                if self._context.rules.search_every_seconds < DAY:
+                if self._context.search_every_seconds < DAY:
                     warnings.append("Bluesky asks that its search be used sparingly. Search at most once a day")
         if not self.sees_everyone:
-            typical = (f"did:plc:{number:024}" for number in range(self._context.rules.k))
+            typical = (f"did:plc:{number:024}" for number in range(self._context.k))
             if (needed := len(protocol.groups(self._settings, hosts[0], typical))) > _MANY_CONNECTIONS:
                 warnings.append(f'This k takes {needed} connections, which a host may refuse. Try mode = "unfiltered"')
         return [f"{warning}." for warning in warnings]
@@ -170,7 +170,7 @@ class Bluesky(Source):
 
     def _bookmark_window(self) -> None:
         """Store the cursor for the open window. Called before a step, when all earlier windows have been sealed."""
-        length = span(self._context.rules.window_seconds)
+        length = span(self._context.window_seconds)
         if self._requested is not None and (window := self._timeline.now // length) != self._bookmarked_window:
             self._bookmarked_window, cursors = window, self._stream.cursors
             if mark := cursors.keep_from(window * length - span(self._settings.rewind)):
@@ -287,9 +287,7 @@ class Bluesky(Source):
             self._timeline.add(Payload(self._timeline.now, as_record(profile)))
         hidden = sorted(self._profiles.hidden(frozenset(profile.account for profile in fetched)))
         if hidden and not self._settings.follow_hidden and self._context.holds_lease():
-            give_order(
-                self._context.run, "exclude", hidden, self._timeline.now // span(self._context.rules.window_seconds)
-            )
+            give_order(self._context.run, "exclude", hidden, self._timeline.now // span(self._context.window_seconds))
 
     def _try(self, host: str) -> str | None:
         """What is wrong with a host, judged by its pulse alone."""

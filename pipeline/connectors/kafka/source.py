@@ -135,7 +135,7 @@ class TopicSource(Source):
         self._kafka = msgspec.structs.replace(
             settings.kafka, **{key: beside(context.folder, path) for key, path in paths.items()}
         )
-        self._length = context.rules.window_seconds * MICROSECONDS
+        self._length = context.window_seconds * MICROSECONDS
         self._bookmarks = Bookmarks(context.run, settings.topic)
         self._timeline = Timeline(context.resume_at)
         self._reader: KafkaConsumer | None = None

@@ -340,7 +340,7 @@ class X(Source):
     search_reach = 7 * 86400 - 3600  # X refuses a start of over seven days ago, even on a search's last page
 
     def __init__(self, settings: XSettings, context: SourceContext) -> None:
-        if context.rules.hears == "own":  # what the study would drop is not bought
+        if context.hears == "own":  # what the study would drop is not bought
             settings = msgspec.structs.replace(settings, received=False)
         self._settings, self._context = settings, context
         self.hears = "all" if settings.received else "own"
@@ -414,10 +414,10 @@ class X(Source):
         if rules.foreign:
             others = counted(rules.foreign, "other rule")
             warnings.append(f"The app has {others}. What they match is paid for from the budget, and not kept.")
-        needed = len(pack((f"{number:019}" for number in range(context.rules.k)), settings))
+        needed = len(pack((f"{number:019}" for number in range(context.k)), settings))
         if needed > (room := settings.max_rules - rules.foreign):
             warnings.append(f"This k may take {needed:,} rules, and there is room for {max(room, 0):,}. Lower k.")
-        if context.rules.window_seconds < _SHORTEST_WINDOW:
+        if context.window_seconds < _SHORTEST_WINDOW:
             warnings.append(f"X cannot change rules fast enough for windows under {_SHORTEST_WINDOW}s.")
         if not Budget(context.run, self._daily_posts).left:
             warnings.append("Today's budget is spent. The stream will open at midnight UTC.")
@@ -436,7 +436,7 @@ class X(Source):
         self._api.close()
 
     def _limit_in(self, context: SourceContext) -> int:
-        if (limit := context.rules.daily_posts) is None:
+        if (limit := context.daily_posts) is None:
             raise EarshotError("X charges for each post, so a study on X needs a budget, as in daily_posts = 1000.")
         return limit
 

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import open_source
-from pipeline.connectors.source import SourceContext
+from pipeline.connectors.source import SourceContext, rules_told
 from pipeline.connectors.topics import Tail
 from pipeline.live.preparation import last_watched
 from policy_state.rules import Rules
@@ -30,12 +30,16 @@ def source_in(folder, table, k=3, resume_at=None, **more):
 
 
 def context_in(folder, table=None, k=3, resume_at=None, rules=None, **more):
-    """`more` are further rules, or else fields of the context."""
-    stated = {name: more.pop(name) for name in list(more) if name in Rules.__struct_fields__}
-    rules = replace(rules or Rules(k=k, window_seconds=1), **stated)
-    rules = replace(rules, daily_posts=rules.daily_posts or (table or {}).get("daily_posts"))  # as a study file is read
-    run = str(folder / "run")
-    return SourceContext(study="flood", rules=rules, run=run, folder=str(folder), resume_at=resume_at, **more)
+    told = rules_told(rules or Rules(k=k, window_seconds=1)) | more
+    told["daily_posts"] = told["daily_posts"] or (table or {}).get("daily_posts")  # as a study file is read
+    return SourceContext(study="flood", run=str(folder / "run"), folder=str(folder), resume_at=resume_at, **told)
+
+
+class Seconds(float):
+    """A window shorter than a study's may be, which makes tests quick. In microseconds it is a whole number."""
+
+    def __mul__(self, microseconds):
+        return round(float(self) * microseconds)
 
 
 class Sealed:
@@ -65,13 +69,16 @@ class Sealed:
         return {account for account, spans in self.spans().items() if any(a <= moment < b for a, b in spans)}
 
     def wait_until(self, accounts):
-        """Until a moment after this call is sealed with just these accounts watched."""
+        """Until a moment after this call is sealed, with just these accounts watched for long enough to post."""
         moment = now()
 
         def ends():
-            return [(seal.window + 1) * seal.window_seconds * MICROSECONDS - 1 for seal in self.seals[-1:]]
+            return [(seal.window + 1) * (seal.window_seconds * MICROSECONDS) - 1 for seal in self.seals[-1:]]
 
-        wait_for(lambda: any(end > moment and self.watched_at(end) == set(accounts) for end in ends()), accounts, 60)
+        def is_settled(end):
+            return end > moment and self.watched_at(end) == self.watched_at(end - 150_000) == set(accounts)
+
+        wait_for(lambda: any(map(is_settled, ends())), accounts, 60)
 
     def wait_for_gap(self, naming, since=None):
         moment = since or now()
@@ -93,10 +100,13 @@ class Rig(Sealed):
 
     max_payload_bytes = MAX_PAYLOAD_BYTES
 
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, window=1, **settings):
         super().__init__([])
         self.folder, self.run = folder, folder / "run"
-        self.settings = Settings.of(window="1s", **settings)
+        self.settings = Settings.of(**settings)
+        force_setattr(self.settings, "rules", replace(self.settings.rules))
+        force_setattr(self.settings.rules, "window_seconds", Seconds(window) if window < 1 else window)
+        self.length = self.settings.rules.window_seconds * MICROSECONDS
         self.records, self.chosen = [], {}
         self.newest, self.count, self.error = None, 0, None
 
@@ -106,7 +116,7 @@ class Rig(Sealed):
         last, stop = self.seals[-1] if self.seals else None, threading.Event()
         self.tail = Tail(last, [], 0, 0)
         in_force = frozenset(last_watched(last))
-        resume_at = last and (last.window + 1) * MICROSECONDS
+        resume_at = last and (last.window + 1) * self.length
         context = context_in(self.folder, table, 3, resume_at, self.settings.rules, in_force=in_force, **more)
 
         def capture():

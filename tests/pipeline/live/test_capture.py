@@ -7,9 +7,9 @@ import pytest
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.source import Finished, Payload, Source, SourceContext, Tick, Watching, accounts_of
+from pipeline.connectors.source import Finished, Payload, Source, Tick, Watching, accounts_of
 from pipeline.connectors.topics import Tail
-from tests.pipeline.connectors.rig import Sealed, stored_bytes
+from tests.pipeline.connectors.rig import Sealed, context_in, stored_bytes
 from tests.transforms import test_conditions as conditions
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, Deletion, Post
@@ -56,8 +56,7 @@ class Log(Sealed):
         last, seconds = self.seals[-1] if self.seals else None, self.settings.rules.window_seconds
         self.tail = Tail(last, [], len(unsealed), 0, [payload.time for payload in unsealed])
         resume_at = last and (last.window + 1) * seconds * MICROSECONDS
-        place = str(self.folder)
-        context = SourceContext(study="study", rules=self.settings.rules, run=place, folder=place, resume_at=resume_at)
+        context = context_in(self.folder, resume_at=resume_at, rules=self.settings.rules)
         source = Script(payloads, START + round(since * HOUR), START + until * HOUR)
         Capture(self.settings, context, source, self, self).run(threading.Event())
         return self
@@ -158,6 +157,9 @@ def test_the_connector_passes_on_what_a_replay_hears(hears, unit, tmp_path):
         for position, is_followed in zip(window.visible, window.is_followed, strict=True)
     }
     assert len(log.sent()) == 3 * 40
+    shows = context_in(tmp_path, rules=log.settings.rules).shows
+    first = [each.id for each in posts if shows(accounts_of(each), each.time, frozenset(["ann"]), each.id)][:40]
+    assert first == list(log.sent())[:40]
     watched = [sum(end - start for group in seal.watched for start, end in group.spans) for seal in log.seals[1:]]
     assert [length / MICROSECONDS for length in watched] == [window.seconds for window in windows]
 
@@ -166,6 +168,6 @@ def test_a_source_that_says_nothing_does_not_keep_the_connector_from_stopping(tm
     log, source, stop = Log(tmp_path), Script([], START, START), threading.Event()
     log.tail, source.batches = Tail(None, [], 0, 0), [[]] * 3
     stop.set()
-    context = SourceContext(study="study", rules=log.settings.rules, run=str(tmp_path), folder=str(tmp_path))
+    context = context_in(tmp_path, rules=log.settings.rules)
     Capture(log.settings, context, source, log, log).run(stop)
     assert not log.seals

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.pipeline.connectors.bluesky.support import TALKERS
+from tests.pipeline.connectors.bluesky.support import TALKERS, quick_rig
 from tests.pipeline.connectors.jetstream import Network
 
 
@@ -12,3 +12,8 @@ from tests.pipeline.connectors.jetstream import Network
 def network():
     with closing(Network(TALKERS)) as network:
         yield network
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return quick_rig(tmp_path)

@@ -4,9 +4,9 @@ import json
 
 from pipeline.connectors.bluesky import selection
 from policy_state.accounts import hash_texts, is_sampled
-from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, D, E, F, table
+from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, D, E, F, quick_rig, table
 from tests.pipeline.connectors.jetstream import LIKE, POST, did, link_card, quoting
-from tests.pipeline.connectors.rig import Rig, stored_bytes
+from tests.pipeline.connectors.rig import stored_bytes
 
 
 def test_reposts_and_quotes_take_the_text_of_their_originals(network, rig):
@@ -77,7 +77,7 @@ def test_unfiltered_keeps_only_what_concerns_the_study(network, rig):
 
 
 def test_unfiltered_gives_the_sample_and_who_is_active(network, tmp_path):
-    rig = Rig(tmp_path, sample_rate=0.5, discover="active")
+    rig = quick_rig(tmp_path, sample_rate=0.5, discover="active")
     crowd, original = [did(f"crowd{number}") for number in range(12)], f"at://{QUIET}/{POST}/old"
     for account in crowd:
         network.api.add_record(original + account[-2:], {"text": "flood"})
@@ -91,7 +91,7 @@ def test_unfiltered_gives_the_sample_and_who_is_active(network, tmp_path):
     sampled = {
         post.id
         for post in network.published
-        if start <= post.time < end and is_sampled(hash_texts([post.author]), 0.5, 0, post.time // 10**6)[0]
+        if start <= post.time < end and is_sampled(hash_texts([post.author]), 0.5, 0, post.time // rig.length)[0]
     }
     assert {post.id for post, _ in rig.posts() if post.kind == "post"} == sampled
     reposts = {post.original: mark.text for post, mark in rig.posts() if post.kind == "repost"}
@@ -103,7 +103,7 @@ def test_unfiltered_gives_the_sample_and_who_is_active(network, tmp_path):
 def test_unfiltered_finds_a_topic_in_cards_quotes_and_reposts(network, tmp_path, monkeypatch):
     monkeypatch.setattr(selection, "_POSTS_KEPT", 5)
     network.saying = "lunch"
-    rig = Rig(tmp_path, discover="topic", keep_matches=True, keywords=["flood"])
+    rig = quick_rig(tmp_path, discover="topic", keep_matches=True, keywords=["flood"])
     with rig.capturing(table(network, mode="unfiltered")):
         rig.hear()
         card = network.create(A, text="", embed=link_card("Flood destroys 200 homes"))
