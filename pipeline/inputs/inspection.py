@@ -1,9 +1,8 @@
 """Read files whole, for `earshot inspect` and `earshot convert`: drop duplicates and account for every record.
 
-The posts wait on disk, so memory grows only by a hash and a time for each, and by the accounts.
+The posts wait on disk, so memory grows only by a few numbers for each, and by the accounts.
 """
 
-import hashlib
 import logging
 import os
 from collections import Counter
@@ -26,7 +25,6 @@ from pipeline.inputs.pieces import Piece, plan
 from pipeline.store import files
 from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of
-from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.parse.completion import (
     LENT,
@@ -296,18 +294,16 @@ def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) ->
 
 
 def _keys(posts: pa.Table) -> NDArray[np.int64]:
-    """For each post: its rank among its copies, a hash of its id, one of its id and author, and `is_by_handle`.
-
-    The two hashes together are too wide for different posts ever to share them.
-    """
-    ids = posts["id"].cast(pa.binary()).to_pylist()
-    hashes = np.frombuffer(b"".join([hashlib.blake2s(post_id, digest_size=16).digest() for post_id in ids]), np.int64)
+    """For each post: its rank among its copies, a hash of its id, one of its author, and `is_by_handle`."""
     authors = posts["author"].combine_chunks().dictionary_encode()
-    written = hashes[1::2] ^ hash_texts(authors.dictionary.to_pylist()).view(np.int64)[authors.indices.to_numpy()]
+    ids, names = (
+        np.fromiter(map(hash, texts.to_numpy(zero_copy_only=False)), np.int64, len(texts))
+        for texts in (posts["id"], authors.dictionary)
+    )
     # Of copies with one time, the one that says most about whom it answers or reposts comes first.
     says_less = np.asarray(pc.equal(posts["kind"], "post")).astype(np.int64) + np.asarray(posts["target"].is_null())
     ranks = 4 * posts["time"].cast(pa.int64()).to_numpy() + says_less
-    return np.vstack([ranks, hashes[::2], written, is_by_handle(posts)])
+    return np.vstack([ranks, ids, names[authors.indices.to_numpy()], is_by_handle(posts)])
 
 
 def _earliest(parts: list[NDArray[np.int64]]) -> NDArray[np.bool_]:
@@ -321,9 +317,9 @@ def _earliest(parts: list[NDArray[np.int64]]) -> NDArray[np.bool_]:
 def _add_up(report: Inspection, posts: pa.Table, undeleted: pa.Table) -> None:
     report.posts += len(posts)
     report.deleted_posts += len(posts) - len(undeleted)
-    for kind, count in Counter(posts["kind"].to_pylist()).items():
-        report.kinds[kind] += count
-    report.without_target += posts.filter(pc.field("kind") != "post")["target"].null_count
+    for kind in pc.value_counts(posts["kind"]).to_pylist():
+        report.kinds[kind["values"]] += kind["counts"]
+    report.without_target += posts["target"].filter(pc.not_equal(posts["kind"], "post")).null_count
     span = pc.min_max(posts["time"]).as_py()
     report.first = min(report.first or span["min"], span["min"])
     report.last = max(report.last or span["max"], span["max"])

@@ -96,15 +96,18 @@ class Layout:
         if "date" in cells:
             cells["time"] = f"{cells['date']} {cells['time']}"
         if not self.canonical:
-            cells.update({role: None for role in _OPTIONAL_IDS if str(cells.get(role)) in _NO_ID})
+            cells.update({role: None for role in _OPTIONAL_IDS if role in cells and str(cells[role]) in _NO_ID})
         return cells
 
     def items(self, row: Row) -> list[Item]:
         """A row's post, then its author's profile if the row has one; or why the row is of no use."""
         try:
             cells = self.cells(row)
-            post = self._post(cells)
-            return [post] if self.canonical else [post, *self._profiles(cells, post)]
+            if self.canonical:
+                return [self._post(cells, identifier(cells["author"]))]
+            account_id, name = self.author(cells)
+            post = self._post(cells, self._account(account_id, name))
+            return [post, *_profiles(cells, post, account_id, name)]
         except Unusable as problem:
             return [problem]
 
@@ -158,17 +161,16 @@ class Layout:
                 return kind
         return "reply" if "kind" not in cells and (cells.get("target") or cells.get("target_id")) else "post"
 
-    def _post(self, cells: Cells) -> Post:
+    def _post(self, cells: Cells, author: str | None) -> Post:
         time = parse_time(bare(cells["time"]), self.date_order, zone_of(cells.get("offset"), self.zone) or self.zone)
         if self.canonical:
-            author, kind = identifier(cells["author"]), named_kind(cells.get("kind")) or "post"
+            kind = named_kind(cells.get("kind")) or "post"
             target = None if kind == "post" else self._target_id(cells, "target", None)
             text, target = _text(cells["text"]), owner_of(target) or target
         else:
-            author = self._account(*self.author(cells))
             kind, target_id, target_handle = self.relation(cells)
             text, target = self._fullest_text(cells, kind), self._account(target_id, target_handle)
-            cells = cells | _referenced(cells.get("references"))
+            cells = cells | _referenced(cells["references"]) if "references" in cells else cells
         if author is None:
             raise Unusable("it has no author")
         original = self._reference(cells, "original") if kind == "repost" else None
@@ -207,14 +209,6 @@ class Layout:
         # Beside a reply, a title is its thread's.
         return f"{title}\n{text}".strip() if title and kind != "reply" and not text.startswith(title) else text
 
-    def _profiles(self, cells: Cells, post: Post) -> list[Profile]:
-        account_id, name = self.author(cells)
-        details = [_optional_text(cells.get("name")), _optional_text(cells.get("description"))]
-        followers = head_count(cells.get("followers"))
-        if not ((account_id and name) or any(details) or followers is not None):
-            return []
-        return [Profile(post.author, name, details[0], details[1], followers, None, post.time)]
-
     def _account(self, account_id: str | None, name: str | None) -> str | None:
         if account_id and name and "author_id" not in self.columns:
             return name
@@ -223,7 +217,9 @@ class Layout:
 
     def _reference(self, cells: Cells, role: str) -> str | None:
         """The id of another post, from its id, its web address or the whole post."""
-        found = post_reference(unpacked(within(cells.get(role), _POST_FIELDS)))
+        if cells.get(role) is None:
+            return None
+        found = post_reference(unpacked(within(cells[role], _POST_FIELDS)))
         if found is None or (role in self.rounded and zero_filled(found)):
             return None
         if found.startswith("at://") and not owner_of(found):  # a web address has the handle in place of the DID
@@ -288,6 +284,14 @@ def chat_of(cells: Cells) -> str | None:
 def _named(cells: Cells, role: str) -> tuple[Any, Any]:
     """The cells for an account's id and for its handle. An object in either gives its field, and never its type."""
     return within(cells.get(f"{role}_id"), _ID_FIELDS), within(cells.get(role), _HANDLE_FIELDS)
+
+
+def _profiles(cells: Cells, post: Post, account_id: str | None, name: str | None) -> list[Profile]:
+    details = [_optional_text(cells.get("name")), _optional_text(cells.get("description"))]
+    followers = head_count(cells.get("followers"))
+    if not ((account_id and name) or any(details) or followers is not None):
+        return []
+    return [Profile(post.author, name, details[0], details[1], followers, None, post.time)]
 
 
 def _referenced(cell: Any) -> Cells:

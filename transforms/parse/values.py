@@ -199,6 +199,8 @@ def within(cell: Any, keys: Iterable[str]) -> Any:
     >>> within("Redditor(name='ann')", ["name"]), within("[object Object]", ["name"]), within("ann", ["name"])
     ('ann', None, 'ann')
     """
+    if cell is None or (isinstance(cell, str) and cell.isalnum()):
+        return cell
     if isinstance(cell, list) or (isinstance(cell, str) and cell.startswith(("['", '["', "[{"))):
         cell = next(iter(items), None) if isinstance(items := unpacked(cell), list) else cell
     if not (isinstance(cell, dict) or (isinstance(cell, str) and _OBJECT.match(cell))):
