@@ -265,8 +265,8 @@ def _kept(spill: str, keep: NDArray[np.bool_]) -> Iterator[tuple[int, pa.Table]]
 
 def _lenders(blocks: Iterator[tuple[int, pa.Table]], ids: pa.Array) -> pa.Table:
     """Those of the posts that others need something from."""
-    lends = pc.field("id").isin(ids) & (pc.field("kind") != "repost")
-    found = (posts.filter(lends) for _, posts in (blocks if len(ids) else ()))
+    named = (posts.filter(pc.is_in(posts["id"], ids)) for _, posts in (blocks if len(ids) else ()))
+    found = (posts.filter(pc.not_equal(posts["kind"], "repost")) for posts in named)
     return unambiguous(pa.concat_tables([POSTS.empty_table(), *found]).select(LENT))
 
 
