@@ -336,9 +336,9 @@ def _repair_file(change: Change, part: Part, *, is_last: bool) -> Iterator[str]:
         rebuilt = [rebuilding.windows_of(change, hole) for hole in holes]
         rows = pa.concat_tables([rows, *rebuilt]).sort_by("window_start")
     if len(rows):
-        # It may be from before a removal.
+        # A sound file of another commit may be from before a removal.
         change.replace(part, without_forgotten({part.table: rows}, forgotten_in(change.run))[part.table])
-        change.manifest.deletions_pending = True
+        change.manifest.deletions_pending |= found.is_whole
     else:
         change.manifest.tables[part.table] = [each for each in change.manifest.tables[part.table] if each != part]
         for file in filter(None, [part, part.index]):
