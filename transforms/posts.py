@@ -188,8 +188,10 @@ def profile_table(profiles: Sequence[Sequence[object]]) -> pa.Table:
 
 def rows_table(rows: Sequence[Sequence[object]], schema: pa.Schema) -> pa.Table:
     """A table of tuples. One that stops short leaves the later columns empty, so a new column breaks no reader."""
-    given = [pa.array(values, schema[place].type) for place, values in enumerate(zip_longest(*rows))]
-    return pa.table([*given, *(pa.nulls(len(rows), kind) for kind in schema.types[len(given) :])], schema=schema)
+    empty = (None,) * len(rows)  # most columns are, and Arrow is slow to find that out
+    columns = zip_longest(schema.types, zip_longest(*rows), fillvalue=empty)
+    arrays = [pa.nulls(len(rows), kind) if values == empty else pa.array(values, kind) for kind, values in columns]
+    return pa.table(arrays, schema=schema)
 
 
 def as_posts(table: pa.Table) -> pa.Table:

@@ -268,6 +268,12 @@ def test_a_worker_with_another_topic_is_refused(tmp_path):
         Job(tmp_path, topic=TopicSpec(keywords=["cats"])).feed(a_stream())
 
 
+def test_another_authors_post_with_the_same_id_is_no_duplicate(tmp_path):
+    first = [payload(0, 0, "ann", post_id="7"), payload(0, 1, "bob", post_id="7"), *seals(0, 2)]
+    job = Job(tmp_path).feed([*OPENING, *first, payload(1, 0, "cy", post_id="7"), *seals(1, 1)])
+    assert [row["author"] for row in job.rows("posts")] == ["ann", "bob", "cy"]
+
+
 def test_a_post_delivered_again_many_windows_later_earns_nothing(tmp_path):
     records = [*OPENING, payload(0, 0), *seals(0, 1), *(seal for window in range(1, 5) for seal in seals(window))]
     job = Job(tmp_path).feed([*records, payload(5, 0, post_id="0-0"), *seals(5, 1)])
