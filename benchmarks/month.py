@@ -27,7 +27,7 @@ from pipeline.live.archiver import Archiver
 from pipeline.live.graph import results_of
 from pipeline.results.report.page import Refresher
 from pipeline.store.checkpoints import save_checkpoint
-from pipeline.store.manifest import Progress
+from pipeline.store.manifest import LiveProgress
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import TABLES, conform
 from policy_state.feedback import Steering
@@ -58,7 +58,7 @@ class Month:
         (folder / "study.toml").write_text(STUDY)
         study = load_study(str(folder / "study.toml"))
         self.run, summary, loop = RunDirectory(study.out), new_summary(study, "live", study.name), new_loop(study)
-        summary.progress = Progress()
+        summary.progress = LiveProgress()
         self.run.create(summary)
         loop.open(FIRST, Steering(seeds=self.accounts.tolist()))
         save_checkpoint(self.run.path, loop)

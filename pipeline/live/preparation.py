@@ -23,7 +23,7 @@ from pipeline.live.amending import differences, keep_starting_topic, kept_topic,
 from pipeline.results.kafka_copy import unforgotten
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
-from pipeline.store.manifest import Progress
+from pipeline.store.manifest import LiveProgress
 from pipeline.store.orders import forgotten_in, give_order, read_orders
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import table_of
@@ -95,7 +95,7 @@ def _create(run: RunDirectory, study: Study, loop: Loop, pilot: Pilot | None) ->
     loop.orders.add(piece for order in read_orders(run.path).values() for piece in in_pieces(order))
     loop.orders.topic = kept_topic(study.topic, run)
     summary = new_summary(study, "live", study.name)
-    summary.progress, summary.topic = Progress(), msgspec.to_builtins(loop.orders.topic)
+    summary.progress, summary.topic = LiveProgress(), msgspec.to_builtins(loop.orders.topic)
     if pilot:
         summary.pilot, summary.warnings = pilot.inputs, pilot.warnings
     save_checkpoint(run.path, loop)

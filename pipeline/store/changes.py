@@ -31,7 +31,7 @@ from pipeline.store.manifest import (
     STAGED,
     SUMMARY,
     Damaged,
-    File,
+    ListedFile,
     Manifest,
     Part,
     Summary,
@@ -97,11 +97,11 @@ class Change:
     def read(self, part: Part, columns: Sequence[str] | None = None) -> pa.Table:
         return read_part(self.run, self.manifest, part, columns)
 
-    def write(self, path: str, data: bytes) -> File:
+    def write(self, path: str, data: bytes) -> ListedFile:
         """Give any file of the run new content."""
         self.manifest.moves[path] = name = uuid.uuid4().hex
         files.write(files.join(self.run, STAGED, name), data)
-        return File(path=path, size=len(data), sha256=sha256(data).hexdigest())
+        return ListedFile(path=path, size=len(data), sha256=sha256(data).hexdigest())
 
     def remove(self, path: str) -> None:
         self.manifest.removals.append(path)
@@ -215,7 +215,7 @@ class Change:
         """A replay has none: it has seen all its duplicates and deletions before it ends."""
         return keys_of(table, rows) if table in INDEXED and self.summary.mode == "live" else None
 
-    def _write_index(self, path: str, index: Hashes) -> File:
+    def _write_index(self, path: str, index: Hashes) -> ListedFile:
         name = path.removesuffix(".parquet").replace("/", "-")
         return self.write(f"index/{name}.keys", index.astype("<u8").tobytes())
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from pipeline.store import files
 from pipeline.store.erasure import Deleted, distinct, signed, words_in
-from pipeline.store.manifest import Damaged, File, Manifest, Part, open_file, read_part
+from pipeline.store.manifest import Damaged, ListedFile, Manifest, Part, open_file, read_part
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Hashes, no_hashes
 
@@ -89,7 +89,7 @@ def held_in(run: str, manifest: Manifest, table: str, wanted: Hashes) -> Bools:
     return found
 
 
-def _mapped(run: str, manifest: Manifest, index: File) -> Hashes | None:
+def _mapped(run: str, manifest: Manifest, index: ListedFile) -> Hashes | None:
     if not index.size:
         return no_hashes()
     try:
@@ -101,7 +101,7 @@ def _mapped(run: str, manifest: Manifest, index: File) -> Hashes | None:
         return None
 
 
-def _downloaded(run: str, manifest: Manifest, index: File) -> str:
+def _downloaded(run: str, manifest: Manifest, index: ListedFile) -> str:
     """A local copy of an index, which is fetched again only when it has changed."""
     folder = files.join(_cache(), sha256(files.join(run, index.path).encode()).hexdigest())
     if not os.path.exists(copy := files.join(folder, str(index.sha256))):

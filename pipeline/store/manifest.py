@@ -56,7 +56,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True):
     sha256: str
 
 
-class Progress(msgspec.Struct, kw_only=True):
+class LiveProgress(msgspec.Struct, kw_only=True):
     """A live run's latest archived window. These times are the machine's, whatever the source's clock says."""
 
     requested: int = 0  # accounts asked for
@@ -94,7 +94,7 @@ class Summary(msgspec.Struct, kw_only=True):
     judges: list[Judge] = []  # the models that scored the topic at the start
     topic_words: list[list[str]] = []
     warnings: list[str] = []
-    progress: Progress | None = None
+    progress: LiveProgress | None = None
     methods: str = ""  # an export: its study's Methods paragraph
     rechecked: datetime | None = None  # when `earshot recheck` last went through the whole run
 
@@ -116,13 +116,13 @@ class Damaged(EarshotError):
         return EarshotError, self.args  # a Beam worker's error is pickled
 
 
-class File(msgspec.Struct, frozen=True, kw_only=True):
+class ListedFile(msgspec.Struct, frozen=True, kw_only=True):
     path: str  # within the run
     size: int | None = None  # unknown in format 1
     sha256: str | None = None
 
 
-class Part(File, frozen=True, kw_only=True):
+class Part(ListedFile, frozen=True, kw_only=True):
     """One Parquet file of a table."""
 
     rows: int | None = None
@@ -130,7 +130,7 @@ class Part(File, frozen=True, kw_only=True):
     last_window: int | None = None
     groups: list[int] = []  # the sizes of its row groups
     is_full: bool = True  # otherwise new rows are added to it
-    index: File | None = None
+    index: ListedFile | None = None
 
     @property
     def table(self) -> str:
@@ -227,7 +227,7 @@ def read_part(run: str, manifest: Manifest, part: Part, columns: Sequence[str] |
         raise Damaged(run, part.path, f"is damaged ({str(error).strip().rstrip('.')})") from None
 
 
-def open_file(run: str, manifest: Manifest, file: File) -> BinaryIO:
+def open_file(run: str, manifest: Manifest, file: ListedFile) -> BinaryIO:
     """Open a recorded file, which is still in .staged/ if the last change has not been finished."""
     staged = [f"{STAGED}/{manifest.moves[file.path]}"] if file.path in manifest.moves else []
     for path in [*staged, file.path]:

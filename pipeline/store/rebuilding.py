@@ -18,7 +18,7 @@ from pipeline.config.settings import Settings
 from pipeline.store import files
 from pipeline.store.changes import Change
 from pipeline.store.checkpoints import load_checkpoint
-from pipeline.store.manifest import Damaged, Progress, Summary, listed_manifest, read_part
+from pipeline.store.manifest import Damaged, LiveProgress, Summary, listed_manifest, read_part
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory, add_up, new_summary
 from pipeline.store.tables import TABLES
@@ -79,7 +79,7 @@ def summary_of(run: RunDirectory, study: Settings | None) -> Summary:
         loop = load_checkpoint(run.path)
     if study:
         summary = new_summary(study, "live", getattr(study, "name", ""))
-        summary.progress = Progress()
+        summary.progress = LiveProgress()
     elif loop and not loop.sealed_at and not files.names(run.file("connector")):
         settings = as_keys(Settings(rules=loop.rules))
         name, length = run.path.rstrip("/").rpartition("/")[2], loop.rules.window_seconds

@@ -30,7 +30,7 @@ from pipeline.store.manifest import (
     STAGED,
     SUMMARY,
     Damaged,
-    File,
+    ListedFile,
     Manifest,
     Part,
     Summary,
@@ -183,7 +183,7 @@ def _check_part(run: RunDirectory, manifest: Manifest, part: Part) -> None:
         read_part(run.path, manifest, part)
 
 
-def _check_sum(run: RunDirectory, manifest: Manifest, file: File) -> None:
+def _check_sum(run: RunDirectory, manifest: Manifest, file: ListedFile) -> None:
     try:
         with open_file(run.path, manifest, file) as opened:
             if sha256(opened.read()).hexdigest() != file.sha256:

@@ -17,7 +17,7 @@ from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.graph import results_of
 from pipeline.store.checkpoints import save_checkpoint
-from pipeline.store.manifest import Progress
+from pipeline.store.manifest import LiveProgress
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import TABLES
 from policy_state.feedback import Steering
@@ -99,7 +99,7 @@ class Live:
         study = load_study(str(self.study))
         self.path, self.run, self.windows = folder / "run", RunDirectory(study.out), -1
         summary, self.loop = new_summary(study, "live", study.name), new_loop(study)
-        summary.progress = Progress()
+        summary.progress = LiveProgress()
         self.run.create(summary)
         self.loop.open(FIRST, Steering(seeds=known))
         save_checkpoint(self.run.path, self.loop)

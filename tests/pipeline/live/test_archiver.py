@@ -9,7 +9,7 @@ from pipeline.live import graph
 from pipeline.live.archiver import Archiver
 from pipeline.store.changes import Change
 from pipeline.store.deletions import record_deletions
-from pipeline.store.manifest import Progress, Summary
+from pipeline.store.manifest import LiveProgress, Summary
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, table_of
 from policy_state import EarshotError
@@ -42,7 +42,7 @@ def in_parts(window, posts):
 @pytest.fixture
 def run(tmp_path):
     run = RunDirectory(str(tmp_path))
-    run.create(Summary(mode="live", name="study", window_seconds=60, seed=0, settings={}, progress=Progress()))
+    run.create(Summary(mode="live", name="study", window_seconds=60, seed=0, settings={}, progress=LiveProgress()))
     return run
 
 

@@ -15,7 +15,7 @@ from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
 from pipeline.live.schemas import schemas
-from pipeline.store.manifest import Progress, Summary
+from pipeline.store.manifest import LiveProgress, Summary
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
 from policy_state import Listener
@@ -96,7 +96,7 @@ def test_messages_are_understood(stored):
     assert msgspec.json.decode((stored / "control.json").read_bytes(), type=Control).accounts == ["ann", "bob"]
 
     run = RunDirectory(str(stored / "archived"))
-    run.create(Summary(mode="live", name="study", window_seconds=60, seed=0, settings={}, progress=Progress()))
+    run.create(Summary(mode="live", name="study", window_seconds=60, seed=0, settings={}, progress=LiveProgress()))
     archiver = Archiver(run)
     for offset, message in enumerate((stored / "results-topic.jsonl").read_bytes().splitlines()):
         archiver.receive(offset, message)
