@@ -25,6 +25,11 @@ from policy_state.arrays import Floats, Ints
 
 _WORTH_SKIPPING = 2000  # windows without a gap, whose exposure need not be read
 _EXPOSURE_COLUMNS = ["window_start", "seconds", "reward", "reason"]
+LEVEL = 0.95
+FEWEST_HITS = 5  # with fewer, a point figure would be mostly noise, and only the interval is given
+_FEWEST_DAYS = 5  # for a correlation
+_TRUTH_KEYS = ["day", "kind", "language", "keyword"]
+_TRUTH_SUMS = {"on_topic": "sum", "caught": "sum"}
 
 
 class Interruption(msgspec.Struct):
@@ -109,13 +114,6 @@ def _mean_watched(exposure: pa.Table, windows: range, length: int) -> Floats:
     incomplete = exposure["reward"].is_null().to_numpy() & (2 * seconds >= length)
     asked = np.bincount(places, pc.not_equal(exposure["reason"], "previous").to_numpy(), len(windows))
     return np.bincount(places, np.where(incomplete, 0, seconds), len(windows)) / np.maximum(asked, 1)
-
-
-LEVEL = 0.95
-FEWEST_HITS = 5  # with fewer, a point figure would be mostly noise, and only the interval is given
-_FEWEST_DAYS = 5  # for a correlation
-_TRUTH_KEYS = ["day", "kind", "language", "keyword"]
-_TRUTH_SUMS = {"on_topic": "sum", "caught": "sum"}
 
 
 class Share(NamedTuple):

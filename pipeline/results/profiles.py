@@ -43,7 +43,7 @@ class Profiles:
     links: Links
 
     @cached_property
-    def withheld(self) -> set[str]:
+    def opted_out(self) -> set[str]:
         """The accounts that ask not to be shown in public."""
         labels = self.latest["labels"].combine_chunks()
         rows = pc.list_parent_indices(labels).filter(pc.equal(pc.list_flatten(labels), NOT_IN_PUBLIC))
@@ -144,9 +144,9 @@ def profiles_of(run: RunDirectory, summary: Summary) -> Profiles:
 def withheld_in(run: RunDirectory, summary: Summary, profiles: Profiles) -> Withheld:
     """Whoever opts out and, on a platform where accounts can, whoever has not been asked."""
     unknown = wishes_unknown(run, summary) if reads_wishes(summary) else set()
-    accounts = profiles.withheld | unknown
+    accounts = profiles.opted_out | unknown
     handles = {handle for handle, account in profiles.owners.items() if account in accounts}
-    return Withheld(profiles.withheld, unknown, handles)
+    return Withheld(profiles.opted_out, unknown, handles)
 
 
 def reads_wishes(summary: Summary) -> bool:

@@ -15,7 +15,7 @@ from pipeline.store.run import RunDirectory, add_groups, batches
 from pipeline.store.tables import TABLES
 
 RANKING_COLUMNS = {
-    "rank": "Its place by `low`, so that one lucky window does not outrank a steady source.",
+    "rank": "Its place by `low`, so that one lucky window does not outrank a steady account.",
     "account": "An account that was watched for at least half of a window.",
     "handle": "Its handle, if known.",
     "name": "Its display name.",
@@ -65,14 +65,14 @@ def _described(rows: pa.Table, profiles: Profiles) -> pa.Table:
     return rows
 
 
-def without_withheld(sources: pa.Table, withheld: Withheld) -> pa.Table:
+def without_withheld(ranking: pa.Table, withheld: Withheld) -> pa.Table:
     """The other accounts, ranked among themselves, so that no rank is skipped."""
-    kept = sources.filter(pa.array([account not in withheld for account in sources["account"].to_pylist()], pa.bool_()))
+    kept = ranking.filter(pa.array([account not in withheld for account in ranking["account"].to_pylist()], pa.bool_()))
     return _ranked(kept.drop_columns("rank"))
 
 
-def _ranked(sources: pa.Table) -> pa.Table:
-    return sources.append_column("rank", pa.array(np.arange(1, len(sources) + 1)))
+def _ranked(ranking: pa.Table) -> pa.Table:
+    return ranking.append_column("rank", pa.array(np.arange(1, len(ranking) + 1)))
 
 
 def rate_phrase(on_topic: int, per_hour: float, low: float, high: float) -> str:

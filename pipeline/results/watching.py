@@ -85,7 +85,7 @@ def follow_set_of(opened: Opened) -> FollowSet:
     about = profiles.of(pa.array(kept, pa.string())).select(["account", "handle", "name", "url"]).to_pylist()
     return FollowSet(
         None if window is None else window_start(window, summary.window_seconds),
-        [Followed(**each, withheld=each["account"] in profiles.withheld) for each in about],
+        [Followed(**each, withheld=each["account"] in profiles.opted_out) for each in about],
     )
 
 

@@ -90,7 +90,7 @@ def story_of(run: RunDirectory, summary: Summary, account: str) -> Story:
         return Story(account=account, explanation=verdict)
     profiles, its_own = profiles_of(run, summary), pc.field("account") == account
     about = profiles.of(pa.array([account])).select(["handle", "name", "description", "followers", "url"])
-    story = Story(account=account, withheld=account in profiles.withheld, **about.to_pylist()[0])
+    story = Story(account=account, withheld=account in profiles.opted_out, **about.to_pylist()[0])
     if found := rows_of(run, summary, "accounts", where=its_own).slice(0, 1).to_pylist():
         story.found, story.found_at = _HOW.get(found[0]["how"], found[0]["how"]), found[0]["window_start"]
         if found[0]["how"] == "interaction":

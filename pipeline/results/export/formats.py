@@ -30,6 +30,20 @@ _CONTROLS = "[\\x00-\\x08\\x0b\\x0c\\x0e-\\x1f\\x7f-\\x9f\u202a-\u202e\u2066-\u2
 _SPELLED = re.compile(rf"{_CONTROLS}|\\(?={_CODE})")
 _UTF8_MARK = b"\xef\xbb\xbf"  # without it Excel reads the file in a legacy encoding
 _ROWS_AT_ONCE = 10_000
+_NODE_COUNTS = {
+    "posts": ("long", "Its messages among those captured."),
+    "on_topic": ("long", "Those of them that were on topic."),
+    "windows": ("long", "Windows in which it was watched. With 0, it was only overheard."),
+    "reward": ("double", "What it earned in them."),
+}
+_EDGE_COUNTS = {
+    "weight": ("long", "Reposts and replies by the source account to the target."),
+    "reposts": ("long", "The reposts among them."),
+    "replies": ("long", "The replies among them."),
+    "on_topic": ("long", "Those of them that were on topic."),
+}
+_NODE_NAMES = {"label": ("string", "Its handle, if known."), "url": ("string", "Its page on the platform.")}
+_NOT_IN_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 
 
 def as_csv(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]:
@@ -100,22 +114,6 @@ def _cells(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
 def _code(character: re.Match[str]) -> str:
     number = ord(character[0])
     return f"\\x{number:02x}" if number < 0x100 else f"\\u{number:04x}"
-
-
-_NODE_COUNTS = {
-    "posts": ("long", "Its messages among those captured."),
-    "on_topic": ("long", "Those of them that were on topic."),
-    "windows": ("long", "Windows in which it was watched. With 0, it was only overheard."),
-    "reward": ("double", "What it earned in them."),
-}
-_EDGE_COUNTS = {
-    "weight": ("long", "Reposts and replies by the source account to the target."),
-    "reposts": ("long", "The reposts among them."),
-    "replies": ("long", "The replies among them."),
-    "on_topic": ("long", "Those of them that were on topic."),
-}
-_NODE_NAMES = {"label": ("string", "Its handle, if known."), "url": ("string", "Its page on the platform.")}
-_NOT_IN_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 
 
 @dataclass(frozen=True)

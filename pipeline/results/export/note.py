@@ -76,7 +76,7 @@ def note_for(exported: Exported, description: Description, written: Sequence[Wri
     if pseudonyms:
         sections.append(_PSEUDONYMS.format(pseudonyms.fingerprint))
     if withheld := exported.withheld:
-        sections.append((_WITHHELD if exported.left_out else _WITHHELD_KEPT).format(withheld))
+        sections.append(textwrap.fill((_WITHHELD if exported.left_out else _WITHHELD_KEPT).format(withheld), 120))
     if exported.asks_first:
         sections.append(_UNASKED)
     sections.append("## Data dictionary")

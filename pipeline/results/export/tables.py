@@ -235,7 +235,7 @@ class Exported:
             rows = rows.append_column("handle", self.profiles.handles(rows["author"]))
             return rows.append_column("url", self.profiles.post_urls(rows))
         if table == "profiles":
-            asks = [account in self.profiles.withheld for account in rows["account"].to_pylist()]
+            asks = [account in self.profiles.opted_out for account in rows["account"].to_pylist()]
             return rows.append_column("withheld", pa.array(asks, pa.bool_()))
         return rows
 

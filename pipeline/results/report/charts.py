@@ -26,6 +26,8 @@ SHADES = (0.0, 0.02, 0.1, 0.35, 0.75)  # a cell takes the last shade whose share
 _THINNEST_GAP = 0.003  # of the chart's width
 _MOST_BINS = 150
 _ROUND_SECONDS = (10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 604800)
+_SHOWN_ALONE = 24
+_GROUP_GROWTH = 3
 
 
 @dataclass(frozen=True)
@@ -128,10 +130,6 @@ def _round_above(value: float) -> float:
     return next(step * unit for step in (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10) if step * unit >= value)
 
 
-_SHOWN_ALONE = 24
-_GROUP_GROWTH = 3
-
-
 class Band(NamedTuple):
     """A row of the picture: one account, or a group of less followed ones."""
 
@@ -147,9 +145,9 @@ class Following:
     bands: list[Band]
 
 
-def following_of(run: RunDirectory, summary: Summary, timeline: TimeAxis, sources: pa.Table) -> Following:
-    """`sources` has a row for each account watched, with its number of `windows`."""
-    ranked = sources.sort_by([("windows", "descending"), ("account", "ascending")])["account"].combine_chunks()
+def following_of(run: RunDirectory, summary: Summary, timeline: TimeAxis, ranking: pa.Table) -> Following:
+    """`ranking` has a row for each account watched, with its number of `windows`."""
+    ranked = ranking.sort_by([("windows", "descending"), ("account", "ascending")])["account"].combine_chunks()
     edges = _band_edges(len(ranked))
     band_of = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
     cells = np.zeros((len(edges) - 1, timeline.bins))

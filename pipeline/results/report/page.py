@@ -34,7 +34,7 @@ from transforms.classify.suggestions import Suggestion, suggest
 
 _log = logging.getLogger(__name__)
 
-_TOP_SOURCES, _GAPS_LISTED = 10, 15
+_TOP_ACCOUNTS, _GAPS_LISTED = 10, 15
 _REFRESH_SECONDS, _LONGEST_WAIT = 60, 300
 _RECENT_POSTS = 20_000
 _QUOTE_LENGTH = 280
@@ -75,7 +75,7 @@ class Refresher:
 def report_page(run: RunDirectory) -> str:
     summary = run.summary()
     profiles, protocol = profiles_of(run, summary), methods.protocol_of(run, summary)
-    gaps, truth, sources = gaps_of(run, summary), truth_of(run, summary), ranking_of(run, summary, profiles)
+    gaps, truth, ranking = gaps_of(run, summary), truth_of(run, summary), ranking_of(run, summary, profiles)
     withheld = withheld_in(run, summary, profiles)
     missed = None if truth else missed_of(run, summary)
     longest = sorted(range(len(gaps.faults)), key=lambda index: -gaps.faults[index].seconds)[:_GAPS_LISTED]
@@ -96,7 +96,7 @@ def report_page(run: RunDirectory) -> str:
         "longest_gaps": [gaps.faults[index] for index in sorted(longest)],
         "named": lambda accounts: withheld.named(profiles, accounts),
         "withheld": withheld,
-        "followed": len(sources),
+        "followed": len(ranking),
         "rate_phrase": rate_phrase,
         "fewest_hits": FEWEST_HITS,
         "timeline": None,
@@ -104,7 +104,7 @@ def report_page(run: RunDirectory) -> str:
     }
     if windows := stored_windows(summary):
         timeline = charts.TimeAxis(windows.start, windows.stop, summary.window_seconds)
-        values |= _over_time(run, summary, timeline, profiles, withheld, sources, protocol)
+        values |= _over_time(run, summary, timeline, profiles, withheld, ranking, protocol)
         values |= {
             "gap_path": charts.gap_path(gaps.faults, timeline),
             "pause_path": charts.gap_path(gaps.pauses, timeline),
@@ -136,7 +136,7 @@ def _over_time(
     timeline: charts.TimeAxis,
     profiles: Profiles,
     withheld: Withheld,
-    sources: pa.Table,
+    ranking: pa.Table,
     protocol: methods.StudyProtocol,
 ) -> dict[str, Any]:
     windows = rows_of(run, summary, "windows")
@@ -151,29 +151,29 @@ def _over_time(
         "yield_chart": charts.areas(posts, on_topic),
         "suggestions": _suggestions(recent, protocol, withheld),
     }
-    if not len(sources):
+    if not len(ranking):
         return values
-    following = following_of(run, summary, timeline, sources)
-    productive = sources.filter((pc.field("on_topic") > 0) | (pc.field("received") > 0))
-    top = productive[:_TOP_SOURCES].to_pylist()
+    following = following_of(run, summary, timeline, ranking)
+    productive = ranking.filter((pc.field("on_topic") > 0) | (pc.field("received") > 0))
+    top = productive[:_TOP_ACCOUNTS].to_pylist()
     return values | {
         "following": following,
         "picture": charts.picture(band.shares for band in following.bands),
         "turnover_chart": charts.areas(100 * following.turnover),
-        "concentration": list(_concentration(sources)),
+        "concentration": list(_concentration(ranking)),
         "productive": len(productive),
-        "top": [source | {"quote": _quote(run, summary, profiles, withheld, source, recent)} for source in top],
+        "top": [row | {"quote": _quote(run, summary, profiles, withheld, row, recent)} for row in top],
     }
 
 
-def _concentration(sources: pa.Table) -> Iterator[tuple[int, float, float]]:
+def _concentration(ranking: pa.Table) -> Iterator[tuple[int, float, float]]:
     """The shares of on-topic posts and of time watched that fell to the 1, 10, 100... accounts that wrote most."""
-    writers = sources.filter(pc.field("on_topic") > 0).sort_by([("on_topic", "descending")])
+    writers = ranking.filter(pc.field("on_topic") > 0).sort_by([("on_topic", "descending")])
     if not len(writers):
         return
     posts, hours = np.cumsum(writers["on_topic"].to_numpy()), np.cumsum(writers["hours"].to_numpy())
     for count in [*(10**power for power in range(math.ceil(math.log10(len(writers))))), len(writers)]:
-        yield count, posts[count - 1] / posts[-1], hours[count - 1] / pc.sum(sources["hours"]).as_py()
+        yield count, posts[count - 1] / posts[-1], hours[count - 1] / pc.sum(ranking["hours"]).as_py()
 
 
 class Quote(NamedTuple):
@@ -197,11 +197,11 @@ def _quote(
     summary: Summary,
     profiles: Profiles,
     withheld: Withheld,
-    source: dict[str, Any],
+    row: dict[str, Any],
     recent: pa.Table,
 ) -> Quote | None:
     """The latest on-topic post in an account's own words. A repost has someone else's."""
-    account, last = source["account"], source["last_on_topic"]
+    account, last = row["account"], row["last_on_topic"]
     if last is None or account in withheld:
         return None
     its_own = (pc.field("author") == account) & pc.field("on_topic") & (pc.field("kind") != "repost")

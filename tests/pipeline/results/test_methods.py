@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from contextlib import closing
 from typing import get_args
 
@@ -26,7 +27,7 @@ from transforms.windows.orders import Action, Order
 # A new setting needs `in_methods` in its field, or else a place here, under the reason why it needs no sentence.
 UNSAID = {
     "where things are": "name out folder source kafka kafka.topic hosts api registry token_env token_file "
-    "alerts contact gap allow_private metrics_host metrics_port",
+    "alerts contact gap allow_private metrics_host metrics_port handle password_env login_api",
     "how it is run, and any loss is a gap": "workers batch_size format_version patience catch_up lateness max_silence "
     "speed protocol max_url_bytes max_rules rule_length key",
     "adds names, and no posts": "buy_profiles",
@@ -131,7 +132,8 @@ def test_kept_matches_are_not_called_missed(tmp_path):
     live.window(posts, [watch("a")], truth=[{"day": at(0), "kind": "post", "caught": 1, "on_topic": 2}])
     text = Page(live.path).text
     assert "Following alone brought 1 of the 2 on-topic posts in the stream (50%), and the rest were kept" in text
-    assert "recall" not in text.partition("Methods")[2]
+    assert "all stored of those in the stream; following alone brought 50%" in text
+    assert not re.search(r"recall of|% recall|missed|misrepresents", text)
 
 
 def test_the_note_claims_no_checksum_that_it_lacks(tmp_path):
