@@ -61,7 +61,7 @@ _ORDERS = {  # amendments are told from their table, which has the window and th
 }
 
 
-class Amendment(NamedTuple):
+class SettingChange(NamedTuple):
     start: datetime  # of the first window under it
     setting: str
     before: Any
@@ -86,7 +86,7 @@ class StudyProtocol:
     settings: dict[str, Any]  # as it began; only the main ones, and those that differ from the defaults
     source: dict[str, Any]  # empty for a replay
     seeds: list[str]
-    amendments: list[Amendment]
+    amendments: list[SettingChange]
     awaited: list[datetime]  # when each amendment that has not taken effect was given
     orders: list[Order]  # all the others
     stored: int  # the posts that the run still holds
@@ -187,12 +187,12 @@ def protocol_of(run: RunDirectory, summary: Summary) -> StudyProtocol:
     )
 
 
-def amendments_of(run: RunDirectory, summary: Summary) -> list[Amendment]:
+def amendments_of(run: RunDirectory, summary: Summary) -> list[SettingChange]:
     """Oldest first."""
     found = []
     for row in rows_of(run, summary, "amendments").sort_by("window_start").to_pylist():
         before, after = (_as_typed(row["setting"], json.loads(row[side])) for side in ("before", "after"))
-        found.append(Amendment(row["window_start"], row["setting"], before, after))
+        found.append(SettingChange(row["window_start"], row["setting"], before, after))
     return found
 
 
