@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The tests start many processes, each of which would compile Earshot again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint soak pin
 
 demo: .venv/installed
 	$(BIN)/earshot demo --live --overwrite
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadscope
+	$(BIN)/pytest -n 3 --dist loadscope
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import UTC, datetime
 
 from pipeline.broker import clients
@@ -18,7 +18,6 @@ from pipeline.config.wording import duration, moment
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import context_of, source_of
 from pipeline.connectors.remote import CLOCK_TOLERANCE, BackOff, TransientError, present, span, wrong_clock
-from pipeline.connectors.source import Source
 from pipeline.connectors.topics import OrderRelay, PostsWriter
 from pipeline.live.amending import as_started, stored_state
 from pipeline.live.archiver import Archiver
@@ -55,30 +54,31 @@ _LONGEST_PAUSE = 10
 
 def capture(study: Study) -> None:
     """Run the connector."""
-    stop, topics, run = Stop(), Topics(study.name), RunDirectory(study.out)
-    with _holding(study, "capture") as (kafka, lease), ExitStack() as stack:
-        if SUPERVISED not in os.environ:
-            stack.enter_context(in_charge(study, stop))
-        study, tail = as_started(study), resumed_tail(study, kafka)
-        context = context_of(
-            study,
-            resume_at=(tail.seal.window + 1) * study.rules.window_seconds * MICROSECONDS if tail.seal else None,
-            in_force=frozenset(unforgotten(last_watched(tail.seal), forgotten_in(run.path))),
-            holds_lease=lease.is_held,
-        )
-        source = source_of(study, context)
+    stop, is_supervised = Stop(), SUPERVISED in os.environ
+    with _holding(study, "capture") as (kafka, lease), nullcontext() if is_supervised else in_charge(study, stop):
+        _capture(as_started(study), kafka, lease, stop)
+    if stop.signal and is_supervised:  # `up` would take a status of 0 for the end of the source
+        signal.signal(stop.signal, signal.SIG_DFL)
+        signal.raise_signal(stop.signal)
+
+
+def _capture(study: Study, kafka: KafkaSettings, lease: Lease, stop: Stop) -> None:
+    topics, run, tail = Topics(study.name), RunDirectory(study.out), resumed_tail(study, kafka)
+    resume_at = (tail.seal.window + 1) * study.rules.window_seconds * MICROSECONDS if tail.seal else None
+    lookout = _Lookout(study, resume_at)
+    if not lookout.wait_for_right_clock(stop):
+        return
+    in_force = frozenset(unforgotten(last_watched(tail.seal), forgotten_in(run.path)))
+    context = context_of(study, resume_at=resume_at, in_force=in_force, holds_lease=lease.is_held)
+    source = source_of(study, context)
+    with ExitStack() as stack:
         # Closing saves the source's place and tidies the platform, and both are now the successor's.
         stack.callback(lambda: None if lease.lost else source.close())
         posts = stack.enter_context(closing(PostsWriter(kafka, topics.posts, tail, lease.confirm)))
         control = stack.enter_context(closing(ForgetfulReader(kafka, topics.control, study)))
         orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
         orders.send_new()
-        lookout = _Lookout(study, source)
-        if lookout.wait_for_right_clock(stop, context.resume_at):
-            Capture(study, context, source, posts, control, orders.send_new, lookout.note).run(stop)
-    if stop.signal and SUPERVISED in os.environ:  # `up` would take a status of 0 for the end of the source
-        signal.signal(stop.signal, signal.SIG_DFL)
-        signal.raise_signal(stop.signal)
+        Capture(study, context, source, posts, control, orders.send_new, lookout.note).run(stop)
 
 
 def run(study: Study, beam_options: Sequence[str]) -> None:
@@ -147,44 +147,45 @@ def archive(study: Study) -> None:
 class _Lookout:
     """Keeps the source's sign true, and keeps a wrong clock from naming windows."""
 
-    def __init__(self, study: Study, source: Source) -> None:
-        self._run, self._source = RunDirectory(study.out), source
-        self._patience = min(study.rules.window_seconds, _TROUBLE_SECONDS)
+    def __init__(self, study: Study, resume_at: int | None) -> None:
+        self._study, self._run, self._resume_at = study, RunDirectory(study.out), resume_at
         self._signed: str | None = ""  # which no trouble is, so that an earlier connector's sign is replaced
         self._well_at, self._clock_offset = time.monotonic(), _clock_offset()
-        self._next_window_at = 0
-        self._window = span(study.rules.window_seconds)
+        self._platform_time: int | None = None
 
-    def wait_for_right_clock(self, stop: Stop, resume_at: int | None) -> bool:
-        """Returns False if stopped first. A study that has begun goes on if the platform cannot be asked."""
+    def wait_for_right_clock(self, stop: Stop) -> bool:
+        """Returns False if stopped first. Call it before opening the source, whose time begins then."""
         back_off = BackOff(1, _LONGEST_PAUSE)
-        while not stop.is_set():
-            try:
-                trouble = wrong_clock(platform_time := self._source.clock())
-            except TransientError as failure:
-                platform_time, trouble = None, None if resume_at else f"The source cannot be heard: {failure}."
-            if trouble is None:
-                self._well_at, self._clock_offset = time.monotonic(), _clock_offset()
-                self._next_window_at = (resume_at or 0) if platform_time else 0
-                return True
+        while trouble := self._clock_trouble():
             if trouble != self._signed:
                 _log.warning("%s", trouble)
             self._sign(trouble)
-            stop.wait(back_off.pause())
-        return False
+            if stop.wait(back_off.pause()):
+                return False
+        self._well_at, self._clock_offset = time.monotonic(), _clock_offset()
+        return True
+
+    def _clock_trouble(self) -> str | None:
+        try:
+            with closing(source_of(self._study)) as source:
+                self._platform_time = source.clock()
+        except TransientError as failure:  # a study that has begun goes on, and lists the outage as a gap
+            return None if self._resume_at else f"The source cannot be heard: {failure}."
+        return wrong_clock(self._platform_time)
 
     def note(self, cause: str | None) -> None:
         """Called after each poll of the source, with the reason why nothing is being heard, if there is one."""
         if abs(jump := _clock_offset() - self._clock_offset) > CLOCK_TOLERANCE:
             raise EarshotError(f"This machine's clock has jumped by {duration(abs(jump))}. Start the connector again.")
         self._clock_offset += jump
-        if present() < self._next_window_at - self._window - span(CLOCK_TOLERANCE):
-            due = moment(datetime.fromtimestamp(self._next_window_at / MICROSECONDS, UTC))
+        window = self._study.rules.window_seconds
+        if self._platform_time and self._resume_at and self._resume_at > present() + span(window + CLOCK_TOLERANCE):
+            due = moment(datetime.fromtimestamp(self._resume_at / MICROSECONDS, UTC))
             self._sign(f"Windows up to {due} were sealed by a clock that was fast. Until then, posts wait in Kafka.")
         elif cause is None:
             self._well_at = time.monotonic()
             self._sign(None)
-        elif time.monotonic() - self._well_at >= self._patience:
+        elif time.monotonic() - self._well_at >= min(window, _TROUBLE_SECONDS):
             self._sign(f"The source cannot be heard: {cause}.")
 
     def _sign(self, trouble: str | None) -> None:

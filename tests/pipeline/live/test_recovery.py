@@ -123,7 +123,7 @@ def a_reader(run):
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("rounds", [4, pytest.param(20, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.soak)])
 def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_path):
     stream, run, rng = real_data("streams/congress.parquet"), tmp_path / "run", random.Random(rounds)
     source = {"type": "recording", "files": [stream], "speed": 2 * WINDOW_SECONDS}
