@@ -32,6 +32,7 @@ Table = StrEnum(
 )
 
 _SPELLS_SHOWN = 5
+_POLLING_DAYS = 8  # every source is asked weekly
 _NOT_IN_PUBLIC = "asks not to be shown in public"
 
 
@@ -65,10 +66,12 @@ def status(
 
 def _status_of(path: str, grace: float | None, following: bool) -> "Status":
     from pipeline.results.lookup import open_run
+    from pipeline.results.requests import polling_of
     from pipeline.results.status import status_of
 
     opened = open_run(path)
     found = status_of(opened.run, opened.summary, grace)
+    found.polling = polling_of(opened.run, opened.summary, last_seconds=_POLLING_DAYS * 86400)
     try:
         opened.run.require_whole()
     except EarshotError as damage:
@@ -108,6 +111,7 @@ def sources(
     from pipeline.results.lookup import open_run
     from pipeline.results.profiles import Withheld, profiles_of, withheld_in
     from pipeline.results.ranking import RANKING_COLUMNS, never_followed, ranking_of, without_withheld
+    from pipeline.results.requests import polling_of
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
@@ -131,6 +135,10 @@ def sources(
         if unranked:
             hint = "" if everyone else " --all lists everyone."
             say(f"{counted(len(unranked), 'more account')} wrote on topic without being followed.{hint}")
+        polling = polling_of(opened.run, opened.summary)
+        if polling and (failing := [each for each in polling.failing if each.account not in withheld]):
+            say("", f"The last request to {counted(len(failing), 'source')} failed:")
+            say(*(f"  {each.account}  {each.cause}" for each in failing[: top or (None if everyone else 20)]))
     _tell_of_withheld(withheld.among([*ranked["account"].to_pylist(), *others["account"].to_pylist()]))
 
 
@@ -285,6 +293,9 @@ def _status_lines(found: "Status") -> list[tuple[str, str]]:
         lines.append((label, f"{caught}, in {counted(span.windows, 'window')}"))
     if found.recall is not None:
         lines.append(("Recall", f"following caught {percent(found.recall)} of the on-topic posts in the stream"))
+    if found.polling:
+        (label, spent), *others = found.polling.lines()
+        lines += [(label, f"{spent}, in the last {_POLLING_DAYS} days"), *others]
     if found.disk:
         lines.append(("Disk", f"{found.disk}{'. Make room soon' if found.disk.is_filling else ''}"))
     return lines
@@ -313,6 +324,7 @@ def _story_lines(story: "Story") -> list[tuple[str, str]]:
         lines.append(
             ("", f"{moment(spell.start)} for {duration((spell.end - spell.start).total_seconds())} ({spell.reason})")
         )
+    lines += story.polling.lines() if story.polling else []
     if story.interval and story.per_hour_interval:
         written = f"{counted(story.messages, 'message')}, {story.on_topic:,} on topic"
         lines.append(("Heard", f"{written}; {story.received:,} on-topic reposts and replies received"))

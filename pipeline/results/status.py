@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from pipeline.config.wording import counted, duration, moment, percent
 from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
 from pipeline.results.methods import protocol_of
+from pipeline.results.requests import Polling
 from pipeline.results.rows import rows_of, stored_windows
 from pipeline.results.signs import Disk, disk_of, folders_of, full_disk, read_sign
 from pipeline.store import files
@@ -71,6 +72,7 @@ class Status(msgspec.Struct, kw_only=True):
     recall: float | None  # where the run sees every on-topic message
     recent: Yield
     disk: Disk | None  # of a live study on this machine
+    polling: Polling | None = None  # the command adds it, as it takes longer
     following: FollowSet | None = None  # only if asked for
 
 
@@ -215,7 +217,11 @@ def _judge_windows(summary: Summary, recent: list[dict[str, Any]], gaps: Gaps) -
     losses = [gap for gap in gaps.faults if gap.lost and gap.end and gap.end > start]
     if unended := [gap for gap in losses if gap.end and gap.end >= end]:
         return "broken", f"Posts have been going unheard since {moment(unended[-1].start)}: {unended[-1].cause}."
-    if not last["followed"]:
+    # The few sources of one window may all be failing, while the study is well.
+    is_polled = summary.settings.get("page") and summary.counts.accounts and len(recent) > 1
+    if is_polled and not any(window["followed"] for window in recent):
+        return "broken", f"No request has been answered in {counted(len(recent), 'window')}."
+    if not (last["followed"] or is_polled):
         if len(recent) == 1:
             return "starting", "The first window was too short to learn from."
         if gaps.pauses and (resumed := gaps.pauses[-1].end) and resumed > start:

@@ -31,7 +31,7 @@ UNSAID = {
     "how it is run, and any loss is a gap": "workers batch_size format_version patience catch_up lateness max_silence "
     "speed protocol max_url_bytes max_rules rule_length key",
     "adds names, and no posts": "buy_profiles",
-    "told from the run's tables and summary": "seeds seed window files x.daily_posts",
+    "told from the run's tables and summary": "seeds seed window files",
 }
 STRUCTS = {"study": Study, "reading": ReplayOptions} | {name: settings_type(name) for name in _SOURCES}
 SAID = [
