@@ -50,7 +50,7 @@ def exported():
             has_signature = callable(value) and not (isinstance(value, type) and issubclass(value, Exception))
             yield path, parameters(value) if has_signature else {}
             for attribute, member in vars(value).items() if isinstance(value, type) else ():
-                if not attribute.startswith(("_", "for_run")) and inspect.isroutine(member):
+                if not attribute.startswith("_") and inspect.isroutine(member):
                     method = getattr(value, attribute)
                     yield f"{path}.{attribute}", parameters(method) if callable(method) else {}
             if dataclasses.is_dataclass(value):

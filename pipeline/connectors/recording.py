@@ -171,7 +171,7 @@ def _payloads(recording: SortedRecording, length: int, since: int) -> Iterator[P
             continue
         for post in starmap(Post, _rows(recording.block(span).select(POSTS.names), "time")):
             if post.time >= since:
-                yield Payload(post.time, as_record(post), accounts_of(post))
+                yield Payload(post.time, as_record(post), accounts_of(post), post=post)
     for rest in recording.rests():
         notices: list[Deletion | Loss] = [*rest.block.deletions, *rest.block.losses]
         yield from (Payload(recording.windows.stop * length - 1, as_record(notice)) for notice in notices)

@@ -41,9 +41,12 @@ class Payload(NamedTuple):
     subject: str | None = None  # whose notice this is; it is dropped unless that account was ever followed or captured
     attached: str | None = None  # more text for the topic that the record lacks, such as a quoted post's
     attached_from: list[str] | None = None  # to erase it by: the ids of the posts quoted, and their authors' after @
+    post: Post | None = None  # all that the record holds, if the source has read it; this saves reading it again
 
     def items(self) -> Sequence[object]:
         """What the pipeline will read in the record: nothing, if it cannot be used."""
+        if self.post:
+            return [self.post]
         try:
             return parse_record(self.raw)
         except Unusable:

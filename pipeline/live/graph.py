@@ -16,8 +16,7 @@ from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.tables import conform
 from policy_state.errors import EarshotError
 from transforms import ipc
-from transforms.beam import ClassifyPosts
-from transforms.beam.steps import Choose, parse_batch
+from transforms.beam.steps import Choose, classify_lazily, parse_batch
 from transforms.classify.analyser import Analyser
 from transforms.loop import Loop
 from transforms.windows.orders import in_run
@@ -32,9 +31,7 @@ def add_live_loop(runner: Runner, study: Study, kafka: KafkaSettings, start: Loo
     """The labels are stable, because Flink and Dataflow match stored state to transforms by name."""
     topics = Topics(study.name)
     batches = runner.pipeline | "Read posts" >> runner.read(kafka, topics.posts, start.sealed_at or None)
-    classify = ClassifyPosts.for_run(
-        in_run(start.orders.topic or study.topic, study.out), terms=bool(start.rules.dimensions)
-    )
+    classify = classify_lazily(in_run(start.orders.topic or study.topic, study.out), terms=bool(start.rules.dimensions))
     choose = "ChooseAccounts" >> Choose(chooser_for(study.out, keep_matches=study.keep_matches))
     closed = batches | "Parse" >> beam.Map(parse_batch) | classify | choose
 

@@ -24,9 +24,8 @@ from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, accounts_heard, add_up, window_part
 from pipeline.store.tables import conform, table_of
 from policy_state.errors import EarshotError
-from transforms.beam import ClassifyPosts
 from transforms.beam.sorting import Gather, Shuffle, SortByWindow
-from transforms.beam.steps import Choose
+from transforms.beam.steps import Choose, classify_lazily
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
@@ -178,7 +177,7 @@ def add_replay(pipeline: beam.Pipeline, replay: Replay, seeds: Sequence[str], sc
 
     read = pipeline | ReadPosts(replay, seeds)
     # Classifying comes before the sort, because there it is spread over every worker at no cost.
-    played = read.posts | ClassifyPosts.for_run(replay.topic, terms=replay.terms) | sort | Choose(chooser)
+    played = read.posts | classify_lazily(replay.topic, terms=replay.terms) | sort | Choose(chooser)
     _ = (played.rows, read.rest) | WriteRun(replay, shuffle)
 
 

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import apache_beam as beam
 import msgspec
@@ -87,15 +87,13 @@ class ClassifyPosts(beam.PTransform):
         super().__init__()
         self._how = Classification(topic=frozen(msgspec.convert(topic, TopicSpec)), job=uuid.uuid4().hex)
 
-    @classmethod
-    def for_run(cls, topic: TopicSpec, *, terms: bool) -> Self:
-        """For Earshot's own graphs, which ask a costly topic only about the posts that the policy sees."""
-        transform = cls()
-        transform._how = Classification(topic=frozen(topic), terms=terms, lazy=True)
-        return transform
-
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         return blocks | "Classify" >> beam.Map(classify_posts, self._how)
+
+
+def classify_lazily(topic: TopicSpec, *, terms: bool) -> beam.PTransform:
+    """`ClassifyPosts` for Earshot's own graphs, which ask a costly topic only about the posts that the policy sees."""
+    return "Classify" >> beam.Map(classify_posts, Classification(topic=frozen(topic), terms=terms, lazy=True))
 
 
 class SumRewards(beam.PTransform):

@@ -107,11 +107,11 @@ class Selection:
         self._since = {account: self._since.get(account, moment) for account in accounts}
 
     def payloads(self, frames: Sequence[Frame]) -> list[Payload]:
-        read = [pair for frame in frames if self._is_due(frame) and (pair := self._read(frame))]
+        read = [payload for frame in frames if self._is_due(frame) and (payload := self._read(frame))]
         # The API is asked only for the sake of posts that will be kept.
-        referring = [(payload, post) for payload, post in read if post and (post.original or post.quoted)]
+        referring = [(payload, post) for payload in read if (post := payload.post) and (post.original or post.quoted)]
         self._originals.fetch([post.original or post.quoted or "" for post in self._heard(referring)])
-        return [self._originals.complete(payload, post) if post else payload for payload, post in read]
+        return [self._originals.complete(payload, payload.post) if payload.post else payload for payload in read]
 
     def _heard(self, posts: Sequence[tuple[Payload, Post]]) -> Iterator[Post]:
         """Those that the follow set or the sample brings."""
@@ -126,7 +126,7 @@ class Selection:
         since = self._began if self._sees_everyone or not frame.account else self._since.get(frame.account)
         return since is not None and frame.time >= since
 
-    def _read(self, frame: Frame) -> tuple[Payload, Post | None] | None:
+    def _read(self, frame: Frame) -> Payload | None:
         if frame.kind == "sync":
             self._synced[frame.account] = frame.time
             if len(self._synced) > _SYNCS_KEPT:
@@ -136,14 +136,14 @@ class Selection:
             self._originals.forget(item.id)
         if frame.kind != "create":
             subject = frame.account if self._sees_everyone and frame.account else None
-            return Payload(frame.time, frame.raw, subject=subject), None
+            return Payload(frame.time, frame.raw, subject=subject)
         if frame.account in self._synced and _written_before(frame, self._synced[frame.account] - _FRESH):
             return None
         if not isinstance(item, Post):
-            return Payload(frame.time, frame.raw, (frame.account,)), None
+            return Payload(frame.time, frame.raw, (frame.account,))
         if item.kind != "repost":
             self._originals.note(item)
-        return Payload(frame.time, frame.raw, accounts_of(item)), item
+        return Payload(frame.time, frame.raw, accounts_of(item), post=item)
 
 
 def _first_item(raw: bytes) -> object:

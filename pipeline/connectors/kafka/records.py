@@ -212,7 +212,7 @@ def _only_value(text: bytes) -> str:
 def _payload(moment: int, item: Post | Deletion | Loss | Profile, raw: bytes | None = None) -> Payload:
     raw = raw or as_record(item)
     if isinstance(item, Post):
-        return Payload(moment, raw, accounts_of(item))
+        return Payload(moment, raw, accounts_of(item), post=item)
     return Payload(moment, raw, subject=None if isinstance(item, Loss) else item.account)
 
 

@@ -171,3 +171,10 @@ def test_a_source_that_says_nothing_does_not_keep_the_connector_from_stopping(tm
     context = context_in(tmp_path, rules=log.settings.rules)
     Capture(log.settings, context, source, log, log).run(stop)
     assert not log.seals
+
+
+def test_a_post_that_its_source_has_read_is_not_read_again(tmp_path, monkeypatch):
+    payload = post("match", "eve", 0.5, "flood")
+    payload = payload._replace(post=payload.items()[0])
+    monkeypatch.delattr("pipeline.connectors.source.parse_record")
+    assert Log(tmp_path, discover="topic").capture([payload], 0, 1).sent() == {"match": "matched"}
