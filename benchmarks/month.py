@@ -32,7 +32,7 @@ from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import TABLES, conform
 from policy_state.feedback import Steering
 from transforms.posts import MICROSECONDS
-from transforms.windows.wire import Outcome
+from transforms.windows.wire import WindowStats
 
 FIRST, LENGTH, K, POSTS, SHARED = 17_000_000, 100, 50, 20, 100
 STUDY = f"""name = "month"
@@ -65,10 +65,10 @@ class Month:
         self.archiver, self.window = Archiver(self.run), FIRST
         seeds = {"account": self.accounts, "how": ["seed"] * len(self.accounts)}
         self.send(
-            FIRST - 1, Outcome(opening=True), {"accounts": table("accounts", [FIRST] * len(self.accounts), seeds)}
+            FIRST - 1, WindowStats(opening=True), {"accounts": table("accounts", [FIRST] * len(self.accounts), seeds)}
         )
 
-    def send(self, window: int, outcome: Outcome, tables: dict[str, pa.Table]) -> None:
+    def send(self, window: int, outcome: WindowStats, tables: dict[str, pa.Table]) -> None:
         for result in results_of("month", window, outcome, tables, 1 << 20):
             self.archiver.receive(self.archiver.offset, msgspec.json.encode(result))
 
@@ -76,7 +76,7 @@ class Month:
         """Store some windows in one commit, and return what that cost the archiver."""
         windows = np.arange(self.window, self.window + count)
         tables, self.window = self.rows(windows) | more, self.window + count
-        outcome = Outcome(sealed_at=int(time.time() * 1000), requested=K, applied=K)
+        outcome = WindowStats(sealed_at=int(time.time() * 1000), requested=K, applied=K)
 
         def store() -> None:
             for window in windows.tolist():

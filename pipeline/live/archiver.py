@@ -30,7 +30,7 @@ from pipeline.store.verifying import mend_copy
 from policy_state.errors import EarshotError
 from transforms import ipc
 from transforms.posts import MICROSECONDS
-from transforms.windows.wire import Outcome, Result
+from transforms.windows.wire import Result, WindowStats
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Sink(Protocol):
 class _Closed:
     """A closed window, or a part of one."""
 
-    outcome: Outcome
+    outcome: WindowStats
     tables: dict[str, pa.Table]
 
 
@@ -216,7 +216,7 @@ class Archiver:
         if deletions:
             store_deletions(change, deletions, first)
 
-    def _advance(self, summary: Summary, outcomes: list[Outcome], first: int, last: int) -> None:
+    def _advance(self, summary: Summary, outcomes: list[WindowStats], first: int, last: int) -> None:
         progress = summary.progress
         assert progress is not None
         if summary.first_window is None:

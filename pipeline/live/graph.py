@@ -22,7 +22,7 @@ from transforms.loop import Loop
 from transforms.windows.orders import in_run
 from transforms.windows.sealed import ClosedRows, SealedChooser
 from transforms.windows.state import Chosen, LoopKeeper
-from transforms.windows.wire import Control, Outcome, Result
+from transforms.windows.wire import Control, Result, WindowStats
 
 KeyValue = tuple[bytes, bytes]
 
@@ -66,7 +66,7 @@ def _resume(run: str, analyser: Analyser) -> Loop:
 
 
 def results_of(
-    run: str, window: int | None, outcome: Outcome, tables: Mapping[str, pa.Table], max_message_bytes: int
+    run: str, window: int | None, outcome: WindowStats, tables: Mapping[str, pa.Table], max_message_bytes: int
 ) -> list[Result]:
     """Cut a window's tables into messages that fit the results topic."""
     room = max_message_bytes * 2 // 3  # base64 adds a third, and the rest of the message a little

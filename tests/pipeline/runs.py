@@ -22,7 +22,7 @@ from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import TABLES
 from policy_state.feedback import Steering
 from tests.pipeline.studies import write_study
-from transforms.windows.wire import Outcome
+from transforms.windows.wire import WindowStats
 
 FIRST = 2_000_000  # the first window
 LENGTH = 900
@@ -104,20 +104,20 @@ class Live:
         self.loop.open(FIRST, Steering(seeds=known))
         save_checkpoint(self.run.path, self.loop)
         self.archiver, self._known = Archiver(self.run), len(known)
-        self._send(Outcome(opening=True), accounts=[{"account": account, "how": "seed"} for account in known])
+        self._send(WindowStats(opening=True), accounts=[{"account": account, "how": "seed"} for account in known])
 
     def window(self, posts=(), exposure=(), *, final=False, **others):
         earned = [row["reward"] for row in exposure if row["reward"] is not None]
         totals = {"known": self._known, "followed": len(earned), "posts": len(posts), "reward": sum(earned)}
         totals["on_topic"] = sum(row["on_topic"] for row in posts)
         sealed_at = int(datetime.now(UTC).timestamp() * 1000)
-        outcome = Outcome(final=final, sealed_at=sealed_at, requested=len(exposure), applied=len(earned))
+        outcome = WindowStats(final=final, sealed_at=sealed_at, requested=len(exposure), applied=len(earned))
         self._send(outcome, posts=posts, exposure=exposure, windows=[totals], **others)
         return self
 
     def stray(self, record):
         rows = {"rejected": pa.table([["posts topic"], ["late"], [record]], schema=TABLES["rejected"])}
-        self.archiver.receive(0, msgspec.json.encode(results_of("test", None, Outcome(), rows, 1 << 20)[0]))
+        self.archiver.receive(0, msgspec.json.encode(results_of("test", None, WindowStats(), rows, 1 << 20)[0]))
 
     def _send(self, outcome, **tables):
         times = {"window_start": at(max(self.windows, 0)), "time": at(self.windows, 1)}

@@ -21,7 +21,7 @@ from transforms.windows.arrivals import Arrivals, Note
 from transforms.windows.ledger import Ledger, as_caught, rows_of, stored_posts, truth
 from transforms.windows.sorting import distinct
 from transforms.windows.state import Step, is_recent
-from transforms.windows.wire import Gap, Outcome, Seal
+from transforms.windows.wire import Gap, Seal, WindowStats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class ClosedWindow:
     """A window that the policy can learn from. Its rows take longer to make, so the next set does not wait for them."""
 
     step: Step
-    outcome: Outcome
+    outcome: WindowStats
     choice: Choice
     length: int
     analyser: Analyser
@@ -114,7 +114,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
         requests=requests,
     )
     step = Step(seen, messages.table["id_hash"].to_numpy(), seal.sealed_at if seal else loop.sealed_at)
-    outcome = Outcome(
+    outcome = WindowStats(
         final=bool(seal and seal.final),
         sealed_at=step.sealed_at,
         requested=len(loop.choice.accounts),

@@ -23,7 +23,7 @@ from transforms.windows.closing import close_window, seal_of
 from transforms.windows.ledger import Ledger, rows_of
 from transforms.windows.orders import Order, in_run
 from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
-from transforms.windows.wire import Outcome
+from transforms.windows.wire import WindowStats
 
 # A restart takes the steps since the last snapshot again, so one is made after this long or this many.
 _SNAPSHOT_SECONDS = 2 * 3600
@@ -34,7 +34,7 @@ class ClosedRows(NamedTuple):
     """The rows of one closed window or, with no window, of records that belong to none."""
 
     window: int | None
-    outcome: Outcome
+    outcome: WindowStats
     tables: dict[str, pa.Table]
 
 
@@ -78,7 +78,7 @@ class SealedChooser:
             if loop.choice:  # it may not have reached the connector before the last job ended
                 yield Chosen.by(loop)
         if strays := _admit(arrivals, head, state):
-            yield ClosedRows(None, Outcome(), {"rejected": rows_of(Rejected._fields, strays)})
+            yield ClosedRows(None, WindowStats(), {"rejected": rows_of(Rejected._fields, strays)})
         if head.tally.next_window is None and (first := head.tally.first_window()) is not None:
             yield from self._begin(head, state, first, how)
         if head.tally.due() is not None:
@@ -91,7 +91,7 @@ class SealedChooser:
         yield Chosen.by(loop)
         ledger = Ledger(head.window_seconds)
         ledger.note_found(window, loop.take_unlisted() + opening.found)
-        yield from _with_orders(ClosedRows(window - 1, Outcome(opening=True), ledger.tables()), opening)
+        yield from _with_orders(ClosedRows(window - 1, WindowStats(opening=True), ledger.tables()), opening)
         head.tally.move_to(window)
         head.version = self._keeper.snapshot(state, loop, lasting=True)
         self._keeper.put_back(loop, head.version)
@@ -223,4 +223,4 @@ def _require_filed(order: Order, run: str) -> None:
 def _with_orders(rows: ClosedRows, opening: _Opening) -> Iterator[ClosedRows]:
     yield rows._replace(tables=rows.tables | {"amendments": opening.amendments})
     if opening.refused:
-        yield ClosedRows(None, Outcome(), {"rejected": rows_of(Rejected._fields, opening.refused)})
+        yield ClosedRows(None, WindowStats(), {"rejected": rows_of(Rejected._fields, opening.refused)})

@@ -106,7 +106,7 @@ class Control(Struct, frozen=True, kw_only=True):
     amendment: Annotated[str | None, Meta(description="The id of the latest amendment in force.")] = None
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
+class WindowStats(Struct, frozen=True, kw_only=True):
     """A closed window's counts and times, from which the archiver keeps the run's summary."""
 
     opening: bool = False
@@ -128,5 +128,5 @@ class Result(Struct, frozen=True, kw_only=True):
     attempt: Annotated[str, Meta(description="A checksum of all the parts.")]
     part: int
     parts: int
-    outcome: Outcome
+    outcome: WindowStats
     tables: Annotated[dict[str, bytes], Meta(description="Rows for the run directory, as Arrow IPC streams.")]

@@ -14,7 +14,7 @@ from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, table_of
 from policy_state import EarshotError
 from transforms import ipc
-from transforms.windows.wire import Outcome, Result
+from transforms.windows.wire import Result, WindowStats
 
 NOON = datetime(2024, 3, 1, 12, tzinfo=UTC)
 POST = {"author": "ann", "text": "text", "kind": "post", "window_start": NOON, "on_topic": True}
@@ -27,7 +27,8 @@ def messages(window, posts=(), deleted=(), **outcome):
         "windows": table_of("windows", [] if outcome.get("opening") else [(NOON, 1, 1, len(posts), len(posts), 0.5)]),
     }
     return [
-        msgspec.json.encode(result) for result in graph.results_of("study", window, Outcome(**outcome), tables, 1 << 20)
+        msgspec.json.encode(result)
+        for result in graph.results_of("study", window, WindowStats(**outcome), tables, 1 << 20)
     ]
 
 
@@ -126,7 +127,7 @@ def test_a_study_whose_first_results_have_expired_begins_with_a_gap(run, impatie
         {"tables": {"posts": ipc.to_bytes(pa.table({"id": [None]}))}},
         {"tables": {"posts": ipc.to_bytes(pa.table({"id": ["x"], "time": [[1]]}))}},
         {"tables": {"windows": ipc.to_bytes(pa.table({"known": [1]}))}},
-        {"outcome": Outcome(sealed_at=10**18)},
+        {"outcome": WindowStats(sealed_at=10**18)},
         {"part": 3},
         {"format_version": 99},
     ],

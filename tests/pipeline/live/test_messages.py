@@ -28,7 +28,7 @@ from tests.pipeline.studies import (
 from tests.transforms.windows.test_sealed import OPENING, Job, order, record_of, seals
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
-from transforms.windows.wire import Outcome, Watched
+from transforms.windows.wire import Watched, WindowStats
 
 
 def marking_scorer(folder, name):
@@ -83,7 +83,7 @@ def test_no_message_on_any_topic_runs_a_scorer(broker, tmp_path):
     amendment = record_of(order("amend", topic=TopicSpec(scorer=scorer)))
     row = {"window_start": datetime.now(UTC), "setting": "scorer", "before": "null", "after": json.dumps(scorer)}
     [result] = results_of(
-        "test", None, Outcome(), {"amendments": pa.Table.from_pylist([row], TABLES["amendments"])}, 9999
+        "test", None, WindowStats(), {"amendments": pa.Table.from_pylist([row], TABLES["amendments"])}, 9999
     )
     ensure_topics(broker, topics)
 
