@@ -222,7 +222,7 @@ def latest_profiles(profiles: pa.Table) -> pa.Table:
 
 
 @dataclass
-class Block:
+class Parsed:
     """What a run of records held. Every record is accounted for in one of these fields."""
 
     posts: pa.Table = field(default_factory=POSTS.empty_table)
@@ -233,7 +233,7 @@ class Block:
     profiles: pa.Table = field(default_factory=PROFILES.empty_table)  # the latest of each account met
 
     @classmethod
-    def join(cls, blocks: Iterable["Block"]) -> Self:
+    def join(cls, blocks: Iterable["Parsed"]) -> Self:
         parts = list(blocks)
         return cls(
             pa.concat_tables([POSTS.empty_table(), *(part.posts for part in parts)]),

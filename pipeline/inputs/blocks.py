@@ -13,10 +13,10 @@ from transforms.parse.batches import ROWS_AT_ONCE, BlockBuilder, rejected
 from transforms.parse.layout import Layout
 from transforms.parse.platforms.common import Item
 from transforms.parse.problems import Unusable
-from transforms.posts import Block, Post, Rejected
+from transforms.posts import Parsed, Post, Rejected
 
 
-def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Block]:
+def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Parsed]:
     """The piece's records in order, duplicates included."""
     opened, layout = piece.opened, piece.layout
     if isinstance(layout, Layout) and layout.canonical and opened.container == "parquet":
@@ -27,14 +27,16 @@ def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Block]:
     else:
         yield from _json_blocks(piece, block_rows)
     if opened.file.damage and piece.stop is None:
-        yield Block(rejected=[Rejected(f"{piece.name}, the end", opened.file.damage, "")])
+        yield Parsed(rejected=[Rejected(f"{piece.name}, the end", opened.file.damage, "")])
 
 
 def _row_items(layout: Layout | Rebuilt, row: dict[str, object] | Unusable | None) -> Sequence[Item]:
     return layout.items(row) if isinstance(row, dict) else [row] if row else []
 
 
-def _blocks(opened: InputFile, found: Iterable[tuple[int, Sequence[Item], object]], block_rows: int) -> Iterator[Block]:
+def _blocks(
+    opened: InputFile, found: Iterable[tuple[int, Sequence[Item], object]], block_rows: int
+) -> Iterator[Parsed]:
     builder = BlockBuilder()
     for position, items, shown in found:
         builder.add(position, items, shown)
@@ -45,7 +47,7 @@ def _blocks(opened: InputFile, found: Iterable[tuple[int, Sequence[Item], object
         yield builder.block(opened.place)
 
 
-def _json_blocks(piece: Piece, block_rows: int) -> Iterator[Block]:
+def _json_blocks(piece: Piece, block_rows: int) -> Iterator[Parsed]:
     opened, builder = piece.opened, BlockBuilder()
     for positions, raws, problem in opened.batches(min(ROWS_AT_ONCE, block_rows), piece.start, piece.stop):
         if builder.room(block_rows) < len(raws):
@@ -59,16 +61,16 @@ def _json_blocks(piece: Piece, block_rows: int) -> Iterator[Block]:
         yield builder.block(opened.place)
 
 
-def _parquet_blocks(piece: Piece, layout: Layout, block_rows: int) -> Iterator[Block]:
+def _parquet_blocks(piece: Piece, layout: Layout, block_rows: int) -> Iterator[Parsed]:
     """Read a canonical table a column at a time, and only its odd rows one by one."""
     opened = piece.opened
     for first, table in parquet_batches(opened.file, layout.needed, block_rows, piece.start, piece.stop):
         if isinstance(table, Unusable):
-            yield Block(rejected=[rejected(opened.place(first), table, "")])
+            yield Parsed(rejected=[rejected(opened.place(first), table, "")])
             continue
         posts, plain = plain_posts(table, layout) or (None, pa.repeat(False, len(table)))
         if posts is not None and pc.all(plain).as_py():
-            yield Block(posts)
+            yield Parsed(posts)
             continue
         plain = np.asarray(plain)
         odd, mended, builder = np.flatnonzero(~plain), [], BlockBuilder()

@@ -37,7 +37,7 @@ from transforms.parse.completion import (
     unambiguous,
 )
 from transforms.parse.problems import quoted
-from transforms.posts import KINDS, POSTS, Block, Deletion, Rejected
+from transforms.posts import KINDS, POSTS, Deletion, Parsed, Rejected
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class FileCount:
     examples: list[Rejected] = field(default_factory=list)  # the first few
     garbled: str = ""  # the first text that was decoded in the wrong encoding
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Parsed) -> None:
         posts = block.posts
         tried = posts["text"][:_TEXTS_TRIED]
         accented = tried.filter(pc.invert(pc.string_is_ascii(tried)))[:_ACCENTED_TRIED].to_pylist()
@@ -270,7 +270,7 @@ def _lenders(blocks: Iterator[tuple[int, pa.Table]], ids: pa.Array) -> pa.Table:
     return unambiguous(pa.concat_tables([POSTS.empty_table(), *found]).select(LENT))
 
 
-def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) -> Iterator[Block]:
+def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) -> Iterator[Parsed]:
     report.format = ",".join(sorted({piece.format for piece in pieces}))
     done, total = 0, sum(piece.size for piece in pieces)
     for name, group in groupby(pieces, key=lambda piece: piece.name):

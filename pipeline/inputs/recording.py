@@ -27,7 +27,7 @@ from policy_state.errors import EarshotError
 from transforms.blocks import labelled
 from transforms.parse.completion import cut_warnings, is_cut
 from transforms.parse.problems import quoted
-from transforms.posts import MICROSECONDS, POSTS, Block
+from transforms.posts import MICROSECONDS, POSTS, Parsed
 from transforms.windows.sorting import MAX_BUCKETS, Outline, SeedIds, Span, as_span, by_id, by_span, reconciled
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Rest(NamedTuple):
     file: str
     counts: FileCount
     outside: int  # posts left out by --since and --until
-    block: Block
+    block: Parsed
 
     def brief(self) -> tuple[str, str, FileCount]:
         """Only what `check_files` needs."""
@@ -80,7 +80,7 @@ class Recording:
         """One piece's posts within the period, a block at a time. Even an empty piece gives a block."""
         piece, (since, until) = self.pieces[index], self.options.period()
         blocks = read_piece(piece, self.options.batch_size)
-        for number, block in enumerate(chain([next(blocks, Block())], blocks)):
+        for number, block in enumerate(chain([next(blocks, Parsed())], blocks)):
             posts = block.posts.filter(pc.field("time") >= since) if since else block.posts
             posts = posts.filter(pc.field("time") < until) if until else posts
             if seeds and (ids := SeedIds.among(block.profiles, seeds)).handles:

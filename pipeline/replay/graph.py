@@ -30,7 +30,7 @@ from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.parse.completion import cut_warnings
-from transforms.posts import MICROSECONDS, Block
+from transforms.posts import MICROSECONDS, Parsed
 from transforms.windows.recorded import PlayedRows, RecordedChooser
 from transforms.windows.sorting import Outline
 from transforms.windows.state import LoopKeeper
@@ -108,7 +108,7 @@ def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Re
         summary.counts.outside += rest.outside
         profiles = rest.block.profiles.filter(pc.field("account").isin(heard))
         notices[rest.name] = replace(rest.block, rejected=[], profiles=profiles)
-    whole = Block.join(notices[name] for name in sorted(notices))
+    whole = Parsed.join(notices[name] for name in sorted(notices))
     tables = {
         "deletions": table_of("deletions", whole.deletions),
         "gaps": table_of("gaps", [(loss.time, loss.time, loss.cause, True, False) for loss in whole.losses]),

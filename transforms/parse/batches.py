@@ -12,9 +12,9 @@ from transforms.parse.problems import KEPT_CHARACTERS, MEGABYTE, Unusable
 from transforms.parse.records import read_items
 from transforms.posts import (
     POSTS,
-    Block,
     Deletion,
     Loss,
+    Parsed,
     Post,
     Profile,
     Rejected,
@@ -102,10 +102,10 @@ class BlockBuilder:
         self._pack()
         return pa.concat_tables(self._packed).combine_chunks()
 
-    def block(self, place: Callable[[int], str]) -> Block:
+    def block(self, place: Callable[[int], str]) -> Parsed:
         """All that was taken. `place` says where the record at a position is, for those that are rejected."""
         self._keep_latest(twitter.profiles_of(self._users))
-        block = Block(self.posts(), profiles=profile_table(list(self._profiles.values())))
+        block = Parsed(self.posts(), profiles=profile_table(list(self._profiles.values())))
         for position, items, shown in self.asides:
             block.skipped += not items
             block.rejected += [rejected(place(position), item, shown) for item in items if isinstance(item, Unusable)]

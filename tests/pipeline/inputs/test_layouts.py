@@ -16,7 +16,7 @@ from tests.transforms.parse import test_platforms as whole
 from tests.transforms.parse.samples import ANN, BEN, ISO, NOON, posts_of, read, save
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
-from transforms.posts import Block, Deletion, Post
+from transforms.posts import Deletion, Parsed, Post
 
 SECOND = NOON // 10**6
 ANNS, BENS = (f"at://{did}/app.bsky.feed.post/k" for did in (ANN, BEN))
@@ -25,7 +25,7 @@ CUT = f"RT @ann: {LONG}"[:139] + "…"
 
 
 def converted(path, **options):
-    return posts_of(Block(pa.concat_tables(inspection.distinct_posts([str(path)], ReadOptions(**options)))))
+    return posts_of(Parsed(pa.concat_tables(inspection.distinct_posts([str(path)], ReadOptions(**options)))))
 
 
 def table(tmp_path, content):

@@ -24,7 +24,7 @@ from tests.transforms.parse.samples import ids_of, read, save
 from transforms.parse import json_text, problems
 from transforms.parse.problems import MAX_RECORD_BYTES
 from transforms.parse.records import read_items
-from transforms.posts import Block, Post, Profile, latest_profiles, post_table, profile_table
+from transforms.posts import Parsed, Post, Profile, latest_profiles, post_table, profile_table
 
 IDS = [str(n) for n in range(100, 130)]
 TWEETS = [s.tweet(id) for id in IDS]
@@ -199,7 +199,7 @@ def in_pieces(path, block_rows):
     assert sum(piece.size for piece in planned) == path.stat().st_size
     blocks = [block for piece in planned for block in read_piece(piece, block_rows)]
     assert max(len(block.posts) for block in blocks) <= block_rows
-    return len(planned), Block.join(blocks)
+    return len(planned), Parsed.join(blocks)
 
 
 @pytest.mark.parametrize("form", ["tweets", "table", "parquet"])

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pipeline.config.settings import ReplayOptions
 from pipeline.inputs.recording import Recording
 from pipeline.store.files import scratch_folder
-from transforms.posts import Block, Post
+from transforms.posts import Parsed, Post
 
 NOON = 1_709_294_400_000_000  # 2024-03-01 12:00 UTC
 ISO = "2024-03-01T12:00:00.000Z"
@@ -73,7 +73,7 @@ def read(*paths, **options):
         recording = Recording.open(list(map(str, paths)), ReplayOptions(**options), scratch)
         found = [each for index in range(len(recording.pieces)) for each in recording.read(index)]
     recording.check_files(rest.brief() for _, rest in found)
-    return Block.join(replace(rest.block, posts=posts) for posts, rest in found)
+    return Parsed.join(replace(rest.block, posts=posts) for posts, rest in found)
 
 
 def posts_of(block):
