@@ -18,7 +18,13 @@ from policy_state.errors import EarshotError
 # The commands by task, as --help lists them. Each is a function, named with its module in this package.
 TASKS = {
     "Try it": ["demo.demo"],
-    "Read files, and shape a topic": ["files.inspect", "files.convert", "models.preview", "models.train"],
+    "Read files, and shape a topic": [
+        "files.inspect",
+        "files.convert",
+        "models.preview",
+        "label.label",
+        "models.train",
+    ],
     "Plan a study on a recording": ["replay.replay", "compare.compare"],
     "Start a study": ["study.init", "accounts.seeds", "study.check", "live.up", "live.service"],
     "Watch and steer it": ["results.status", "results.tail", "upkeep.steer", "study.amend", "live.stop"],

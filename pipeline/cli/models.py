@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -126,7 +126,7 @@ def preview(
     warn(*analyser.warnings)
     accuracy = analyser.accuracy(load_answers(labels, options.encoding), labels) if labels else analyser.tested()
     if paths:
-        posts, total = sample_posts(paths, options, limit or (_SAMPLE if analyser.sieved else _most_scored(analyser)))
+        posts, total = sample_posts(paths, options, limit or (_SAMPLE if analyser.sieved else most_scored(analyser)))
         posts = posts if limit else _affordable(analyser, posts)
         seen = Preview(analyser, posts)
         count = int(seen.on_topic.sum())
@@ -139,10 +139,10 @@ def preview(
         _show_cross_validation(analyser, spec)
     if accuracy:
         _heading(f"By your {accuracy.labelled:,} labels")
-        _show_estimates(accuracy.precision, accuracy.recall, accuracy.notes)
+        say(*estimate_lines(accuracy.precision, accuracy.recall, accuracy.notes))
 
 
-def _most_scored(analyser: "Analyser") -> int:
+def most_scored(analyser: "Analyser") -> int:
     return _SLOW_SAMPLE if analyser.is_slow else _COSTLY_SAMPLE if analyser.costly else _SAMPLE
 
 
@@ -164,7 +164,7 @@ def _affordable(analyser: "Analyser", posts: "pa.Table") -> "pa.Table":
     if not (analyser.costly and analyser.keywords):
         return posts
     passed = (analyser.keywords.scores(posts["text"].combine_chunks()) > 0).cumsum()
-    return posts[: int(passed.searchsorted(_most_scored(analyser), side="right"))]
+    return posts[: int(passed.searchsorted(most_scored(analyser), side="right"))]
 
 
 def _show_preview(seen: "Preview", analyser: "Analyser", show: int) -> None:
@@ -217,20 +217,19 @@ def _show_cross_validation(analyser: "Analyser", spec: TopicSpec) -> None:
     _heading(f"Cross-validated on your {len(texts):,} examples, in five folds")
     precision, recall = precision_and_recall(truth, said)
     if truth.all():
-        _show_estimates(None, recall, ["Precision needs examples of no."])
+        say(*estimate_lines(None, recall, ["Precision needs examples of no."]))
     else:
         note = f"{truth.mean():.0%} of the examples are on topic. Where the topic is rarer, precision will be lower."
-        _show_estimates(precision, recall, [note])
+        say(*estimate_lines(precision, recall, [note]))
 
 
-def _show_estimates(precision: Estimate | None, recall: Estimate, notes: Sequence[str]) -> None:
+def estimate_lines(precision: Estimate | None, recall: Estimate, notes: Sequence[str]) -> Iterator[str]:
     for name, estimate, lacking in (("Precision", precision, "matched"), ("Recall", recall, "is labelled yes")):
         if estimate and estimate.value is None:
-            say(f"  {name}: unknown, since no text {lacking}")
+            yield f"  {name}: unknown, since no text {lacking}"
         elif estimate:
-            say(f"  {name}: {estimate.value:.2f} (95% interval {estimate.low:.2f} to {estimate.high:.2f})")
-    for note in notes:
-        say(f"  {note}")
+            yield f"  {name}: {estimate.value:.2f} (95% interval {estimate.low:.2f} to {estimate.high:.2f})"
+    yield from (f"  {note}" for note in notes)
 
 
 def _show_accuracy(held_out: "HeldOut | None") -> None:

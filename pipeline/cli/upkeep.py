@@ -66,6 +66,7 @@ def forget(
     ],
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
+    from pipeline.experiments.labelling import forget_answers
     from pipeline.results.forgetting import forget as erase
     from pipeline.results.forgetting import names_meant
     from pipeline.results.kafka_copy import erase_kafka_copy
@@ -83,6 +84,8 @@ def forget(
     if opened.summary.mode == "live":
         lines.append(f"It leaves the follow set too. {_when(opened)}")
         lines.append(erase_kafka_copy(opened.run, opened.study))
+        for path, count in forget_answers(opened, {*names, *erasure.names}).items():
+            lines.append(f"Removed {counted(count, 'answer')} from {path}. `earshot amend` has the topic unlearn it.")
         lines.append("Flink's checkpoints, your study and seeds files, and earlier exports keep their copies.")
     elif opened.summary.mode == "export":
         lines.append("This is an export: the run that it was made from, and other exports, keep their copies.")

@@ -16,12 +16,12 @@ from pipeline.config.settings import ReadOptions
 from pipeline.inputs.inspection import distinct_posts
 from pipeline.store import files
 from policy_state.accounts import hash_texts
-from policy_state.arrays import Bools, Ints
+from policy_state.arrays import Bools, Ints, no_hashes
 from transforms.classify.analyser import Analyser
 from transforms.classify.answers import FORMAT_VERSION, GROUPS, Answer, are_unseen
 from transforms.classify.keywords import Keywords
 from transforms.classify.suggestions import Suggestion, suggest
-from transforms.posts import topic_text
+from transforms.posts import POSTS, topic_text
 
 _POSTS_FOR_SUGGESTIONS = 50_000
 _LABELS = {True: "yes", False: "no", None: ""}
@@ -29,20 +29,19 @@ _FORMULA = re.compile(r"\A(?=\s*+[=+\-@'\uff1d\uff0b\uff0d\uff20])")
 
 
 def sample_posts(paths: Sequence[str], options: ReadOptions, limit: int) -> tuple[pa.Table, int]:
-    """At most `limit` posts in a random order that is the same every time, and the number of posts in all.
-
-    The table has `id`, `author`, and as `text` all that a topic is shown of the post.
-    """
-    sample = pa.schema(
-        {"key": pa.uint64(), "id": pa.string(), "author": pa.string(), "text": pa.string()}
-    ).empty_table()
-    total = 0
+    """At most `limit` posts in a random order that is the same every time, and the number of posts in all."""
+    sample, keys, total = shown_to_topic(POSTS.empty_table()), no_hashes(), 0
     for posts in distinct_posts(paths, options):
         total += len(posts)
-        columns = [hash_texts(posts["id"].to_pylist()), posts["id"], posts["author"], topic_text(posts)]
-        sample = pa.concat_tables([sample, pa.table(columns, schema=sample.schema)])
-        sample = sample.take(np.argsort(sample["key"].to_numpy(), kind="stable")[:limit])
-    return sample.drop_columns("key"), total
+        keys = np.concatenate([keys, hash_texts(posts["id"].to_pylist())])
+        first = np.argsort(keys, kind="stable")[:limit]
+        sample, keys = pa.concat_tables([sample, shown_to_topic(posts)]).take(first), keys[first]
+    return sample, total
+
+
+def shown_to_topic(posts: pa.Table) -> pa.Table:
+    """Each post's `id` and `author`, and as `text` all that a topic is shown of it."""
+    return pa.table({"id": posts["id"], "author": posts["author"], "text": topic_text(posts)})
 
 
 class KeywordCount(NamedTuple):
@@ -119,7 +118,7 @@ class Preview:
         ]
 
     def question(self, row: int) -> Answer:
-        return Answer(None, self.texts[row].as_py(), self._posts["id"][row].as_py())
+        return Answer(None, *(self._posts[name][row].as_py() for name in ("text", "id", "author")))
 
 
 def write_answers(path: str, answers: Iterable[Answer]) -> None:
@@ -127,8 +126,9 @@ def write_answers(path: str, answers: Iterable[Answer]) -> None:
     sheet = io.StringIO()
     writer = csv.writer(sheet)
     writer.writerow([*Answer._fields, "format_version"])
-    for label, text, id_, *rest in answers:
+    for label, text, id_, author, *rest in answers:
         # A spreadsheet would round a long number, or run a text as a formula, unless an apostrophe comes first.
-        cells = [_FORMULA.sub("'", text), id_ and f"'{id_}", *(_FORMULA.sub("'", cell) for cell in rest)]
-        writer.writerow([_LABELS[label], *cells, FORMAT_VERSION])
+        names = [name and f"'{name}" for name in (id_, author)]
+        text, *rest = (_FORMULA.sub("'", cell) for cell in (text, *rest))
+        writer.writerow([_LABELS[label], text, *names, *rest, FORMAT_VERSION])
     files.write(path, sheet.getvalue().encode("utf-8-sig"))  # Excel needs the mark to know UTF-8

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Iterator, Sequence
+from itertools import compress, islice
 
 import msgspec
 import numpy as np
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.answers import Accuracy, Answer, accuracy_on, are_unseen, wording
+from transforms.classify.answers import GROUPS, Accuracy, Answer, accuracy_on, are_unseen, wording
 from transforms.classify.embedder import TEXTS_REMEMBERED
 from transforms.classify.keywords import KEYWORDS, Keywords
 from transforms.classify.lists import read_keywords
@@ -27,6 +27,7 @@ from transforms.posts import topic_text
 
 TERMS = pa.list_(pa.int16())
 _TEXTS_AT_ONCE = TEXTS_REMEMBERED  # bounds the memory that tokens and vectors take
+_ONE_CHECK_IN = 7
 _SINCE_FAST_MODEL = "2-"  # begins the fingerprint of a topic by meaning, which up to 0.2.0 was judged another way
 
 
@@ -85,10 +86,12 @@ class Analyser:
         return [judge]
 
     def tested(self) -> Accuracy | None:
-        """Precision and recall by the rows of the examples that are marked as tests, if there are any."""
-        if not (self.examples and self.examples.tests):
+        """Precision and recall by the rows of the examples that are marked as tests, if there are enough."""
+        tests = self.examples.tests if self.examples else []
+        # A sample that lacks a whole group would flatter the topic or wrong it.
+        if {row.drawn_from.lower() for row in tests} not in ({""}, set(GROUPS)):
             return None
-        return self.accuracy(self.examples.tests, str(self._spec.examples))
+        return self.accuracy(tests, str(self._spec.examples))
 
     def accuracy(self, sample: Sequence[Answer], path: str) -> Accuracy:
         """Precision and recall by a labelled sample, less any of its posts that the topic learned from."""
@@ -104,17 +107,26 @@ class Analyser:
             return dataclasses.replace(found, notes=[note, *found.notes])
         return found
 
-    def to_label(self, texts: pa.Array, count: int) -> Ints:
-        """The rows whose answers would teach most: those nearest the threshold, but none twice or already answered."""
-        seen = set(map(wording, self.examples.seen if self.examples else ())) | {""}
-        rows: list[int] = []
-        for row in np.argsort(np.abs(self.scores(texts) - self.threshold), kind="stable").tolist():
-            if len(rows) == count:
-                break
-            if (key := wording(texts[row].as_py() or "")) not in seen:
-                seen.add(key)
-                rows.append(row)
-        return np.array(rows, np.int64)
+    def to_label(self, texts: pa.Array, count: int, asked: Sequence[str] = ()) -> Ints:
+        """The rows whose answers would teach most, with no text twice or already answered.
+
+        Most are those nearest the threshold. A few are surer matches, or a wrong sense would never be asked about.
+        """
+        seen = set(map(wording, ["", *asked, *(self.examples.seen if self.examples else ())]))
+
+        def fresh(rows: Ints) -> Iterator[int]:
+            for row in rows.tolist():
+                if (key := wording(texts[row].as_py() or "")) not in seen:
+                    seen.add(key)
+                    yield row
+
+        margins, checks = self.scores(texts) - self.threshold, count // _ONE_CHECK_IN
+        nearest = np.argsort(np.abs(margins), kind="stable")
+        chosen = list(islice(fresh(nearest), count - checks))
+        matches = nearest[(margins[nearest] >= 0) & ~np.isin(nearest, chosen)]
+        parts = np.array_split(matches, checks) if checks else []
+        chosen += [row for part in parts for row in islice(fresh(part[len(part) // 2 :]), 1)]
+        return np.array([*chosen, *islice(fresh(nearest), count - len(chosen))], np.int64)
 
     def overlaps(self, first: int, last: int) -> bool:
         """Whether the context model learned from posts written from `first` until `last`, in microseconds."""

@@ -23,6 +23,7 @@ class Answer(NamedTuple):
     label: bool | None  # None until it is answered
     text: str
     id: str = ""
+    author: str = ""
     use: str = ""  # "test" for one that is never learned from
     drawn_from: str = ""  # one of GROUPS, for a post that was drawn at random
     out_of: str = ""  # the size of that group
