@@ -284,6 +284,9 @@ def test_x(broker, tmp_path, monkeypatch):
             api.stalled, api.refusals = False, {}
             study.wait_until_well()
 
+            for account in accounts:
+                first = api.post(account, "flood, in error")["id"]
+                api.post(account, "flood, corrected", edit_history_tweet_ids=[first, f"9{first}"], id=f"9{first}")
             api.banned = set(accounts[:3])
             study.wait_for_gap("X refused a rule (invalid-rules)")
             api.banned = set()
@@ -299,6 +302,7 @@ def test_x(broker, tmp_path, monkeypatch):
 
     study.assert_true(api.published, 500_000)
     assert study.gaps("sent nothing")[0].start < stalled_at + 500_000
+    assert {row["text"] for row in rows_of(study.run, "posts")} == {"flood", "flood, corrected"}
     assert max(end for spans in study.spans().values() for _, end in spans) == study.gaps("budget")[0].start
     assert not any(TOKEN in content for content in everything_stored(tmp_path, broker, study.path))
 
