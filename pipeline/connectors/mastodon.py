@@ -20,12 +20,12 @@ from msgspec import Meta
 from pipeline.config.starter import Starter
 from pipeline.connectors.polled import (
     FULL_FETCH_SECONDS,
-    Gap,
     Listed,
     Memo,
     Page,
     PolledSettings,
     PolledSource,
+    SiteGap,
     Unanswered,
 )
 from pipeline.connectors.remote import batches, present, require_url
@@ -58,7 +58,7 @@ _POST = re.compile(rf"({_HOST})/({_NUMBER})")
 
 
 class MastodonSettings(PolledSettings, tag="mastodon", frozen=True, kw_only=True):
-    gap: Gap = 1.0  # a server answers 300 requests in five minutes
+    gap: SiteGap = 1.0  # a server answers 300 requests in five minutes
     only_indexable: Annotated[
         bool,
         in_methods("We also read accounts that had not opted in to search, unless they asked not to be indexed."),

@@ -40,7 +40,7 @@ _SPREAD = 0.8  # of what is left of the window, so that most answers come within
 _ACCOUNTS_CHECKED = 10
 
 Memo = dict[str, str]  # what a platform remembers of an account. It is stored, so it names nobody
-Gap = Annotated[float, Meta(ge=0, le=3600, description="Seconds between one request to a site and the next.")]
+SiteGap = Annotated[float, Meta(ge=0, le=3600, description="Seconds between one request to a site and the next.")]
 
 
 class PolledSettings(SourceSettings, frozen=True, kw_only=True):
@@ -48,7 +48,7 @@ class PolledSettings(SourceSettings, frozen=True, kw_only=True):
         Annotated[str, Meta(pattern=r"^[ -~]{1,200}\Z")] | None,
         Meta(description="An address at which a site's operator can reach you. It is sent with every request."),
     ] = None
-    gap: Gap = 5.0
+    gap: SiteGap = 5.0
     patience: Annotated[float, Meta(ge=0.1, le=600, description="Seconds that one reply may take.")] = 20.0
     allow_private: Annotated[bool, Meta(description="Also connect to addresses that are not public.")] = False
 

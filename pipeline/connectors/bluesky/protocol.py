@@ -25,30 +25,30 @@ def is_did(name: str) -> bool:
     return bool(_DID.fullmatch(name))
 
 
-class Request(NamedTuple):
+class Subscription(NamedTuple):
     """How to open one connection."""
 
     url: str
     hello: str | None = None  # to send first
 
 
-def unfiltered(settings: BlueskySettings, host: str, cursor: int | None, collections: tuple[str, ...]) -> Request:
+def unfiltered(settings: BlueskySettings, host: str, cursor: int | None, collections: tuple[str, ...]) -> Subscription:
     """Ask for everyone's records. The cursor is a sequence number or a time; with none, the stream starts now."""
     start = {} if cursor is None else {"cursor": cursor}
     if settings.protocol == "v1":
         query = urlencode({**start, "wantedCollections": collections}, doseq=True)
-        return Request(f"{host}/subscribe?{query}")
+        return Subscription(f"{host}/subscribe?{query}")
     query = urlencode({**start, "collections": collections}, doseq=True)
-    return Request(f"{host}/xrpc/network.bsky.jetstream.subscribeEvents?{query}")
+    return Subscription(f"{host}/xrpc/network.bsky.jetstream.subscribeEvents?{query}")
 
 
-def filtered(settings: BlueskySettings, host: str, cursor: int, accounts: frozenset[str]) -> Request:
+def filtered(settings: BlueskySettings, host: str, cursor: int, accounts: frozenset[str]) -> Subscription:
     """Ask for the records of one of `groups`."""
     assert accounts, "an empty list would switch the filter off"
     base = unfiltered(settings, host, cursor, COLLECTIONS).url
     if settings.protocol == "v2":
-        return Request(base + _parameters(sorted(accounts)))
-    return Request(f"{base}&requireHello=true", _hello(sorted(accounts)))
+        return Subscription(base + _parameters(sorted(accounts)))
+    return Subscription(f"{base}&requireHello=true", _hello(sorted(accounts)))
 
 
 def groups(settings: BlueskySettings, host: str, accounts: Iterable[str]) -> list[frozenset[str]]:

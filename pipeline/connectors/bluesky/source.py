@@ -13,7 +13,7 @@ from pipeline.connectors.bluesky import BlueskySettings, protocol
 from pipeline.connectors.bluesky.appview import AppView, group_at, is_address, logged_in, search_posts
 from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
-from pipeline.connectors.bluesky.stream import Cursors, Mark, Reach, Session, Stream, time_at
+from pipeline.connectors.bluesky.stream import HostMarks, Mark, Reach, Session, Stream, time_at
 from pipeline.connectors.remote import RETRIES, Timeline, TransientError, present, span, wrong_clock
 from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext
 from pipeline.store import files
@@ -291,7 +291,7 @@ class Bluesky(Source):
 
     def _try(self, host: str) -> str | None:
         """What is wrong with a host, judged by its pulse alone."""
-        cursors = Cursors(host, span(self._settings.rewind))
+        cursors = HostMarks(host, span(self._settings.rewind))
         with closing(Session(self._settings, cursors, frozenset(), present(), replays=False)) as session:
             deadline = time.monotonic() + 3 * self._settings.patience
             while session.pulse.reached == session.start and not session.pulse.failure:

@@ -18,7 +18,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.sync.client import ClientConnection, connect
 
 from pipeline.connectors.bluesky import BlueskySettings, protocol
-from pipeline.connectors.bluesky.protocol import Frame, Request, Signal
+from pipeline.connectors.bluesky.protocol import Frame, Signal, Subscription
 from pipeline.connectors.remote import LONGEST_REQUEST, BackOff, TransientError, present, span
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable, quoted
 from transforms.posts import MICROSECONDS
@@ -37,7 +37,7 @@ class Mark(NamedTuple):
     seq: int
 
 
-class Cursors:
+class HostMarks:
     """One host's sequence numbers, noted `spacing` microseconds apart by the thread that reads its events.
 
     A host honours its own sequence numbers exactly. It answers a recent time with its whole open segment, up to an
@@ -87,7 +87,13 @@ class Session:
     """
 
     def __init__(
-        self, settings: BlueskySettings, cursors: Cursors, accounts: frozenset[str] | None, start: int, *, replays: bool
+        self,
+        settings: BlueskySettings,
+        cursors: HostMarks,
+        accounts: frozenset[str] | None,
+        start: int,
+        *,
+        replays: bool,
     ) -> None:
         self.settings, self.cursors, self.start, self.replays = settings, cursors, start, replays
         self.floor = start - span(settings.rewind)  # earlier events are surplus
@@ -98,14 +104,14 @@ class Session:
         self.host, cursor = cursors.host, cursors.at(self.floor)
         self._by_number = replays and cursor != self.floor
         self._collections = protocol.COLLECTIONS if accounts is None else protocol.PULSE_COLLECTIONS
-        self.pulse = Line(self, frozenset(), delivers=accounts is None)
+        self.pulse = Connection(self, frozenset(), delivers=accounts is None)
         self.lines = [
-            Line(self, group, delivers=True) for group in protocol.groups(settings, self.host, accounts or ())
+            Connection(self, group, delivers=True) for group in protocol.groups(settings, self.host, accounts or ())
         ]
         for line in (self.pulse, *self.lines):
             line.start()
 
-    def request(self, accounts: frozenset[str]) -> Request:
+    def request(self, accounts: frozenset[str]) -> Subscription:
         """How to open a connection. The pulse goes first, and so finds the sequence number for the others."""
         if not accounts:
             cursor = self.cursors.at(self.floor) if self.replays else None
@@ -137,7 +143,7 @@ class Session:
             line.join(max(0, deadline - time.monotonic()))
 
 
-class Line(threading.Thread):
+class Connection(threading.Thread):
     """One connection. Everything before `reached` is in the session's queue."""
 
     def __init__(self, session: Session, accounts: frozenset[str], *, delivers: bool) -> None:
@@ -266,7 +272,7 @@ class Reach(NamedTuple):
 
     begins: int
     until: int
-    down: list[Line]  # connections that are done without
+    down: list[Connection]  # connections that are done without
 
 
 class Stream:
@@ -274,23 +280,23 @@ class Stream:
 
     def __init__(self, settings: BlueskySettings) -> None:
         self._settings = settings
-        self.cursors = Cursors(settings.servers[0], span(settings.rewind))
+        self.cursors = HostMarks(settings.servers[0], span(settings.rewind))
         self._session: Session | None = None
         self._waiting: list[Frame] = []
         self._seen: dict[Hashable, int] = {}
         # It is reset when a session makes progress with all its connections.
         self._back_off = BackOff(settings.beat, 64 * settings.beat)
         self._retry_at = 0
-        self._broken: Line | None = None
+        self._broken: Connection | None = None
         self.failure: str | None = None
 
     @property
     def is_open(self) -> bool:
         return self._session is not None
 
-    def turn_to(self, host: str) -> Cursors:
+    def turn_to(self, host: str) -> HostMarks:
         """Use this host for the next session, with none of its sequence numbers known."""
-        self.cursors = Cursors(host, span(self._settings.rewind))
+        self.cursors = HostMarks(host, span(self._settings.rewind))
         return self.cursors
 
     def open_if_due(self, accounts: frozenset[str] | None, start: int, *, replays: bool) -> None:

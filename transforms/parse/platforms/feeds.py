@@ -31,7 +31,7 @@ class NoFeed(Unusable):
     """What was read is a web page, or anything else that is not a feed."""
 
 
-class Entry(NamedTuple):
+class FeedEntry(NamedTuple):
     """One item, as its feed gives it."""
 
     guid: str
@@ -47,14 +47,14 @@ class Feed(NamedTuple):
     title: str
     description: str
     language: str | None
-    entries: list[Entry]
+    entries: list[FeedEntry]
 
     def profile(self, account: str, moment: int | None) -> Profile:
         return Profile(
             account, name=self.title[:200] or None, description=self.description[:1000] or None, fetched=moment
         )
 
-    def marked(self) -> list[tuple[Entry, list[str]]]:
+    def marked(self) -> list[tuple[FeedEntry, list[str]]]:
         """Each entry, with the marks by which it is known again. Any one is enough, and the first makes its id.
 
         Feeds give every item one guid, change all their guids at once, correct titles and rewrite dates. So several
@@ -75,7 +75,7 @@ class Feed(NamedTuple):
             for entry, marks in zip(self.entries, candidates, strict=True)
         ]
 
-    def post(self, account: str, entry: Entry, mark: str, time: int) -> Post:
+    def post(self, account: str, entry: FeedEntry, mark: str, time: int) -> Post:
         """Its id begins with the item's link, which reports then lead to."""
         digest = hashlib.blake2b(f"{account} {mark}".encode(), digest_size=8).hexdigest()
         return Post(
@@ -206,11 +206,11 @@ class _Markup(HTMLParser):
             self._parts.append(data.replace("\n", " "))
 
 
-def _entry(entry: Any, address: str) -> Entry:
+def _entry(entry: Any, address: str) -> FeedEntry:
     # Asked for as keys of a plain dict, since feedparser fills a missing date from the other, with a warning.
     fields = dict(entry)
     texts = [_text(part) for part in (*fields.get("content", []), fields.get("summary_detail"))]
-    return Entry(
+    return FeedEntry(
         storable(fields.get("id") or "").strip(),
         _link(address, fields.get("link")),
         _text(fields.get("title_detail")),
@@ -274,7 +274,7 @@ def _json_feed(body: bytes, address: str) -> Feed:
         raise Unusable("it is JSON, and not a JSON Feed") from None
     own = _link(address, feed.feed_url or feed.home_page_url)
     entries = [
-        Entry(
+        FeedEntry(
             "" if item.id is None else str(item.id),
             _link(address or own, item.url),
             item.title or "",

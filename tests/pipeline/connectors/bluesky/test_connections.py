@@ -10,7 +10,7 @@ import pytest
 from pipeline.connectors import bluesky
 from pipeline.connectors.bluesky import protocol
 from pipeline.connectors.bluesky.source import Bluesky
-from pipeline.connectors.bluesky.stream import Cursors, Session
+from pipeline.connectors.bluesky.stream import HostMarks, Session
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, table
 from tests.pipeline.connectors.jetstream import GATE, POST, SEQUENCE_LIMIT
 from tests.pipeline.connectors.rig import also_through_up
@@ -142,7 +142,7 @@ def test_the_surplus_is_dropped_as_it_arrives(network):
     time.sleep(0.3)
     settings = msgspec.convert(table(network), bluesky.BlueskySettings)
     network.hosts[0].sealed_until = None  # it then calls every time outdated, though it has lost nothing
-    with closing(Session(settings, Cursors(network.hosts[0].url, 1), None, now(), replays=True)) as session:
+    with closing(Session(settings, HostMarks(network.hosts[0].url, 1), None, now(), replays=True)) as session:
         wait_for(lambda: session.pulse.reached > session.start, "the present", 20)
         assert network.subscriptions()[0].sent > 3000
         assert session.pulse.outdated
