@@ -25,7 +25,7 @@ from policy_state.errors import EarshotError
 LOOPBACK = "127.0.0.1"
 CHANNEL = "conda-forge"
 _COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
-_JAVA_PACKAGES = ("openjdk >=17,<22", "maven")  # on conda-forge
+_JAVA_PACKAGES = ("openjdk 17.*", "maven")  # on conda-forge
 _INSTALL = (
     "Check the network, or install Java 17 or later (a JDK) and Maven yourself: "
     "`apt install default-jdk-headless maven` on Debian or Ubuntu, `brew install maven` on macOS."

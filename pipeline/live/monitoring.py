@@ -38,8 +38,9 @@ class Alerts:
         self._ping = _ping_address(study.alerts.ping_env) if study.alerts.ping_env else None
         self._patience = seconds_in(study.alerts.after, "alerts.after")
         self._unwell_since: float | None = None
-        # A sign that is left over means that the study did not stop on purpose, so word of its recovery is due.
-        self._told = {"capture"} if read_sign(self._run, "study") else set()
+        self._told: set[str] = set()
+        if sign := read_sign(self._run, "study"):  # it did not stop on purpose, so word of its recovery is due
+            self._told.add("interruption" if sign.ended else "death")
         self._woken = threading.Event()
 
     @contextmanager
@@ -85,7 +86,7 @@ class Alerts:
                 self._tell("capture", "is not capturing", status.explanation)
         elif status.state in _WELL:
             self._unwell_since = None
-            self._tell_of_end("capture", "has recovered", status.explanation)
+            self._tell_of_end({"capture", "interruption", "death"}, "has recovered", status.explanation)
             self._mind_disk(status)
         if self._ping and status.state in (*_WELL, "starting"):
             self._send_ping(self._ping)
@@ -94,15 +95,15 @@ class Alerts:
         if status.disk and status.disk.is_filling:
             self._tell("disk", "is filling its disk", f"It has {status.disk}.")
         elif status.disk:
-            self._tell_of_end("disk", "has room again", f"It has {status.disk}.")
+            self._tell_of_end({"disk"}, "has room again", f"It has {status.disk}.")
 
     def _tell(self, trouble: str, news: str, body: str) -> None:
         if trouble not in self._told and self._send(news, body, "failure"):
             self._told.add(trouble)
 
-    def _tell_of_end(self, trouble: str, news: str, body: str) -> None:
-        if trouble in self._told and self._send(news, body, "success"):
-            self._told.remove(trouble)
+    def _tell_of_end(self, troubles: set[str], news: str, body: str) -> None:
+        if troubles & self._told and self._send(news, body, "success"):
+            self._told -= troubles
 
     def _send(self, news: str, body: str, kind: str) -> bool:
         """Returns False if nobody was reached, so that it is tried again."""

@@ -31,7 +31,7 @@ from pipeline.live.preparation import (
     prepare_run,
     resumed_tail,
 )
-from pipeline.live.service import Stop, in_charge
+from pipeline.live.service import Stop, in_charge, withdraw_stop
 from pipeline.results.kafka_copy import TRIM_SECONDS, trim, unforgotten
 from pipeline.results.report.page import Refresher
 from pipeline.results.signs import leave_sign
@@ -55,6 +55,8 @@ _LONGEST_PAUSE = 10
 def capture(study: Study) -> None:
     """Run the connector."""
     stop, is_supervised = Stop(), SUPERVISED in os.environ
+    if not is_supervised:
+        withdraw_stop(study)
     with _holding(study, "capture") as (kafka, lease), nullcontext() if is_supervised else in_charge(study, stop):
         _capture(as_started(study), kafka, lease, stop)
     if stop.signal and is_supervised:  # `up` would take a status of 0 for the end of the source

@@ -54,6 +54,12 @@ def stop_file(study: Study) -> Path:
     return Path(study.folder, f"{study.name}.stopped")
 
 
+def withdraw_stop(study: Study) -> None:
+    """Call this first on starting a study by hand, so that a stop that comes while it starts is heeded."""
+    if stop_file(study).exists():  # the folder may be read-only
+        stop_file(study).unlink()
+
+
 @contextmanager
 def in_charge(study: Study, stop: Stop) -> Iterator[None]:
     """Be the process that `earshot stop` stops, and whose end `earshot status` explains."""
@@ -67,8 +73,6 @@ def in_charge(study: Study, stop: Stop) -> Iterator[None]:
             _log.warning("Stopping after %s.", stop.accident)
             leave_sign(run, "study", ended=stop.accident)
 
-    if stop_file(study).exists():
-        stop_file(study).unlink()
     remove_signs(run)
     leave_sign(run, "study")
     (heeding := threading.Thread(target=heed, daemon=True)).start()

@@ -21,7 +21,7 @@ from pipeline.connectors.topics import read_tail
 from pipeline.live.monitoring import Alerts
 from pipeline.live.preparation import connect, prepare_run, seeds_of, starting_state
 from pipeline.live.roles import STOP_SECONDS, SUPERVISED
-from pipeline.live.service import Stop, in_charge, mark_finished
+from pipeline.live.service import Stop, in_charge, mark_finished, withdraw_stop
 from pipeline.results.kafka_copy import drop_log_ahead_of, erase_kafka_copy
 from pipeline.results.report.page import write_report
 from pipeline.results.signs import full_disk, leave_sign
@@ -131,6 +131,7 @@ class _Keeper:
 
 def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
     """Run the study until it is stopped or its source ends, and then archive what is left."""
+    withdraw_stop(study)
     # These find most mistakes, and take less time than starting a broker.
     starting_state(study)
     seeds_of(study)

@@ -26,6 +26,7 @@ from pipeline.broker.topics import Topics, check_topics, ensure_topics, longest_
 from pipeline.config.kafka import KafkaSettings
 from policy_state.errors import EarshotError
 from tests.pipeline.studies import wait_for
+from tests.support import ROOT
 
 kafka = pytest.mark.kafka
 
@@ -106,6 +107,11 @@ def test_missing_java_and_maven_are_fetched(java, without_java, tmp_path, monkey
     (tmp_path / "programs").symlink_to(jvm.user_cache_path("earshot") / "programs")
     monkeypatch.setattr(jvm, "user_cache_path", lambda _: tmp_path)
     assert list(jvm.jars(pom).glob("slf4j-simple-*.jar"))
+
+
+def test_a_stored_address_with_a_login_is_read(tmp_path):
+    shutil.copy(ROOT / "tests" / "stored" / "broker-2.json", tmp_path / "broker.json")
+    assert LocalBroker(tmp_path).settings.password_file == str(tmp_path / "password")
 
 
 def test_an_unreachable_broker_is_called_that(monkeypatch):

@@ -24,7 +24,7 @@ from tests.pipeline.connectors.conftest import only_loopback  # noqa: F401 (a fi
 from tests.pipeline.connectors.jetstream import Network, did
 from tests.pipeline.runs import Live, post, watch
 from tests.pipeline.studies import rows_of, running, summary_of, wait_for, windows_archived, write_study
-from tests.support import earshot
+from tests.support import ROOT, earshot
 
 SECRET = "s3cret-path"
 ALERTS = '[alerts]\nto_env = "ALERT_TO"\nping_env = "ALERT_PING"\nafter = "1s"\n'
@@ -236,7 +236,6 @@ def test_a_wrong_clock_is_named_and_waited_out(broker, network, inbox, tmp_path,
 
 def alerting(live):
     live.study.write_text(live.study.read_text() + ALERTS.replace('"1s"', '"5m"'))
-    signs.leave_sign(live.run, "source")
     return Alerts(load_study(str(live.study)))
 
 
@@ -260,6 +259,22 @@ def test_a_trouble_is_told_once_it_has_lasted_and_again_if_nobody_was_reached(in
         "has recovered. Windows are ar",
     ]
     assert inbox.pings == 2
+
+
+def test_a_study_that_keeps_failing_at_its_start_is_told_of_once(inbox, tmp_path):
+    live = Live(tmp_path, ["a"]).window([post("1", "a")], [watch("a", 0.1)])
+    alerting(live)
+    for ended in ("an error", "an error", None):
+        alerts = Alerts(load_study(str(live.study)))
+        signs.leave_sign(live.run, "study", ended=ended)
+        alerts.look()
+    assert [alert.split(" ", 4)[4].partition(".")[0] for alert in inbox.alerts] == ["was interrupted", "has recovered"]
+
+
+def test_the_first_format_of_a_sign_is_read(tmp_path):
+    live = Live(tmp_path, ["a"]).window([], [watch("a")])
+    shutil.copy(ROOT / "tests" / "stored" / "study-1.sign", live.path / "state" / "study.sign")
+    assert "by a signal to terminate" in earshot("status", live.path, expect=1).stdout
 
 
 def test_a_filling_disk_is_foretold(inbox, tmp_path, monkeypatch):
@@ -309,7 +324,8 @@ def test_a_study_file_cannot_hold_an_address(tmp_path):
 
 
 def test_a_killed_study_is_interrupted_at_once_until_it_is_stopped_on_purpose(tmp_path):
-    (tmp_path / "a").mkdir(), (tmp_path / "b").mkdir()
+    for name in "ab":
+        (tmp_path / name).mkdir()
     killed, well = (Live(tmp_path / name, ["a"]).window([], [watch("a")]) for name in "ab")
     signs.leave_sign(killed.run, "study")
     earshot("status", killed.path, well.path)
