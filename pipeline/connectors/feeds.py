@@ -135,8 +135,6 @@ class Feeds(PolledSource):
     @cached_property
     def _claims(self) -> dict[str, tuple[bytes, int]]:
         """By each feed's hash, that of the account that reads it, and when it last did."""
-        if self.context.resume_at is None:
-            return {}
         return {each.memo["place"]: (key, each.asked) for key, each in self.cursors.all() if "place" in each.memo}
 
     def resolve(self, names: Sequence[str]) -> list[str]:

@@ -181,17 +181,15 @@ class Mastodon(PolledSource):
 
     async def unchanged(self, memos: dict[str, Memo]) -> set[str]:
         """One call gives the number of posts of 40 accounts. A server older than 4.3 lacks it."""
-        if len(memos) > 1:
-            accounts = {memo["number"]: account for account, memo in memos.items()}
-            with suppress(Unanswered):
-                host = self.site_of(next(iter(memos)))
-                return {
-                    account
-                    for each in await self._api.get(host, "/api/v1/accounts", list[Json], {"id[]": list(accounts)})
-                    if (account := accounts.get(str(each.get("id")))) and not self._settings.objection(each)
-                    if _count_of(each) == memos[account]["count"]
-                }
-        return set()
+        if len(memos) == 1:
+            return set()
+        accounts, host = {memo["number"]: account for account, memo in memos.items()}, self.site_of(next(iter(memos)))
+        return {
+            account
+            for each in await self._api.get(host, "/api/v1/accounts", list[Json], {"id[]": list(accounts)})
+            if (account := accounts.get(str(each.get("id")))) and not self._settings.objection(each)
+            if _count_of(each) == memos[account]["count"]
+        }
 
     async def fetch(self, account: str, memo: Memo) -> Page:
         if not _ACCOUNT.fullmatch(account):

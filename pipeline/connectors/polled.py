@@ -11,6 +11,7 @@ import time
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
 from typing import Annotated, Literal, NamedTuple
@@ -112,10 +113,10 @@ class Cursors:
         self._stored: dict[bytes, Cursor] = {}
         self._moved: list[tuple[int, bytes, Cursor]] = []
         self._names: list[str] = []
-        self._replaced: list[str] = []
+        self._outdated: list[str] = []  # deleted by the next `store`, so that merely reading changes nothing
         for name in sorted(filter(re.compile(r"\d{18}\.msgpack").fullmatch, files.names(self._folder))):
             if int(name[:18]) > (resume_at or 0):
-                files.delete(files.join(self._folder, name))
+                self._outdated.append(name)
             else:
                 self._stored |= self._read(name).cursors
                 self._names.append(name)
@@ -133,15 +134,15 @@ class Cursors:
         return self._latest.items()
 
     def store(self, end: int) -> None:
-        while self._replaced:  # only now is the file that replaced them known to be sealed
-            files.delete(files.join(self._folder, self._replaced.pop()))
+        while self._outdated:  # only now is a file that joined others known to be sealed
+            files.delete(files.join(self._folder, self._outdated.pop()))
         changed = {key: cursor for moment, key, cursor in self._moved if moment < end}
         if not changed:
             return
         self._moved = [move for move in self._moved if move[0] >= end]
         self._stored |= changed
         if len(self._names) >= _FILES_KEPT:
-            changed, self._replaced, self._names = self._stored, self._names, []
+            changed, self._outdated, self._names = self._stored, self._names, []
         self._names.append(f"{end:018}.msgpack")
         files.write(files.join(self._folder, self._names[-1]), msgspec.msgpack.encode(_CursorFile(changed)))
 
@@ -283,7 +284,9 @@ class PolledSource(Source):
     async def _ask(self, group: Sequence[str], delay: float) -> None:
         await asyncio.sleep(delay)
         memos = {account: dict(self.cursors.of(account).memo) for account in group}
-        unchanged = await self.unchanged(memos)
+        unchanged = set[str]()
+        with suppress(Exception):  # each account's own request will show what is wrong
+            unchanged = await self.unchanged(memos)
         for account in sorted(memos, key=lambda account: account not in unchanged):
             answer = Page() if account in unchanged else await self._answer(account, memos[account])
             self._report(account, answer, memos[account])

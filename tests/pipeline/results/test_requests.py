@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.pipeline.runs import LENGTH, Live, Page, at, command, post, watch
+from tests.pipeline.runs import LENGTH, Live, Page, at, command, files_holding, post, watch
 from tests.pipeline.studies import write_study
 
 NEWS, DEAD, FLAKY = "https://news.example/RSS", "https://dead.example/", "https://flaky.example/"
@@ -66,3 +66,12 @@ def test_steering_takes_addresses_as_the_seeds_do(live, tmp_path):
     said = command("steer", live.study, "--seeds", tmp_path / "more.opml", "--pin", "youtube.com/channel/UCaB")
     assert "https://new.example/Feed" in said
     assert "videos.xml?channel_id=UCaB" in said
+
+
+def test_pseudonyms_hide_addresses_and_forget_reaches_failures_and_gaps(live, tmp_path, monkeypatch):
+    monkeypatch.setenv("EARSHOT_PSEUDONYM_KEY", "a key that is long enough to be one")
+    command("export", live.path, "--pseudonyms", "--out", tmp_path / "tables")
+    assert not files_holding(tmp_path / "tables", ".example")
+    command("forget", live.study, NEWS, DEAD)
+    assert not files_holding(live.path, "news.example") + files_holding(live.path, "dead.example")
+    assert files_holding(live.path, FLAKY)
