@@ -35,8 +35,21 @@ from transforms.parse.times import DateOrder, readings, zone_of
 from transforms.parse.values import Rounded, filled, handle, identifier, nested, owner_of, rounded_example
 from transforms.posts import POSTS, Post
 
-# A table qualifies if each pattern matches one of its columns. These are what the platform's reader needs to tell the
-# kinds apart; a table that was pared down further is read by its columns' names.
+_SAMPLE_ROWS = 2000
+_MAX_COLUMNS = 5000
+_ID_ROLES = "id author_id author original target target_id reposted_id replied_id parent root quoted".split()  # noqa: SIM905
+_BY_CONTENT = "so rows are told apart by their author, time and text"
+_SHORT_NUMBER = re.compile(r"\d{1,10}(\.0)?", re.ASCII)  # a platform that numbers all its posts has longer ids
+_OWN_ID = re.compile(r"\d{15,}|at://\S+|https?://\S+/(status(es)?|post|comments)/\S+")
+# What the name of a column that has no role may suggest, once it is plain.
+_OF_ANOTHER_POST = re.compile(r"repl(y|ied)|parent|inresponse|retweet|repost|reblog|forward|fwd|^is(comment|rt|share)")
+_SAYS_A_RELATION = re.compile(r"(?i)repl[yi]|comment|answer|respon|re-?(tweet|post|blog)|boost|share|forward|^rt$")
+_NOTHING = {"0", "0.0", "-1", "[]", "{}", "list()"} | {spelling for spelling, yes in FLAG_WORDS.items() if not yes}
+_NAMES_ONE = re.compile(r"^is|parent|(to|of|from|by|id)$")
+_NOT_A_RELATION = re.compile(r"(?<!ac)count|num|total|setting|allow|^can|abled|restrict|markup|forwards|replies|quote")
+_OF_AN_AUTHOR = re.compile(r"(.*_)?(user|author|sender|from|poster|owner|by)(_?(id|name|username|handle))?", re.I)
+# A table is a platform's records flattened if each pattern matches one of its columns. These are what the platform's
+# reader needs to tell the kinds apart; a table that was pared down further is read by its columns' names.
 _MARKS = {
     "twitter-v1": r"user(\.id|\.id_str)? retweeted_status(\.user(\..*)?)? in_reply_to_user_id(_str)?",
     "x-v2": r"author_id referenced_tweets entities(\.mentions)?",
@@ -48,7 +61,7 @@ _MARKS = {
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """Stands where a `Layout` would."""
+    """Reads a flattened table in place of a `Layout`, by giving each row back to its platform's reader."""
 
     platform: str
     needed: list[str]
@@ -64,40 +77,6 @@ class Rebuilt:
         except (TypeError, RecursionError):
             return [Unusable("a cell holds an object that no platform writes")]
         return read_items(record, self.platform)
-
-
-def flattened_platform(names: Sequence[str]) -> Rebuilt | None:
-    """The platform whose records a table with these columns may hold."""
-    for platform, marks in _MARKS.items():
-        if all(any(re.fullmatch(mark, name) for name in names) for mark in marks.split()):
-            return Rebuilt(platform, list(names))
-    return None
-
-
-def fits(rebuilt: Rebuilt, sample: Sequence[Row]) -> bool:
-    """Whether the platform's reader takes nearly all of these rows. It has no way round rounded ids, as a table has."""
-    items = [item for row in sample for item in rebuilt.items(row)]
-    posts = [item for item in items if isinstance(item, Post)]
-    problems = [item for item in items if isinstance(item, Unusable)]
-    if any(isinstance(problem, Rounded) for problem in problems):
-        return False
-    is_rounded = rounded_example(post.id for post in posts) or rounded_example(post.author for post in posts)
-    return len(posts) > 9 * len(problems) and not is_rounded
-
-
-_SAMPLE_ROWS = 2000
-_MAX_COLUMNS = 5000
-_ID_ROLES = "id author_id author original target target_id reposted_id replied_id parent root quoted".split()  # noqa: SIM905
-_BY_CONTENT = "so rows are told apart by their author, time and text"
-_SHORT_NUMBER = re.compile(r"\d{1,10}(\.0)?", re.ASCII)  # a platform that numbers all its posts has longer ids
-_OWN_ID = re.compile(r"\d{15,}|at://\S+|https?://\S+/(status(es)?|post|comments)/\S+")
-# What the name of a column that has no role may suggest, once it is plain.
-_OF_ANOTHER_POST = re.compile(r"repl(y|ied)|parent|inresponse|retweet|repost|reblog|forward|fwd|^is(comment|rt|share)")
-_SAYS_A_RELATION = re.compile(r"(?i)repl[yi]|comment|answer|respon|re-?(tweet|post|blog)|boost|share|forward|^rt$")
-_NOTHING = {"0", "0.0", "-1", "[]", "{}", "list()"} | {spelling for spelling, yes in FLAG_WORDS.items() if not yes}
-_NAMES_ONE = re.compile(r"^is|parent|(to|of|from|by|id)$")
-_NOT_A_RELATION = re.compile(r"count|num|total|setting|allow|can|abled|restrict|markup|forwards|replies|quote|thumb")
-_OF_AN_AUTHOR = re.compile(r"(.*_)?(user|author|sender|from|poster|owner|by)(_?(id|name|username|handle))?", re.I)
 
 
 @dataclass
@@ -137,12 +116,24 @@ def check_options(options: ReadOptions) -> tzinfo:
 
 def as_platform(opened: InputFile, options: ReadOptions) -> Rebuilt | None:
     """How to read a table as a platform's records, if that is what it was flattened from."""
-    if options.columns or not (found := flattened_platform(opened.columns)):
+    if options.columns or tool_of(opened.columns, is_text_file=opened.container == "delimited"):
         return None
-    if tool_of(opened.columns, is_text_file=opened.container == "delimited"):
-        return None
-    sample = [row for _, row, _ in islice(opened.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict)]
-    return found if fits(found, sample) else None
+    for platform, marks in _MARKS.items():
+        if all(any(re.fullmatch(mark, name) for name in opened.columns) for mark in marks.split()):
+            found = Rebuilt(platform, list(opened.columns))
+            rows = (row for _, row, _ in islice(opened.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict))
+            return found if _are_sound([item for row in rows for item in found.items(row)]) else None
+    return None
+
+
+def _are_sound(items: list[Item]) -> bool:
+    """Whether a platform's reader took nearly all rows. It has no way round rounded ids, as a `Layout` has."""
+    posts = [item for item in items if isinstance(item, Post)]
+    problems = [item for item in items if isinstance(item, Unusable)]
+    if any(isinstance(problem, Rounded) for problem in problems):
+        return False
+    is_rounded = rounded_example(post.id for post in posts) or rounded_example(post.author for post in posts)
+    return len(posts) > 9 * len(problems) and not is_rounded
 
 
 def survey(opened: InputFile, options: ReadOptions) -> Survey:
@@ -292,28 +283,22 @@ def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Ro
 
 def _settle_rounding(found: Survey, sample: list[Row]) -> None:
     """Do without the ids that a spreadsheet rounded, or refuse the table if its authors are among them."""
-    columns, rounded = dict(found.layout.columns), set()
+    columns = found.layout.columns
     for role in _ID_ROLES:
-        example = rounded_example(cells_of(sample, columns[role])) if role in columns else None
-        if example is None:
+        if role not in columns or (example := rounded_example(cells_of(sample, columns[role]))) is None:
             continue
-        fact = (
-            f"{found.opened.file.name}: the ids in column {columns[role]!r} were rounded (one reads {quoted(example)})"
-        )
+        fact = f"the ids in column {columns[role]!r} were rounded (one reads {quoted(example)})"
         if role == "author" or (role == "author_id" and "author" not in columns):
             raise EarshotError(
-                f"{fact}, as spreadsheets do, so accounts cannot be told apart. "
+                f"{found.opened.file.name}: {fact}, as spreadsheets do, so accounts cannot be told apart. "
                 "Export the data with that column as text, or name a column of handles with --columns author=NAME."
             )
         if role == "author_id":
-            del columns[role]
-            found.notes.append(f"{fact}, so accounts are known by their handles.")
-        elif role == "id":
-            found.notes.append(f"{fact}, {_BY_CONTENT}.")
+            found.drop(role)
+            found.note(f"{fact}, so accounts are known by their handles.")
         else:
-            found.notes.append(f"{fact}, so they are not used.")
-        rounded.add(role)
-    found.layout = replace(found.layout, columns=columns, rounded=frozenset(rounded))
+            found.note(f"{fact}, {_BY_CONTENT if role == 'id' else 'so they are not used'}.")
+        found.layout = replace(found.layout, rounded=found.layout.rounded | {role})
 
 
 def _check_ids(found: Survey, cells: list[Cells], sample: list[Row], unused: list[str]) -> None:

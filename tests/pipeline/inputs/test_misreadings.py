@@ -323,6 +323,7 @@ def test_every_comment_on_reddit_is_a_reply(tmp_path, content):
     [
         ("answer_parent_key", "1", "parent"),
         ("Reposted From User", "ann", "reposted"),
+        ("reply_account", "ann", "replied"),
         ("is_comment", "TRUE", "is_reply"),
         ("event_type", "comment_created", "kind"),
         ("Art", "Retweet", "kind"),

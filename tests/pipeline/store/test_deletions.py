@@ -1,4 +1,4 @@
-"""One id is one row for the whole run, and a deletion is for good."""
+"""One post is one row for the whole run, and a deletion is for good."""
 
 import pytest
 
@@ -32,6 +32,15 @@ def test_a_post_delivered_again_much_later_is_a_duplicate(live):
     counts, last = live.run.summary().counts, rows_of(live.path, "windows")[-1]
     assert (counts.posts, counts.on_topic, counts.duplicates) == (7, 6, 2)
     assert (last["posts"], last["on_topic"]) == (1, 0)
+
+
+def test_another_authors_post_with_the_same_id_is_neither_a_duplicate_nor_deleted(live):
+    live.window([post("1", "ann")])
+    live.window([post("1", "bob")])
+    assert ids(live) == ["1", "1"]
+    live.window(deletions=[{"id": "1", "account": "ann"}])
+    live.window([post("1", "cy")])
+    assert [row["author"] for row in rows_of(live.path, "posts")] == ["bob", "cy"]
 
 
 def carrying(serial, original):
