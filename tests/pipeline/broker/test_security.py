@@ -67,8 +67,8 @@ def documented_rights(user):
 def broker_reading(folder):
     """Let a broker that starts now take its policy for new topics, and the keys of the OAuth server, from a folder."""
     jars = str(jvm.jars(POM) / "*")
-    javac = [jvm.java(), "--module", "jdk.compiler/com.sun.tools.javac.Main"]
-    subprocess.run([*javac, "-cp", jars, "-d", folder, Path(__file__).with_name("ManagedPolicy.java")], check=True)
+    javac = Path(jvm.java()).with_name("javac")
+    subprocess.run([javac, "-cp", jars, "-d", folder, Path(__file__).with_name("ManagedPolicy.java")], check=True)
     command, keys = jvm.java_command, (folder / "keys.json").as_uri()
     options = ["-cp", f"{jars}{os.pathsep}{folder}", f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={keys}"]
     with pytest.MonkeyPatch.context() as patch:
