@@ -98,7 +98,11 @@ class RunColumns:
     on_topic: Annotated[bool | None, Column("Whether the study's topic matched it.")]
     why: Annotated[
         str,
-        Column("followed, sampled, or matched (on topic, by anyone). An older run may say only late.", Holds.NOTHING),
+        Column(
+            "followed, sampled, matched (on topic, by anyone), or history (from before its author was followed). "
+            "An older run may say only late.",
+            Holds.NOTHING,
+        ),
     ]
     raw: Annotated[str | None, Column("The platform's payload, unchanged. Live runs only.", Holds.PAYLOAD)]
     keywords: Annotated[list[str] | None, Column("The study's keywords that it matched.", Holds.WORDS)]

@@ -363,6 +363,10 @@ class Capture:
 
     def _pass_on(self, payloads: list[Payload]) -> None:
         """Write the posts that the study may have, and then the notices that concern it."""
+        stored = [payload for payload in payloads if payload.is_history]
+        payloads = [payload for payload in payloads if not payload.is_history] if stored else payloads
+        for payload in stored:
+            self._write(payload, "history")
         posts, rules = [payload for payload in payloads if payload.accounts], self._settings.rules
         if rules.discover == "active":
             self._authors.update(post.accounts[0] for post in posts)
@@ -376,14 +380,13 @@ class Capture:
         if self._searcher:
             self._searcher.overhear(self._window, (matches[position] for position in sorted(matches)))
             matches = matches if rules.discover == "topic" else {}
-        concerned: set[str] = set()
-        stored = []
+        concerned = {account for payload in stored for account in payload.parties()}
         positions = (position for position, payload in enumerate(payloads) if payload.accounts)
         for position, followed, heard in zip(positions, is_followed.tolist(), is_heard.tolist(), strict=True):
             if heard or position in matches:
                 payload = matches.get(position) or payloads[position]
                 self._write(payload, ("followed" if followed else "sampled") if heard else "matched")
-                concerned.update(payload.accounts)
+                concerned.update(payload.parties())
                 if heard or self._settings.keep_matches:
                     stored.append(payload)
         for profile in self._source.describe(stored):

@@ -7,6 +7,7 @@ A source reports all that it hears. The capture loop decides what the study keep
 day's budget, the sample, the topic's matches, and the notices that concern any of those.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -26,6 +27,8 @@ from transforms.posts import MICROSECONDS, NOT_IN_PUBLIC, Deletion, Post, Profil
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
 
+_CREDITED = re.compile(r"@(.+)|at://([^/]+)/")
+
 
 def is_hidden(profile: Profile) -> bool:
     return NOT_IN_PUBLIC in (profile.labels or ())
@@ -41,7 +44,13 @@ class Payload(NamedTuple):
     subject: str | None = None  # whose notice this is; it is dropped unless that account was ever followed or captured
     attached: str | None = None  # more text for the topic that the record lacks, such as a quoted post's
     attached_from: list[str] | None = None  # to erase it by: the ids of the posts quoted, and their authors' after @
+    is_history: bool = False  # fetched at `time`, from before its author was followed; it is stored, and earns nothing
     post: Post | None = None  # all that the record holds, if the source has read it; this saves reading it again
+
+    def parties(self) -> list[str]:
+        """Its accounts, and those whose words it quotes, as far as `attached_from` names them."""
+        found = map(_CREDITED.match, self.attached_from or ())
+        return [*self.accounts, *(match[1] or match[2] for match in found if match)]
 
     def items(self) -> Sequence[object]:
         """What the pipeline will read in the record: nothing, if it cannot be used."""

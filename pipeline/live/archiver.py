@@ -14,6 +14,7 @@ from typing import Protocol
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.results.forgetting import Sweeper, finish_forgetting, share_orders
 from pipeline.store import files, index
@@ -36,6 +37,7 @@ _log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 30.0  # for a missing window to be sent again, once later ones have come
 _MOST_WAITING_BYTES = 256 << 20
+_IS_HISTORY = pc.field("why").isin(["history"])
 _FAR_AHEAD = 1000  # windows
 _LAST_SECOND = 253_402_300_799  # of the year 9999
 
@@ -241,15 +243,17 @@ def _without_repeats(change: Change, windows: list[dict[str, pa.Table]]) -> list
     is_new = np.zeros(len(keys), bool)
     is_new[np.unique(keys, return_index=True)[1]] = True
     is_new &= ~index.held_in(change.run, change.manifest, "posts", keys)
-    change.summary.counts.duplicates += int(np.count_nonzero(~is_new))
     for tables in holding:
         kept, is_new = np.split(is_new, [len(tables["posts"])])
         if not kept.all():
             repeats, tables["posts"] = tables["posts"].filter(~kept), tables["posts"].filter(kept)
+            repeats = repeats.filter(~_IS_HISTORY)  # which no total counts
+            change.summary.counts.duplicates += len(repeats)
             totals = tables.get("windows", TABLES["windows"].empty_table()).to_pydict()
             totals["posts"] = [count - len(repeats) for count in totals["posts"]]
             totals["on_topic"] = [count - len(repeats.filter(repeats["on_topic"])) for count in totals["on_topic"]]
             tables["windows"] = pa.table(totals, TABLES["windows"])
+        change.summary.counts.history += len(tables["posts"].select(["why"]).filter(_IS_HISTORY))
     return windows
 
 

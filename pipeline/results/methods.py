@@ -356,6 +356,8 @@ def _in_words(meanings: dict[str, str], value: str) -> str:
 def _outcome(protocol: StudyProtocol, gaps: Gaps) -> Iterator[str]:
     counts = protocol.summary.counts
     yield f"This gave {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic."
+    if counts.history:
+        yield f"The accounts' histories added {counted(counts.history, 'post')}."
     if protocol.source or gaps.faults:
         yield f"The capture had {gaps}."
 
@@ -363,12 +365,12 @@ def _outcome(protocol: StudyProtocol, gaps: Gaps) -> Iterator[str]:
 def _removals(protocol: StudyProtocol) -> Iterator[str]:
     summary, counts = protocol.summary, protocol.summary.counts
     if summary.rechecked or counts.rechecked:
-        when = f", most lately on {moment(summary.rechecked)}," if summary.rechecked else ""
+        when = f", for the last time on {moment(summary.rechecked)}," if summary.rechecked else ""
         yield f"We asked the platform{when} which posts were gone, and removed {counts.rechecked:,}."
-    if (others := counts.posts - protocol.stored - counts.rechecked) > 0:
+    if (others := counts.posts + counts.history - protocol.stored - counts.rechecked) > 0:
         why = "deleted or erased" if any(order.action == "forget" for order in protocol.orders) else "deleted"
         yield f"We removed {counted(others, 'other post' if counts.rechecked else 'post')} as {why}."
-    if protocol.stored < counts.posts:
+    if protocol.stored < counts.posts + counts.history:
         yield f"That left {counted(protocol.stored, 'post')}."
 
 

@@ -45,6 +45,7 @@ class Counts(msgspec.Struct, kw_only=True):
     read: int = 0  # replay: distinct posts in the input, captured or not
     outside: int = 0  # replay: posts left out by --since and --until
     withheld: int = 0  # live: posts never stored, as they or their account had been deleted or forgotten
+    history: int = 0  # live: posts from before their authors were followed, which `posts` and `on_topic` leave out
     exported: int = 0  # an export: the posts that it was given
     rechecked: int = 0  # posts that `earshot recheck` removed
     on_topic_in_stream: int = 0  # on-topic messages in the whole stream, in a run that sees them all

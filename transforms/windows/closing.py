@@ -35,6 +35,7 @@ class ClosedWindow:
     analyser: Analyser
     messages: Messages
     is_match: Bools  # which messages only a scan of everyone showed
+    history: Messages  # from before their authors were followed: stored, but no part of any count
     notes: list[Note]
     seconds: dict[str, float]
     requests: list[Request] | None  # where sources are polled
@@ -51,24 +52,27 @@ class ClosedWindow:
         ledger.note_found(window + 1, found)
         tables, gaps = ledger.tables(), rows_of(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps])
         tables |= {
-            "posts": self._posts(stored),
+            "posts": self._posts(messages, stored),
             "profiles": self._profiles(stored),
             "gaps": pa.concat_tables([gaps, tables["gaps"]], promote_options="permissive"),
             "rejected": rows_of(Rejected._fields, [note.rejected for note in self.notes if note.rejected]),
             "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
         }
+        if len(self.history):
+            history = self._posts(self.history, np.arange(len(self.history)))
+            tables["posts"] = pa.concat_tables([tables["posts"], history])
         if self.step.seen.scanned or self.is_match.any():
             tables["truth"] = truth(messages, everything[on_topic], delivered[on_topic[delivered]])
         return tables
 
-    def _posts(self, stored: Ints) -> pa.Table:
-        why, length = self.messages.column("why", stored), self.length * MICROSECONDS
-        late = self.messages.column("late", stored)
-        posts = stored_posts(self.messages, stored, why, self.analyser, self.length)
+    def _posts(self, messages: Messages, stored: Ints) -> pa.Table:
+        why, length = messages.column("why", stored), self.length * MICROSECONDS
+        late = messages.column("late", stored)
+        posts = stored_posts(messages, stored, why, self.analyser, self.length)
         if self.requests is not None:
-            return as_caught(posts, posts["window_start"].to_numpy(), self.messages.column("clock", stored).to_numpy())
+            return as_caught(posts, posts["window_start"].to_numpy(), messages.column("clock", stored).to_numpy())
         # A late post is filed under the window that it happened in.
-        happened = pc.multiply(pc.divide(self.messages.column("clock", stored), length), length)
+        happened = pc.multiply(pc.divide(messages.column("clock", stored), length), length)
         starts = pc.coalesce(pc.if_else(late, happened, None), posts["window_start"])
         return with_column(posts, "window_start", starts)
 
@@ -91,7 +95,9 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
     seconds = _seconds_watched(seal) if seal else {}
     requests = _requests(seal, loop.choice, shortfall) if seal else []
 
-    posts = distinct(arrivals.posts)
+    is_history = pc.equal(arrivals.posts["why"], "history").to_numpy()
+    heard = arrivals.posts.filter(~is_history) if is_history.any() else arrivals.posts
+    posts = distinct(heard)
     again = is_recent(loop, posts["id_hash"].to_numpy())
     messages = Messages(posts.filter(~again) if again.any() else posts)
     on_time = np.flatnonzero(~messages.table["late"].to_numpy())
@@ -119,7 +125,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
         sealed_at=step.sealed_at,
         requested=len(loop.choice.accounts),
         applied=len(seen.followed),
-        duplicates=len(arrivals.posts) - len(messages),
+        duplicates=len(heard) - len(messages),
         skipped=sum(note.is_empty for note in notes),
         last_event=pc.max(arrivals.posts["clock"]).as_py(),
     )
@@ -131,6 +137,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
         analyser=analyser,
         messages=messages,
         is_match=is_match,
+        history=Messages(distinct(arrivals.posts.filter(is_history))),
         notes=notes,
         seconds=seconds,
         requests=requests if loop.rules.page else None,

@@ -13,7 +13,7 @@ BUDGET_SPENT = "the daily budget"  # how the cause of a pause begins, which once
 Version = Literal[1]
 Window = Annotated[int, Meta(ge=0, lt=2**40, description="Seconds since the Unix epoch, divided by the window's.")]
 Time = Annotated[int, Meta(ge=0, lt=2**57, description="Microseconds since the Unix epoch, on the source's clock.")]
-Why = Literal["followed", "sampled", "matched", "notice", "late", "oversize"]
+Why = Literal["followed", "sampled", "matched", "history", "notice", "late", "oversize"]
 
 
 class RecordKey(Struct, frozen=True, kw_only=True):
@@ -31,7 +31,8 @@ class RecordKey(Struct, frozen=True, kw_only=True):
     why: Annotated[
         Why,
         Meta(
-            description="matched: on topic, by anyone. oversize: cut short, as it exceeded 1 MiB. "
+            description="matched: on topic, by anyone. history: from before its author was followed. "
+            "oversize: cut short, as it exceeded 1 MiB. "
             "late: an older way to say `late`, which leaves the reason untold."
         ),
     ] = "followed"

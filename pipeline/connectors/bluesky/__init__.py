@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from pipeline.config.keys import seconds_in
 from pipeline.config.starter import Starter
 from pipeline.connectors.remote import RETRIES, USUAL_PATIENCE, Patience, require_url
 from pipeline.connectors.source import AccountGroup, Findings, Links, Source, SourceContext, SourceSettings
@@ -46,6 +47,11 @@ class BlueskySettings(SourceSettings, tag="bluesky", frozen=True, kw_only=True):
         "BLUESKY_APP_PASSWORD"
     )
     login_api: Annotated[str, Meta(description="The server that hosts that account.")] = "https://bsky.social"
+    history: Annotated[
+        str | None,
+        in_methods("When an account was chosen, we also fetched up to 1,000 of its posts of the {} before."),
+        Meta(description="Also fetch what an account wrote for this long before it was chosen, as in 7d."),
+    ] = None
     max_url_bytes: Annotated[
         int, Meta(ge=400, le=1_000_000, description="With v2, a longer list of accounts takes another connection.")
     ] = 8000
@@ -62,7 +68,8 @@ discover = "topic"   # whoever writes on the topic becomes a candidate, so no se
 keep_matches = true   # store every on-topic post, as well as all that the k accounts write and receive""",
         source="""\
 mode = "unfiltered"   # reads the whole public stream; "filtered" reads the k alone, and needs seeds, not discover
-follow_hidden = true   # false never follows accounts that ask to be hidden from logged-out viewers""",
+follow_hidden = true   # false never follows accounts that ask to be hidden from logged-out viewers
+# history = "7d"   # also fetch what an account wrote in the week before it was chosen""",
         advice="It starts from the topic alone, and so reads Bluesky's whole public stream. Edit it",
     )
     links = Links(
@@ -72,6 +79,8 @@ follow_hidden = true   # false never follows accounts that ask to be hidden from
     )
 
     def __post_init__(self) -> None:
+        if self.history is not None:
+            seconds_in(self.history, "history")
         for host in self.servers:
             require_url("hosts", host, "wss")
         require_url("api", self.api, "https")

@@ -11,6 +11,7 @@ import msgspec
 from pipeline.config.wording import counted
 from pipeline.connectors.bluesky import BlueskySettings, protocol
 from pipeline.connectors.bluesky.appview import AppView, group_at, is_address, logged_in, search_posts
+from pipeline.connectors.bluesky.history import HistoryFetcher
 from pipeline.connectors.bluesky.profiles import ProfileFetcher
 from pipeline.connectors.bluesky.selection import Originals, Selection
 from pipeline.connectors.bluesky.stream import HostMarks, Mark, Reach, Session, Stream, time_at
@@ -57,6 +58,7 @@ class Bluesky(Source):
         self._originals = Originals(settings, self._appview)
         self._selection = Selection(self._originals, context, sees_everyone=self.sees_everyone)
         self._profiles = ProfileFetcher(settings, RunDirectory(context.run))
+        self._history = HistoryFetcher(settings) if settings.history else None
         self._path = files.join(context.run, "connector", "bluesky.json")
         self._bookmark, self._bookmarked_window = _Bookmark(), 0
 
@@ -151,6 +153,8 @@ class Bluesky(Source):
 
     def close(self) -> None:
         self._profiles.stopping.set()
+        if self._history:
+            self._history.stopping.set()
         self._stream.close()
         self._appview.close()
 
@@ -167,6 +171,8 @@ class Bluesky(Source):
             self._pending.append(_Choice(timeline.now, context.in_force))
             self._profiles.want(context.in_force | accounts)
         self._profiles.start()
+        if self._history:
+            self._history.start()
 
     def _bookmark_window(self) -> None:
         """Store the cursor for the open window. Called before a step, when all earlier windows have been sealed."""
@@ -188,6 +194,8 @@ class Bluesky(Source):
     def _step(self) -> None:
         timeline, stream = self._timeline, self._stream
         self._pass_on_profiles()
+        while self._history and self._history.fetched:
+            timeline.add(self._history.fetched.popleft()._replace(time=timeline.now))
         if self._is_listening:
             progress = stream.progress(timeline.now)
             self._report(progress)
@@ -260,6 +268,8 @@ class Bluesky(Source):
         self._chosen = due[-1].accounts
         before, (self._accounts, self._unheard) = self._accounts, self._admitted(self._chosen)
         self._selection.follow(self._accounts, now)
+        if self._history:
+            self._history.follow(self._accounts, now)
         if not self.sees_everyone and self._accounts != before:
             self._stream.close()
 

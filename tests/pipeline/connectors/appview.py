@@ -130,6 +130,25 @@ class Api(HttpServer):
         uris = [f"at://{authors[n % len(authors)]}/app.bsky.feed.post/{n}" for n in range(start, end)]
         return {"feed": [{"post": self._post(uri)} for uri in uris], "cursor": str(end)}
 
+    def getAuthorFeed(self, actor, **paging):
+        """Newest first. A repost shows its original, and a reply also the posts that it answers."""
+        if not self._is_active(*actor):
+            raise Refused("Profile not found")
+        own = [uri for uri in list(self.records) if uri.split("/")[2] in actor]
+        page, cursor = _page(sorted(own, key=self._indexed, reverse=True), **paging)
+        return {"feed": [self._entry(uri) for uri in page]} | cursor
+
+    def _entry(self, uri):
+        record = self.records[uri]
+        if "subject" in record:
+            reason = {"$type": "app.bsky.feed.defs#reasonRepost", "by": self._basic(uri.split("/")[2]), "uri": uri}
+            return {"post": self._post(record["subject"]["uri"]), "reason": reason | {"indexedAt": self._indexed(uri)}}
+        thread = {name: self._post(post["uri"]) for name, post in record.get("reply", {}).items()}
+        return {"post": self._post(uri) | {"indexedAt": self._indexed(uri)}} | ({"reply": thread} if thread else {})
+
+    def _indexed(self, uri):
+        return self.records[uri].get("createdAt", _THEN)
+
     def searchActors(self, q, **paging):
         page, cursor = _page([did for did, each in self.accounts.items() if q[0] in str(each).lower()], **paging)
         return {"actors": [self._view(did) for did in page if self._is_active(did)]} | cursor
