@@ -7,7 +7,6 @@ A source reports all that it hears. The capture loop decides what the study keep
 day's budget, the sample, the topic's matches, and the notices that concern any of those.
 """
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -22,12 +21,11 @@ from policy_state.rules import Rules
 from transforms.delivery import Parties
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
+from transforms.parse.values import owner_of
 from transforms.polling import Request
 from transforms.posts import MICROSECONDS, NOT_IN_PUBLIC, Deletion, Post, Profile
 
 Hears = Literal["all", "own"]  # what followed accounts write and receive, or only what they write
-
-_CREDITED = re.compile(r"@(.+)|at://([^/]+)/")
 
 
 def is_hidden(profile: Profile) -> bool:
@@ -49,8 +47,8 @@ class Payload(NamedTuple):
 
     def parties(self) -> list[str]:
         """Its accounts, and those whose words it quotes, as far as `attached_from` names them."""
-        found = map(_CREDITED.match, self.attached_from or ())
-        return [*self.accounts, *(match[1] or match[2] for match in found if match)]
+        quoted = (each[1:] if each.startswith("@") else owner_of(each) for each in self.attached_from or ())
+        return [*self.accounts, *filter(None, quoted)]
 
     def items(self) -> Sequence[object]:
         """What the pipeline will read in the record: nothing, if it cannot be used."""

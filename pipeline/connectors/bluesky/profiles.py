@@ -14,11 +14,12 @@ from itertools import chain, islice
 from cachetools import TTLCache
 
 from pipeline.connectors.bluesky import BlueskySettings
-from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal, is_post
+from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
 from pipeline.connectors.remote import RETRIES, BackOff, TransientError, batches
 from pipeline.connectors.source import Payload, is_hidden
 from pipeline.store.run import RunDirectory, wishes_unknown
 from policy_state.errors import EarshotError
+from transforms.parse.values import owner_of
 from transforms.posts import Post, Profile
 
 _log = logging.getLogger(__name__)
@@ -129,8 +130,7 @@ def fetch_all(settings: BlueskySettings, accounts: Sequence[str]) -> Iterator[Se
             yield appview.profiles(some)
 
 
-def _accounts_in(payload: Payload) -> Iterator[str]:
-    """Its author, its target, and the authors of what it quotes, whom a post's address names."""
-    quoted = [item.quoted for item in payload.items() if isinstance(item, Post)]
-    yield from payload.accounts
-    yield from (uri.split("/")[2] for uri in [*quoted, *(payload.attached_from or ())] if uri and is_post(uri))
+def _accounts_in(payload: Payload) -> list[str]:
+    """A quoted post's address names its author, even if its words could not be fetched."""
+    quoted = (owner_of(item.quoted) for item in payload.items() if isinstance(item, Post))
+    return [*payload.parties(), *filter(None, quoted)]

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -14,6 +16,7 @@ from policy_state.errors import EarshotError
 from tests.pipeline.results.test_wishes import HERON, QUOTED, SHY, STRANGER, bluesky_run, uri
 from tests.pipeline.runs import Live, Page, command, files_holding, post, profile, watch
 from tests.pipeline.studies import replay
+from tests.support import ROOT
 from transforms.posts import NOT_IN_PUBLIC
 
 KEY, GONE = "a key that is long enough", "did:plc:shrew"
@@ -112,6 +115,20 @@ def test_it_replaces_only_an_earlier_export(live, tmp_path):
         export(live, other, "--overwrite")
     assert (export(live, copy, "--overwrite") / "mine.R").exists()
     assert "are whole" in command("verify", copy)
+
+
+def test_a_killed_export_is_no_run_and_the_next_clears_it(live, tmp_path):
+    script = (
+        "import os; from pipeline.cli import main; from pipeline.results.export import exporting;"
+        "exporting.note_for = lambda *_: os.kill(os.getpid(), 9); main()"
+    )
+    flags = ["--format", "parquet", "--out", tmp_path, "--include-withheld"]
+    assert subprocess.run([sys.executable, "-c", script, "export", live.path, *flags], cwd=ROOT).returncode == -9
+    with pytest.raises(EarshotError, match="not a run"):
+        command("sources", tmp_path)
+    assert list(tmp_path.glob(".staged/*"))
+    assert not list(export(live, tmp_path).glob(".staged/*"))
+    assert "are whole" in command("verify", tmp_path)
 
 
 def test_one_table_is_one_file_and_an_empty_run_is_a_run(live, tmp_path):
