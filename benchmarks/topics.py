@@ -2,18 +2,23 @@
 
     python benchmarks/topics.py quality tweet-topics.json 20news-bydate.tar.gz [--embedding-model NAME]
     python benchmarks/topics.py speed POSTS.parquet [--model MODEL]
+    python benchmarks/topics.py live POSTS.parquet FOLDER
 
 For `quality`, each topic is thinned to one text in twenty. Answers come from one half of the texts, and F1 is measured
 on the other at default settings. The keywords and descriptions are model-written. MODEL is trained on 20 Newsgroups.
+`live` sends those texts through the tests' Jetstream to `earshot up`, whose study has a sentence and no keywords.
 """
 
 import argparse
 import json
 import re
+import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
+from measuring import HERE, family
 
 import earshot
 from pipeline.experiments.training import read_labelled
@@ -21,6 +26,7 @@ from transforms.classify.embedder import load_embedder
 from transforms.classify.spec import ENGLISH_MODEL
 
 TEXTS, ONE_IN, ROUNDS, ROUND = 4000, 20, 4, 50
+RATE, SECONDS, SENTENCE = 500, 60, "Hurricanes and storms"
 TOPICS = {
     "science_&_technology": ("Science and technology", "science,scientist*,technology,tech,research*,ai,nasa"),
     "sports_&_gaming": ("Sports and gaming", "football,basketball,baseball,soccer,nfl,nba,sport*,gaming"),
@@ -97,10 +103,49 @@ def speed(path: str, model: str | None) -> None:
         print(f"  {name:30} {len(fresh) / (time.process_time() - began):9,.0f}")
 
 
+def live(path: str, folder: str) -> None:
+    sys.path.append(str(HERE))
+    from tests.pipeline.connectors.jetstream import Network, did
+    from tests.pipeline.studies import running, summary_of, wait_for, windows_archived
+    from tests.support import earshot as command
+
+    texts = pd.read_parquet(path, columns=["text"])["text"].drop_duplicates().sample(RATE * SECONDS, random_state=0)
+    study, run = Path(folder, "study.toml"), Path(folder, "study-run")
+    Path(folder).mkdir()
+    command("init", study, "--source", "bluesky", "--describe", SENTENCE, "--window", "10s")
+    with closing(Network([])) as network:
+        addresses = f"hosts = {json.dumps(network.settings()['hosts'])}\napi = {network.api.url!r}\n"
+        study.write_text(study.read_text().replace("[kafka]", f"{addresses}[kafka]"))
+        with running("up", study) as process:
+            wait_for(lambda: windows_archived(run) >= 1 and network.subscriptions(), "the study to start")
+            spent, began = cpu_of(process.pid), time.time()
+            for number, text in enumerate(texts):
+                time.sleep(max(0, began + number / RATE - time.time()))
+                network.create(did(f"author{number % 5000}"), text=text)
+            ended = time.time()
+            wait_for(lambda: summary_of(run)["last_window"] >= ended // 10, "the last window")
+            spent, lag = cpu_of(process.pid) - spent, time.time() - (ended // 10 + 1) * 10
+    found = earshot.open(run)
+    stored = found.posts[found.posts["on_topic"]]["text"]
+    wordless = stored[~stored.str.contains(r"hurricane|storm|\band\b", case=False)]
+    print(f"{len(texts) / (ended - began):.0f} posts a second; the last window was stored {lag:.1f} s after its end.")
+    print(f"All the study's processes took {1000 * spent / len(texts):.2f} ms of CPU a post.")
+    print(f"{found.truth['on_topic'].sum():,} matched, of {earshot.topic(describe=SENTENCE)(texts).sum():,} due.")
+    print(f"{len(stored):,} were stored, {len(wordless):,} with no word of the sentence:", *wordless[:5], sep="\n  ")
+
+
+def cpu_of(pid: int) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in family(pid))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for function, *arguments in [(quality, "tweets", "newsgroups"), (speed, "path", "--model")]:
+    for function, *arguments in [
+        (quality, "tweets", "newsgroups"),
+        (speed, "path", "--model"),
+        (live, "path", "folder"),
+    ]:
         command = commands.add_parser(function.__name__)
         command.set_defaults(function=function)
         for argument in arguments:

@@ -1,6 +1,7 @@
 """Turn what a notebook holds, such as DataFrames, Paths and NumPy's numbers, into what the commands take."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from datetime import date, timedelta
 from typing import TYPE_CHECKING, Any
@@ -68,6 +69,13 @@ def _as_path(value: Any, spare_path: str) -> str:
 def _setting(name: str, value: Any, scratch: str) -> Any:
     if name in ("pilot", "examples", "keywords_file", "model"):
         return _as_path(value, os.path.join(scratch, f"{name}.parquet"))
+    if name == "topics" and isinstance(value, Mapping):
+        return {
+            topic: {key: _setting(key, item, tempfile.mkdtemp(dir=scratch)) for key, item in table.items()}
+            if isinstance(table, Mapping)
+            else table
+            for topic, table in value.items()
+        }
     if name == "seeds":
         return _seeds_file(value, os.path.join(scratch, "seeds.csv"))
     if name == "scorer" and callable(value):

@@ -110,6 +110,10 @@ class Topic:
         """The list of keywords that each text matches."""
         return _answers(texts, lambda column: [names or [] for names in self._analyser.matched(column).to_pylist()])
 
+    def topics(self, texts: Any) -> Any:
+        """The list of named topics that each text is on."""
+        return _answers(texts, lambda column: self._analyser.topics_of(column).to_pylist())
+
     def to_label(self, posts: Any, n: int) -> Any:
         """The `n` of these posts whose answers would teach the topic most, best first, in the form that they came in.
 

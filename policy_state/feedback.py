@@ -1,6 +1,6 @@
 """What goes into a step and what comes out: by account row for a policy, and by account id for a listener."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -110,6 +110,7 @@ class Observation:
     delivered: int = 0  # messages that count against the budget of the day in which the window ends
     asked: Sequence[str] = ()  # where sources are polled: whom each request went to
     answers: Answers | None = None  # its sources are positions in `asked`
+    by_topic: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # named topics: who wrote how many
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +138,6 @@ class Choice:
     window: int
     accounts: list[str]
     scores: Floats
-    reasons: list[str]  # "policy", "pinned" or "random"
+    reasons: list[str]  # "policy", "pinned", "random", or "topic" for a named topic's share
     chance: float  # that an account left over by the policy was drawn for a random slot
     known: int

@@ -13,6 +13,7 @@ from policy_state.errors import EarshotError
 from policy_state.feedback import MESSAGE_KINDS, OWN, Choice, Feedback, Observation, Pilot, Steering
 from policy_state.registry import make_policy
 from policy_state.rules import Changes, Rules, changeable
+from policy_state.shares import Counts, Leaders
 
 DAY = 86_400
 _KEPT_AT_EVICTION = 0.9  # evicting in bulk keeps the cost of compacting rare
@@ -41,6 +42,7 @@ class Listener:
         self.pinned: list[str] = []
         self.excluded: Hashes = no_hashes()
         self.chosen_at: dict[str, int] = {}  # with a stay: the window since which each of the policy's is followed
+        self.leaders = Leaders()  # of each named topic
         self.spending = (0, 0)  # a UTC day, counted from 1970, and the messages delivered in it so far
 
     def add(self, accounts: Sequence[str]) -> list[str]:
@@ -97,25 +99,30 @@ class Listener:
         return added
 
     def choose(self, window: int) -> Choice:
-        """Pick the follow set for a window: the pinned accounts, then the policy's, then the random ones."""
+        """Pick the follow set for a window: the pinned accounts, the policy's and named topics', the random ones."""
         rules, rng = self.rules, self._rng(window, _CHOOSING)
         pinned = self.accounts.rows(self.pinned)
         free = rules.k - len(pinned)
         random_slots = min(free, max(1, round(rules.random_share * rules.k))) if rules.random_share else 0
         staying = self._staying(window)[: free - random_slots]
-        picked, scores = self._pick(free - random_slots - len(staying), np.concatenate([pinned, staying]), window, rng)
+        due = [account for account in self.leaders.due(free - random_slots) if account not in self.pinned]
+        held = np.array([*dict.fromkeys([*staying, *self.accounts.rows(due)])][: free - random_slots], np.int64)
+        picked, scores = self._pick(free - random_slots - len(held), np.concatenate([pinned, held]), window, rng)
+        picked = np.sort(np.concatenate([held, picked])) if rules.stay_seconds or due else picked
         if rules.stay_seconds:
-            picked = np.sort(np.concatenate([staying, picked]))
             self.chosen_at = {account: self.chosen_at.get(account, window) for account in self.accounts.names(picked)}
         else:
             self.chosen_at = {}
         drawn, chance = self._draw(random_slots, np.concatenate([pinned, picked]), rng)
         rows = np.concatenate([pinned, picked, drawn])
+        reasons = ["policy"] * len(picked)
+        if due:
+            reasons = np.where(np.isin(picked, self.accounts.rows(due)), "topic", "policy").tolist()
         choice = Choice(
             window=window,
             accounts=self.accounts.names(rows),
             scores=scores[rows],
-            reasons=["pinned"] * len(pinned) + ["policy"] * len(picked) + ["random"] * len(drawn),
+            reasons=["pinned"] * len(pinned) + reasons + ["random"] * len(drawn),
             chance=chance,
             known=len(self.accounts),
         )
@@ -164,6 +171,7 @@ class Listener:
         end = (seen.window + 1) * self.rules.window_seconds
         self.pay((end - 1) // DAY, seen.delivered)
         discovered = self._discover(seen)
+        self.note_topics(seen.by_topic, self.rules.window_seconds)
         followed, heard = self.accounts.rows(seen.followed), self.accounts.rows(seen.heard)
         followed = np.sort(followed[followed >= 0])
         sampled = self._sampled(seen, followed)
@@ -198,12 +206,21 @@ class Listener:
             self.policy.see(observed, contexts[position[observed]])
         return discovered
 
+    def note_topics(self, counts: Counts, seconds: float = 0) -> None:
+        """Learn who wrote on each named topic, in so many seconds since the last time."""
+        known = {}
+        for topic, written in counts.items():
+            strangers = set(self.accounts.unknown(written))
+            known[topic] = {account: count for account, count in written.items() if account not in strangers}
+        self.leaders.note(known, seconds, self.rules.k)
+
     def to_bytes(self) -> bytes:
         header = {
             "rules": as_builtins(self.rules),
             "accounts": self.accounts.ids,
             "pinned": self.pinned,
             "chosen_at": {account: int(window) for account, window in self.chosen_at.items()},
+            "leaders": self.leaders.merits,
             "spending": [int(number) for number in self.spending],
         }
         arrays = {f"policy.{name}": array for name, array in self.policy.state().items()}
@@ -218,6 +235,7 @@ class Listener:
         listener.accounts = Accounts(header["accounts"])
         listener.pinned = header["pinned"]
         listener.chosen_at = header.get("chosen_at", {})
+        listener.leaders = Leaders(header.get("leaders"))
         listener.spending = tuple(header.get("spending", (0, 0)))
         listener.excluded = arrays.pop("excluded")
         listener.policy.restore({name.removeprefix("policy."): array for name, array in arrays.items()})
@@ -298,6 +316,7 @@ class Listener:
             self.accounts = Accounts(self.accounts.names(rows))
             for account in self.accounts.unknown(self.chosen_at):
                 del self.chosen_at[account]
+            self.leaders.drop(self.accounts.unknown(self.leaders.accounts()))
 
 
 def _by_kind(given: Mapping[str, int | Sequence[int]], accounts: list[str]) -> Ints:

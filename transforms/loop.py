@@ -1,6 +1,7 @@
 """The closed loop of one study: messages in, the next follow set out. Replay and live capture both run this."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from transforms.classify.analyser import Analyser
 from transforms.classify.words import items_of
 from transforms.messages import Messages
 from transforms.polling import Backlog, Request, answers_of
-from transforms.posts import MICROSECONDS
+from transforms.posts import MICROSECONDS, topic_text
 from transforms.searches import Hit, Search
 from transforms.windows.orders import Order, OrderBook, steering_for
 
@@ -57,7 +58,9 @@ class Loop:
             kinds=messages.kind,
             on_topic=messages.on_topic(np.arange(len(messages)), analyser),
         )
-        return [(account, "pilot") for account in self.listener.prime(messages.accounts.tolist(), pilot)]
+        found = self.listener.prime(messages.accounts.tolist(), pilot)
+        self.listener.note_topics(_by_topic(messages, np.flatnonzero(pilot.on_topic), analyser))
+        return [(account, "pilot") for account in found]
 
     def search(self, search: Search, window: int) -> Found:
         """Learn from a search, and pay for it, before `window` is opened. Its messages earn nothing."""
@@ -125,6 +128,7 @@ class Loop:
             delivered=self._delivered(messages, visible, window),
             asked=[request.account for request in requests],
             answers=answers_of(requests, messages, visible, on_topic) if self.rules.page else None,
+            by_topic=_by_topic(messages, np.concatenate([visible[on_topic], matched]), analyser),
         )
 
     def open(self, window: int, steering: Steering) -> Found:
@@ -210,3 +214,14 @@ class Loop:
         if not self.rules.dimensions or not used.any():
             return np.zeros((len(wanted), self.rules.dimensions))
         return analyser.contexts(messages.column("terms", visible[used]), authors[used], len(wanted))
+
+
+def _by_topic(messages: Messages, positions: Ints, analyser: Analyser) -> dict[str, dict[str, int]]:
+    """For each named topic, how many of these messages each account wrote on it."""
+    counts = {name: Counter[str]() for name in analyser.named}
+    if counts and len(positions):
+        topics = analyser.topics_of(topic_text(messages.table.take(positions))).to_pylist()
+        for author, names in zip(messages.column("author", positions).to_pylist(), topics, strict=True):
+            for name in names:
+                counts[name][author] += 1
+    return {name: dict(written) for name, written in counts.items()}

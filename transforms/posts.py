@@ -108,7 +108,8 @@ class RunColumns:
     keywords: Annotated[list[str] | None, Column("The study's keywords that it matched.", Holds.WORDS)]
     late: Annotated[bool, Column("Whether it came after its window was sealed, and so earned nothing.")]
     caught: Annotated[int | None, Column("Where sources are polled, when a request brought it.", type=TIMESTAMP)]
-    score: Annotated[float | None, Column("The topic's score, if it has scores and could give this post one.")]
+    score: Annotated[float | None, Column("The topic's score, if it gave this post one. Of several, the highest.")]
+    topics: Annotated[list[str] | None, Column("The study's named topics that it is on.", Holds.WORDS)]
 
 
 class Profile(NamedTuple):

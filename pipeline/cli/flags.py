@@ -13,6 +13,8 @@ from msgspec import inspect as types
 from pipeline.config.keys import Key, as_keys, from_keys, keys_of, split_list
 from policy_state.errors import EarshotError
 
+Only = Annotated[str | None, typer.Option(metavar="NAME", help="Only this one of the named topics.")]
+
 _METAVARS = {
     types.IntType: "N",
     types.FloatType: "X",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pipeline.cli.flags import Only
 from pipeline.cli.models import estimate_lines, most_scored
 from pipeline.cli.terminal import remark, say, stdout, warn
 from pipeline.config.keys import seconds_in
@@ -34,6 +35,7 @@ def label(
         list[str] | None,
         typer.Argument(metavar="[POSTS]...", help="Recorded posts, a run, or a study file for its own stream."),
     ] = None,
+    only: Only = None,
     listen: Annotated[str, typer.Option(metavar="LENGTH", help="How long to listen to a study's stream.")] = "3m",
     out: Annotated[str | None, typer.Option(metavar="CSV", help="Write the questions to a sheet instead.")] = None,
     size: Annotated[int, typer.Option(min=1, metavar="N", help="Posts in that sheet.")] = 100,
@@ -51,7 +53,10 @@ def label(
     study = load_study(paths[0]) if paths and len(paths) == 1 and paths[0].lower().endswith(".toml") else None
     if study and spec != TopicSpec(examples=spec.examples):
         raise EarshotError("The topic is the study's own. Edit it there, and give no flag of a topic but --examples.")
-    topic = study.topic if study else spec
+    whole = study.topic if study else spec
+    if whole.topics and not only:
+        raise EarshotError(f"Say with --only which topic to teach: {', '.join(whole.topics)}.")
+    topic = whole.only(only)
     if not (path := spec.examples or topic.examples):
         raise EarshotError("Name the file that keeps your answers, as in --examples answers.csv.")
     if not (paths or answers):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pipeline.cli.flags import Only
 from pipeline.cli.terminal import say, stdout, warn
 from pipeline.config.settings import ReadOptions
 from pipeline.store import files
@@ -88,6 +89,7 @@ def preview(
         list[str] | None,
         typer.Argument(metavar="[FILE]...", help="Recorded posts: files, folders or globs, or - for standard input."),
     ] = None,
+    only: Only = None,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="Texts in each list.")] = 10,
     limit: Annotated[
         int | None,
@@ -105,6 +107,9 @@ def preview(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier file at --out.")] = False,
 ) -> None:
     """Show what a topic matches in recorded posts and what it narrowly misses, or measure it against your labels."""
+    spec = spec.only(only)
+    if spec.topics and (out or labels):
+        raise EarshotError("A sample is for one topic. Name it with --only.")
     if not paths and (out or not (labels or spec.examples)):
         raise EarshotError("Name a file of posts, or give a labelled sample to --labels.")
     if out is not None:
@@ -132,7 +137,12 @@ def preview(
         count = int(seen.on_topic.sum())
         scope = f"a sample of {len(posts):,} of the {total:,}" if len(posts) < total else f"{total:,}"
         say(f"On topic: {count:,} ({count / max(1, len(posts)):.1%}) of {scope} posts.")
-        _show_preview(seen, analyser, show)
+        for name, topic in analyser.named.items():
+            each = Preview(topic, posts)
+            _heading(f"{name}: {each.on_topic.sum():,} ({each.on_topic.sum() / max(1, len(posts)):.1%})")
+            _show_preview(each, topic, show)
+        if not analyser.named:
+            _show_preview(seen, analyser, show)
         if out:
             _write_sample(seen, analyser, out, size)
     if analyser.examples and spec.examples:

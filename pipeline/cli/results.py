@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
+from pipeline.cli.flags import Only
 from pipeline.cli.terminal import remark, say, warn
 from pipeline.config.wording import counted, duration, moment, percent, printable, rate
 from pipeline.store import files
@@ -104,6 +105,7 @@ def sources(
     everyone: Annotated[
         bool, typer.Option("--all", help="All of them, and then the on-topic authors who were never followed.")
     ] = False,
+    only: Only = None,
     as_json: AsJson = False,
     include_withheld: IncludeWithheld = False,
 ) -> None:
@@ -112,12 +114,14 @@ def sources(
     from pipeline.results.profiles import Withheld, profiles_of, withheld_in
     from pipeline.results.ranking import RANKING_COLUMNS, never_followed, ranking_of, without_withheld
     from pipeline.results.requests import polling_of
+    from pipeline.results.rows import require_topic_name
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)
-    ranked = ranking_of(opened.run, opened.summary, profiles)
+    require_topic_name(opened.run, opened.summary, only)
+    ranked = ranking_of(opened.run, opened.summary, profiles, only)
     withheld = Withheld() if include_withheld else withheld_in(opened.run, opened.summary, profiles)
-    others = never_followed(opened.run, opened.summary, profiles, ranked)
+    others = never_followed(opened.run, opened.summary, profiles, ranked, only)
     rows = without_withheld(ranked, withheld).select(list(RANKING_COLUMNS)).to_pylist()
     unranked = [dict.fromkeys(RANKING_COLUMNS) | row for row in others.to_pylist() if row["account"] not in withheld]
     shown = (rows + unranked if everyone else rows)[: top or (None if as_json or everyone else 20)]
@@ -188,6 +192,7 @@ def export(
         Format | None, typer.Option("--format", help="Default: the extension of --out, or else csv.")
     ] = None,
     table: Annotated[Table | None, typer.Option(help="Only this table. Default for a file: posts.")] = None,
+    only: Only = None,
     pseudonyms: Annotated[
         bool, typer.Option("--pseudonyms", help="Hide accounts, ids and links, keyed by $EARSHOT_PSEUDONYM_KEY.")
     ] = False,
@@ -206,7 +211,7 @@ def export(
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))
     key = read_key(key_file) if pseudonyms or key_file else None
     written, note, left_out = exporting.export(
-        opened.run, chosen, out, table=table, key=key, overwrite=overwrite, include_withheld=include_withheld
+        opened.run, chosen, out, table=table, only=only, key=key, overwrite=overwrite, include_withheld=include_withheld
     )
     lines = [f"{note.with_name(file.name)}: {file.holds}" for file in written]
     say(*lines, f"{note}: provenance and data dictionary")
@@ -291,6 +296,8 @@ def _status_lines(found: "Status") -> list[tuple[str, str]]:
     for label, span in (("Captured", counts), ("Lately", recent)):
         caught = f"{counted(span.posts, 'post')}, {span.on_topic:,} on topic"
         lines.append((label, f"{caught}, in {counted(span.windows, 'window')}"))
+    if found.topics:
+        lines.append(("Topics", ", ".join(f"{count:,} on {name}" for name, count in found.topics.items())))
     if found.recall is not None:
         lines.append(("Recall", f"following caught {percent(found.recall)} of the on-topic posts in the stream"))
     if found.polling:

@@ -15,11 +15,13 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec import inspect as types
 
+from pipeline.config.toml import topic_tables
 from pipeline.config.wording import listed
 from policy_state.errors import EarshotError
 from policy_state.feedback import MESSAGE_KINDS
 from policy_state.registry import policy_names
 from policy_state.rules import Rules, Setup
+from transforms.classify.spec import TopicSpec
 
 S = TypeVar("S", bound=Struct)
 
@@ -69,6 +71,8 @@ def keys_of(struct: type[Struct]) -> dict[str, Key]:
             keys += [inner._replace(holder=field.name) for inner in keys_of(get_args(field.type)[0]).values()]
         elif struct is Rules:
             keys += [_as_written(key)] if key.description else []
+        elif struct is TopicSpec and name == "topics":
+            keys.append(key._replace(type=str | dict[str, Any], read=_named_topics, write=_topic_keys))
         elif not notes.get("hidden"):
             keys.append(key)
     return {key.name: key for key in keys}
@@ -198,6 +202,28 @@ def _as_written(rule: Key) -> Key:
             read=lambda typed: {name.lower(): name for name in policy_names()}.get(typed.lower(), typed)
         )
     return rule
+
+
+def _named_topics(given: str | dict[str, Any]) -> dict[str, TopicSpec]:
+    topics = {}
+    for name, table in (topic_tables(given) if isinstance(given, str) else given).items():
+        if not isinstance(table, Mapping):
+            raise EarshotError(f"topics.{name} must be a table with a topic's keys, such as keywords or describe.")
+        try:
+            topics[name] = from_keys(TopicSpec, table)
+        except EarshotError as error:
+            raise EarshotError(f"The topic {name}: {error}") from None
+    return topics
+
+
+def _topic_keys(topics: dict[str, TopicSpec]) -> dict[str, dict[str, Any]]:
+    return {name: stated_in(msgspec.to_builtins(topic)) for name, topic in topics.items()}
+
+
+def stated_in(topic: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a topic's keys that are not at their default."""
+    usual = msgspec.to_builtins(TopicSpec())
+    return {name: value for name, value in topic.items() if value != usual.get(name)}
 
 
 def _weight_per_kind(weights: dict[str, float]) -> tuple[float, ...]:

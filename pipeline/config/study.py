@@ -2,23 +2,20 @@
 
 import os
 import re
-import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import fsspec
 import msgspec
 from msgspec import Meta
 
 from pipeline.config import kafka as broker
 from pipeline.config.keys import FLAT, HIDDEN, S, as_keys, from_keys, keys_of, seconds_in
 from pipeline.config.settings import Settings
+from pipeline.config.toml import read_toml, resolve, resolve_topic
 from policy_state.errors import EarshotError
 from policy_state.rules import Rules
-from transforms.classify import spec
-
-_AS_TYPED = ("columns", "extensions")  # tables whose keys are someone else's names
+from transforms.classify.spec import TopicSpec
 
 
 class AlertSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -62,7 +59,7 @@ class Study(Settings, frozen=True, kw_only=True):
 
 def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]]) -> Study:
     """The study in a TOML file. `settings_type` gives the settings of the kind of source that it names."""
-    values = _read(path)
+    values = read_toml(path, f"There is no study file {path}. `earshot init {path}` writes one.")
     here = "." if "://" in path else os.path.dirname(path)
     folder = os.path.abspath(os.path.join(here, str(values.get("folder", "."))))
     name = values.setdefault("name", re.sub(r"[^A-Za-z0-9._-]+", "-", Path(path).stem))
@@ -70,15 +67,13 @@ def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]
     if not isinstance(source := values.get("source"), dict):
         raise EarshotError(f'{path} needs a [source] table, with for instance type = "bluesky".')
 
-    _resolve(values, ["out", "seeds", "pilot", "warm_start"], folder)
-    # These may also name something that is no file: a Hugging Face model, or a module's function.
-    local = [
-        key for key in spec.PATH_FIELDS if key not in ("embedding_model", "scorer") or _beside(folder, values, key)
-    ]
-    _resolve(values, local, folder)
+    resolve(values, ["out", "seeds", "pilot", "warm_start"], folder)
+    resolve_topic(values, folder)
     if isinstance(kafka := values.get("kafka"), dict):
-        _resolve(kafka, broker.PATH_FIELDS, folder)
+        resolve(kafka, broker.PATH_FIELDS, folder)
         _refuse_misplaced(kafka, broker.KafkaSettings, f"{path}, [kafka]")
+    for name, table in values["topics"].items() if isinstance(values.get("topics"), dict) else ():
+        _refuse_misplaced(table if isinstance(table, dict) else {}, TopicSpec, f"{path}, [topics.{name}]")
     stated, kind = frozenset(values), settings_type(source.get("type"))
     if "daily_posts" in source:  # where the first study files had it
         budget = source["daily_posts"] if "daily_posts" in keys_of(kind) else source.pop("daily_posts")
@@ -89,45 +84,6 @@ def read_study(path: str, settings_type: Callable[[object], type[msgspec.Struct]
     # A choice among words is kept in the letter case that the source declares.
     source.update({key: checked[key] for key in source if isinstance(checked[key], str)})
     return msgspec.structs.replace(_from_table(Study, values, path), stated=stated)
-
-
-def _read(path: str) -> dict[str, Any]:
-    try:
-        system, name = fsspec.url_to_fs(path)
-        return _tidy_keys(tomllib.loads(system.cat_file(name).decode("utf-8-sig")))
-    except FileNotFoundError:
-        raise EarshotError(f"There is no study file {path}. `earshot init {path}` writes one.") from None
-    except UnicodeDecodeError:
-        raise EarshotError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise EarshotError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, and a path with backslashes single ones."
-        ) from None
-
-
-def _tidy_keys(table: dict[str, Any]) -> dict[str, Any]:
-    """A key may be spelled as its flag is, with dashes."""
-    tidy = {key.replace("-", "_").lower(): value for key, value in table.items()}
-    if len(tidy) < len(table):
-        raise EarshotError(f"A setting is given twice, in two spellings, among: {', '.join(table)}.")
-    return {
-        key: _tidy_keys(value) if isinstance(value, dict) and key not in _AS_TYPED else value
-        for key, value in tidy.items()
-    }
-
-
-def _beside(folder: str, values: dict[str, Any], key: str) -> bool:
-    value = str(values.get(key, ""))
-    return os.path.exists(beside(folder, value.rpartition(":")[0] or value))
-
-
-def beside(folder: str, path: str) -> str:
-    """A path from a study file, as seen from anywhere."""
-    return path if "://" in path else os.path.join(folder, os.path.expanduser(path))
-
-
-def _resolve(table: dict[str, Any], keys: Iterable[str], folder: str) -> None:
-    table.update({key: beside(folder, table[key]) for key in keys if isinstance(table.get(key), str)})
 
 
 def _refuse_misplaced(table: dict[str, Any], struct: type[msgspec.Struct], place: str) -> None:

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from pipeline.config.settings import ReplayOptions
 from pipeline.config.starter import Starter
-from pipeline.config.study import beside
+from pipeline.config.toml import beside
 from pipeline.connectors.source import (
     Event,
     Finished,

@@ -27,7 +27,8 @@ _LONGEST_WAIT = 3600  # seconds before a search that failed is tried again
 
 def search_terms(analyser: Analyser) -> tuple[list[tuple[str, ...]], list[str]]:
     """For each keyword that a platform can look for, the terms that must all occur; and the names of the others."""
-    wanted = [keyword for keyword in analyser.keywords.keywords if not keyword.excludes] if analyser.keywords else []
+    lists = [each.keywords.keywords for each in (analyser, *analyser.named.values()) if each.keywords]
+    wanted = list(dict.fromkeys(keyword for keywords in lists for keyword in keywords if not keyword.excludes))
     wild = [keyword for keyword in wanted if "*" in "".join(keyword.wanted)]
     return [keyword.wanted for keyword in wanted if keyword not in wild], [keyword.name for keyword in wild]
 

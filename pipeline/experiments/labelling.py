@@ -96,7 +96,8 @@ def _is_ours(path: str) -> bool:
 def forget_answers(opened: Opened, names: Collection[str]) -> dict[str, int]:
     """Take these authors' posts out of the examples that `earshot label` wrote for a study. How many, by file."""
     topic = opened.study.topic if opened.study else from_keys(TopicSpec, known_keys(TopicSpec, opened.summary.settings))
-    paths = [path for path in [topic.examples] if path and files.exists(path) and _is_ours(path)]
+    named = (each.examples for each in (topic, *topic.topics.values()))
+    paths = [path for path in named if path and files.exists(path) and _is_ours(path)]
     removed = {path: Lesson(TopicSpec(), path).remove(lambda row: row.author in names) for path in paths}
     return {path: count for path, count in removed.items() if count}
 

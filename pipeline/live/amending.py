@@ -152,7 +152,8 @@ def as_started(study: Study) -> Study:
 def kept_topic(spec: TopicSpec, run: RunDirectory) -> TopicSpec:
     """The topic in a form that later edits cannot change: its keywords written in, and its files copied to the run."""
     topic = frozen(spec)
-    kept = replace(topic, model=topic.model and _copy(topic.model, run))
+    named = {name: kept_topic(each, run) for name, each in topic.topics.items()}
+    kept = replace(topic, model=topic.model and _copy(topic.model, run), topics=named)
     if topic.examples and (meaning := load_analyser(topic).meaning):
         # What was learned from them is enough, and the examples are people's words, which a run must be able to erase.
         kept = replace(kept, examples=_copy(topic.examples + FITTED, run, msgspec.json.encode(meaning.fit)))

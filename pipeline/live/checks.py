@@ -67,7 +67,7 @@ def _topic(study: Study) -> _Results:
     loads = f"It loads{contexts}. `earshot preview` shows what it matches."
     yield "ok", loads if analyser.has_topic else "None is needed."
     yield from (("warning", warning) for warning in analyser.warnings)
-    if study.rules.discover == "topic" and analyser.costly and not analyser.sieved:
+    if study.rules.discover == "topic" and analyser.is_slow and not analyser.sieved:
         yield "warning", "It must score every post of the stream, and may fall behind. Add keywords as a first sieve."
 
 

@@ -28,7 +28,7 @@ _EXPOSURE_COLUMNS = ["window_start", "seconds", "reward", "reason"]
 LEVEL = 0.95
 FEWEST_HITS = 5  # with fewer, a point figure would be mostly noise, and only the interval is given
 _FEWEST_DAYS = 5  # for a correlation
-_TRUTH_KEYS = ["day", "kind", "language", "keyword"]
+_TRUTH_KEYS = ["day", "kind", "language", "keyword", "topic"]
 _TRUTH_SUMS = {"on_topic": "sum", "caught": "sum"}
 
 
@@ -140,9 +140,9 @@ class Truth:
         return Share("all", sum(kind.caught for kind in kinds), sum(kind.on_topic for kind in kinds))
 
     def by(self, column: str) -> list[Share]:
-        """Largest first. By `keyword`, a message counts for each one that it matched."""
-        has_keyword = pc.field("keyword").is_valid()
-        rows = self.rows.filter(has_keyword if column == "keyword" else ~has_keyword)
+        """Largest first. By `keyword` or `topic`, a message counts for each one that it matched."""
+        once = pc.field("keyword").is_null() & pc.field("topic").is_null()
+        rows = self.rows.filter(pc.field(column).is_valid() if column in ("keyword", "topic") else once)
         sums = add_groups(None, rows, [column], _TRUTH_SUMS).sort_by(
             [("on_topic", "descending"), (column, "ascending")]
         )

@@ -17,7 +17,7 @@ import msgspec
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from pipeline.config.keys import as_keys, keys_of
+from pipeline.config.keys import as_keys, keys_of, stated_in
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.config.study import Study
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
@@ -39,6 +39,7 @@ _ALWAYS_STATED = ("window", "k", "policy", "seed", "reward", "discover")
 _PATHS = ("keywords_file", "model", "scorer", "examples", "pilot", "warm_start", "files", "decoder")
 _SOURCE_TEXTS = ("type", "mode", "protocol", "files")  # any other without a sentence may be a host or a login
 _OUR_OWN_WORDS = (*_ALWAYS_STATED, "type", "mode", "hears", "match")  # an account may be named like one of their values
+_LOOSELY = ", ignoring accents and looking inside compound hashtags"
 _KEYWORDS_SHOWN = 20
 _DISCOVERY = {
     "active": "any account seen writing",
@@ -70,6 +71,11 @@ class SettingChange(NamedTuple):
     def __str__(self) -> str:
         if self.setting == "examples" and self.before == self.after:
             return f"the examples in {self.after} were revised"
+        if self.setting == "topics":
+            changed = {name: keys for name, keys in self.after.items() if keys != self.before.get(name)}
+            told = [f"“{name}” took posts {_named_phrase(keys)}" for name, keys in changed.items()]
+            told += [f"“{name}” was dropped" for name in self.before if name not in self.after]
+            return listed(told or ["a topic's examples were revised"])
         if self.setting != "keywords":
             return f"{self.setting} changed from {_shown(self.before)} to {_shown(self.after)}"
         before, after = self.before or [], self.after or []
@@ -205,6 +211,8 @@ def _as_typed(setting: str, value: Any) -> Any:
 
 def topic_phrase(settings: dict[str, Any]) -> str | None:
     """What counts as on topic, in words that follow "posts"."""
+    if named := settings.get("topics"):
+        return f"on {listed([f'“{name}” ({_named_phrase(keys)})' for name, keys in named.items()], 'or')}"
     keywords, parts = settings.get("keywords") or [], []
     wanted = [word for word in keywords if not word.startswith("-")]
     if wanted:
@@ -221,6 +229,10 @@ def topic_phrase(settings: dict[str, Any]) -> str | None:
     }
     parts += [words for name, words in by_meaning.items() if settings.get(name)]
     return ", ".join(parts) or None
+
+
+def _named_phrase(keys: dict[str, Any]) -> str:
+    return f"{topic_phrase(keys)}{_LOOSELY if keys.get('match') == 'loose' else ''}"
 
 
 def methods_paragraph(protocol: StudyProtocol, gaps: Gaps, truth: Truth | None, missed: Missed | None) -> str:
@@ -252,9 +264,11 @@ def _origin(protocol: StudyProtocol) -> Iterator[str]:
 def _topic(protocol: StudyProtocol) -> Iterator[str]:
     settings = protocol.settings
     if topic := topic_phrase(settings):
-        loosely = ", ignoring accents and looking inside compound hashtags" if settings.get("match") == "loose" else ""
+        loosely = _LOOSELY if settings.get("match") == "loose" else ""
         threshold = f", at a threshold of {settings['threshold']:g}" if "threshold" in settings else ""
         yield f"Posts {topic}{loosely}{threshold} counted as on topic."
+    if len(settings.get("topics", ())) > 1:
+        yield "Up to half of the slots were kept, in equal shares, for the accounts that lately wrote most on each."
     yield from map(_judge, protocol.summary.judges)
     if not protocol.summary.judges and (settings.get("describe") or settings.get("examples")):  # an older run
         model = settings.get("embedding_model", TopicSpec().embedding_model)
@@ -444,7 +458,9 @@ def as_flags(keys: dict[str, Any]) -> list[str]:
     words = []
     for name, value in keys.items():
         flag = "--" + name.replace("_", "-")
-        if isinstance(value, dict):
+        if name == "topics":
+            words.append(f"{flag}={_toml(value)}")
+        elif isinstance(value, dict):
             words += [f"{flag}={key}={_flag_value(item)}" for key, item in value.items() if item is not None]
         else:
             words.append(flag if value is True else f"{flag}={_flag_value(value)}")
@@ -478,7 +494,8 @@ def _assignments(values: dict[str, Any]) -> str:
 
 def _shown(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {item}" for key, item in value.items()) or "none"
+        items = {key: f"({_assignments(item)})" if isinstance(item, dict) else item for key, item in value.items()}
+        return ", ".join(f"{key} {item}" for key, item in items.items()) or "none"
     return ", ".join(map(str, value)) if isinstance(value, list) else "none" if value is None else _flag_value(value)
 
 
@@ -495,6 +512,8 @@ def _without_folders(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_folder(setting: str, value: Any) -> Any:
+    if setting == "topics":
+        return {name: _without_folders(stated_in(keys)) for name, keys in value.items()}
     # A model on Hugging Face is named with a slash too.
     if not value or not (setting in _PATHS or (setting == "embedding_model" and value.startswith(("/", ".", "~")))):
         return value

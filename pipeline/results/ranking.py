@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from pipeline.config.wording import rate
 from pipeline.results.coverage import FEWEST_HITS, gamma_interval
 from pipeline.results.profiles import Profiles, Withheld
-from pipeline.results.rows import window_numbers
+from pipeline.results.rows import is_on, window_numbers
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
-from pipeline.store.tables import TABLES
+from pipeline.store.tables import TABLES, with_values
 
 RANKING_COLUMNS = {
     "rank": "Its place by `low`, so that one lucky window does not outrank a steady account.",
@@ -35,23 +35,51 @@ _TOTALS = dict.fromkeys(["windows", "seconds", "messages", "on_topic", "squares"
 _ORDER = [(name, "descending") for name in ("low", "received", "messages")] + [("account", "ascending")]
 
 
-def ranking_of(run: RunDirectory, summary: Summary, profiles: Profiles) -> pa.Table:
-    """Best first, with `RANKING_COLUMNS`, `windows` watched and the last window in which it was on topic."""
+def ranking_of(run: RunDirectory, summary: Summary, profiles: Profiles, only: str | None = None) -> pa.Table:
+    """Best first, with `RANKING_COLUMNS`, `windows` watched and the last window in which it was on topic.
+
+    With `only`, just the stored posts on that named topic count as on topic.
+    """
+    counts = _counts_on(run, summary, only) if only else None
     totals = add_exposure(None, TABLES["exposure"].empty_table(), summary.window_seconds)
     for rows in batches(run, summary, "exposure", EXPOSURE_COLUMNS):
+        if counts is not None:
+            rows = rows.drop_columns(["on_topic", "received"]).join(
+                counts, ["window_start", "account"], use_threads=False
+            )
+            for name in ("on_topic", "received"):
+                rows = with_values(rows, name, rows[name].fill_null(0))
         totals = add_exposure(totals, rows, summary.window_seconds)
     ranked = with_rates(totals.filter(pc.field("windows") > 0)).sort_by(_ORDER)
     return _ranked(_described(ranked, profiles))
 
 
-def never_followed(run: RunDirectory, summary: Summary, profiles: Profiles, ranked: pa.Table) -> pa.Table:
+def _counts_on(run: RunDirectory, summary: Summary, topic: str) -> pa.Table:
+    """What `exposure` would say of one named topic: each account's `on_topic` and `received` in each window."""
+    columns, totals = ["window_start", "author", "target", "kind", "why", "late", "topics"], None
+    for posts in chain([TABLES["posts"].empty_table()], batches(run, summary, "posts", columns)):
+        posts = posts.filter(is_on(posts, topic)).filter((pc.field("why") != "matched") & ~pc.field("late"))
+        answers = posts.filter((pc.field("kind") != "post") & (pc.field("target") != pc.field("author")))
+        for rows, account, written in [(posts, "author", 1), (answers, "target", 0)]:
+            counts = {"on_topic": np.full(len(rows), written), "received": np.full(len(rows), 1 - written)}
+            rows = pa.table({"window_start": rows["window_start"], "account": rows[account], **counts})
+            totals = add_groups(totals, rows, ["window_start", "account"], dict.fromkeys(counts, "sum"))
+    return totals
+
+
+def never_followed(
+    run: RunDirectory, summary: Summary, profiles: Profiles, ranked: pa.Table, only: str | None = None
+) -> pa.Table:
     """The authors of stored on-topic posts who are not among the ranked, with the most such posts first.
 
     They have no rank and no rate. Their `messages` and `on_topic` count what the run holds by them.
     """
     sums, totals = {"messages": "sum", "on_topic": "sum"}, None
-    for posts in chain([TABLES["posts"].empty_table()], batches(run, summary, "posts", ["author", "on_topic"])):
-        counts = {"messages": np.ones(len(posts), np.int64), "on_topic": posts["on_topic"].cast(pa.int64())}
+    for posts in chain(
+        [TABLES["posts"].empty_table()], batches(run, summary, "posts", ["author", "on_topic", "topics"])
+    ):
+        on_topic = is_on(posts, only) if only else posts["on_topic"]
+        counts = {"messages": np.ones(len(posts), np.int64), "on_topic": on_topic.cast(pa.int64())}
         totals = add_groups(totals, pa.table({"account": posts["author"], **counts}), ["account"], sums)
     assert totals is not None
     authors = totals.filter((pc.field("on_topic") > 0) & ~pc.field("account").isin(ranked["account"].combine_chunks()))

@@ -14,7 +14,7 @@ from pipeline.config.wording import counted, duration, moment, percent
 from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
 from pipeline.results.methods import protocol_of
 from pipeline.results.requests import Polling
-from pipeline.results.rows import rows_of, stored_windows
+from pipeline.results.rows import posts_by_topic, rows_of, stored_windows
 from pipeline.results.signs import Disk, disk_of, folders_of, full_disk, read_sign
 from pipeline.store import files
 from pipeline.store.manifest import Counts, Summary
@@ -71,6 +71,7 @@ class Status(msgspec.Struct, kw_only=True):
     total_reward: float
     recall: float | None  # where the run sees every on-topic message
     recent: Yield
+    topics: dict[str, int]  # the stored posts on each named topic
     disk: Disk | None  # of a live study on this machine
     polling: Polling | None = None  # the command adds it, as it takes longer
     following: FollowSet | None = None  # only if asked for
@@ -125,6 +126,7 @@ def status_of(
         recall=truth.total.recall if truth else None,
         total_reward=summary.total_reward,
         disk=disk,
+        topics=posts_by_topic(run, summary),
         recent=Yield(
             windows=len(recent),
             posts=sum(window["posts"] for window in recent),
@@ -146,7 +148,8 @@ def closing_lines(run: RunDirectory) -> list[str]:
     """What `replay` and `up` print when they end."""
     summary = run.summary()
     counts, truth = summary.counts, truth_of(run, summary)
-    windows, k = counted(counts.windows, "window"), protocol_of(run, summary).settings_now["k"]
+    protocol = protocol_of(run, summary)
+    windows, k = counted(counts.windows, "window"), protocol.settings_now["k"]
     done = f"Played {counted(counts.read, 'post')} in {windows}" if summary.mode == "replay" else f"Ran for {windows}"
     # Fewer than k are known at the end if few were found, or if orders have since excluded them.
     among = f"{k:,} of {counted(counts.accounts, 'known account')}" if counts.accounts >= k else counted(k, "account")
@@ -160,7 +163,7 @@ def closing_lines(run: RunDirectory) -> list[str]:
         total = truth.total
         lines.append(
             f"Recall: following caught {total.caught:,} of the {counted(total.on_topic, 'on-topic post')} "
-            f"in the stream, or {percent(total.recall)}."
+            f"{'that the model accepted' if protocol.is_scored else 'in the stream'}, or {percent(total.recall)}."
         )
     return [*lines, f"The run is in {run.path}"]
 

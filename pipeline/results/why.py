@@ -165,6 +165,8 @@ def _by_policy(
         return f"It was drawn for a random slot, with a chance of {row['chance']:.2%}."
     if row and row["reason"] == "pinned":
         return "It was still pinned in the last window."
+    if row and row["reason"] == "topic":
+        return "It lately wrote more than most on one of the named topics, and has one of the slots kept for that."
     if row and row["reason"] == "policy":
         rank = (
             f": its score, {row['score']:.3g}, ranked {1 + np.sum(scores > row['score'])}"

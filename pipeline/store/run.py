@@ -199,7 +199,7 @@ def add_up(summary: Summary, tables: Mapping[str, pa.Table]) -> None:
     counts.rejected += len(tables.get("rejected", ()))
     counts.deletions += len(tables.get("deletions", ()))
     if "truth" in tables:
-        totals = tables["truth"].filter(pc.field("keyword").is_null())
+        totals = conform("truth", tables["truth"]).filter(pc.field("keyword").is_null() & pc.field("topic").is_null())
         counts.on_topic_in_stream += pc.sum(totals["on_topic"], min_count=0).as_py()
     if counts.on_topic_in_stream:
         summary.recall = counts.on_topic / counts.on_topic_in_stream

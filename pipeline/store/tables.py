@@ -41,7 +41,12 @@ TABLES = {
         ("seconds", _NUMBER, "How long it was really watched, or the time that its request covered."),
         ("reward", _NUMBER, "What it earned. Empty if watched for under half the window: that is not silence."),
         ("score", _NUMBER, "The policy's score when choosing it."),
-        ("reason", _TEXT, "policy, pinned, random, or previous: still in force from an earlier set.", Holds.NOTHING),
+        (
+            "reason",
+            _TEXT,
+            "policy, pinned, random, topic (a named one's share), or previous (an earlier set's).",
+            Holds.NOTHING,
+        ),
         ("chance", _NUMBER, "For a random slot, the probability with which it was drawn."),
         ("messages", _COUNT, "Messages heard from it."),
         ("on_topic", _COUNT, "Those of them that were on topic."),
@@ -95,6 +100,7 @@ TABLES = {
         ("keyword", _TEXT, "A keyword that they matched. Rows with none count every message once.", Holds.WORDS),
         ("on_topic", _COUNT, "On-topic messages in the stream. Add up rows that agree in the other columns."),
         ("caught", _COUNT, "Those of them that the follow set or the sample brought in."),
+        ("topic", _TEXT, "A named topic that they are on. Rows with one repeat those with none.", Holds.WORDS),
     ),
 }
 

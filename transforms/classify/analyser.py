@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import compress, islice
 
@@ -27,6 +28,7 @@ from transforms.posts import topic_text
 
 TERMS = pa.list_(pa.int16())
 _TEXTS_AT_ONCE = TEXTS_REMEMBERED  # bounds the memory that tokens and vectors take
+MAX_TOPICS = 20
 _ONE_CHECK_IN = 7
 _SINCE_FAST_MODEL = "2-"  # begins the fingerprint of a topic by meaning, which up to 0.2.0 was judged another way
 
@@ -43,27 +45,33 @@ class Analyser:
         self.keywords = Keywords(spec.keywords, loose=spec.match == "loose") if spec.keywords else None
         is_fitted = (spec.examples or "").endswith(FITTED)
         self.examples = Examples(spec) if (spec.describe or spec.examples) and not is_fitted else None
-        self.warnings = self.examples.warnings if self.examples else []
+        self.warnings: list[str] = self.examples.warnings if self.examples else []
         self.meaning = load_fit(str(spec.examples)) if is_fitted else self.examples and self.examples.topic()
         self._scored = scored = self.meaning or _scored_topic(spec, model, self._vocabulary)
         self._spec = spec
-        self._topic = Sieved(self.keywords, scored) if self.keywords and scored else self.keywords or scored
+        self._topic: Topic | None = (
+            Sieved(self.keywords, scored) if self.keywords and scored else self.keywords or scored
+        )
+        self.named: dict[str, Analyser] = {name: _named(name, each) for name, each in spec.topics.items()}
+        if self.named:
+            self._topic = _AnyOf(self.named)
+            self.warnings = [f"The topic {name}: {text}" for name, each in self.named.items() for text in each.warnings]
         if self._topic is None and model.classifier and not model.contexts:
             raise EarshotError(f"{spec.model} only classifies. Say with --topic which of its classes you want.")
 
         self.has_topic = self._topic is not None
         self.has_scores = scored is not None  # else keywords alone decide
         self.sieved = isinstance(self._topic, Sieved)
-        self.costly = self._topic is not None and self._topic.costly
-        self.is_slow = self.costly and not (self.meaning and self.meaning.fit.fast)  # too slow for a whole stream
+        self.costly: bool = self._topic is not None and self._topic.costly
+        self.is_slow: bool = self.costly and not (self.meaning and self.meaning.fit.fast)  # for a whole stream
+        if self.named:
+            self.is_slow = any(each.is_slow and not each.sieved for each in self.named.values())
         self.dimensions = model.contexts.dimensions if model.contexts else 0
         self.model_checksum = model.checksum if spec.model else None
         default = self._topic.threshold if self._topic else 0.0
         self.threshold = default if spec.threshold is None else float(spec.threshold)
-        self.fingerprint = digest(
-            self._topic.fingerprint if self._topic else "", repr(self.threshold), self.model_checksum or ""
-        )
-        self.fingerprint = _SINCE_FAST_MODEL * bool(self.meaning) + self.fingerprint
+        parts = self._topic.fingerprint if self._topic else "", repr(self.threshold), self.model_checksum or ""
+        self.fingerprint: str = (_SINCE_FAST_MODEL if self.meaning else "") + digest(*parts)
 
     def is_known_as(self, fingerprint: str) -> bool:
         """Whether this is the topic that a run stored with this fingerprint, given that the run supplied the spec."""
@@ -72,7 +80,7 @@ class Analyser:
     def judges(self) -> list[Judge]:
         """What a run records of the model that scores the topic; nothing if keywords alone decide."""
         if self._scored is None:
-            return []
+            return [replace(judge, topic=name) for name, each in self.named.items() for judge in each.judges()]
         if self.meaning:
             model, checksum = self.meaning.embedder.name, self.meaning.embedder.checksum
         else:
@@ -144,13 +152,27 @@ class Analyser:
 
     def stored_columns(self, posts: pa.Table) -> dict[str, pa.Array]:
         """What a run records of each post's verdict besides `on_topic` and `keywords`."""
-        if not self.has_scores:
+        if not (self.has_scores or self.named):
             return {}
-        scores = self.scores(topic_text(posts))
-        return {"score": pa.array(scores, mask=np.isneginf(scores))}
+        texts, best = topic_text(posts), np.full(len(posts), -np.inf)
+        for each in self.named.values() or [self]:
+            best = np.maximum(best, each.scores(texts)) if each.has_scores else best
+        score = pa.array(best, mask=np.isneginf(best))
+        return {"score": score, "topics": self.topics_of(texts)} if self.named else {"score": score}
+
+    def topics_of(self, texts: pa.Array) -> pa.ListArray:
+        """The named topics that each text is on."""
+        verdicts = [each.scores(texts) >= each.threshold for each in self.named.values()]
+        rows, places = np.array(verdicts, bool).reshape(len(verdicts), len(texts)).T.nonzero()
+        return _lists(rows, pa.array(list(self.named), pa.string()).take(places), len(texts))
 
     def matched(self, texts: pa.Array) -> pa.ListArray:
         """The keywords that each text matched, in lower case; null if the topic has no keywords."""
+        if found := [each.matched(texts) for each in self.named.values() if each.keywords]:
+            pairs = [pa.table({"row": pc.list_parent_indices(each), "name": each.flatten()}) for each in found]
+            distinct = pa.concat_tables(pairs).group_by(["row", "name"]).aggregate([])
+            distinct = distinct.sort_by([("row", "ascending"), ("name", "ascending")])
+            return _lists(distinct["row"].to_numpy(), distinct["name"].combine_chunks(), len(texts))
         if self.keywords is None:
             return pa.nulls(len(texts), KEYWORDS)
         return pa.concat_arrays([pa.array([], KEYWORDS), *map(self.keywords.matched, _batches(texts))])
@@ -162,7 +184,7 @@ class Analyser:
         those later, for the few messages that a run gets to see.
         """
         keywords = self.matched(texts)
-        passed = pc.list_value_length(keywords).fill_null(1).to_numpy() > 0
+        passed = pc.list_value_length(keywords).to_numpy() > 0 if self.keywords else np.ones(len(texts), bool)
         on_topic, term_ids = self.analyse(texts, classify=not (self.costly or self.keywords), terms=terms)
         if on_topic is None:
             on_topic = passed.copy()
@@ -199,23 +221,52 @@ class Analyser:
         return contexts
 
 
+class _AnyOf:
+    """Several named topics as one. A text's score is by how much it passes the threshold that it passes most."""
+
+    threshold = 0.0
+
+    def __init__(self, named: dict[str, Analyser]) -> None:
+        self._topics = list(named.values())
+        self.costly = any(each.costly for each in self._topics)
+        self.fingerprint = digest("any of", *(part for name in named for part in (name, named[name].fingerprint)))
+
+    def scores(self, texts: pa.Array) -> Floats:
+        return np.asarray(np.max([each.scores(texts) - each.threshold for each in self._topics], axis=0))
+
+
+def _named(name: str, spec: TopicSpec) -> Analyser:
+    try:
+        analyser = Analyser(spec)
+    except EarshotError as error:
+        raise EarshotError(f"The topic {name}: {error}") from None
+    if not analyser.has_topic:
+        raise EarshotError(f"The topic {name} needs keywords, describe, examples, scorer, or model with topic.")
+    return analyser
+
+
+def _lists(rows: Ints, values: pa.Array, count: int) -> pa.ListArray:
+    """A list for each of `count` rows, from values in the order of their rows."""
+    return pa.ListArray.from_arrays(np.searchsorted(rows, np.arange(count + 1)).astype(np.int32), values)
+
+
 def load_analyser(spec: TopicSpec) -> Analyser:
-    """The analyser for a spec, or for a struct that extends it.
+    """The analyser for a spec.
 
     A process loads each once, so this is cheap to call for every block. Only a keywords file is read each time, so
     that an edit is noticed. A run must not notice one, and passes a `frozen` spec.
     """
-    if spec.threshold is not None and not math.isfinite(spec.threshold):
-        raise EarshotError(f"--threshold must be a finite number, not {spec.threshold}.")
+    for threshold in (each.threshold for each in (spec, *spec.topics.values())):
+        if threshold is not None and not math.isfinite(threshold):
+            raise EarshotError(f"--threshold must be a finite number, not {threshold}.")
     return _load(msgspec.json.encode(frozen(spec)))
 
 
 def frozen(spec: TopicSpec) -> TopicSpec:
-    """A plain spec of the same topic and fingerprint, with the content of its keywords file written in."""
-    fields = {name: getattr(spec, name) for name in TopicSpec.__struct_fields__}
-    if spec.keywords_file:
-        fields |= {"keywords": [*spec.keywords, *read_keywords(spec.keywords_file)], "keywords_file": None}
-    return TopicSpec(**fields)
+    """A spec of the same topic and fingerprint, with the content of its keywords file written in."""
+    keywords = [*spec.keywords, *read_keywords(spec.keywords_file)] if spec.keywords_file else spec.keywords
+    named = {name: frozen(spec.only(name)) for name in sorted(spec.topics)}
+    return replace(spec, keywords=keywords, keywords_file=None, topics=named)
 
 
 def forget_analysers() -> None:
@@ -235,6 +286,13 @@ def _check(spec: TopicSpec) -> None:
         "--examples" if spec.examples else "--describe": spec.examples or spec.describe,
     }
     given = [flag for flag, value in ways.items() if value]
+    if spec.topics and spec != TopicSpec(topics=spec.topics, model=spec.model):
+        raise EarshotError("With named topics, every setting of a topic but `model` belongs under one of the names.")
+    if len(spec.topics) > MAX_TOPICS:
+        raise EarshotError(f"There are {len(spec.topics):,} named topics, and the limit is {MAX_TOPICS}.")
+    for name, each in spec.topics.items():
+        if not re.fullmatch(r"\w[\w -]{0,39}", name) or each.topics:
+            raise EarshotError(f"The topic {name!r} needs a name of at most 40 letters, and no topics within it.")
     if len(given) > 1:
         raise EarshotError(
             f"{' and '.join(given)} each define the topic. Keep one; only keywords combine with another."

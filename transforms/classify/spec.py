@@ -1,9 +1,12 @@
 """How a user says what is on topic, and what a run records of the model that then decided."""
 
+from collections.abc import Collection
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
+
+from policy_state.errors import EarshotError
 
 # These may name a file beside the study file. In `scorer`, the path is what comes before the last colon.
 PATH_FIELDS = ("keywords_file", "model", "scorer", "examples", "embedding_model")
@@ -43,6 +46,18 @@ class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     threshold: Annotated[
         float | None, Meta(description="The lowest score that is on topic. `earshot preview` shows the default.")
     ] = None
+    topics: Annotated[
+        "dict[str, TopicSpec]", Meta(description="Several named topics: a TOML file with a [topics.NAME] for each.")
+    ] = {}
+
+    def only(self, name: str | None) -> "TopicSpec":
+        """One of the named topics, with the study's model if it names a class of that; or with None, the whole."""
+        if name is None:
+            return self
+        if name not in self.topics:
+            raise no_such_topic(name, self.topics)
+        own = self.topics[name]
+        return msgspec.structs.replace(own, model=own.model or (own.topic and self.model))
 
     @property
     def looks_like_a_file(self) -> bool:
@@ -53,6 +68,11 @@ class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     def is_only_keywords(self) -> bool:
         """Whether applying it touches no file, model or code."""
         return self == TopicSpec(keywords=self.keywords, match=self.match) and not self.looks_like_a_file
+
+
+def no_such_topic(name: str, names: Collection[str]) -> EarshotError:
+    choices = f"The topics are: {', '.join(names)}." if names else "The study has no named topics."
+    return EarshotError(f"There is no topic {name!r}. {choices}")
 
 
 class Estimate(NamedTuple):

@@ -62,7 +62,7 @@ class ClosedWindow:
             history = self._posts(self.history, np.arange(len(self.history)))
             tables["posts"] = pa.concat_tables([tables["posts"], history])
         if self.step.seen.scanned or self.is_match.any():
-            tables["truth"] = truth(messages, everything[on_topic], delivered[on_topic[delivered]])
+            tables["truth"] = truth(messages, everything[on_topic], delivered[on_topic[delivered]], self.analyser)
         return tables
 
     def _posts(self, messages: Messages, stored: Ints) -> pa.Table:

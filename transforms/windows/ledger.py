@@ -17,9 +17,9 @@ from transforms.classify.analyser import Analyser
 from transforms.loop import Found
 from transforms.messages import Messages
 from transforms.polling import SCROLLED_OFF, Request
-from transforms.posts import MICROSECONDS, POSTS
+from transforms.posts import MICROSECONDS, POSTS, topic_text
 
-_TRUTH_KEYS = ["day", "kind", "language", "keyword"]
+_TRUTH_KEYS = ["day", "kind", "language", "keyword", "topic"]
 
 
 def rows_of(names: Sequence[str], rows: Sequence[Sequence[object]]) -> pa.Table:
@@ -138,8 +138,8 @@ def as_caught(posts: pa.Table, window_starts: Ints, caught: Ints) -> pa.Table:
     return with_column(with_column(posts, "window_start", pa.array(window_starts)), "caught", pa.array(caught))
 
 
-def truth(messages: Messages, on_topic: Ints, caught: Ints) -> pa.Table:
-    """The `truth` rows: on-topic messages, and those `caught`, by day, kind, language and keyword.
+def truth(messages: Messages, on_topic: Ints, caught: Ints, analyser: Analyser) -> pa.Table:
+    """The `truth` rows: on-topic messages, and those `caught`, by day, kind, language, keyword and named topic.
 
     A request may catch a message that earlier rows have already counted as on topic.
     """
@@ -152,12 +152,17 @@ def truth(messages: Messages, on_topic: Ints, caught: Ints) -> pa.Table:
             "kind": posts["kind"],
             "language": posts["language"],
             "keyword": pa.nulls(len(posts), pa.string()),
+            "topic": pa.nulls(len(posts), pa.string()),
             "on_topic": np.isin(both, on_topic).astype(np.int64),
             "caught": np.isin(both, caught).astype(np.int64),
         }
     )
-    keywords = posts["keywords"].combine_chunks()
-    by_keyword = with_column(every.take(pc.list_parent_indices(keywords)), "keyword", keywords.flatten())
-    groups = pa.concat_tables([every, by_keyword]).group_by(_TRUTH_KEYS, use_threads=False)
+    lists = {"keyword": posts["keywords"].combine_chunks()}
+    if analyser.named:
+        lists["topic"] = analyser.topics_of(topic_text(messages.table.take(both)))
+    parts = (
+        with_column(every.take(pc.list_parent_indices(each)), name, each.flatten()) for name, each in lists.items()
+    )
+    groups = pa.concat_tables([every, *parts]).group_by(_TRUTH_KEYS, use_threads=False)
     totals = groups.aggregate([("on_topic", "sum"), ("caught", "sum")])
     return totals.rename_columns({"on_topic_sum": "on_topic", "caught_sum": "caught"})

@@ -110,9 +110,8 @@ def amendments_from(orders: Iterable[Order], window: int) -> tuple[Order | None,
 def in_run(topic: TopicSpec, run: str) -> TopicSpec:
     """The topic with its copied files named where the run is now, since a study's folder may have been moved."""
     paths = {name: str(getattr(topic, name)).rpartition(f"/{TOPIC_FILES}/") for name in PATH_FIELDS}
-    return replace(
-        topic, **{name: run.rstrip("/") + folder + rest for name, (_, folder, rest) in paths.items() if folder}
-    )
+    moved = {name: run.rstrip("/") + folder + rest for name, (_, folder, rest) in paths.items() if folder}
+    return replace(topic, **moved, topics={name: in_run(each, run) for name, each in topic.topics.items()})
 
 
 def forgotten(orders: Iterable[Order]) -> list[int]:

@@ -213,6 +213,7 @@ class RecordedChooser:
                 messages,
                 everything[messages.on_topic(everything, analyser)],
                 visible[messages.on_topic(visible, analyser)],
+                analyser,
             )
         return PlayedRows(span, windows, len(everything), tables)
 

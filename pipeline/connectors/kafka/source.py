@@ -12,7 +12,7 @@ from kafka import KafkaConsumer, errors
 
 from pipeline.broker import clients
 from pipeline.config.kafka import PATH_FIELDS
-from pipeline.config.study import beside
+from pipeline.config.toml import beside
 from pipeline.connectors.kafka import TopicSettings
 from pipeline.connectors.kafka.records import (
     Content,

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
-from pipeline.config.study import beside
+from pipeline.config.toml import beside
 from pipeline.connectors.remote import (
     LONGEST_REQUEST,
     RETRIES,

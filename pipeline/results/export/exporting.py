@@ -41,6 +41,7 @@ def export(
     key: bytes | None,
     overwrite: bool,
     include_withheld: bool = False,
+    only: str | None = None,
 ) -> tuple[list[Written], Path, Withheld]:
     """A path with an extension gets one table, and any other is a folder. A whole folder of Parquet is a run.
 
@@ -54,6 +55,8 @@ def export(
         raise EarshotError(f"--out {out}: an export comes with a note, so name a file or a folder on this machine.")
     require_outside(run, out)
     if form == "parquet" and not table and (Path(out).is_dir() or not out.lower().endswith(".parquet")):
+        if only:
+            raise EarshotError("A folder of Parquet is a whole run. With --only, name a file or another --format.")
         copy = RunDirectory(out)
         _require_room(copy, overwrite=overwrite)
         exported = Exported.of(run, key, include_withheld=include_withheld)
@@ -61,7 +64,7 @@ def export(
 
     paths, note = _destinations(form, out, table)
     files.require_free(*map(str, [*paths.values(), note]), overwrite=overwrite)
-    exported = Exported.of(run, key, include_withheld=include_withheld)
+    exported = Exported.of(run, key, include_withheld=include_withheld, only=only)
     with ExitStack() as together:
         note_file = together.enter_context(_unnamed_until_whole(note))  # opened first, so named last
         written = [

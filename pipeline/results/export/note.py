@@ -61,6 +61,8 @@ def described(exported: Exported) -> Description:
     sentences = [methods.methods_paragraph(protocol, gaps, truth, None if truth else missed_of(run, summary))]
     sentences += [f"The data that we share leave out {exported.left_out}."] if exported.left_out else []
     sentences += ["In the data that we share, accounts, ids and links are pseudonyms."] if exported.pseudonyms else []
+    if exported.only:
+        sentences.append(f"The posts and sources that we share are those on “{exported.text(exported.only)}”.")
     return Description(protocol, gaps, " ".join(sentences))
 
 

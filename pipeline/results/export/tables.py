@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from pipeline.results.methods import amendments_of
 from pipeline.results.profiles import Profiles, Withheld, profiles_of, reads_wishes, source_type, withheld_in
 from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
+from pipeline.results.rows import is_on, require_topic_name
 from pipeline.store import files
 from pipeline.store.erasure import distinct, without
 from pipeline.store.manifest import Summary
@@ -156,13 +157,15 @@ class Exported:
     withheld: Withheld
     include_withheld: bool
     pseudonyms: Pseudonyms | None
+    only: str | None  # the named topic to which the posts and the sources are limited
 
     @classmethod
-    def of(cls, run: RunDirectory, key: bytes | None, *, include_withheld: bool) -> Self:
+    def of(cls, run: RunDirectory, key: bytes | None, *, include_withheld: bool, only: str | None = None) -> Self:
         summary = run.summary()
+        require_topic_name(run, summary, only)
         profiles = profiles_of(run, summary)
         pseudonyms = Pseudonyms(key, _names_to_hide(run, summary), profiles.owners) if key else None
-        return cls(run, summary, profiles, withheld_in(run, summary, profiles), include_withheld, pseudonyms)
+        return cls(run, summary, profiles, withheld_in(run, summary, profiles), include_withheld, pseudonyms, only)
 
     @property
     def left_out(self) -> Withheld:
@@ -205,13 +208,14 @@ class Exported:
         return self.pseudonyms.text(text) if self.pseudonyms else text
 
     def _shown(self, table: str, rows: pa.Table, columns: Sequence[str]) -> pa.Table:
+        rows = rows.filter(is_on(rows, self.only)) if self.only and table == "posts" else rows
         kept = without(table, rows, self.left_out.names) if self.left_out and table in TABLES else rows
         chosen = self._with_added(table, kept, columns).select(columns)
         return self.pseudonyms.rows(chosen) if self.pseudonyms else chosen
 
     def _stored(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         if table == "sources":
-            ranked = without_withheld(ranking_of(self.run, self.summary, self.profiles), self.left_out)
+            ranked = without_withheld(ranking_of(self.run, self.summary, self.profiles, self.only), self.left_out)
             yield with_values(ranked, "name", _mapped(ranked["name"].combine_chunks(), self.left_out.unnamed))
         elif table == "profiles":
             yield self.profiles.of(pa.array(sorted(self._accounts_in("exposure")), pa.string()))

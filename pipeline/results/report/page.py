@@ -224,6 +224,6 @@ def _suggestions(recent: pa.Table, protocol: StudyProtocol, withheld: Withheld) 
     posts = recent.filter(pc.field("window_start") >= max(changed)) if changed else recent
     posts = without("posts", conform("posts", posts), withheld.names) if withheld else posts
     settings = protocol.settings_now
-    if settings.get("keywords_file"):  # an older run, which did not keep its keywords
+    if settings.get("keywords_file") or settings.get("topics"):  # an older run did not keep its keywords
         return []
     return suggest(posts, settings.get("keywords", []), loose=settings.get("match") == "loose")

@@ -162,6 +162,6 @@ def test_to_label_gives_back_what_it_is_given_without_repeats_or_known_posts():
     assert topic.to_label(frame["text"], 10).equals(asked["text"])
     assert topic.to_label(list(frame["text"]), 10) == asked["text"].tolist()
     assert abs(topic.scores(asked[:9]) - topic.threshold).max() <= sorted(abs(topic.scores(TEXTS) - topic.threshold))[8]
-    assert topic.scores(asked).iloc[9] > topic.threshold + 0.1
+    assert topic.scores(asked).iloc[9] > max(topic.scores(asked[:9]).max(), topic.threshold)
     taught = api.topic(describe="Floods", examples=asked.assign(label=asked["text"].map(is_flood)))
     assert sorted(map(wording, [*asked["text"], *taught.to_label(frame, 999)["text"]])) == sorted(map(wording, TEXTS))

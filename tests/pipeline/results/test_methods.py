@@ -63,7 +63,7 @@ def values_of(kind):
             return [77 if isinstance(kind, types.IntType) else 0.77]
         case types.ListType():
             return [["x77"]]
-        case types.DictType():
+        case types.DictType() | types.UnionType():
             return [{"x77": {"keywords": ["x77"]}}]
         case types.StructType():
             return [{"x77": 77}]
