@@ -219,8 +219,8 @@ class Mastodon(PolledSource):
             self._admit(account, about := statuses[0]["account"], memo)
         if about is None:  # a suspended account's page is empty too
             about = await self._look_up(account, memo)
-        memo |= {"count": _count_of(about), "read": str(int(time.time()))}
         items = [self._listed(account, host, each) for each in statuses]
+        memo |= {"count": _count_of(about), "read": str(int(time.time()))}
         profile = next((each for item in items for each in profiles_in(item.raw) if each.account == account), None)
         # Its labels are given even if there are none, since that lifts an earlier wish to be hidden.
         return Page(items, profile and profile._replace(labels=profile.labels or []), len(statuses) < _PAGE)

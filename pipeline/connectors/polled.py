@@ -37,6 +37,7 @@ _MOST_REQUESTS = 10_000  # in a window, since its seal lists them all
 _MARK_BYTES = 8
 _OLDER_MARKS = 300  # kept beyond a page's own, for items that leave it and come back
 _FILES_KEPT = 100  # of changed cursors, before they are joined
+_COPIES_KEPT = 3  # of an average cursor, likewise
 _SPREAD = 0.8  # of what is left of the window, so that most answers come within it
 _ACCOUNTS_CHECKED = 10
 
@@ -112,14 +113,14 @@ class Cursors:
         self._folder = files.join(run, "connector", "cursors")
         self._stored: dict[bytes, Cursor] = {}
         self._moved: list[tuple[int, bytes, Cursor]] = []
-        self._names: list[str] = []
+        self._files: dict[str, int] = {}  # how many cursors each holds
         self._outdated: list[str] = []  # deleted by the next `store`, so that merely reading changes nothing
         for name in sorted(filter(re.compile(r"\d{18}\.msgpack").fullmatch, files.names(self._folder))):
             if int(name[:18]) > (resume_at or 0):
                 self._outdated.append(name)
             else:
-                self._stored |= self._read(name).cursors
-                self._names.append(name)
+                self._stored |= (cursors := self._read(name).cursors)
+                self._files[name] = len(cursors)
         self._latest = dict(self._stored)
 
     def of(self, account: str) -> Cursor:
@@ -141,10 +142,10 @@ class Cursors:
             return
         self._moved = [move for move in self._moved if move[0] >= end]
         self._stored |= changed
-        if len(self._names) >= _FILES_KEPT:
-            changed, self._outdated, self._names = self._stored, self._names, []
-        self._names.append(f"{end:018}.msgpack")
-        files.write(files.join(self._folder, self._names[-1]), msgspec.msgpack.encode(_CursorFile(changed)))
+        if len(self._files) >= _FILES_KEPT or sum(self._files.values()) > _COPIES_KEPT * len(self._stored):
+            changed, self._outdated, self._files = self._stored, list(self._files), {}
+        self._files[name := f"{end:018}.msgpack"] = len(changed)
+        files.write(files.join(self._folder, name), msgspec.msgpack.encode(_CursorFile(changed)))
 
     def _read(self, name: str) -> _CursorFile:
         try:

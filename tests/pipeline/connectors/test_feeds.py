@@ -151,7 +151,9 @@ def test_cursor_files_are_joined_and_lose_nothing(site, asker, monkeypatch):
             assert all(asker.ask(feed).posts for feed in some)
     assert len(list((asker.folder / "run" / "connector" / "cursors").iterdir())) <= 4
     with asker.started(FEEDS):
-        assert not asker.ask(*feeds).posts
+        monkeypatch.setattr(polled, "_FILES_KEPT", 100)
+        assert not any(asker.ask(*feeds).posts for _ in range(12))
+    assert len(list((asker.folder / "run" / "connector" / "cursors").iterdir())) <= 5
 
 
 def test_a_window_has_k_requests_at_most_spread_over_it(site, asker, monkeypatch):
