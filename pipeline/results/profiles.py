@@ -141,9 +141,12 @@ def profiles_of(run: RunDirectory, summary: Summary) -> Profiles:
     return Profiles(latest, owners, links_for(source_type(summary), {each.format for each in summary.inputs}))
 
 
-def withheld_in(run: RunDirectory, summary: Summary, profiles: Profiles) -> Withheld:
-    """Whoever opts out and, on a platform where accounts can, whoever has not been asked."""
-    unknown = wishes_unknown(run, summary) if reads_wishes(summary) else set()
+def withheld_in(run: RunDirectory, summary: Summary, profiles: Profiles, posts: pa.Table | None = None) -> Withheld:
+    """Whoever opts out and, on a platform where accounts can, whoever has not been asked.
+
+    A caller that shows only some `posts` gives them, which spares a scan of them all.
+    """
+    unknown = wishes_unknown(run, summary, posts) if reads_wishes(summary) else set()
     accounts = profiles.opted_out | unknown
     handles = {handle for handle, account in profiles.owners.items() if account in accounts}
     return Withheld(profiles.opted_out, unknown, handles)

@@ -242,19 +242,20 @@ def batches(
     return _joined((rows.filter(is_covered).select(wanted) for rows in parts), at_once)
 
 
-def accounts_heard(run: RunDirectory, summary: Summary) -> set[str]:
-    """Every account that was followed, or that a stored post is by, answers or quotes."""
+def accounts_heard(run: RunDirectory, summary: Summary, posts: pa.Table | None = None) -> set[str]:
+    """Every account that was followed, or that a stored post is by, answers or quotes. `posts` stands for them all."""
     accounts: set[str] = set()
     for rows in batches(run, summary, "exposure", ["account"]):
         accounts.update(erasure.distinct(rows["account"]))
-    for posts in batches(run, summary, "posts", ["author", "kind", "target", "original", "quoted", "attached_from"]):
-        accounts.update(erasure.words_in("posts", posts)[1], erasure.distinct(posts["target"]))
+    columns = ["author", "kind", "target", "original", "quoted", "attached_from"]
+    for rows in batches(run, summary, "posts", columns) if posts is None else [posts]:
+        accounts.update(erasure.words_in("posts", rows)[1], erasure.distinct(rows["target"]))
     return accounts
 
 
-def wishes_unknown(run: RunDirectory, summary: Summary) -> set[str]:
+def wishes_unknown(run: RunDirectory, summary: Summary, posts: pa.Table | None = None) -> set[str]:
     """Those of the accounts heard whose labels the run has never been told. A profile may give a handle alone."""
-    accounts = accounts_heard(run, summary)
+    accounts = accounts_heard(run, summary, posts)
     for rows in batches(run, summary, "profiles", ["account", "labels"]):
         accounts.difference_update(rows["account"].filter(rows["labels"].is_valid()).to_pylist())
     return accounts

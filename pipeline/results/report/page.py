@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +77,9 @@ def report_page(run: RunDirectory) -> str:
     summary = run.summary()
     profiles, protocol = profiles_of(run, summary), methods.protocol_of(run, summary)
     gaps, truth, ranking = gaps_of(run, summary), truth_of(run, summary), ranking_of(run, summary, profiles)
-    withheld = withheld_in(run, summary, profiles)
+    totals = rows_of(run, summary, "windows")
+    recent = _recent_posts(run, summary, totals)
+    withheld = withheld_in(run, summary, profiles, recent)
     missed = None if truth else missed_of(run, summary)
     longest = sorted(range(len(gaps.faults)), key=lambda index: -gaps.faults[index].seconds)[:_GAPS_LISTED]
     values: dict[str, Any] = {
@@ -100,11 +103,12 @@ def report_page(run: RunDirectory) -> str:
         "rate_phrase": rate_phrase,
         "fewest_hits": FEWEST_HITS,
         "timeline": None,
-        "suggestions": [],
+        "suggestions": _suggestions(recent, protocol, withheld),
     }
     if windows := stored_windows(summary):
         timeline = charts.TimeAxis(windows.start, windows.stop, summary.window_seconds)
-        values |= _over_time(run, summary, timeline, profiles, withheld, ranking, protocol)
+        quote = partial(_quote, run, summary, profiles, withheld, recent)
+        values |= _over_time(run, summary, timeline, totals, ranking, quote)
         values |= {
             "gap_path": charts.gap_path(gaps.faults, timeline),
             "pause_path": charts.gap_path(gaps.pauses, timeline),
@@ -134,22 +138,18 @@ def _over_time(
     run: RunDirectory,
     summary: Summary,
     timeline: charts.TimeAxis,
-    profiles: Profiles,
-    withheld: Withheld,
+    windows: pa.Table,
     ranking: pa.Table,
-    protocol: methods.StudyProtocol,
+    quote: Callable[[dict[str, Any]], "Quote | None"],
 ) -> dict[str, Any]:
-    windows = rows_of(run, summary, "windows")
     numbers = window_numbers(windows, summary.window_seconds)
     posts, on_topic = (
         timeline.total(numbers, windows[name].to_numpy()) / timeline.sizes for name in ("posts", "on_topic")
     )
-    recent = _recent_posts(run, summary, windows)
     values = {
         "timeline": timeline,
         "time_labels": charts.time_labels(timeline),
         "yield_chart": charts.areas(posts, on_topic),
-        "suggestions": _suggestions(recent, protocol, withheld),
     }
     if not len(ranking):
         return values
@@ -162,7 +162,7 @@ def _over_time(
         "turnover_chart": charts.areas(100 * following.turnover),
         "concentration": list(_concentration(ranking)),
         "productive": len(productive),
-        "top": [row | {"quote": _quote(run, summary, profiles, withheld, row, recent)} for row in top],
+        "top": [row | {"quote": quote(row)} for row in top],
     }
 
 
@@ -197,8 +197,8 @@ def _quote(
     summary: Summary,
     profiles: Profiles,
     withheld: Withheld,
-    row: dict[str, Any],
     recent: pa.Table,
+    row: dict[str, Any],
 ) -> Quote | None:
     """The latest on-topic post in an account's own words. A repost has someone else's."""
     account, last = row["account"], row["last_on_topic"]
