@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/earshot demo --live --overwrite
 
 test: lint
-	$(BIN)/pytest -n 3 --dist loadscope
+	$(BIN)/pytest -n 3 --dist loadscope --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -42,3 +42,9 @@ def topics(broker):
     topics = Topics(uuid.uuid4().hex)
     ensure_topics(broker, topics)
     return topics
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the files that need Flink, and then Kafka, so that no worker is left with a long one at the end."""
+    needs = {(item.path, mark.name) for item in items for mark in item.iter_markers()}
+    items.sort(key=lambda item: [(item.path, need) not in needs for need in ("flink", "kafka")])
