@@ -79,20 +79,18 @@ def erase_kafka_copy(run: RunDirectory, study: Study | None = None) -> str:
     topics, window = Topics(summary.name), timedelta(seconds=summary.window_seconds)
     if (study := study or study_of(run)) and study.kafka.servers:
         return _when_retention_ends(study.kafka, topics, window)
-    # A study that was moved, or whose run has lost its settings, most likely has its broker beside the run.
-    places = [
-        Path(run.path).resolve().with_name(f"{summary.name}.kafka"),
-        *([Path(study.broker_folder)] if study else []),
-    ]
-    if not (folders := {place.resolve() for place in places if (place / "broker.json").exists()}):
+    # A run that was moved or copied still names its old folder, whose broker may be serving another run.
+    here = Path(run.path).resolve()
+    is_in_place = study and (study.out == run.path or Path(study.out).resolve() == here)
+    folder = Path(study.broker_folder) if study and is_in_place else here.with_name(f"{summary.name}.kafka")
+    if not (folder / "broker.json").exists():
         return f"No {summary.name}.kafka was found. If the study has one, give the study file in place of the run."
-    for folder in folders:
-        with local.at_rest(folder) as is_at_rest:
-            if not is_at_rest:
-                longest = max(timedelta(hours=8), 2 * window + timedelta(hours=1))
-                return f"Kafka's copy goes within {duration(longest.total_seconds())}, or when the study is stopped."
+    with local.at_rest(folder) as is_at_rest:
+        if is_at_rest:
             _erase(folder, topics, run)
-    return "Kafka's copy is gone too."
+            return "Kafka's copy is gone too."
+    longest = max(timedelta(hours=8), 2 * window + timedelta(hours=1))
+    return f"Kafka's copy goes within {duration(longest.total_seconds())}, or when the study is stopped."
 
 
 def drop_log_ahead_of(run: RunDirectory, study: Study) -> None:

@@ -140,6 +140,18 @@ def test_on_a_users_cluster_forget_says_when_the_last_copy_goes(broker, tmp_path
     assert timedelta(days=7, hours=23) < due - datetime.now(UTC) < timedelta(days=8, hours=1)
 
 
+def test_forgetting_in_a_copy_of_a_study_leaves_the_originals_broker_alone(tmp_path):
+    original, copy = tmp_path / "original", tmp_path / "copy"
+    with zipfile.ZipFile(ROOT / "tests" / "stored" / "stopped-with-broker-2.zip") as archive:
+        archive.extractall(original)
+    run = RunDirectory(str(original / "run"))
+    (summary := run.summary()).settings.update(folder=str(original), out=run.path)
+    run.write_summary(summary)
+    shutil.copytree(original, copy)
+    assert "Kafka's copy is gone" in earshot("forget", copy / "run", "a1").stdout
+    assert [b"words" in all_in_kafka(folder / "study.kafka") for folder in (original, copy)] == [True, False]
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_study_resumes_on_the_broker_folder_of_an_earlier_release(version, java, tmp_path):
     with zipfile.ZipFile(ROOT / "tests" / "stored" / f"stopped-with-broker-{version}.zip") as archive:
