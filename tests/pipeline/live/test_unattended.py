@@ -15,7 +15,9 @@ import pytest
 
 from pipeline.broker import jvm
 from pipeline.cli import terminal
+from pipeline.connectors import remote
 from pipeline.connectors.registry import load_study
+from pipeline.live.checks import check_study
 from pipeline.live.monitoring import Alerts
 from pipeline.results import signs
 from pipeline.store.run import RunDirectory
@@ -232,6 +234,16 @@ def test_a_wrong_clock_is_named_and_waited_out(broker, network, inbox, tmp_path,
         earshot("stop", study.path)
     study.assert_nothing_lost(since, until)
     assert max(row["window_start"].timestamp() for row in rows_of(study.run, "windows")) < time.time()
+
+
+def test_check_compares_the_clock_with_the_date_of_any_answer_from_x(inbox, tmp_path, monkeypatch):
+    monkeypatch.setenv("X_BEARER_TOKEN", "dummy")
+    monkeypatch.setattr(remote, "present", lambda: time.time_ns() // 1000 - 600 * 10**6)
+    source = {"type": "x", "api": f"http://127.0.0.1:{inbox.server_port}"}
+    study = load_study(str(write_study(tmp_path, None, source, keywords=["flood"], daily_posts=10)))
+    finding = next(each for each in check_study(study) if each.part == "source")
+    assert finding.verdict == "problem"
+    assert "clock is 10 min behind" in finding.text
 
 
 def alerting(live):
