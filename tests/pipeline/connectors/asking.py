@@ -62,7 +62,7 @@ class Asker:
     def ask(self, *accounts, seal=True):
         self.source.follow(frozenset(accounts))
         events, deadline = [], time.monotonic() + 60
-        while len(requests := {each.account: each for each in events if isinstance(each, Request)}) < len(accounts):
+        while set(accounts) - (requests := {each.account: each for each in events if isinstance(each, Request)}).keys():
             assert time.monotonic() < deadline, requests
             events += self.source.poll(0.005)
         if seal:

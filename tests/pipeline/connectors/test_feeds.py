@@ -10,6 +10,7 @@ from pipeline.connectors.feeds import FeedSettings, feed_address
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.asking import HOUR, Site, item, rss
 from tests.pipeline.connectors.rig import stored_bytes
+from tests.pipeline.studies import wait_for
 from transforms.polling import Request
 
 FEEDS = {"type": "feeds", "allow_private": True, "gap": 0}
@@ -164,7 +165,7 @@ def test_a_window_has_k_requests_at_most_spread_over_it(site, asker, monkeypatch
         asker.ask(*feeds[:3], seal=False)
         assert [moment - began > 0.25 * place for place, (*_, moment) in enumerate(site.requests)] == [True] * 3
         source.follow(frozenset(feeds))
-        source.poll(0)
+        wait_for(lambda: source.poll(0.05) and len(site.requests) == 4, "the fourth", 30)
         asker.clock.next_hour()
         asker.ask(feeds[5])
     assert sorted(route for route, *_ in site.requests) == ["/0", "/1", "/2", "/3", "/5"]
