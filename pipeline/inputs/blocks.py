@@ -12,12 +12,21 @@ from pipeline.inputs.survey import Rebuilt
 from transforms.parse.batches import ROWS_AT_ONCE, BlockBuilder, rejected
 from transforms.parse.layout import Layout
 from transforms.parse.platforms.common import Item
-from transforms.parse.problems import Unusable
+from transforms.parse.problems import Unusable, expands_too_far
 from transforms.posts import Parsed, Post, Rejected
 
 
 def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Parsed]:
     """The piece's records in order, duplicates included."""
+    room = piece.opened.file.room
+    for block in _read(piece, block_rows):
+        room -= block.posts.nbytes + sum(len(each.record) for each in block.rejected)
+        if room < 0:
+            raise expands_too_far(piece.name)
+        yield block
+
+
+def _read(piece: Piece, block_rows: int) -> Iterator[Parsed]:
     opened, layout = piece.opened, piece.layout
     if isinstance(layout, Layout) and layout.canonical and opened.container == "parquet":
         yield from _parquet_blocks(piece, layout, block_rows)

@@ -25,6 +25,7 @@ from transforms.parse.values import MISSING
 from transforms.posts import KINDS, POSTS, TEXTS, TIMESTAMP
 
 LARGE_BYTES = 32 * MEGABYTE  # plain JSON lines above this size are read in parallel
+_BLANK_RUN = 1000  # so many blank lines count as one, as each would take a record's time
 
 RawRecord = tuple[int, bytes, Unusable | None]  # where it is, its JSON, and what is already known to be wrong with it
 RawBatch = tuple[list[int], list[bytes], Unusable | None]
@@ -74,7 +75,9 @@ class InputFile:
                 step = most if max(lengths) <= MAX_RECORD_BYTES else 1
                 for at in range(0, len(lines), step):
                     problem = Unusable(TOO_LONG) if lengths[at] > MAX_RECORD_BYTES else None
-                    yield positions[at : at + step], lines[at : at + step], problem
+                    some = lines[at : at + step]
+                    count = 1 if len(some) >= _BLANK_RUN and not any(map(bytes.strip, some)) else step
+                    yield positions[at : at + count], some[:count], problem
         except Damaged as damage:
             yield [position], [b""], Unusable(str(damage))
 
@@ -126,7 +129,7 @@ def open_input(file: File, encoding: str | None, familiarity: Callable[[Sequence
     return replace(opened, container=container, dialect=dialect, columns=dialect.header)
 
 
-_BATCH_BYTES = 256 * MEGABYTE
+_BATCH_BYTES = 32 * MEGABYTE
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _YEAR_1, _YEAR_9999 = -62_135_000_000 * 10**6, 253_400_000_000 * 10**6
 # The cells that `Layout` leaves as they are. A row with any other takes the slow way, which has the last word.

@@ -62,11 +62,10 @@ def bounded(unpacked: Iterable[bytes], name: str, consumed: Callable[[], int]) -
     """What a decompressor gives, in chunks of the usual size, until that is far more than it has `consumed`."""
     produced = 0
     for output in unpacked:
-        for start in range(0, len(output), CHUNK_BYTES):
-            chunk, packed = output[start : start + CHUNK_BYTES], consumed()
-            produced += weight(chunk) if produced + len(chunk) > _USUAL_EXPANSION * packed else len(chunk)
-            check_expansion(name, produced, packed)
-            yield chunk
+        packed = consumed()
+        produced += weight(output) if produced + len(output) > _USUAL_EXPANSION * packed else len(output)
+        check_expansion(name, produced, packed)
+        yield from (output[start : start + CHUNK_BYTES] for start in range(0, len(output), CHUNK_BYTES))
 
 
 def parts(stream: Any) -> Iterator[bytes]:

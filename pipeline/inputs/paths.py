@@ -23,7 +23,7 @@ from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import tables
 from transforms.parse.platforms import feeds
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, Unusable
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, Unusable, room_for_posts
 from transforms.posts import POSTS
 
 logger = logging.getLogger(__name__)
@@ -45,11 +45,17 @@ class File:
     among: str | None = None  # the folder, glob, archive or workbook in which it was found
     workbook: bool = False  # it is a sheet of one, as CSV
     row_bytes: int = 1  # of Parquet, the mean size of a row once it is read
+    room: int = sys.maxsize  # the bytes that its posts may take
 
 
 def expand(paths: Iterable[str], scratch: str) -> list[File]:
     """Every file that the paths stand for. Those that had to be unpacked are in `scratch`."""
-    return [member for path in paths for file in _named(str(path), scratch) for member in _unpacked(file, scratch)]
+    found: list[tuple[File, float]] = []  # each with its share of what the user's file takes on the disk
+    for file in (file for path in paths for file in _named(str(path), scratch)):
+        members = _unpacked(file, scratch)
+        packing = file.size / max(1, sum(member.size for member in members))
+        found += [(member, member.size * packing) for member in members]
+    return [replace(member, room=room_for_posts(size, len(found))) for member, size in found]
 
 
 def _named(path: str, scratch: str) -> list[File]:

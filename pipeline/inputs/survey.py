@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import numpy as np
 
 from pipeline.config.settings import ReadOptions
-from pipeline.inputs.containers import InputFile
+from pipeline.inputs.containers import Entry, InputFile
 from pipeline.inputs.roles import (
     CANONICAL_ROLES,
     NoTexts,
@@ -36,6 +36,7 @@ from transforms.parse.values import Rounded, filled, handle, identifier, nested,
 from transforms.posts import POSTS, Post
 
 _SAMPLE_ROWS = 2000
+_SAMPLE_CHARACTERS = 32_000_000
 _MAX_COLUMNS = 5000
 _ID_ROLES = "id author_id author original target target_id reposted_id replied_id parent root quoted".split()  # noqa: SIM905
 _BY_CONTENT = "so rows are told apart by their author, time and text"
@@ -121,7 +122,7 @@ def as_platform(opened: InputFile, options: ReadOptions) -> Rebuilt | None:
     for platform, marks in _MARKS.items():
         if all(any(re.fullmatch(mark, name) for name in opened.columns) for mark in marks.split()):
             found = Rebuilt(platform, list(opened.columns))
-            rows = (row for _, row, _ in islice(opened.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict))
+            rows = (row for _, row, _ in _first(opened.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict))
             return found if _are_sound([item for row in rows for item in found.items(row)]) else None
     return None
 
@@ -252,6 +253,15 @@ def _counts_rows(ids: list[str], starts: Sequence[int] = (0, 1)) -> bool:
     return any(ids == [str(start + n) for n in range(len(ids))] for start in starts)
 
 
+def _first(entries: Iterator[Entry], most: int) -> Iterator[Entry]:
+    """So many rows, or fewer if they are very long."""
+    room = _SAMPLE_CHARACTERS
+    for entry in islice(entries, most):
+        yield entry
+        if (room := room - len(str(entry[2]))) < 0:
+            return
+
+
 def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
     """A table's columns, and its first rows."""
     wishes = [name for usual in USUAL_NAMES.values() for name in usual] + list(options.columns.values())
@@ -260,7 +270,7 @@ def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Ro
     wishes += [name for name in opened.columns if may_be_kind(name) or _names_another(name)]
     wishes += filter(_OF_AN_AUTHOR.fullmatch, opened.columns)
     entries = opened.rows(matching(opened.columns, filter(None, wishes)) if opened.columns else None)
-    head = list(islice(entries, _SAMPLE_ROWS))
+    head = list(_first(entries, _SAMPLE_ROWS))
     sample: list[Row] = [row for _, row, _ in head if isinstance(row, dict)]
     problems = [(position, str(row)) for position, row, _ in head if isinstance(row, Unusable)]
     # A few stray bytes cost their rows; when most accents are wrong, the encoding is.

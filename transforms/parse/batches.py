@@ -23,9 +23,9 @@ from transforms.posts import (
 )
 
 ROWS_AT_ONCE = 1000  # so few rows become Arrow before they leave the processor's cache
-_BLOCK_BYTES = 64 * MEGABYTE  # ends a block early when its records are huge
-_HUGE_TEXT = 100_000
-_TEXT = Post._fields.index("text")
+_BLOCK_BYTES = 32 * MEGABYTE  # ends a block early when its records are huge
+_HUGE_TEXT = 30_000
+_TEXT, _ATTACHED = map(Post._fields.index, ["text", "attached"])
 
 
 class Aside(NamedTuple):
@@ -121,7 +121,9 @@ class BlockBuilder:
 
     def _pack_if_due(self) -> None:
         # A huge text is packed at once, so that it counts towards the block's size.
-        if len(self._posts) >= ROWS_AT_ONCE or (self._posts and len(self._posts[-1][_TEXT]) > _HUGE_TEXT):
+        if (posts := self._posts) and (
+            len(posts) >= ROWS_AT_ONCE or len(posts[-1][_TEXT]) + len(posts[-1][_ATTACHED] or "") > _HUGE_TEXT
+        ):
             self._pack()
 
     def _pack(self) -> None:

@@ -128,18 +128,25 @@ def _escaped(line: str, dialect: Dialect) -> str:
 
 
 def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
-    """Each row's line, cells and text. An unclosed quote costs only its line: those it swallowed are read again."""
+    """Each row's line, cells and text. An unclosed quote costs only its line: those it swallowed are read again.
+
+    Blank lines that follow each other are one empty row.
+    """
     remaining = iter(lines) if dialect.returns_end_rows else _ended_by_line_feeds(lines)
     again: deque[str] = deque()
     used: list[str] = []
-    size = 0
+    size, line = 0, 1
 
     def feed() -> Iterator[str]:
-        nonlocal size
+        nonlocal size, line
+        text = ""
         while True:
             if again:
                 length, text = len(again[0]), again.popleft()
             elif found := next(remaining, None):
+                if not used and text in ("\n", "\r\n", "\r") and found[1] in (b"\n", b"\r\n", b"\r"):
+                    line += 1
+                    continue
                 length, text = found[0], found[1].decode(errors="surrogateescape").removeprefix("\ufeff")
             else:
                 return
@@ -151,7 +158,6 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
                 csv.field_size_limit(MAX_RECORD_BYTES)
             yield _escaped(text, dialect)
 
-    line = 1
     while True:
         reader = csv.reader(
             feed(),

@@ -7,6 +7,8 @@ MAX_RECORD_BYTES = 32 * MEGABYTE  # a page of 500 tweets with every expansion is
 MAX_NESTING = 100  # a repost of a quote has about 10 levels
 MAX_EXPANSION = 500  # real posts compress 5 to 20 times
 FREE_EXPANSION_BYTES = 128 * MEGABYTE  # below this, any ratio is allowed
+MAX_KEPT_EXPANSION = 50  # of the posts themselves, which must fit in memory, while the rest only streams past
+FREE_KEPT_BYTES = 64 * MEGABYTE  # for all the files of one command together
 LEAST_RECORD_BYTES = 128  # what any line or record counts for, as it takes time and memory however short it is
 KEPT_CHARACTERS = 10_000  # of a rejected record
 
@@ -31,10 +33,19 @@ def weight(data: bytes) -> int:
 def check_expansion(name: str, produced: int, consumed: int) -> None:
     """Refuse a compressed file that would fill the memory or the disk."""
     if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * consumed):
-        raise EarshotError(
-            f"{name} expands to over {MAX_EXPANSION} times its size, far more than posts do. Look in it for blank "
-            "lines or a repeated text. If it is as it should be, save it as uncompressed CSV or JSON lines."
-        )
+        raise expands_too_far(name, MAX_EXPANSION)
+
+
+def room_for_posts(size: float, files: int = 1) -> int:
+    """How many bytes the posts may take of one of several files, given its size on the disk."""
+    return int(FREE_KEPT_BYTES / files + MAX_KEPT_EXPANSION * size)
+
+
+def expands_too_far(name: str, times: int = MAX_KEPT_EXPANSION) -> EarshotError:
+    return EarshotError(
+        f"{name} expands to over {times} times its size, far more than posts do. Look in it for blank "
+        "lines or a repeated text. If it is as it should be, save it as uncompressed CSV or JSON lines."
+    )
 
 
 def quoted(value: object) -> str:

@@ -18,7 +18,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from policy_state.errors import EarshotError
-from transforms.parse.problems import LEAST_RECORD_BYTES, MAX_EXPANSION, MEGABYTE, check_expansion, weight
+from transforms.parse.problems import (
+    LEAST_RECORD_BYTES,
+    MAX_KEPT_EXPANSION,
+    MEGABYTE,
+    check_expansion,
+    expands_too_far,
+    room_for_posts,
+    weight,
+)
 
 Container = Literal["parquet", "delimited", "lines", "document"]
 
@@ -134,6 +142,7 @@ def parquet_bytes(file: IO[bytes], name: str) -> int:
     texts = [(n, chunk, c) for n, chunk, c in chunks if chunk.physical_type == "BYTE_ARRAY"]
     by_prefix = {c for _, chunk, c in texts if any("DELTA" in encoding for encoding in chunk.encodings)}
     shared = {c for _, _, c in texts} - by_prefix
+    room = room_for_posts(size)  # a batch is of so many rows, and could hold all the long texts
     table = pq.ParquetFile(file, metadata=about, read_dictionary=shared, buffer_size=MEGABYTE, pre_buffer=False)
     for n, chunk, c in texts:
         batches = partial(table.iter_batches, row_groups=[n], columns=[about.schema.column(c).path], use_threads=False)
@@ -143,12 +152,14 @@ def parquet_bytes(file: IO[bytes], name: str) -> int:
                 # The first row brings the whole dictionary, whose longest text usually settles the matter.
                 first, rows = _leaf(next(batches(1))[0]), 65_536
                 longest = pc.max(pc.binary_length(getattr(first, "dictionary", first))).as_py() or 0
-                if longest * chunk.num_values < MAX_EXPANSION // 5 * chunk.total_compressed_size:
+                if longest * chunk.num_values < MAX_KEPT_EXPANSION * chunk.total_compressed_size:
                     total += longest * chunk.num_values
                     continue
             for batch in batches(rows):
-                total += _text_bytes(_leaf(batch[0]))
-                check_expansion(name, total, size)
+                length = _text_bytes(_leaf(batch[0]))
+                total, room = total + length, room - length
+                if room < 0:
+                    raise expands_too_far(name)
     return int(total)
 
 

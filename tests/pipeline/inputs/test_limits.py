@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 
+import msgspec
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -61,11 +62,47 @@ SMALL_BUT_HUGE = {
 @pytest.mark.parametrize("case", SMALL_BUT_HUGE)
 def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path, monkeypatch, case):
     monkeypatch.setattr(problems, "FREE_EXPANSION_BYTES", 8 * problems.MEGABYTE)
+    monkeypatch.setattr(problems, "FREE_KEPT_BYTES", 4 * problems.MEGABYTE)
     path = save(tmp_path, SMALL_BUT_HUGE[case]())
     assert path.stat().st_size < 100_000
     for reader in (read, lambda path: read_columns(str(path), {"text": [], "label": []})):
         with pytest.raises(EarshotError, match=r"expands to over|MB of memory"):
             reader(path)
+
+
+def long_posts(count, kind):
+    rows = [{"id": f"p{n}", "user": f"u{n % 3}", "time": NOON, "text": "flood " * 10_000} for n in range(count)]
+    if kind == "parquet":
+        return parquet(pa.array([row["text"] for row in rows]))
+    if kind == "json":
+        return gzip.compress(msgspec.json.Encoder().encode_lines(rows))
+    table = "\n".join(",".join(map(str, cells)) for cells in [rows[0], *map(dict.values, rows)]).encode()
+    return zipped(posts=table) if kind == "zip" else gzip.compress(table)
+
+
+@pytest.mark.parametrize("kind", ["json", "csv", "zip", "parquet"])
+def test_posts_that_would_fill_the_memory_are_refused_in_one_file_or_in_many(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(problems, "FREE_KEPT_BYTES", 2 * problems.MEGABYTE)
+    (tmp_path / "many").mkdir()
+    for number in range(5):
+        few = save(tmp_path / "many", long_posts(20, kind), f"{number}.data")
+    assert len(read(few).posts) == 20
+    for path in (few.parent, save(tmp_path, long_posts(100, kind))):
+        with pytest.raises(EarshotError, match="expands to over 50 times"):
+            read(path)
+
+
+def test_blank_lines_are_one_empty_row_and_keep_their_place_in_a_text_and_in_the_count_of_lines(tmp_path):
+    blank = "\n" * 1000
+    found = read(save(tmp_path, f'user,time,text\nann,{NOON},"a{blank}b"\n{blank}bob,never,c\nann,{NOON},d\n'))
+    assert (found.posts["text"].to_pylist(), found.skipped) == ([f"a{blank}b", "d"], 1)
+    assert found.rejected[0].place.endswith("line 2003")
+
+
+def test_a_desert_of_blank_lines_in_json_is_crossed_a_thousand_at_a_step(tmp_path):
+    found = read(save(tmp_path, LINES + b"\n" * 100_000 + b"{oops\n" + LINES))
+    assert found.skipped < 2000
+    assert found.rejected[0].place.endswith(f"line {len(LINES.splitlines()) + 100_001}")
 
 
 def test_nor_can_a_list_fill_it(tmp_path):
