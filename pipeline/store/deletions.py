@@ -67,11 +67,14 @@ def without_deleted(change: Change, table: str, rows: pa.Table) -> pa.Table:
     if table not in WITH_WORDS or not change.manifest.tables["deletions"]:
         return rows
     carried, accounts = words_in(table, rows)
-    named = Deleted(accounts=set(accounts), posts=set(carried), copies=set(carried))
+    named = Deleted(accounts=set(accounts), copies=set(carried))
     if table == "posts":
-        named.posts.update(distinct(rows["id"]))
+        named.copies.update(distinct(rows["id"]))
         named.rows.update(distinct(signed(rows["id"], rows["author"]), signed(rows["original"], rows["target"])))
-    return _recorded(change, named).removed_from(rows, table)
+    deleted = _recorded(change, named)
+    if table == "posts" and deleted.copies:
+        deleted.rows |= _recorded(change, Deleted(rows=deleted.signatures_in(rows))).rows
+    return deleted.removed_from(rows, table)
 
 
 def pending(run: str, manifest: Manifest) -> Deleted | None:
@@ -114,7 +117,7 @@ def _with_their_posts(change: Change, deleted: Deleted) -> Deleted:
 
 def _apply(change: Change, deleted: Deleted) -> int:
     gone: list[str] = []
-    wanted = index.keys_for(deleted)
+    wanted = np.concatenate([index.keys_for(deleted), index.keys(Role.POST, deleted.copies)])
     for table in WITH_WORDS if deleted.accounts else WITH_WORDS[:-1]:
         for part in _files_touched(change, table, wanted):
             try:

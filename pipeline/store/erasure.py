@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -22,11 +23,11 @@ from pipeline.store.names import ERASED, Names, recognise
 from pipeline.store.orders import forgetting_orders, read_order
 from pipeline.store.tables import TABLES, conform, holding, with_values
 from policy_state.arrays import Bools
+from transforms.parse.completion import LONG_ID
 from transforms.posts import NOT_IN_PUBLIC, TEXTS, Holds
 from transforms.windows.orders import forgotten
 
 TYPED = ".forgetting.json"  # the names as they were given, kept only for as long as the tables still hold them
-_SHORTEST_UNIQUE_ID = 10  # posts of different authors may share a shorter one, as on Telegram
 _ACCOUNTS = (Holds.OWNER, Holds.ACCOUNT)
 _REFERENCES = [name for name in holding("posts", Holds.POST) if name not in ("id", "original")]
 _TEXTS = tuple(kind for kind in Holds if kind not in (Holds.NOTHING, *_ACCOUNTS))
@@ -38,7 +39,7 @@ class Deleted:
 
     accounts: set[str] = field(default_factory=set)
     posts: set[str] = field(default_factory=set)
-    rows: set[str] = field(default_factory=set)  # as `signed` gives them
+    rows: set[str] = field(default_factory=set)  # as `signatures` gives them
     copies: set[str] = field(default_factory=set)  # ids of posts whose words must leave others' rows
 
     @classmethod
@@ -58,9 +59,11 @@ class Deleted:
         return len(self) > before
 
     def add_post(self, post: str, author: str | None, *, edited: bool = False) -> None:
-        if author and (edited or len(post) < _SHORTEST_UNIQUE_ID):
-            self.rows.add(f"{post}\n{author}")
-            self.copies.update([] if edited else [post])
+        if author and edited:
+            self.rows.add(signatures(post, author)[0])
+        elif author and not post.startswith("at://"):
+            self.rows.update(signatures(post, author, as_deleted=True))
+            self.copies.add(post)
         else:
             self.posts.add(post)
 
@@ -75,7 +78,8 @@ class Deleted:
             return self._profiles_without(rows)
         if table == "posts":
             rows = rows.filter(~self._is_gone(rows))
-            quotes = self._is_among(credits_of(rows))
+            quotes = self._is_among(credits := credits_of(rows))
+            quotes[quotes] = [self._is_credited(names) for names in credits.filter(quotes).to_pylist()]
             rows = blanked(rows, holding(table, Holds.QUOTATION, Holds.CREDITS, Holds.PAYLOAD), quotes)
         for name in _present(rows, holding(table, Holds.PAYLOAD)):
             rows = blanked(rows, [name], self._is_among(payloads.carried(rows[name])))
@@ -94,8 +98,30 @@ class Deleted:
         gone = np.any([_is_in(column, wanted) for wanted, *columns in tests for column in columns], axis=0)
         if self.rows:
             gone |= _is_in(signed(posts["id"], posts["author"]), self.rows)
-            gone |= _is_in(signed(original, reposted), self.rows) & _is_in(original, self.copies)
+            for row, pair in self._namesakes(posts):
+                gone[row] |= not self.rows.isdisjoint(signatures(*pair))
         return np.asarray(gone)
+
+    def _namesakes(self, posts: pa.Table) -> Iterator[tuple[int, tuple[str, str]]]:
+        """The rows that are or repost a post with one of the ids in `copies`, each with that id and its author."""
+        for ids, authors in ((posts["id"], posts["author"]), (posts["original"], posts["target"])):
+            for row in np.flatnonzero(_is_in(ids, self.copies)).tolist():
+                yield row, (ids[row].as_py(), authors[row].as_py() or "")
+
+    def _is_credited(self, credits: list[str | None]) -> bool:
+        """Given credits that name something deleted: False if that is only the id of another author's post."""
+        posts, accounts = _posts_and_accounts(credits)
+        if len(accounts) < len(posts) or posts & self.posts or accounts & self.accounts or not posts & self.copies:
+            return True
+        return any(not self.rows.isdisjoint(signatures(*pair)) for pair in product(posts, accounts))
+
+    def signatures_in(self, posts: pa.Table) -> set[str]:
+        """All by which `removed_from` may ask whether one of `copies` is meant in these rows."""
+        pairs = [pair for _, pair in self._namesakes(posts)]
+        credits = credits_of(posts)
+        for names in credits.filter(self._is_among(credits)).to_pylist():
+            pairs += product(*_posts_and_accounts(names))
+        return {signature for pair in pairs for signature in signatures(*pair)}
 
     def _is_among(self, credits: pa.Array) -> Bools:
         """Which of the lists of credits name a deleted post or account."""
@@ -113,6 +139,21 @@ class Deleted:
 def signed(ids: pa.ChunkedArray, authors: pa.ChunkedArray) -> pa.ChunkedArray:
     """What tells one post from another: its id with its author."""
     return pc.binary_join_element_wise(ids, authors, "\n")
+
+
+def signatures(post: str, author: str, *, as_deleted: bool = False) -> list[str]:
+    """A deletion is of a post if they share one of these. The first is as `signed` gives it.
+
+    An account's id cannot be compared with a handle, so between those two a long id of a post is enough.
+    """
+    is_id = author.isdecimal() or author.startswith("did:")
+    either_way = [f"\n{is_id != as_deleted}"] if len(post) >= LONG_ID else []
+    return [f"{post}\n{name}" for name in (author, author.lower(), *either_way)]
+
+
+def _posts_and_accounts(credits: list[str | None]) -> tuple[set[str], set[str]]:
+    names = set(filter(None, credits))
+    return {name for name in names if name[0] != "@"}, {name[1:] for name in names if name[0] == "@"}
 
 
 def owners(ids: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -17,7 +17,7 @@ LENT = ["id", "author", "text", "language", "links", "hashtags", "quoted", "atta
 
 _CUT = r"(?s)^RT @\w+:? .*(…|\.\.\.)$|… https?://t\.co/\w+$"
 _SHORTEST_CUT = 125  # Twitter cut texts at 140 characters, or at the word before
-_LONG_ID = 15  # characters; an id so long is unique on its whole platform
+LONG_ID = 15  # characters; an id so long is known to its whole platform or server
 
 
 def is_cut(posts: pa.Table) -> pa.Array:
@@ -65,7 +65,7 @@ def first_copies(ids: Ints, authors: Ints, by_handle: Bools) -> Bools:
 def is_by_handle(posts: pa.Table) -> Bools:
     """Whether each post has an id that its whole platform knows, but only a handle for its author."""
     has_id = pc.or_(pc.ascii_is_decimal(posts["author"]), pc.starts_with(posts["author"], "did:"))
-    return np.asarray(pc.and_not(pc.greater_equal(pc.binary_length(posts["id"]), _LONG_ID), has_id))
+    return np.asarray(pc.and_not(pc.greater_equal(pc.binary_length(posts["id"]), LONG_ID), has_id))
 
 
 def unambiguous(lenders: pa.Table) -> pa.Table:

@@ -133,6 +133,42 @@ def test_posts_that_share_a_short_id_are_stored_and_deleted_apart(tmp_path):
     assert stored == [("1", "bob"), ("2", "ann"), ("1", "cat")]
 
 
+@pytest.mark.parametrize("is_before", [True, False], ids=["stored", "arriving later"])
+@pytest.mark.parametrize(("ann", "bob"), [("ann@a.example", "bob@b.example"), ("7001", "7002")])
+def test_a_deletion_spares_another_authors_post_however_long_the_id_that_they_share(tmp_path, is_before, ann, bob):
+    posts = [
+        each
+        for author in (ann, bob)
+        for each in (
+            post(TWEET, author),
+            post(f"r{author}", "cat", kind="repost", original=TWEET, target=author),
+            post(f"q{author}", "cat", quoted=TWEET, attached="words", attached_from=[TWEET, f"@{author}"]),
+        )
+    ]
+    live = Live(tmp_path, ["cat"]).window(posts if is_before else [])
+    live.window(deletions=[{"id": TWEET, "account": ann}]).window([] if is_before else posts)
+    stored = {(row["id"], row["author"], row["attached"]) for row in rows_of(live.path, "posts")}
+    assert stored == {
+        (f"q{ann}", "cat", None),
+        (TWEET, bob, None),
+        (f"r{bob}", "cat", None),
+        (f"q{bob}", "cat", "words"),
+    }
+
+
+@pytest.mark.parametrize("is_before", [True, False], ids=["stored", "arriving later"])
+@pytest.mark.parametrize(("stored", "deleted"), [("vera", TWEETER), (TWEETER, "vera"), ("Vera", "VERA")])
+def test_a_deletion_finds_its_post_though_the_two_name_its_author_differently(tmp_path, is_before, stored, deleted):
+    posts = [
+        post(TWEET, stored, SECRET),
+        post("r", "cat", SECRET, kind="repost", original=TWEET, target=stored),
+        post("q", "cat", quoted=TWEET, attached=SECRET, attached_from=[TWEET, f"@{stored}"]),
+    ]
+    live = Live(tmp_path, ["cat"]).window(posts[:1] if is_before else []).window(posts[1:] if is_before else [])
+    live.window(deletions=[{"id": TWEET, "account": deleted}]).window([] if is_before else posts)
+    assert (files_holding(live.path, SECRET), [row["id"] for row in rows_of(live.path, "posts")]) == ([], ["q"])
+
+
 def test_an_edit_takes_only_the_earlier_version(tmp_path):
     others = [
         post("r", "bob", kind="repost", original=TWEET, target="ann"),
