@@ -58,7 +58,7 @@ _REPOST_SHARE = 0.7
 
 
 @dataclass(frozen=True)
-class Accounts:
+class Population:
     activity: Floats  # shares of all posts
     appeal: Floats  # how readily others repost and answer it
     peak_hour: Floats
@@ -71,7 +71,7 @@ def generate(*, accounts: int = 1500, days: int = 14, posts_per_day: int = 6000,
     The table has the columns of `POSTS`, and `subject`: which of `SUBJECTS` a text was drawn from.
     """
     rng = np.random.default_rng(seed)
-    people = Accounts(
+    people = Population(
         activity=_shares(np.minimum(rng.pareto(1.2, accounts) + 0.2, 60)),
         appeal=rng.lognormal(0, 1, accounts),
         peak_hour=(rng.choice([3, 14, 20], accounts) + rng.normal(0, 2, accounts)) % 24,
@@ -106,7 +106,7 @@ def generate(*, accounts: int = 1500, days: int = 14, posts_per_day: int = 6000,
     return table.sort_by("time")
 
 
-def _originals(rng: np.random.Generator, people: Accounts, hours: int, expected: float) -> tuple[Ints, Ints, Ints]:
+def _originals(rng: np.random.Generator, people: Population, hours: int, expected: float) -> tuple[Ints, Ints, Ints]:
     """Who posts, when and on what: a daily rhythm, with bursts by single accounts and surges of whole subjects."""
     bursts = np.zeros_like(people.activity)
     surges = np.zeros(len(SUBJECTS))
@@ -125,7 +125,7 @@ def _originals(rng: np.random.Generator, people: Accounts, hours: int, expected:
 
 
 def _answers(
-    rng: np.random.Generator, people: Accounts, authors: Ints, times: Ints, subjects: Ints
+    rng: np.random.Generator, people: Population, authors: Ints, times: Ints, subjects: Ints
 ) -> tuple[Ints, Ints, Ints]:
     """Which post each repost or reply answers, who writes it and when. Accounts answer on what interests them."""
     pull = people.appeal[authors] * rng.lognormal(0, 1, len(authors))

@@ -19,7 +19,7 @@ from policy_state.errors import EarshotError
 from transforms.parse import delimited, json_text, tables
 from transforms.parse.layout import Layout
 from transforms.parse.platforms.canonical import PLAIN_ACCOUNT, PLAIN_ID, PLAIN_LANGUAGE, PLAIN_REFERENCE
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Damaged, Unusable
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, BrokenOff, Unusable
 from transforms.parse.times import EARLIEST, END
 from transforms.parse.values import MISSING
 from transforms.posts import KINDS, POSTS, TEXTS, TIMESTAMP
@@ -78,7 +78,7 @@ class InputFile:
                     some = lines[at : at + step]
                     count = 1 if len(some) >= _BLANK_RUN and not any(map(bytes.strip, some)) else step
                     yield positions[at : at + count], some[:count], problem
-        except Damaged as damage:
+        except BrokenOff as damage:
             yield [position], [b""], Unusable(str(damage))
 
     def rows(self, columns: Sequence[str] | None = None, start: int = 0, stop: int | None = None) -> Iterator[Entry]:
@@ -94,7 +94,7 @@ class InputFile:
                     content.lines(self.chunks(), unfinished=False), self.dialect
                 ):
                     yield position, cells, text
-            except Damaged as damage:
+            except BrokenOff as damage:
                 yield position + 1, Unusable(str(damage)), ""
         else:
             dotted = columns is None or any("." in name for name in columns)
@@ -108,7 +108,7 @@ class InputFile:
                 head += chunk
                 if len(head) >= tables.HEAD_BYTES:
                     break
-        except Damaged as damage:
+        except BrokenOff as damage:
             if not head:
                 raise EarshotError(f"{self.file.name} cannot be read: {damage}.") from None
         return bytes(head)

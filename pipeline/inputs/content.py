@@ -17,7 +17,7 @@ import zstandard
 from fsspec.compression import compr
 
 from pipeline.store import files
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, check_expansion, weight
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, BrokenOff, check_expansion, weight
 
 CHUNK_BYTES = MEGABYTE
 _MAGIC = {
@@ -39,7 +39,7 @@ def compression_of(path: str) -> str | None:
 
 
 def chunks(path: str, name: str, compression: str | None, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-    """Everything up to the end or to the damage, where it raises `Damaged`. Only plain files take a range."""
+    """Everything up to the end or to the damage, where it raises `BrokenOff`. Only plain files take a range."""
     with files.open_bytes(path) as file:
         if compression is None:
             file.seek(start)
@@ -51,11 +51,11 @@ def chunks(path: str, name: str, compression: str | None, start: int = 0, stop: 
             found = readers[compression](file) if compression in readers else parts(compr[compression](file))
             yield from bounded(found, name, file.tell)
         except EOFError:
-            raise Damaged(f"the {compression} data ends early: the file was cut off or never closed") from None
+            raise BrokenOff(f"the {compression} data ends early: the file was cut off or never closed") from None
         except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             if isinstance(error, OSError) and error.errno is not None:
                 raise  # the disk or the network, not the data
-            raise Damaged(f"the {compression} data is damaged from here on ({error})") from None
+            raise BrokenOff(f"the {compression} data is damaged from here on ({error})") from None
 
 
 def bounded(unpacked: Iterable[bytes], name: str, consumed: Callable[[], int]) -> Iterator[bytes]:
@@ -90,7 +90,7 @@ def _gzip(file: BinaryIO) -> Iterator[bytes]:
         raise
     yield from filter(None, [unfinished])
     if breaks:
-        raise Damaged(
+        raise BrokenOff(
             f"the gzip data was cut off and then appended to, in {breaks:,} place{'s' * (breaks > 1)}; both sides were "
             "read, but what the writer had not saved there is lost"
         )
@@ -154,7 +154,7 @@ def as_utf8(stream: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         for text in codecs.iterdecode(stream, encoding, "surrogateescape"):
             yield text.encode(errors="surrogateescape")
     except UnicodeError:
-        raise Damaged(f"the text is not {encoding} from about here on") from None
+        raise BrokenOff(f"the text is not {encoding} from about here on") from None
 
 
 def lines(stream: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[int, bytes]]:
@@ -186,7 +186,7 @@ def line_batches(stream: Iterable[bytes], *, unfinished: bool = True) -> Iterato
                 del held[1:]
             held.append(last)
             length += len(last)
-    except Damaged:
+    except BrokenOff:
         if length and (unfinished or held[-1].endswith((b"\n", b"\r"))):
             yield [length], [b"".join(held)]
         raise

@@ -10,7 +10,7 @@ from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse.columns import USUAL_NAMES, listed, matching, plain
 from transforms.parse.lists import Line, ListFile, ListTable, says_total, table_columns
-from transforms.parse.problems import Damaged, Unusable, quoted
+from transforms.parse.problems import BrokenOff, Unusable, quoted
 from transforms.parse.values import handle, identifier, rounded_example
 
 _PLATFORMS = "twitter x bluesky bsky mastodon reddit".split()  # noqa: SIM905
@@ -216,8 +216,8 @@ def read_columns(
             try:
                 data = b"".join(content.chunks(file.path, file.name, content.compression_of(file.path)))
                 if file.damage:
-                    raise Damaged(file.damage)
-            except Damaged as damage:
+                    raise BrokenOff(file.damage)
+            except BrokenOff as damage:
                 raise EarshotError(f"{file.name}: {damage}.") from None
             parts.append(table_columns(data, file.name, wanted, None if file.workbook else encoding, optional))
     return {key: [cell for part in parts for cell in part[key]] for key in wanted if all(key in part for part in parts)}

@@ -23,7 +23,7 @@ from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse import tables
 from transforms.parse.platforms import feeds
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Damaged, Unusable, room_for_posts
+from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, BrokenOff, Unusable, room_for_posts
 from transforms.posts import POSTS
 
 logger = logging.getLogger(__name__)
@@ -168,14 +168,14 @@ def _spool(parts: Iterable[bytes], name: str, scratch: str) -> File:
         try:
             for part in parts:
                 copy.write(part)
-        except (Damaged, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        except (BrokenOff, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             damage = f"the archive is damaged or cut off from here on ({error})"
         return File(copy.name, name, copy.tell(), damage)
 
 
 def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
     compression, start = content.compression_of(file.path), b""
-    with suppress(Damaged):
+    with suppress(BrokenOff):
         for chunk in content.chunks(file.path, file.name, compression):
             if len(start := start + chunk) > _FEED_HEAD:
                 break
@@ -206,7 +206,7 @@ def _feed_items(file: File, compression: str | None, scratch: str) -> File:
             if len(body := body + chunk) > MAX_RECORD_BYTES:
                 raise Unusable(f"it is over {MAX_RECORD_BYTES // MEGABYTE} MB, the limit for a feed")
         records = feeds.saved_records(body, PurePosixPath(file.name).name)
-    except (Damaged, Unusable) as problem:
+    except (BrokenOff, Unusable) as problem:
         raise EarshotError(f"{file.name} cannot be read: {problem}.") from None
     return replace(_spool((record + b"\n" for record in records), file.name, scratch), among=file.among)
 

@@ -25,7 +25,7 @@ from transforms.windows.sorting import distinct, with_windows
 _EVIDENCE = ["id", "author", "time", "kind", "target", "on_topic"]  # texts are dropped once they are classified
 
 
-class Pilot(NamedTuple):
+class PilotPosts(NamedTuple):
     """A pilot's distinct posts in time order, with what a run should record of it."""
 
     posts: pa.Table
@@ -36,7 +36,7 @@ class Pilot(NamedTuple):
         return Messages(with_windows(self.posts, window_seconds))
 
 
-def read_pilot(settings: Settings, reading: ReplayOptions) -> Pilot | None:
+def read_pilot(settings: Settings, reading: ReplayOptions) -> PilotPosts | None:
     """The study's pilot, judged by the study's topic; None if it has none."""
     if settings.pilot is None:
         return None
@@ -56,10 +56,10 @@ def read_pilot(settings: Settings, reading: ReplayOptions) -> Pilot | None:
     warnings += [f"{counted(rejected, 'record')} of the pilot could not be used."] if rejected else []
     if load_analyser(how.topic).has_topic and not pc.any(posts["on_topic"]).as_py():
         warnings.append("No post of the pilot is on topic, so it gives little more than names.")
-    return Pilot(posts, inputs, warnings)
+    return PilotPosts(posts, inputs, warnings)
 
 
-def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) -> Pilot | None:
+def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) -> PilotPosts | None:
     """Teach a new loop what the study's pilot shows. The pilot that is returned keeps only its last post."""
     if (pilot := read_pilot(settings, reading or ReplayOptions())) is None:
         return None
@@ -67,7 +67,7 @@ def prime(loop: Loop, settings: Settings, reading: ReplayOptions | None = None) 
     return pilot._replace(posts=pilot.posts.take([len(pilot.posts) - 1]))
 
 
-def refuse_overlap(pilot: Pilot | None, first_time: int) -> None:
+def refuse_overlap(pilot: PilotPosts | None, first_time: int) -> None:
     """A pilot that reaches into the replayed stream would tell the policy the future."""
     if pilot and (last_time := pilot.posts["time"][-1].value) >= first_time:
         last, first = (datetime.fromtimestamp(time / MICROSECONDS, UTC) for time in (last_time, first_time))

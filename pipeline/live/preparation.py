@@ -18,7 +18,7 @@ from pipeline.config.study import Study
 from pipeline.connectors.registry import as_heard, settings_in, source_of
 from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, Tail, in_pieces, read_tail
 from pipeline.inputs.lists import read_seeds
-from pipeline.inputs.pilot import Pilot, prime
+from pipeline.inputs.pilot import PilotPosts, prime
 from pipeline.live.amending import differences, keep_starting_topic, kept_topic, require_unchanged, stored_state
 from pipeline.results.kafka_copy import unforgotten
 from pipeline.store import files
@@ -90,7 +90,7 @@ def check_history(study: Study, kafka: KafkaSettings) -> None:
         )
 
 
-def _create(run: RunDirectory, study: Study, loop: Loop, pilot: Pilot | None) -> None:
+def _create(run: RunDirectory, study: Study, loop: Loop, pilot: PilotPosts | None) -> None:
     # The seeds go into the state, or the first follow set would depend on whether they reached the log before its seal.
     loop.orders.add(piece for order in read_orders(run.path).values() for piece in in_pieces(order))
     loop.orders.topic = kept_topic(study.topic, run)

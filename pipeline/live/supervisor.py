@@ -36,7 +36,7 @@ _LONGEST_PAUSE = 60
 _PATIENCE_SECONDS = 180  # for the last windows to be archived, counted from the last sign of progress
 
 
-class _Part:
+class _Child:
     """One child process. After a failure it is started again, with a pause that grows."""
 
     def __init__(self, role: str, arguments: Sequence[str]) -> None:
@@ -97,7 +97,7 @@ class _Keeper:
         self._full: str | None = None
         self._archived = self._run.summary().last_window
 
-    def keep(self, parts: Sequence[_Part]) -> None:
+    def keep(self, parts: Sequence[_Child]) -> None:
         was_full, self._full = self._full, full_disk(self._folders)
         if self._full != was_full:
             _log.warning("%s", self._full or "There is room on the disk again.")
@@ -153,10 +153,10 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
             until_the_end.enter_context(in_charge(study, stop))
             keeper, downstream = _Keeper(study, stop, alerts, broker), []
             for role, arguments in (("archive", [path]), ("run", [path, *beam_options])):
-                downstream.append(_Part(role, arguments))
+                downstream.append(_Child(role, arguments))
                 stack.callback(downstream[-1].stop)
             _log.info("Capturing into %s. Ctrl-C stops cleanly.", run.path)
-            connectors = [] if study.source["type"] == "external" else [_Part("capture", [path])]
+            connectors = [] if study.source["type"] == "external" else [_Child("capture", [path])]
             try:
                 # A connector ends with 0 when its source has no more to give.
                 while not (stop.wait(0.2) or any(part.process.poll() == 0 for part in connectors)):

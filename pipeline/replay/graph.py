@@ -16,7 +16,7 @@ from apache_beam.pvalue import AsList, AsSingleton
 
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted
-from pipeline.inputs.pilot import Pilot, refuse_overlap
+from pipeline.inputs.pilot import PilotPosts, refuse_overlap
 from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest, Spilled, grouped, spill
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.deletions import apply_deletions
@@ -65,7 +65,7 @@ class Replay:
     settings: Settings
     topic: TopicSpec  # frozen
     terms: bool  # whether the policy takes contexts
-    pilot: Pilot | None
+    pilot: PilotPosts | None
     loop: bytes  # before the first window
     run: RunDirectory
     summary: Summary  # before anything is counted

@@ -21,7 +21,7 @@ from transforms.classify.embedder import TEXTS_REMEMBERED
 from transforms.classify.keywords import KEYWORDS, Keywords
 from transforms.classify.lists import read_keywords
 from transforms.classify.meaning import Examples, load_fit
-from transforms.classify.scored import Remembered, Scorer, Sieved, Topic, digest
+from transforms.classify.scored import Remembered, Scorer, Scoring, Sieved, digest
 from transforms.classify.spec import FITTED, Judge, TopicSpec
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 from transforms.posts import topic_text
@@ -49,7 +49,7 @@ class Analyser:
         self.meaning = load_fit(str(spec.examples)) if is_fitted else self.examples and self.examples.topic()
         self._scored = scored = self.meaning or _scored_topic(spec, model, self._vocabulary)
         self._spec = spec
-        self._topic: Topic | None = (
+        self._topic: Scoring | None = (
             Sieved(self.keywords, scored) if self.keywords and scored else self.keywords or scored
         )
         self.named: dict[str, Analyser] = {name: _named(name, each) for name, each in spec.topics.items()}
@@ -305,7 +305,7 @@ def _check(spec: TopicSpec) -> None:
         raise EarshotError("--threshold applies only to --topic, --scorer, --describe and --examples.")
 
 
-def _scored_topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Topic | None:
+def _scored_topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Scoring | None:
     if spec.topic:
         return TrainedTopic(model, vocabulary, spec.topic)
     if spec.scorer:

@@ -20,7 +20,7 @@ from policy_state.arrays import Floats
 from policy_state.errors import EarshotError
 
 
-class Topic(Protocol):
+class Scoring(Protocol):
     threshold: float  # the lowest score that is on topic, unless the user sets another
     costly: bool  # too slow to score every message of a stream
     fingerprint: str  # changes whenever the scores might
@@ -47,7 +47,7 @@ class Remembered:
 
     costly = True
 
-    def __init__(self, topic: Topic) -> None:
+    def __init__(self, topic: Scoring) -> None:
         self._topic = topic
         self._scores: LRUCache[bytes, float] = LRUCache(_MAX_REMEMBERED)
         self._lock = threading.Lock()  # a Beam worker's threads share one analyser
@@ -67,7 +67,7 @@ class Remembered:
 class Sieved:
     """A topic that scores only the texts that keywords let through. A text must satisfy both to be on topic."""
 
-    def __init__(self, sieve: Topic, topic: Topic) -> None:
+    def __init__(self, sieve: Scoring, topic: Scoring) -> None:
         self._sieve = sieve
         self._topic = topic
         self.costly = topic.costly

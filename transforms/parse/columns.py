@@ -111,7 +111,7 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(name[:40] for name in names[:40] if name) + (", ..." if len(names) > 40 else "")
 
 
-class Step(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Quirk(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Undoes one of a tool's quirks in a row: if `when` holds, it does `set`, and then changes the `cells`."""
 
     when: dict[str, str] = {}  # for some roles, a pattern that the cell must hold; an empty cell is ""
@@ -143,7 +143,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     marks: str  # columns that together show this tool; a bar divides alternatives
     lacks: str = ""  # a column that rules it out
     roles: str = ""  # as in --columns; a bar divides alternatives. It may make up further roles for its steps
-    steps: list[Step] = []
+    steps: list[Quirk] = []
     only_text_files: bool = False  # the quirks are those of its CSV writer
     canonical: bool = False  # it has Earshot's own columns
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from transforms.parse.problems import MAX_NESTING, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LONG, Damaged, Unusable
+from transforms.parse.problems import MAX_NESTING, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LONG, BrokenOff, Unusable
 from transforms.parse.values import flattened
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ def values(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes, Unusable | Non
     if text.damage:
         raise text.damage
     if text.open_arrays > 0 and not text.broken:
-        raise Damaged("the array is never closed, so the file may be cut off")
+        raise BrokenOff("the array is never closed, so the file may be cut off")
 
 
 class _Text:
@@ -125,7 +125,7 @@ class _Text:
         self._parts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
         self._text, self._at, self.indent, self._ended = "", 0, 0, False
         self.line, self.open_arrays, self.broken = 1, 0, False
-        self.damage: Damaged | None = None
+        self.damage: BrokenOff | None = None
 
     def _grow(self) -> bool:
         """Double what lies ahead, so that a long value is scanned only a few times."""
@@ -137,7 +137,7 @@ class _Text:
                 added += len(parts[-1])
         except StopIteration:
             self._ended = True
-        except Damaged as damage:
+        except BrokenOff as damage:
             self._ended, self.damage = True, damage
         if added:
             self._text, self._at = "".join(parts), 0
@@ -185,7 +185,7 @@ class _Text:
         opening = re.compile(rf"\n[ \t]{{0,{min(indent, 16)}}}[{{\[]")
         while not (match := opening.search(self._text, self._at)):
             if len(self._text) - self._at > MAX_RECORD_BYTES:
-                raise Damaged(f"nothing from here on could be read: the JSON is broken, or {TOO_LONG}")
+                raise BrokenOff(f"nothing from here on could be read: the JSON is broken, or {TOO_LONG}")
             if not self._grow():
                 return len(self._text) - self._at
         return match.start() - self._at

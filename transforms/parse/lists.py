@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from policy_state.errors import EarshotError
 from transforms.parse import delimited, json_text, tables
 from transforms.parse.columns import listed, matching
-from transforms.parse.problems import MEGABYTE, Damaged, Unusable, check_expansion, weight
+from transforms.parse.problems import MEGABYTE, BrokenOff, Unusable, check_expansion, weight
 from transforms.parse.values import flattened
 
 Line = tuple[int, str]  # a line or a cell, after the number of its line
@@ -147,7 +147,7 @@ def _any_table(data: bytes, name: str, wanted: Mapping[str, Sequence[str]], enco
             if tables.text_container(head := data[: tables.HEAD_BYTES], name) == "delimited":
                 return _table(name, data, delimited.find_dialect(head, familiarity))
             rows = _sound(name, json_text.rows(json_text.values([data])))
-    except (Damaged, UnicodeError, pa.ArrowException, OSError) as error:
+    except (BrokenOff, UnicodeError, pa.ArrowException, OSError) as error:
         raise EarshotError(f"{name} cannot be read: {error}.") from None
     return ListTable(0, list({column: None for _, row in rows for column in row}), rows)
 

@@ -21,7 +21,7 @@ class Unusable(Exception):
     """One record cannot be used. The message is the reason."""
 
 
-class Damaged(Exception):
+class BrokenOff(Exception):
     """A file cannot be read past this point. The message is the reason."""
 
 

@@ -33,7 +33,7 @@ class _Bag(list[bytes]):
         return list(self)
 
 
-class _Value(list[bytes]):
+class _ValueInMemory(list[bytes]):
     def read(self) -> bytes | None:
         return self[0] if self else None
 
@@ -45,7 +45,7 @@ class _Value(list[bytes]):
 class State:
     """Beam's value state and two of its bags, or stand-ins for them."""
 
-    head: Any = field(default_factory=_Value)  # the little that every block needs
+    head: Any = field(default_factory=_ValueInMemory)  # the little that every block needs
     pending: Any = field(default_factory=_Bag)  # blocks that cannot be used yet
     loop: Any = field(default_factory=_Bag)
 

@@ -89,7 +89,7 @@ class Partition:
             yield heapq.heappop(self.fetched)
 
 
-class _Stored(msgspec.Struct):
+class _PlacesFile(msgspec.Struct):
     topic: str
     places: dict[int, dict[int, Place]]  # by the start of a window, then by partition
     format_version: Literal[1] = 1
@@ -102,14 +102,14 @@ class Bookmarks:
     """
 
     def __init__(self, run: str, topic: str) -> None:
-        self._path, self._stored = files.join(run, "connector", "topic.json"), _Stored(topic, {})
+        self._path, self._stored = files.join(run, "connector", "topic.json"), _PlacesFile(topic, {})
 
     def exist(self) -> bool:
         return files.exists(self._path)
 
     def resume(self, moment: int) -> dict[int, Place]:
         try:
-            stored = msgspec.json.decode(files.read(self._path), type=_Stored) if self.exist() else self._stored
+            stored = msgspec.json.decode(files.read(self._path), type=_PlacesFile) if self.exist() else self._stored
         except (msgspec.DecodeError, UnicodeError):
             raise EarshotError(f"{self._path} is damaged. Delete it to carry on from the present.") from None
         sealed = [start for start in stored.places if start <= moment]

@@ -20,7 +20,7 @@ from pipeline.experiments.compare.results import (
     Comparison,
     Entry,
     Role,
-    Run,
+    Trial,
     recommendation,
     recommended,
     verdicts,
@@ -215,7 +215,7 @@ def _entry(label: str, settings: Settings) -> Entry:
     return entry
 
 
-def _outcomes(plays: list[_Play], workers: int | None) -> Iterator[Run | str]:
+def _outcomes(plays: list[_Play], workers: int | None) -> Iterator[Trial | str]:
     if workers is None:
         workers = (os.cpu_count() or 1) if sum(play.prepared.windows for play in plays) > _WORTH_PROCESSES else 1
     if workers == 1:
@@ -225,7 +225,7 @@ def _outcomes(plays: list[_Play], workers: int | None) -> Iterator[Run | str]:
         yield from pool.map(_attempt, plays)
 
 
-def _attempt(play: _Play) -> Run | str:
+def _attempt(play: _Play) -> Trial | str:
     """A run, or why the policy refused."""
     try:
         return play.prepared.play(play.settings)
@@ -233,7 +233,7 @@ def _attempt(play: _Play) -> Run | str:
         return str(error)
 
 
-def _record(entry: Entry, play: _Play, outcome: Run | str) -> None:
+def _record(entry: Entry, play: _Play, outcome: Trial | str) -> None:
     if isinstance(outcome, str):
         if play.kind == "runs":  # the mean of the seeds that happened to finish would mislead
             entry.failure, entry.runs = outcome, []

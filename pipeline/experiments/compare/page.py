@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from pipeline.config.keys import as_keys, seconds_in
 from pipeline.config.settings import Settings
-from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Run
+from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Comparison, Entry, Trial
 from pipeline.results.methods import topic_phrase
 from pipeline.results.pages import render
 from pipeline.results.pages.figures import COLOURS, INK, MUTED, chart, inline_svg, svg_file
@@ -114,7 +114,7 @@ def _charts(comparison: Comparison, drawn: Drawn) -> dict[str, Markup]:
         charts["k"] = inline_svg(axes, f"{title} against k")
     if swept := [(entry, style) for entry, style in drawn if entry.other_windows]:
 
-        def by_window(entry: Entry) -> list[tuple[int, str, Run]]:
+        def by_window(entry: Entry) -> list[tuple[int, str, Trial]]:
             named = [(run.window or comparison.settings["window"], run) for run in entry.runs[:1] + entry.other_windows]
             return [(seconds_in(window), window, run) for window, run in named]
 
@@ -150,7 +150,7 @@ def _draw_over_time(axes: Axes, comparison: Comparison, drawn: Drawn) -> None:
 
 
 def _draw_sweep(
-    axes: Axes, comparison: Comparison, drawn: Drawn, points_of: Callable[[Entry], list[tuple[int, str, Run]]]
+    axes: Axes, comparison: Comparison, drawn: Drawn, points_of: Callable[[Entry], list[tuple[int, str, Trial]]]
 ) -> None:
     """Each entry's runs against a setting. A point is the setting's value, its name, and the run."""
     ticks: dict[int, str] = {}

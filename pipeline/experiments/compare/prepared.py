@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import ReplayOptions, Settings
-from pipeline.experiments.compare.results import Run
+from pipeline.experiments.compare.results import Trial
 from pipeline.inputs.lists import read_seeds
-from pipeline.inputs.pilot import Pilot, read_pilot, refuse_overlap
+from pipeline.inputs.pilot import PilotPosts, read_pilot, refuse_overlap
 from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from policy_state.arrays import Floats, Ints
@@ -34,7 +34,7 @@ _POINTS_PER_CURVE = 200
 @dataclass(frozen=True)
 class Hindsight:
     earnings: dict[str, float]  # of every account that could have earned, the best first
-    ceilings: list[Run]  # the best k of each window, for each k asked about
+    ceilings: list[Trial]  # the best k of each window, for each k asked about
     posts: int
     on_topic: int
 
@@ -46,7 +46,7 @@ class PreparedReplay:
     recording: Recording
     layout: SortedRecording
     seeds: Sequence[str]
-    pilot: Pilot | None
+    pilot: PilotPosts | None
 
     @property
     def windows(self) -> int:
@@ -60,7 +60,7 @@ class PreparedReplay:
     def with_window(self, window_seconds: int) -> "PreparedReplay":
         return changed(self, layout=self.layout.with_window(window_seconds, self.recording.options.batch_size))
 
-    def play(self, settings: Settings, loop: Loop | None = None) -> Run:
+    def play(self, settings: Settings, loop: Loop | None = None) -> Trial:
         """Exactly what `earshot replay` would catch with these settings."""
         loop, analyser = loop or new_loop(settings), load_analyser(settings.topic)
         if self.pilot:
@@ -91,7 +91,7 @@ class PreparedReplay:
             turnover=float(np.mean(changes)) if changes else 0.0,
         )
 
-    def play_fixed(self, settings: Settings, ranking: Iterable[str]) -> Run:
+    def play_fixed(self, settings: Settings, ranking: Iterable[str]) -> Trial:
         """Follow the first k of `ranking`, each from the window in which it could be known."""
         panel = list(islice(ranking, settings.rules.k))
         fixed = settings.but(policy="static", set={"accounts": panel}, sample_rate=0, random_share=0, search_every=None)
@@ -124,9 +124,9 @@ class PreparedReplay:
         earnings = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
         return Hindsight(earnings, ceilings, posts, on_topic)
 
-    def _run(self, k: int, rewards: Floats) -> Run:
+    def _run(self, k: int, rewards: Floats) -> Trial:
         cumulative = np.concatenate([[0.0], rewards.cumsum()])
-        return Run(k=k, reward=float(cumulative[-1]), cumulative_reward=cumulative[self.marks].round(4).tolist())
+        return Trial(k=k, reward=float(cumulative[-1]), cumulative_reward=cumulative[self.marks].round(4).tolist())
 
 
 @contextmanager

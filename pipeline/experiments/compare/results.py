@@ -22,7 +22,7 @@ Measure = Literal["on_topic", "reward"]
 _WORTHWHILE = 1.1  # a smaller gain does not repay a panel that keeps changing, or another window
 
 
-class Run(msgspec.Struct, kw_only=True):
+class Trial(msgspec.Struct, kw_only=True):
     """One policy played once. The clairvoyant ceiling is computed, so it has only rewards."""
 
     k: int
@@ -42,10 +42,10 @@ class Entry(msgspec.Struct, kw_only=True):
     role: Role
     policy: str | None = None
     params: dict[str, Any] = {}
-    runs: list[Run] = []  # at the comparison's k, one a seed
-    other_k: list[Run] = []  # with the first seed
-    other_windows: list[Run] = []  # with the first seed
-    searching: list[Run] = []  # with the first seed and a weekly search, if the comparison has none
+    runs: list[Trial] = []  # at the comparison's k, one a seed
+    other_k: list[Trial] = []  # with the first seed
+    other_windows: list[Trial] = []  # with the first seed
+    searching: list[Trial] = []  # with the first seed and a weekly search, if the comparison has none
     recall: float | None = None
     share_of_best_fixed: float | None = None
     failure: str | None = None  # why it could not run

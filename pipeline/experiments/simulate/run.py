@@ -32,7 +32,7 @@ _CURVE_POINTS = 200
 
 
 @dataclass(frozen=True)
-class Result:
+class Curves:
     """One setting's cumulative outcomes at the windows `marks`, by player (best first), seed and mark."""
 
     setting: Setting
@@ -46,7 +46,7 @@ def find_experiment(name: str) -> Experiment:
     return EXPERIMENTS[name]
 
 
-def run_setting(setting: Setting, measure: str, seeds: int, advance: Callable[[], None] = lambda: None) -> Result:
+def run_setting(setting: Setting, measure: str, seeds: int, advance: Callable[[], None] = lambda: None) -> Curves:
     marks = np.unique(np.linspace(setting.windows, 1, _CURVE_POINTS).astype(int))
     curves = {label: np.empty((seeds, len(marks))) for label in setting.players}
     for seed in range(seeds):
@@ -56,14 +56,14 @@ def run_setting(setting: Setting, measure: str, seeds: int, advance: Callable[[]
             curves[label][seed] = outcomes(world, setting.k, history, measure).cumsum()[marks - 1]
             advance()
     ranking = sorted(curves, key=lambda label: curves[label][:, -1].mean(), reverse=measure == "reward")
-    return Result(setting, marks.tolist(), {label: curves[label] for label in ranking})
+    return Curves(setting, marks.tolist(), {label: curves[label] for label in ranking})
 
 
 FORMAT_VERSION = 1
 FILES = TABLE, TOTALS, PLOT = "results.csv", "results.json", "curves.png"
 
 
-class Line(NamedTuple):
+class Standing(NamedTuple):
     """`gap` is to the next best player. Players share datasets, so its error is that of paired differences."""
 
     setting: str
@@ -80,7 +80,7 @@ def standard_error(values: Floats) -> Floats:
     return error
 
 
-def table_lines(result: Result) -> list[Line]:
+def table_lines(result: Curves) -> list[Standing]:
     totals = np.array([curves[:, -1] for curves in result.curves.values()]).T
     gaps = np.diff(totals, axis=1)
     columns = (
@@ -89,12 +89,12 @@ def table_lines(result: Result) -> list[Line]:
         [*np.abs(gaps.mean(axis=0)).tolist(), None],
         [*standard_error(gaps).tolist(), None],
     )
-    return [Line(result.setting.label, *values) for values in zip(result.curves, *columns, strict=True)]
+    return [Standing(result.setting.label, *values) for values in zip(result.curves, *columns, strict=True)]
 
 
-def write_results(out: Path, experiment: Experiment, results: Sequence[Result]) -> None:
+def write_results(out: Path, experiment: Experiment, results: Sequence[Curves]) -> None:
     with (out / TABLE).open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([Line._fields, *(line for result in results for line in table_lines(result))])
+        csv.writer(file).writerows([Standing._fields, *(line for result in results for line in table_lines(result))])
     settings = [
         {
             "label": result.setting.label,
@@ -109,7 +109,7 @@ def write_results(out: Path, experiment: Experiment, results: Sequence[Result]) 
     _plot(experiment, results).savefig(out / PLOT, dpi=110)
 
 
-def _plot(experiment: Experiment, results: Sequence[Result]) -> Figure:
+def _plot(experiment: Experiment, results: Sequence[Curves]) -> Figure:
     columns = min(2, len(results))
     rows = math.ceil(len(results) / columns)
     figure = Figure(figsize=(8.5 * columns, 4.2 * rows), layout="constrained")

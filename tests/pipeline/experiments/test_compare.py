@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.contest import compare, contenders
-from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Entry, Run, verdicts
+from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Entry, Trial, verdicts
 from policy_state.errors import EarshotError
 from tests.support import earshot
 
@@ -108,7 +108,7 @@ def test_a_mistake_in_the_list_is_named(listed, shared, message):
 
 def test_verdicts_say_who_loses_and_what_is_too_close_to_call():
     def entry(label, *rewards):
-        runs = [Run(k=1, reward=reward, cumulative_reward=[]) for reward in rewards]
+        runs = [Trial(k=1, reward=reward, cumulative_reward=[]) for reward in rewards]
         role = "baseline" if label in ("greedy", "random") else "policy"
         return Entry(label=label, role=role, runs=runs, share_of_best_fixed=0.5)
 
