@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from pipeline.config.keys import from_keys, known_keys, refuse_unknown
+from pipeline.config.keys import from_new_keys, known_keys, refuse_unknown
 from policy_state import EarshotError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def as_settings(given: Mapping[str, Any], scratch: str, *kinds: type[msgspec.Str
     """One struct of each kind, filled from the keywords that name its fields and checked as the flags are."""
     refuse_unknown(given, *kinds)
     values = {name: _setting(name, value, scratch) for name, value in given.items() if value is not None}
-    return [from_keys(kind, known_keys(kind, values)) for kind in kinds]
+    return [from_new_keys(kind, known_keys(kind, values)) for kind in kinds]
 
 
 def is_table(value: Any) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 import typer
 from msgspec import inspect as types
 
-from pipeline.config.keys import Key, as_keys, from_keys, keys_of, split_list
+from pipeline.config.keys import Key, as_keys, from_new_keys, keys_of, split_list
 from policy_state.errors import EarshotError
 
 Only = Annotated[str | None, typer.Option(metavar="NAME", help="Only this one of the named topics.")]
@@ -71,7 +71,7 @@ def _build(struct: Any, given: dict[str, Any]) -> Any:
         if isinstance(value, list):
             value = _pairs(name, value) if isinstance(key.kind, types.DictType) else split_list(",".join(value))
         values[name] = value
-    return from_keys(struct, values, _spelling)
+    return from_new_keys(struct, values, _spelling)
 
 
 def _pairs(name: str, texts: list[str]) -> dict[str, str]:

@@ -33,6 +33,7 @@ from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from policy_state.rules import Rules
 from transforms.classify.analyser import frozen, load_analyser
+from transforms.classify.lists import check_new_keywords
 from transforms.classify.spec import FITTED, TopicSpec
 from transforms.loop import Loop
 from transforms.posts import MICROSECONDS
@@ -63,6 +64,7 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
     keep_starting_topic(study, stored)
     wanted, window = _wanted(study, stored), _first_window(run, since)
     in_force, later = amendments_from(read_orders(run.path).values(), window)
+    check_new_keywords(study.topic, _topic_under(in_force, run))
     changes = _changes(study, stored, in_force)
     _refuse_fixed(changes, run)
     withdrawn = [f"the amendment due at {_start_of(order.window, run.summary())} is withdrawn" for order in later]

@@ -30,6 +30,7 @@ from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
 from policy_state.rules import Changes, changeable
+from transforms.classify.lists import check_new_keywords
 from transforms.loop import Loop
 from transforms.posts import MICROSECONDS, Profile
 from transforms.windows.wire import Control, Gap, Seal
@@ -49,6 +50,7 @@ def starting_state(study: Study) -> Loop:
         stored = stored_state(study)
         require_unchanged(study, stored)
         return stored
+    check_new_keywords(study.topic)
     wanted = new_loop(as_heard(study))
     run.refuse_foreign_files()
     return _warm_started(wanted, study.warm_start) if study.warm_start else wanted

@@ -22,6 +22,7 @@ from policy_state.rules import Rules, Setup
 from transforms.beam.sorting import SortByWindow
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import Analyser, frozen
+from transforms.classify.lists import check_new_keywords
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
@@ -85,7 +86,8 @@ class ClassifyPosts(beam.PTransform):
 
     def __init__(self, **topic: Any) -> None:
         super().__init__()
-        self._how = Classification(topic=frozen(msgspec.convert(topic, TopicSpec)), job=uuid.uuid4().hex)
+        check_new_keywords(spec := msgspec.convert(topic, TopicSpec))
+        self._how = Classification(topic=frozen(spec), job=uuid.uuid4().hex)
 
     def expand(self, blocks: beam.PCollection) -> beam.PCollection:
         return blocks | "Classify" >> beam.Map(classify_posts, self._how)

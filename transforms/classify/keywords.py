@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -70,18 +70,13 @@ def parse_keyword(typed: str) -> Keyword:
     """Understand one keyword, or say why it would not do what the user means."""
     if len(typed) > MAX_KEYWORD_LENGTH:
         raise EarshotError(f"The keyword {typed[:40]!r}... is over {MAX_KEYWORD_LENGTH} characters long.")
-    # Joiners and emoji selectors stay in the name, on which the fingerprints of stored studies depend.
-    bare = INVISIBLE.sub(lambda c: c[0] if c[0].isprintable() or c[0] in "\u200c\u200d" else "", typed)
-    unquoted, bare = re.sub(r'"[^"]*"|\u201c[^\u201d]*\u201d', "x", bare.strip()), bare.strip().strip(_QUOTES)
+    bare = _visible(typed).strip(_QUOTES)
     if re.match(r"[-*\u2022]\s", bare):
         raise EarshotError(f"{typed!r} looks like an item of a list. Drop the bullet, or write -word to exclude.")
     if re.search(r"\sOR\s|[;\t|]\s{0,9}\w|\w[\"\u201d]\s{1,9}[\"\u201c]\w", bare):
         raise EarshotError(f"{typed!r} looks like several keywords. Separate them by commas.")
     if re.search(r"^[\[{(].*(?:[\"']| AND | NOT ).*[\]})]$|\sAND$", bare):
         raise EarshotError(f"{typed!r} is not a keyword. Write one as in: flood AND warning NOT pub, or -pub.")
-    for pattern, fault in _FOREIGN_SYNTAX.items():
-        if re.search(pattern, unquoted) and not _DOMAIN.fullmatch(bare.lower().removeprefix("-")):
-            raise EarshotError(f"{typed!r} {fault}. To look for just these characters, put them in double quotes.")
 
     body = " ".join(bare.removeprefix("-").strip(_QUOTES).split())
     parts = ["AND", *_OPERATOR.split(body)]
@@ -91,6 +86,22 @@ def parse_keyword(typed: str) -> Keyword:
         (wanted if operator == "AND" else unwanted).append(_checked(fold(term.strip(_AROUND_A_TERM)), typed))
     name = " ".join(word if f" {word} " in body and word in ("AND", "NOT") else fold(word) for word in body.split())
     return Keyword(name, tuple(wanted), tuple(unwanted), excludes=bare.startswith("-"))
+
+
+def check_new_keyword(typed: str, in_use: Collection[str] = ()) -> None:
+    """Also refuse a search engine's syntax, unless the keyword is one that a study already uses."""
+    parse_keyword(typed)
+    bare = _visible(typed)
+    if typed in in_use or _DOMAIN.fullmatch(bare.strip(_QUOTES).lower().removeprefix("-")):
+        return
+    for pattern, fault in _FOREIGN_SYNTAX.items():
+        if re.search(pattern, re.sub(r'"[^"]*"|\u201c[^\u201d]*\u201d', "x", bare)):
+            raise EarshotError(f"{typed!r} {fault}. To look for just these characters, put them in double quotes.")
+
+
+def _visible(typed: str) -> str:
+    """Joiners and emoji selectors stay in the name, on which the fingerprints of stored studies depend."""
+    return str(INVISIBLE.sub(lambda c: c[0] if c[0].isprintable() or c[0] in "\u200c\u200d" else "", typed)).strip()
 
 
 def _checked(term: str, typed: str) -> str:

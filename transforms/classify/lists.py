@@ -3,10 +3,11 @@
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from policy_state.errors import EarshotError
-from transforms.classify.keywords import COMMA, MAX_KEYWORDS, parse_keyword
+from transforms.classify.keywords import COMMA, MAX_KEYWORDS, check_new_keyword, parse_keyword
+from transforms.classify.spec import TopicSpec
 from transforms.parse.lists import Line, ListFile, ListTable, read_file, says_total, table_columns
 
 _SURE_HEADER = re.compile(r"(?:key|search)[ _-]?(?:word|term|phrase)s?", re.IGNORECASE)
@@ -20,20 +21,33 @@ _JSON = re.compile(r"\s*+(?:\{|\[\s*+[\"'{\[\]])")
 _NUMBER = re.compile(r"[\d.]+")
 
 
-def read_keywords(path: str) -> list[str]:
+def check_new_keywords(spec: TopicSpec, earlier: TopicSpec | None = None) -> None:
+    """Refuse what a user gives now and could never match. The keywords of a study's `earlier` topic may stay."""
+    old = [earlier, *earlier.topics.values()] if earlier else []
+    check = functools.partial(check_new_keyword, in_use={keyword for each in old for keyword in each.keywords})
+    for each in (spec, *spec.topics.values()):
+        for keyword in each.keywords:
+            check(keyword)
+        if each.keywords_file:
+            read_keywords(each.keywords_file, check)
+
+
+def read_keywords(path: str, check: Callable[[str], object] = parse_keyword) -> list[str]:
     """The keywords in a list, a table with a header, or JSON, each as it could be given to --keywords."""
-    return list(_keywords_in(ListFile.read(path, "keyword", 2)))
+    return list(_keywords_in(ListFile.read(path, "keyword", 2), check))
 
 
 @functools.lru_cache(maxsize=4)
-def _keywords_in(file: ListFile) -> tuple[str, ...]:
+def _keywords_in(file: ListFile, check: Callable[[str], object]) -> tuple[str, ...]:
     if "\ufffd" in file.text:
         raise EarshotError(f"{file.name} is not UTF-8 text. Save it as UTF-8.")
     file = file.without(_COMMENT)
     keywords: dict[str, None] = {}
     for line, keyword in _in_json(file) if _JSON.match(file.text) else _in_lines(file):
         try:
-            keywords[_checked(keyword)] = None
+            _refuse_stray_line(keyword)
+            check(keyword)
+            keywords[keyword] = None
         except EarshotError as error:
             raise file.error(line, str(error)) from None
         if len(keywords) > MAX_KEYWORDS:
@@ -43,15 +57,13 @@ def _keywords_in(file: ListFile) -> tuple[str, ...]:
     return tuple(keywords)
 
 
-def _checked(keyword: str) -> str:
+def _refuse_stray_line(keyword: str) -> None:
     if keyword == "#NAME?":
         raise EarshotError("a spreadsheet took -word for a formula and saved #NAME?. Type '-word there.")
     if re.search(r"\w:$", keyword):
         raise EarshotError(f"{keyword!r} looks like a heading. Put # and a space before it.")
     if re.search(r"^\w++\s*+=\s*+[\[\"]|[\[(][\"']|[\"'][\])]$", keyword):
         raise EarshotError("this looks like code. Write only the keywords, one a line.")
-    parse_keyword(keyword)
-    return keyword
 
 
 def _in_json(file: ListFile) -> Iterator[Line]:

@@ -1,5 +1,6 @@
 """`earshot amend`, and what a restart makes of a changed study file."""
 
+import re
 import shutil
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from pipeline.live.amending import as_started
 from pipeline.live.preparation import starting_state
 from pipeline.store.orders import give_order, read_orders
 from policy_state.errors import EarshotError
-from tests.pipeline.runs import FIRST, Live, at, command
+from tests.pipeline.runs import FIRST, Live, at, command, post
 from tests.pipeline.studies import edit, stopped_study
 from transforms.classify.analyser import load_analyser
 from transforms.windows.orders import OrderBook
@@ -23,6 +24,36 @@ def restart(study):
 
 def last_order(run):
     return list(read_orders(str(run)).values())[-1]
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_a_keyword_that_is_now_refused_may_stay_in_the_study_that_began_with_it(tmp_path, in_a_file):
+    def give(*keywords):
+        (tmp_path / "words.txt").write_text("\n".join(keywords))
+        given = 'keywords_file = "words.txt"' if in_a_file else f"keywords = {list(keywords)}"
+        live.study.write_text(re.sub(r"(?m)^keywords = .*", given, first_text))
+
+    old = ["climate", "flood lang:en", "storm NEAR/3 surge", "[ rain ]"]
+    (tmp_path / "words.txt").write_text("\n".join(old))
+    live = Live(tmp_path, keywords=old).window([post("1", "ann")])  # as 0.2.0 began it, with no such check
+    first_text = live.study.read_text()
+    give(*old)
+    restart(live.study)
+    give(*old, "gale")
+    assert "topic" in command("amend", live.study)
+    restart(live.study)
+    command("report", live.study)
+    command("export", live.study, "--out", tmp_path / "export")
+
+    give(*old, "gale lang:fr")
+    with pytest.raises(EarshotError, match=r"'gale lang:fr' has an operator"):
+        command("amend", live.study)
+    give(*old)
+    shutil.rmtree(live.path)
+    with pytest.raises(EarshotError, match=r"'flood lang:en' has an operator"):
+        restart(live.study)
+    with pytest.raises(EarshotError, match=r"'flood lang:en' has an operator"):
+        command("preview", tmp_path / "posts.jsonl", "--keywords-file", tmp_path / "words.txt")
 
 
 def test_a_refused_restart_names_amend_and_then_goes_ahead(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.config.keys import from_new_keys
 from policy_state.errors import EarshotError
 from tests.support import real_data
 from transforms.classify.analyser import Analyser, frozen, load_analyser
@@ -171,7 +172,7 @@ def test_a_text_is_told_its_keywords():
 )
 def test_a_keyword_that_cannot_work_is_refused(keywords, message):
     with pytest.raises(EarshotError, match=message):
-        Analyser(TopicSpec(keywords=keywords.split(",")))
+        Analyser(from_new_keys(TopicSpec, {"keywords": keywords.split(",")}))
 
 
 @pytest.mark.parametrize(
