@@ -207,7 +207,7 @@ def _delete_leftovers(run: RunDirectory) -> None:
 
 
 class Sweeper:
-    """Takes forgotten accounts out of checkpoints, orders and the connector's notes.
+    """Takes forgotten accounts out of checkpoints, orders, the connector's notes and each part's sign of life.
 
     The pipeline and the connector write these while a study runs, so the archiver goes over each new one, once.
     """
@@ -221,9 +221,10 @@ class Sweeper:
         run, faults = self._run, []
         if not (digests := forgotten_in(run.path)):
             return []
-        notes = [name for name in files.names(run.file("connector")) if name.endswith(".json")]  # others hold hashes
         sweeps = {run.file("steering", name): _sweep_order for name in order_names(run.path)}
-        sweeps |= {run.file("connector", name): _sweep_note for name in notes}
+        for folder, ending in [("connector", ".json"), ("state", ".sign")]:
+            notes = (name for name in files.names(run.file(folder)) if name.endswith(ending))
+            sweeps |= {run.file(folder, name): _sweep_note for name in notes}
         sweeps |= dict.fromkeys(checkpoint_paths(run.path), _sweep_checkpoint)
         present = {(path, digests) for path in sweeps}
         for path, _ in sorted(present if again else present - self._swept):

@@ -35,17 +35,26 @@ from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.posts import MICROSECONDS, TIMESTAMP
+from transforms.windows.orders import TOPIC_FILES
 
-# Everything in a run's folder, with what keeps people's words and names out of it once they have been removed.
-ENTRIES = {
-    **dict.fromkeys(TABLES, "each column is erased by what it holds"),
-    **dict.fromkeys(["state", "steering", "connector"], "holds no words; `forget` and the archiver sweep it for names"),
+# Every file that a run may hold, with what keeps people's words and names out of it once they have been removed.
+ERASURE = {
+    **{f"{table}/*.parquet": "each column is erased by what it holds" for table in TABLES},
+    **{f"{table}/{SCHEMA_FILE}": "has no rows" for table in TABLES},
     **dict.fromkeys([SUMMARY, MANIFEST], "holds no words; `forget` erases names"),
-    "index": "holds only hashes",
+    **dict.fromkeys(
+        ["state/*.npz", "state/*.sign", "steering/*.json", "connector/*.json"],
+        "holds no words; a `Sweeper` erases names",
+    ),
+    **dict.fromkeys(["index/*.keys", "connector/heard-*.v1", "connector/seeds.sha256"], "holds only hashes"),
+    "connector/cursors/*.msgpack": "holds hashes, and what a server needs in order to say what is new",
+    "state/*.running": "holds a time",
+    f"{TOPIC_FILES}/*/*": "is the user's own topic, in which weights stand for the examples",
     "report.html": "is written again",
-    OUTBOX: "holds only ids, until they are published",
-    SET_ASIDE: "a file is deleted with any words that it may hold",
+    f"{OUTBOX}/*.json": "holds only ids, until they are published",
+    f"{SET_ASIDE}/*": "is deleted if it may hold the words",
 }
+ENTRIES = {pattern.partition("/")[0] for pattern in ERASURE}
 _LITTER = {"desktop.ini", "Thumbs.db"}  # which file managers leave in any folder
 _TOKENS_KEPT = 1000
 _ROWS_AT_ONCE = {"posts": 100_000, "rejected": 10_000}
@@ -72,7 +81,7 @@ class RunDirectory:
         return files.exists(self.file(SUMMARY)) or files.exists(self.file(MANIFEST)) or has_rows(self.path)
 
     def refuse_foreign_files(self) -> None:
-        foreign = set(files.names(self.path)) - ENTRIES.keys() - _LITTER
+        foreign = set(files.names(self.path)) - ENTRIES - _LITTER
         if not self.has_summary():  # then a folder named like one of ours is the user's, unless it is empty
             folders = [*TABLES, "index", OUTBOX, SET_ASIDE]
             foreign |= {name for name in folders if set(files.names(self.file(name))) - {SCHEMA_FILE}}
@@ -94,7 +103,7 @@ class RunDirectory:
 
     def remove(self) -> None:
         # The summary goes last, so that a removal that was interrupted can be done again.
-        for name in [STAGED, erasure.TYPED, *(ENTRIES.keys() - {SUMMARY}), SUMMARY]:
+        for name in [STAGED, erasure.TYPED, *(ENTRIES - {SUMMARY}), SUMMARY]:
             files.delete(self.file(name))
 
     def lock(self, purpose: Literal["files", "report"] = "files") -> AbstractContextManager[object]:

@@ -142,7 +142,7 @@ def _require_room(copy: RunDirectory, *, overwrite: bool) -> None:
     if os.path.isfile(copy.path):
         raise EarshotError(f"{copy.path} is a file, and a run is a folder. Choose another --out.")
     is_export = copy.has_summary() and copy.summary().mode == "export"
-    if not is_export and (taken := ENTRIES.keys() & files.names(copy.path)):
+    if not is_export and (taken := ENTRIES.intersection(files.names(copy.path))):
         raise EarshotError(f"{copy.path} holds {min(taken)!r}, and is no earlier export. Choose another --out.")
     files.require_free(copy.file(SUMMARY), copy.file(NOTE), overwrite=overwrite)
 

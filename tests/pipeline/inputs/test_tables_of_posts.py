@@ -63,7 +63,7 @@ ANY_POST = st.builds(
         NAMES,
         st.text(st.sampled_from(',;|\t"\\\n\r {}[]@é😀a\0'), max_size=12),
         st.integers(EARLIEST, END - 1),
-        **dict.fromkeys(["original", "parent", "root"], st.none()),
+        **dict.fromkeys(["original", "parent", "root", "attached_from"], st.none()),
         language=st.none() | st.just("pt-BR"),
         links=st.none() | st.just(["https://a.example/1,2?x=3", "https://b.example"]),
         hashtags=st.none() | st.just(["Flood", "é"]),

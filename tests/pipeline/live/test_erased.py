@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.cli.results import Format
-from pipeline.store.run import ENTRIES
 from tests.pipeline.connectors.appview import HIDDEN
 from tests.pipeline.connectors.jetstream import Network, did, link_card, quoting
+from tests.pipeline.store.test_erasure import without_a_rule
 from tests.pipeline.studies import kafka_bytes, rows_of, running, wait_for
 from tests.support import earshot
 
@@ -141,7 +141,7 @@ def test_every_kind_of_removal_takes_its_words_and_no_others(tmp_path, monkeypat
         removed = set().union(*(planter.words[fate] for fate in REMOVALS[:-1]))
         assert holders(folder, removed) == {}
         assert all_words(run) == planter.words["kept"] | planter.words["opted out"]
-        assert {path.name for path in run.glob("[!.]*")} <= ENTRIES.keys()
+        assert without_a_rule(path.relative_to(run) for path in run.rglob("*") if path.is_file()) == []
 
         exported = planter.words["kept"] - all_words(run / "rejected")
         monkeypatch.setenv("EARSHOT_PSEUDONYM_KEY", "a key that is long enough")

@@ -1,21 +1,30 @@
 """A removal finds every copy of the words, by the record of whose they are, and takes nothing else."""
 
 import json
+import re
+import shutil
+from pathlib import PurePath
 from typing import Annotated
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.results.signs import leave_sign
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import without
 from pipeline.store.names import Names
+from pipeline.store.orders import file_order
 from pipeline.store.payloads import post_in
+from pipeline.store.run import ERASURE
 from pipeline.store.tables import TABLES, conform, holding, table_of
-from tests.pipeline.runs import Live, command, files_holding, post
+from tests.pipeline.runs import FIRST, Live, at, command, files_holding, gap, post, watch
 from tests.pipeline.studies import rows_of
+from tests.support import ROOT
 from transforms.parse.records import parse_record
 from transforms.posts import Column, Holds, fields_of
+from transforms.searches import Search
+from transforms.windows.orders import Order
 
 SECRET = "my secret view of the climate"
 VERA = "did:plc:vera"
@@ -51,6 +60,44 @@ def test_a_forgotten_name_leaves_every_column_that_can_hold_it(table):
             value = f"@{VERA}" if field.name in holding(table, Holds.CREDITS) else VERA
             rows = conform(table, pa.table({field.name: [[value] if pa.types.is_list(field.type) else value]}))
             assert VERA not in str(without(table, rows, Names([VERA])).to_pylist()), field.name
+
+
+def without_a_rule(paths):
+    """Of a run's files, less the hidden ones, which are locks."""
+    shown = (path for path in map(PurePath, paths) if not path.name.startswith("."))
+    return [str(path) for path in shown if not any(("/" / path).match(f"/{pattern}") for pattern in ERASURE)]
+
+
+def test_no_file_can_be_added_to_a_run_without_a_rule_of_erasure(tmp_path):
+    source = "".join(path.read_text() for path in (ROOT / "pipeline").rglob("*.py"))
+    named = {"/".join(found) for found in re.findall(r'"(connector|state|steering)", f?"([^"]+)"\)', source)}
+    assert {"connector/bluesky.json", "state/{part}.sign"} < named
+    assert without_a_rule(named) == ["connector/cursors"]  # a folder, whose files come next
+    polled = ROOT / "tests" / "stored" / "polled-1"
+    live = Live(tmp_path, ["ann"]).window([post("1", "ann")], deletions=[{"id": "2"}])
+    shutil.copytree(polled, live.path / "connector", dirs_exist_ok=True)
+    command("report", live.path)
+    (live.path / "state" / "notes.txt").write_text(SECRET)
+    stored = (path.relative_to(live.path) for path in live.path.rglob("*") if path.is_file())
+    assert without_a_rule(stored) == ["state/notes.txt"]
+
+
+def test_a_forgotten_name_leaves_searches_failures_gaps_and_signs_of_life(tmp_path):
+    live = Live(tmp_path, [VERA, "bob"])
+    live.window(
+        [post("1", VERA, SECRET, why="history")],
+        [watch(VERA, failure="it is suspended"), watch("bob", failure=f"it has moved to {VERA}")],
+        gaps=[gap(0) | {"account": VERA}, gap(0, cause=f"{VERA} was refused") | {"account": "bob"}],
+    )
+    search = Search.of(range(FIRST - 2, FIRST), [(FIRST - 1, VERA, "", 0), (FIRST - 1, "bob", VERA, 2)])
+    file_order(live.run.path, Order(time=at(0), window=FIRST, action="search", search=search))
+    leave_sign(live.run, "connector", ended=f"{VERA} could not be asked")
+    assert {"posts", "exposure", "gaps", "steering", "state"} < {
+        p.split("/")[0] for p in files_holding(live.path, VERA)
+    }
+    command("forget", live.path, VERA)
+    assert files_holding(live.path, VERA) == files_holding(live.path, SECRET) == []
+    assert [row["account"] for table in ("exposure", "gaps") for row in rows_of(live.path, table)] == ["bob", "bob"]
 
 
 def x_reply(serial):
