@@ -26,7 +26,7 @@ from transforms.classify.embedder import load_embedder
 from transforms.classify.spec import ENGLISH_MODEL
 
 TEXTS, ONE_IN, ROUNDS, ROUND = 4000, 20, 4, 50
-RATE, SECONDS, SENTENCE = 500, 60, "Hurricanes and storms"
+RATE, BURST, SECONDS, SENTENCE = 500, 50, 60, "Hurricanes and storms"
 TOPICS = {
     "science_&_technology": ("Science and technology", "science,scientist*,technology,tech,research*,ai,nasa"),
     "sports_&_gaming": ("Sports and gaming", "football,basketball,baseball,soccer,nfl,nba,sport*,gaming"),
@@ -113,15 +113,19 @@ def live(path: str, folder: str) -> None:
     study, run = Path(folder, "study.toml"), Path(folder, "study-run")
     Path(folder).mkdir()
     command("init", study, "--source", "bluesky", "--describe", SENTENCE, "--window", "10s")
-    with closing(Network([])) as network:
+    authors = [did(f"author{number}") for number in range(500)]
+    with closing(Network(authors[:1])) as network:  # one keeps talking, since silence is taken for a broken host
+        network.saying = "Good morning"
+        network.fill(authors, len(authors), network.saying)
         addresses = f"hosts = {json.dumps(network.settings()['hosts'])}\napi = {network.api.url!r}\n"
         study.write_text(study.read_text().replace("[kafka]", f"{addresses}[kafka]"))
         with running("up", study) as process:
             wait_for(lambda: windows_archived(run) >= 1 and network.subscriptions(), "the study to start")
             spent, began = cpu_of(process.pid), time.time()
-            for number, text in enumerate(texts):
-                time.sleep(max(0, began + number / RATE - time.time()))
-                network.create(did(f"author{number % 5000}"), text=text)
+            for start in range(0, len(texts), BURST):
+                time.sleep(max(0, began + start / RATE - time.time()))
+                burst = zip(authors[start % len(authors) :], texts[start : start + BURST], strict=False)
+                network.call(lambda burst=burst: [network._create(author, text=text) for author, text in burst])
             ended = time.time()
             wait_for(lambda: summary_of(run)["last_window"] >= ended // 10, "the last window")
             spent, lag = cpu_of(process.pid) - spent, time.time() - (ended // 10 + 1) * 10
@@ -130,7 +134,7 @@ def live(path: str, folder: str) -> None:
     wordless = stored[~stored.str.contains(r"hurricane|storm|\band\b", case=False)]
     print(f"{len(texts) / (ended - began):.0f} posts a second; the last window was stored {lag:.1f} s after its end.")
     print(f"All the study's processes took {1000 * spent / len(texts):.2f} ms of CPU a post.")
-    print(f"{found.truth['on_topic'].sum():,} matched, of {earshot.topic(describe=SENTENCE)(texts).sum():,} due.")
+    print(f"The topic accepts {earshot.topic(describe=SENTENCE)(texts).sum():,} of the posts sent.")
     print(f"{len(stored):,} were stored, {len(wordless):,} with no word of the sentence:", *wordless[:5], sep="\n  ")
 
 
