@@ -29,8 +29,9 @@ class Cost(NamedTuple):
 
 
 def python_of(checkout: Path) -> list[object]:
-    """The start of a command that runs Python with this checkout's Earshot."""
-    return ["env", f"PYTHONPATH={checkout}{os.pathsep}{checkout / 'benchmarks'}", sys.executable, "-P"]
+    """The start of a command that runs Python with this checkout's Earshot, in its own .venv if it has one."""
+    python = own if (own := checkout / ".venv" / "bin" / "python").exists() else sys.executable
+    return ["env", f"PYTHONPATH={checkout}{os.pathsep}{checkout / 'benchmarks'}", python, "-P"]
 
 
 def family(pid: int) -> list[psutil.Process]:
