@@ -95,7 +95,7 @@ def amend(
         typer.Option("--from", metavar="TIME", help="A UTC date or time (ISO 8601). Default: the next follow set."),
     ] = None,
 ) -> None:
-    """Apply a study file's changed topic, k, weights, random_share or daily_posts to its run, running or stopped."""
+    """Apply a study file's changed topic, k, weights, random share, budget or deadline to its run."""
     from pipeline.connectors.registry import load_study
     from pipeline.live import amending
 
