@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from policy_state.errors import EarshotError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class DamagedState(EarshotError):
