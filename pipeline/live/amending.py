@@ -1,7 +1,6 @@
 """Change a live study's settings through its log, and tell how a study file differs from the study as it stands."""
 
 import hashlib
-import json
 import math
 import os
 import subprocess
@@ -22,13 +21,12 @@ from pipeline.config.study import Study
 from pipeline.connectors.registry import as_heard
 from pipeline.results.lookup import Opened
 from pipeline.results.steering import next_choice, pinned_accounts
-from pipeline.store import files
+from pipeline.store import files, upgrade
 from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.manifest import Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import file_order, forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
-from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from policy_state.rules import Rules
@@ -36,7 +34,6 @@ from transforms.classify.analyser import frozen, load_analyser
 from transforms.classify.lists import check_new_keywords
 from transforms.classify.spec import FITTED, TopicSpec
 from transforms.loop import Loop
-from transforms.posts import MICROSECONDS
 from transforms.windows.orders import AMENDABLE, TOPIC_FILES, Order, amendments_from, in_run
 
 _LAST_YEAR = 2200
@@ -64,7 +61,7 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
     keep_starting_topic(study, stored)
     wanted, window = _wanted(study, stored), _first_window(run, since)
     in_force, later = amendments_from(read_orders(run.path).values(), window)
-    check_new_keywords(study.topic, _topic_under(in_force, run))
+    check_new_keywords(study.topic, upgrade.topic_under(run.summary(), in_force))
     changes = _changes(study, stored, in_force)
     _refuse_fixed(changes, run)
     withdrawn = [f"the amendment due at {_start_of(order.window, run.summary())} is withdrawn" for order in later]
@@ -101,15 +98,12 @@ def stored_state(study: Study) -> Loop:
 
 def require_unchanged(study: Study, stored: Loop) -> None:
     """Refuse to resume with a study file that differs from the study as amended."""
-    filed = _amendments(RunDirectory(study.out))
+    run = RunDirectory(study.out)
+    filed = [order for order in read_orders(run.path).values() if order.action == "amend"]
     changes = _changes(study, stored, filed[-1] if filed else None)
-    if (
-        not filed
-        and "daily_posts" not in RunDirectory(study.out).summary().settings
-        and "daily_posts" not in study.stated
-    ):
+    if not filed and upgrade.predates(run.summary(), "daily_posts", study.stated):
         changes.pop("daily_posts", None)  # it was the source's own affair, and stays so until it is amended
-    _refuse_fixed(changes, RunDirectory(study.out))
+    _refuse_fixed(changes, run)
     if changes:
         raise EarshotError(
             f"The study's settings do not fit the state in {study.out}: {'; '.join(changes.values())}. "
@@ -122,7 +116,7 @@ def _changes(study: Study, stored: Loop, amendment: Order | None) -> dict[str, s
     run, rules, topic = RunDirectory(study.out), stored.rules, stored.topic
     if amendment:
         rules, topic = amendment.applied_to(rules), amendment.fingerprint or topic
-    topic = _fingerprint_today(topic, _topic_under(amendment, run), run)
+    topic = upgrade.fingerprint_today(topic, upgrade.topic_under(run.summary(), amendment), run.path)
     changes, began = differences(rules, topic, _wanted(study, stored)), run.summary().settings
     if study.keep_matches != began.get("keep_matches", False):
         changes["keep_matches"] = f"keep_matches is now {str(study.keep_matches).lower()}"
@@ -170,12 +164,12 @@ def kept_topic(spec: TopicSpec, run: RunDirectory) -> TopicSpec:
 def keep_starting_topic(study: Study, stored: Loop) -> None:
     """Bring an older run's topic up to date. One from before amendments gets a copy, while that can be found."""
     run = RunDirectory(study.out)
-    _note_new_judge(run, stored)
+    upgrade.note_new_judge(run, stored)
     if run.summary().topic:
         return
-    began = _topic_under(None, run)
+    began = upgrade.topic_under(run.summary())
     for spec in (study.topic, began):
-        if _fingerprint(spec) == _fingerprint_today(stored.topic, began, run):
+        if _fingerprint(spec) == upgrade.fingerprint_today(stored.topic, began, run.path):
             topic = kept_topic(spec, run)
             with run.lock():
                 summary = run.summary()
@@ -188,44 +182,14 @@ def keep_starting_topic(study: Study, stored: Loop) -> None:
     )
 
 
-def _topic_under(amendment: Order | None, run: RunDirectory) -> TopicSpec:
-    """As the run stores it."""
-    summary = run.summary()
-    first = summary.topic or known_keys(TopicSpec, summary.settings)
-    return (amendment and amendment.topic) or msgspec.convert(first, TopicSpec, strict=False)
-
-
-def _fingerprint_today(stored: str, topic: TopicSpec, run: RunDirectory) -> str:
-    """The same as ever, but for a topic by meaning from 0.2.0 or before, which was judged by other models."""
-    if not (topic.describe or topic.examples):
-        return stored
-    analyser = load_analyser(in_run(topic, run.path))
-    return analyser.fingerprint if analyser.is_known_as(stored) else stored
-
-
-def _note_new_judge(run: RunDirectory, stored: Loop) -> None:
-    """Record it as an amendment when such a topic is first judged in today's way."""
-    topic, summary = stored.orders.topic or _topic_under(None, run), run.summary()
-    if _fingerprint_today(stored.topic, topic, run) != stored.topic and summary.last_window is not None:
-        [judge] = load_analyser(in_run(topic, run.path)).judges()
-        start = (summary.last_window + 1) * summary.window_seconds * MICROSECONDS
-        after = f"{judge.model} (SHA-256 {judge.checksum}), with a new scale of scores"
-        row = (start, "embedding_model", json.dumps(topic.embedding_model), json.dumps(after))
-        run.append_once("new-judge", {"amendments": table_of("amendments", [row])})
-
-
 def _wanted(study: Study, stored: Loop) -> Loop:
     """A new loop from the study file, less what the stored one could not have taken from it."""
     run = RunDirectory(study.out)
-    if "hears" not in study.stated and "hears" not in run.summary().settings:
+    if upgrade.predates(run.summary(), "hears", study.stated):
         study = study.but(hears=stored.rules.hears)  # the run began before sources said what they hear
     else:
         study = as_heard(study)
     return new_loop(study.but(set=erased(study.rules.params, forgotten_in(run.path))))
-
-
-def _amendments(run: RunDirectory) -> list[Order]:
-    return [order for order in read_orders(run.path).values() if order.action == "amend"]
 
 
 def _refuse_fixed(changes: dict[str, str], run: RunDirectory) -> None:

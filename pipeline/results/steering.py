@@ -4,19 +4,17 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
-from msgspec import convert
 
-from pipeline.config.keys import known_keys
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.config.wording import moment
 from pipeline.inputs.pilot import read_pilot
 from pipeline.results.lookup import Opened
 from pipeline.store.manifest import Summary
 from pipeline.store.orders import give_order, give_search, read_orders
+from pipeline.store.upgrade import topic_under
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import load_analyser
-from transforms.classify.spec import TopicSpec
 from transforms.searches import MOST_HITS, Search, hits_at
 from transforms.windows.orders import Action, amendments_from, in_run, steering_for
 
@@ -59,8 +57,7 @@ def read_search(opened: Opened, path: str) -> tuple[Search, list[str]]:
     """A search that the researcher ran, judged by the topic in force, and any warnings about its file."""
     summary, run = opened.summary, opened.run.path
     amendment, _ = amendments_from(read_orders(run).values(), next_choice(summary))
-    first_topic = convert(summary.topic or known_keys(TopicSpec, summary.settings), TopicSpec)
-    topic = in_run(amendment.topic if amendment and amendment.topic else first_topic, run)
+    topic = in_run(topic_under(summary, amendment), run)
     pilot = read_pilot(Settings(topic=topic, pilot=path), ReplayOptions())
     assert pilot is not None
     messages = pilot.messages(summary.window_seconds)

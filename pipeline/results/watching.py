@@ -30,10 +30,10 @@ from pipeline.store.manifest import Summary
 from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, conform
+from pipeline.store.upgrade import topic_under
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts
-from transforms.classify.spec import TopicSpec
 from transforms.windows.arrivals import parse_arrivals
 from transforms.windows.orders import in_run
 
@@ -42,7 +42,6 @@ _log = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _LATE_WINDOWS = 12  # a late post is filed under the window that it happened in, so that many are read again
 _IDS_REMEMBERED = 500_000
-_TOPIC_KEYS = TopicSpec.__struct_fields__
 _COLUMNS = ["id", "author", "time", "kind", "on_topic", "text", "attached", "original", "window_start"]
 _NO_POSTS = TABLES["posts"].empty_table().select(_COLUMNS)
 
@@ -143,8 +142,7 @@ def _parsed(run: RunDirectory, summary: Summary, records: list[tuple[bytes, byte
     if not records:
         return _NO_POSTS
     amended = [order.topic for order in read_orders(run.path).values() if order.topic]
-    first = summary.topic or {name: value for name, value in summary.settings.items() if name in _TOPIC_KEYS}
-    topic = in_run(amended[-1] if amended else msgspec.convert(first, TopicSpec), run.path)
+    topic = in_run(amended[-1] if amended else topic_under(summary), run.path)
     posts = classify_posts(parse_arrivals(records).posts, Classification(topic=topic))
     is_kept = pc.field("on_topic") if summary.settings.get("keep_matches") else pc.scalar(False)
     posts = conform("posts", posts.filter((pc.field("why") != "matched") | is_kept))

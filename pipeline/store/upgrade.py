@@ -6,22 +6,39 @@ Format 1 had a file for each window and no manifest. Format 2 did not record who
 """
 
 import functools
+import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.config.keys import known_keys
 from pipeline.store import files, payloads
-from pipeline.store.manifest import FORMAT_VERSION, SCHEMA_FILE, Damaged, Manifest, Part, read_manifest, read_part
-from pipeline.store.tables import TABLES, with_values
-from transforms.posts import TEXTS, credit
+from pipeline.store.manifest import (
+    FORMAT_VERSION,
+    SCHEMA_FILE,
+    Damaged,
+    Manifest,
+    Part,
+    Summary,
+    read_manifest,
+    read_part,
+)
+from pipeline.store.tables import TABLES, table_of, with_values
+from transforms.classify.spec import TopicSpec
+from transforms.posts import MICROSECONDS, TEXTS, credit
+from transforms.windows.orders import Order, in_run
 from transforms.windows.wire import BUDGET_SPENT
 
 if TYPE_CHECKING:
     from pipeline.store.changes import Change
+    from pipeline.store.run import RunDirectory
+    from transforms.classify.analyser import Analyser
+    from transforms.loop import Loop
 
 _log = logging.getLogger(__name__)
 
@@ -75,6 +92,43 @@ def hears_of(settings: dict[str, Any]) -> str:
     filtered = source.get("type") == "bluesky" and source.get("mode", "filtered") == "filtered"
     usual = "own" if filtered or (source.get("type") == "x" and not source.get("received")) else "all"
     return str(settings.get("hears", usual))
+
+
+def predates(summary: Summary, setting: str, stated: Collection[str]) -> bool:
+    """Whether a run began before there was such a setting, and its study file still does not state it."""
+    return setting not in summary.settings and setting not in stated
+
+
+def topic_under(summary: Summary, amendment: Order | None = None) -> TopicSpec:
+    """The topic of this amendment, or else the one that the run began with, which format 1 kept among the settings."""
+    first = summary.topic or known_keys(TopicSpec, summary.settings)
+    return (amendment and amendment.topic) or msgspec.convert(first, TopicSpec, strict=False)
+
+
+def fingerprint_today(stored: str, topic: TopicSpec, run: str) -> str:
+    """A topic's stored fingerprint, or a new one if it is by meaning and 0.2.0 judged it with other models."""
+    if not (topic.describe or topic.examples):
+        return stored
+    analyser = _analyser(topic, run)
+    return analyser.fingerprint if analyser.is_known_as(stored) else stored
+
+
+def note_new_judge(run: "RunDirectory", stored: "Loop") -> None:
+    """Record it as an amendment when such a topic is first judged in today's way."""
+    summary = run.summary()
+    topic = stored.orders.topic or topic_under(summary)
+    if fingerprint_today(stored.topic, topic, run.path) != stored.topic and summary.last_window is not None:
+        [judge] = _analyser(topic, run.path).judges()
+        start = (summary.last_window + 1) * summary.window_seconds * MICROSECONDS
+        after = f"{judge.model} (SHA-256 {judge.checksum}), with a new scale of scores"
+        row = (start, "embedding_model", json.dumps(topic.embedding_model), json.dumps(after))
+        run.append_once("new-judge", {"amendments": table_of("amendments", [row])})
+
+
+def _analyser(topic: TopicSpec, run: str) -> "Analyser":
+    from transforms.classify.analyser import load_analyser  # which is slow to import
+
+    return load_analyser(in_run(topic, run))
 
 
 def _join_small_files(change: "Change", old: Manifest) -> None:
