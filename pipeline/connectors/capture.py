@@ -5,13 +5,14 @@ What concerns a study is for `transforms.delivery` to say, as it does in a repla
 
 import dataclasses
 import time
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress, groupby
 from threading import Event as Flag
 
 import msgspec
 import numpy as np
+from cachetools import FIFOCache
 
 from pipeline.config.settings import Settings
 from pipeline.config.wording import counted
@@ -158,7 +159,7 @@ class Matcher:
 
     def __init__(self, analyser: Analyser) -> None:
         self.analyser = analyser
-        self._recent: OrderedDict[str, Post] = OrderedDict()
+        self._recent = FIFOCache[str, Post](_MATCHES_KEPT)
 
     def matches(self, payloads: Sequence[Payload]) -> dict[int, Payload]:
         """The on-topic payloads by their positions, with any text that had to be added to them."""
@@ -222,8 +223,6 @@ class Matcher:
     def _remember(self, post: Post) -> None:
         if post.kind != "repost":
             self._recent[post.id] = post
-            if len(self._recent) > _MATCHES_KEPT:
-                self._recent.popitem(last=False)
 
 
 _POLL_SECONDS = 0.05

@@ -12,8 +12,9 @@ from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.connectors.registry import load_study
 from pipeline.experiments.network import START, SUBJECTS, generate
 from pipeline.experiments.training import split_examples, train_classifier, train_contexts
+from pipeline.inputs.inspection import ShowProgress
 from pipeline.live.supervisor import up
-from pipeline.replay.launch import ShowProgress, replay
+from pipeline.replay.launch import replay
 from pipeline.store import files
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory

@@ -130,7 +130,7 @@ class FileCount:
         return f" At {place.removeprefix(f'{name}, ')}: {reason}."
 
 
-ShowProgress = Callable[[dict[str, float]], None]
+ShowProgress = Callable[[dict[str, float]], None]  # given the share done of each stage
 
 _EXAMPLES = 5
 

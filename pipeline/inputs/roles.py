@@ -1,10 +1,12 @@
 """Decide which of a table's columns holds what: as the user says, as its tool does, or by the usual names."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from datetime import UTC, timedelta, timezone, tzinfo
 from typing import Any
+
+from cachetools import FIFOCache
 
 from policy_state.errors import EarshotError
 from transforms.parse import json_text
@@ -323,7 +325,7 @@ class RecordReader:
     def __init__(self, columns: Mapping[str, str]) -> None:
         check_roles(columns)
         self._given = dict(columns)
-        self._layouts: dict[object, Layout] = {}
+        self._layouts: MutableMapping[object, Layout] = FIFOCache(_LAYOUTS_KEPT)
 
     def __call__(self, raw: bytes, time: int | None = None) -> list[Post | Deletion | Loss | Profile]:
         """`time`, in microseconds, is for an object that has no field for one. Raises `Unusable` with the reason."""
@@ -352,8 +354,6 @@ class RecordReader:
                 layout = self._layout(row, has_fallback=time is not None)
             except EarshotError as error:
                 return [Unusable(str(error).replace("--columns", "columns").rstrip("."))]
-            if len(self._layouts) == _LAYOUTS_KEPT:
-                self._layouts.clear()
             self._layouts[shape] = layout
         return layout.items({"time": time} | row)
 

@@ -2,13 +2,14 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import ReplayOptions, Settings
+from pipeline.inputs.inspection import ShowProgress
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import prime
 from pipeline.inputs.recording import Recording
@@ -19,8 +20,6 @@ from pipeline.store import files
 from pipeline.store.run import RunDirectory, new_summary
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import frozen
-
-ShowProgress = Callable[[dict[str, float]], None]  # the share done of reading and of playing
 
 _WORTH_PROCESSES = 32 << 20  # bytes of input; below this, starting workers costs more than they save
 

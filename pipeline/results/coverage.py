@@ -18,17 +18,18 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from pipeline.config.wording import counted, duration, percent
-from pipeline.results.rows import rows_of, stored_windows, window_numbers
+from pipeline.results.rows import rows_of, stored_windows
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
+from pipeline.store.tables import window_numbers
 from policy_state.arrays import Floats, Ints
+from transforms.windows.ledger import TRUTH_KEYS
 
 _WORTH_SKIPPING = 2000  # windows without a gap, whose exposure need not be read
 _EXPOSURE_COLUMNS = ["window_start", "seconds", "reward", "reason"]
 LEVEL = 0.95
 FEWEST_HITS = 5  # with fewer, a point figure would be mostly noise, and only the interval is given
 _FEWEST_DAYS = 5  # for a correlation
-_TRUTH_KEYS = ["day", "kind", "language", "keyword", "topic"]
 _TRUTH_SUMS = {"on_topic": "sum", "caught": "sum"}
 
 
@@ -166,7 +167,7 @@ def truth_of(run: RunDirectory, summary: Summary) -> Truth | None:
     """None if the run did not see the whole stream, or nothing in it was on topic."""
     sums = None
     for rows in batches(run, summary, "truth"):
-        sums = add_groups(sums, rows, _TRUTH_KEYS, _TRUTH_SUMS)
+        sums = add_groups(sums, rows, TRUTH_KEYS, _TRUTH_SUMS)
     return Truth(sums) if sums is not None and pc.sum(sums["on_topic"]).as_py() else None
 
 

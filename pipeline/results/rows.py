@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, batches
-from pipeline.store.tables import TABLES
+from pipeline.store.tables import TABLES, window_numbers
 from policy_state.arrays import Bools, Ints
 from transforms.classify.spec import no_such_topic
 from transforms.classify.words import ENTITY
-from transforms.posts import MICROSECONDS
 
 
 def rows_of(
@@ -47,11 +46,6 @@ def stored_windows(summary: Summary) -> range:
     # A replay knows its last window from the start.
     unfinished = summary.mode == "replay" and not summary.finished
     return range(summary.first_window, summary.last_window + 1)[: summary.counts.windows if unfinished else None]
-
-
-def window_numbers(rows: pa.Table, window_seconds: int) -> Ints:
-    numbers: Ints = rows["window_start"].cast(pa.int64()).to_numpy() // (window_seconds * MICROSECONDS)
-    return numbers
 
 
 def readable(text: str) -> str:

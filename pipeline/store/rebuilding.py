@@ -21,8 +21,7 @@ from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.manifest import Damaged, LiveProgress, Summary, listed_manifest, read_part
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory, add_up, new_summary
-from pipeline.store.tables import TABLES
-from policy_state.arrays import Ints
+from pipeline.store.tables import TABLES, window_numbers
 from policy_state.errors import EarshotError
 from policy_state.feedback import OWN, RECEIVED, Observation
 from transforms.classify.analyser import Analyser, frozen, load_analyser
@@ -37,11 +36,6 @@ from transforms.windows.sealed import apply_amendment
 _WINDOWS_AT_ONCE = 2000
 
 
-def window_numbers(rows: pa.Table, summary: Summary) -> Ints:
-    numbers: Ints = rows["window_start"].cast(pa.int64()).to_numpy() // (summary.window_seconds * MICROSECONDS)
-    return numbers
-
-
 def windows_of(change: Change, span: range) -> pa.Table:
     """Rows of `windows`. They count what the run holds now, so posts that were deleted since are left out."""
 
@@ -52,7 +46,7 @@ def windows_of(change: Change, span: range) -> pa.Table:
             values = np.ones(len(rows))
             if column:
                 values = (rows[column].is_valid() if valid else rows[column].cast(pa.float64()).fill_null(0)).to_numpy()
-            places = window_numbers(rows, change.summary) - span.start
+            places = window_numbers(rows, change.summary.window_seconds) - span.start
             places = places.clip(0) if earlier else places
             within = (places >= 0) & (places < len(span))
             sums += np.bincount(places[within], values[within], len(span))
@@ -95,7 +89,7 @@ def summary_of(run: RunDirectory, study: Settings | None) -> Summary:
         for part in manifest.tables[table]:
             with suppress(Damaged):
                 add_up(summary, {table: (rows := read_part(run.path, manifest, part))})
-                if table == "windows" and len(windows := window_numbers(rows, summary)):
+                if table == "windows" and len(windows := window_numbers(rows, summary.window_seconds)):
                     summary.first_window = summary.first_window or int(windows.min())
                     summary.last_window = int(windows.max())
     summary.warnings.append("The summary was lost. It was rebuilt from the tables, without what only it had counted.")
@@ -118,7 +112,9 @@ def state_of(run: RunDirectory) -> Loop:
         return loop
     found = defaultdict(list)
     for rows in run.scan("accounts", ["window_start", "account"]):
-        for window, account in zip(window_numbers(rows, summary).tolist(), rows["account"].to_pylist(), strict=True):
+        for window, account in zip(
+            window_numbers(rows, summary.window_seconds).tolist(), rows["account"].to_pylist(), strict=True
+        ):
             found[max(window, summary.first_window)].append(account)
 
     def open_window(window: int) -> None:
@@ -148,7 +144,7 @@ def _windows(run: RunDirectory, summary: Summary, windows: range) -> Iterator[tu
     def pieces(table: str, span: range) -> Iterator[pa.Table]:
         columns = [name for name in TABLES[table].names if name != "raw"]
         rows = pa.concat_tables([TABLES[table].empty_table().select(columns), *run.scan(table, columns, windows=span)])
-        rows = rows.append_column("window", pa.array(window_numbers(rows, summary))).sort_by("window")
+        rows = rows.append_column("window", pa.array(window_numbers(rows, summary.window_seconds))).sort_by("window")
         edges = np.searchsorted(rows["window"].to_numpy(), np.arange(span.start, span.stop + 1))
         return (rows[start:stop] for start, stop in pairwise(edges))
 

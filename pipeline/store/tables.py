@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from policy_state.arrays import Ints
 from transforms.posts import (
     MICROSECONDS,
     TIMESTAMP,
@@ -139,3 +140,8 @@ def lost_windows(windows: range, window_seconds: int, cause: str) -> pa.Table:
     length, step = window_seconds * MICROSECONDS, 1 if len(windows) <= _MOST_GAP_ROWS else len(windows)
     rows = [(window * length, (window + step) * length, cause, True, False) for window in windows[::step]]
     return table_of("gaps", rows)
+
+
+def window_numbers(rows: pa.Table, window_seconds: int) -> Ints:
+    numbers: Ints = rows["window_start"].cast(pa.int64()).to_numpy() // (window_seconds * MICROSECONDS)
+    return numbers

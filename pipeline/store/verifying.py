@@ -42,7 +42,7 @@ from pipeline.store.manifest import (
 )
 from pipeline.store.orders import file_order, forgotten_in, order_names, read_order
 from pipeline.store.run import RunDirectory, add_up
-from pipeline.store.tables import TABLES, conform, holding, lost_windows
+from pipeline.store.tables import TABLES, conform, holding, lost_windows, window_numbers
 from pipeline.store.upgrade import with_new_columns
 from transforms.posts import MICROSECONDS, Holds
 
@@ -232,7 +232,7 @@ def _absent_windows(run: RunDirectory, manifest: Manifest) -> dict[str, list[ran
 
     def windows_in(table: str, counting: str | None = None) -> np.ndarray:
         rows = run.read(table, ["window_start", counting] if counting else ["window_start"])
-        windows = rebuilding.window_numbers(rows, summary)
+        windows = window_numbers(rows, summary.window_seconds)
         return windows[rows[counting].to_numpy() > 0] if counting else windows
 
     expected = {"windows": np.arange(summary.first_window, summary.last_window + 1)}
@@ -322,7 +322,7 @@ def _repair_file(change: Change, part: Part, *, is_last: bool) -> Iterator[str]:
     found = _salvage(change.run, part, summary)
     rows, holes = found.rows, found.holes
     if span and not holes:
-        windows = rebuilding.window_numbers(rows, summary)
+        windows = window_numbers(rows, summary.window_seconds)
         rows = rows if is_last else rows.filter(windows < span.stop)  # any later ones were stored again in the next
         holes = [range(max(int(windows.max(initial=0)) + 1, span.start), span.stop)]  # if it is an older version
     if found.is_whole:

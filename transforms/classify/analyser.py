@@ -18,13 +18,13 @@ from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
 from transforms.classify.answers import GROUPS, Accuracy, Answer, accuracy_on, are_unseen, wording
 from transforms.classify.embedder import TEXTS_REMEMBERED
-from transforms.classify.keywords import KEYWORDS, Keywords
+from transforms.classify.keywords import Keywords
 from transforms.classify.lists import read_keywords
 from transforms.classify.meaning import Examples, load_fit
 from transforms.classify.scored import Remembered, Scorer, Scoring, Sieved, digest
 from transforms.classify.spec import FITTED, Judge, TopicSpec
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
-from transforms.posts import topic_text
+from transforms.posts import TEXTS, topic_text
 
 TERMS = pa.list_(pa.int16())
 _TEXTS_AT_ONCE = TEXTS_REMEMBERED  # bounds the memory that tokens and vectors take
@@ -174,8 +174,8 @@ class Analyser:
             distinct = distinct.sort_by([("row", "ascending"), ("name", "ascending")])
             return _lists(distinct["row"].to_numpy(), distinct["name"].combine_chunks(), len(texts))
         if self.keywords is None:
-            return pa.nulls(len(texts), KEYWORDS)
-        return pa.concat_arrays([pa.array([], KEYWORDS), *map(self.keywords.matched, _batches(texts))])
+            return pa.nulls(len(texts), TEXTS)
+        return pa.concat_arrays([pa.array([], TEXTS), *map(self.keywords.matched, _batches(texts))])
 
     def columns(self, texts: pa.Array, *, terms: bool = False) -> dict[str, pa.Array]:
         """`on_topic`, `keywords` and, if asked, `terms`, at the cost of one pass.

@@ -19,7 +19,7 @@ from transforms.messages import Messages
 from transforms.polling import SCROLLED_OFF, Request
 from transforms.posts import MICROSECONDS, POSTS, topic_text
 
-_TRUTH_KEYS = ["day", "kind", "language", "keyword", "topic"]
+TRUTH_KEYS = ["day", "kind", "language", "keyword", "topic"]
 
 
 def rows_of(names: Sequence[str], rows: Sequence[Sequence[object]]) -> pa.Table:
@@ -163,6 +163,6 @@ def truth(messages: Messages, on_topic: Ints, caught: Ints, analyser: Analyser) 
     parts = (
         with_column(every.take(pc.list_parent_indices(each)), name, each.flatten()) for name, each in lists.items()
     )
-    groups = pa.concat_tables([every, *parts]).group_by(_TRUTH_KEYS, use_threads=False)
+    groups = pa.concat_tables([every, *parts]).group_by(TRUTH_KEYS, use_threads=False)
     totals = groups.aggregate([("on_topic", "sum"), ("caught", "sum")])
     return totals.rename_columns({"on_topic_sum": "on_topic", "caught_sum": "caught"})

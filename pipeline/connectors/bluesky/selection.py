@@ -1,7 +1,6 @@
 """Turn Jetstream's frames into payloads, and give reposts and quotes the text that their records only point to."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import compress, groupby
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from cachetools import FIFOCache, LRUCache
 
 from pipeline.connectors.bluesky import BlueskySettings
 from pipeline.connectors.bluesky.appview import BATCH, AppView, Refusal
@@ -39,7 +39,7 @@ class Originals:
 
     def __init__(self, settings: BlueskySettings, appview: AppView) -> None:
         self._settings, self._appview = settings, appview
-        self._contents: OrderedDict[str, _Content] = OrderedDict()
+        self._contents = LRUCache[str, _Content](_POSTS_KEPT)  # what is still being shared stays
         self._back_off = BackOff(settings.patience, 2 * settings.patience)
         self._retry_at = 0.0
         self.trouble: str | None = None  # why reposts and quotes are going without that text
@@ -47,8 +47,6 @@ class Originals:
     def note(self, post: Post) -> None:
         attached = (post.attached or "")[:_LONGEST_TEXT]
         self._contents[post.id] = _Content(post.text[:_LONGEST_TEXT], attached, post.quoted, post.attached_from)
-        if len(self._contents) > _POSTS_KEPT:
-            self._contents.popitem(last=False)
 
     def forget(self, uri: str) -> None:
         self._contents.pop(uri, None)
@@ -73,8 +71,9 @@ class Originals:
 
     def complete(self, payload: Payload, post: Post) -> Payload:
         """Add what is known of the post that this one reposts or quotes."""
-        original = self._recall(post.original)
-        quoted = self._recall(quoted_id := original.quoted if original else post.quoted)
+        original = self._contents.get(post.original or "")
+        quoted_id = original.quoted if original else post.quoted
+        quoted = self._contents.get(quoted_id or "")
         if not (original or quoted):
             return payload
         attached = original.attached if original else ""
@@ -85,12 +84,6 @@ class Originals:
             text=original.text if original else None, attached=joined or None, attached_from=credits
         )
 
-    def _recall(self, uri: str | None) -> _Content | None:
-        if uri is None or uri not in self._contents:
-            return None
-        self._contents.move_to_end(uri)  # what is still being shared stays
-        return self._contents[uri]
-
 
 class Selection:
     """Picks the frames to report. When the server filters, each frame's author is checked again here."""
@@ -100,7 +93,7 @@ class Selection:
         self._followed: frozenset[str] = frozenset()
         self._since: dict[str, int] = {}
         self._began: int | None = None
-        self._synced: OrderedDict[str, int] = OrderedDict()
+        self._synced = FIFOCache[str, int](_SYNCS_KEPT)
 
     def follow(self, accounts: frozenset[str], moment: int) -> None:
         self._followed, self._began = accounts, self._began or moment
@@ -129,8 +122,6 @@ class Selection:
     def _read(self, frame: Frame) -> Payload | None:
         if frame.kind == "sync":
             self._synced[frame.account] = frame.time
-            if len(self._synced) > _SYNCS_KEPT:
-                self._synced.popitem(last=False)
         item = _first_item(frame.raw)  # if it is unusable, the pipeline rejects it again and records why
         if isinstance(item, Deletion) and item.id:
             self._originals.forget(item.id)

@@ -22,13 +22,13 @@ from pipeline.results.ranking import ranking_of, rate_phrase
 from pipeline.results.report import charts
 from pipeline.results.report.charts import following_of
 from pipeline.results.requests import polling_of
-from pipeline.results.rows import readable, rows_of, stored_windows, window_numbers
+from pipeline.results.rows import readable, rows_of, stored_windows
 from pipeline.results.status import status_of
 from pipeline.store import files
 from pipeline.store.erasure import without
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
-from pipeline.store.tables import TABLES, conform
+from pipeline.store.tables import TABLES, conform, window_numbers
 from policy_state.accounts import hash_texts
 from transforms.classify.spec import TopicSpec
 from transforms.classify.suggestions import Suggestion, suggest
