@@ -41,7 +41,7 @@ TOPICS = {
 USUAL_WINDOWS = ("5m", "15m", "15m", "30m", "1h", "1h", "2h", "4h", "8h", "1d")
 WINDOWS = {"london": ("15m", "1h", "2h", "3h", "6h", "1d"), "uk": ("20s", "60s", "100s")}
 STREAM_ODDS = dict.fromkeys(["congress", "trolls", "forum", "feeds", "invented"], 0.17) | {"london": 0.11, "uk": 0.04}
-CONDITION_ODDS = {"seeds": 0.16, "pilot": 0.16, "budget": 0.11, "weekly": 0.22, "scan": 0.2, "open": 0.15}
+CONDITION_ODDS = {"seeds": 0.2, "pilot": 0.22, "budget": 0.13, "scan": 0.23, "open": 0.22}
 _LONGEST, _MOMENTS, _EXAMPLES, _AHEAD = 1200, 250, 6000, 24  # windows; windows and accounts kept of a study; windows
 _WIDTHS, _EPOCHS, _BATCH = (64, 32), 16, 1024
 _LOSS_WEIGHTS = np.float32([1, 0.3, 0.3])  # of the forecasts
@@ -50,7 +50,7 @@ _LOSS_WEIGHTS = np.float32([1, 0.3, 0.3])  # of the forecasts
 def random_study(folder, rng):
     stream = str(rng.choice(list(STREAM_ODDS), p=list(STREAM_ODDS.values())))
     window = str(rng.choice(WINDOWS.get(stream, USUAL_WINDOWS)))
-    length, windows = seconds_in(window) * MICROSECONDS, round(_LONGEST * 12 ** -rng.random())
+    length, windows = seconds_in(window) * MICROSECONDS, rng.integers(_LONGEST // 4, _LONGEST)
     if stream == "invented":
         case, posts = Case(stream, "unused", window, 1), invented(length, windows, rng)
     else:
@@ -65,9 +65,6 @@ def random_study(folder, rng):
         changes["hears"] = str(rng.choice(["all", "own"]))
     if condition in ("open", "seeds") and rng.random() < 0.12:
         changes["sample_rate"] = float(rng.choice([0.01, 0.1]))
-    if condition == "weekly" or (condition in ("seeds", "budget") and rng.random() < 0.15):
-        every = max(2, round(windows * 6 ** -rng.random() / 3)) * seconds_in(window)
-        changes["search_every"] = f"{min(every, 31 * DAY)}s"
     return stream, Study(posts, case, condition, **changes)
 
 
@@ -103,25 +100,15 @@ def invented(length, windows, rng):
     kind = rng.choice(3, len(author), p=rng.dirichlet([2, 0.7, 0.7]))
     target = rng.choice(size, len(author), p=rng.dirichlet(np.ones(size)))
     kind[target == author] = 0
-    on_topic = rng.random(len(author)) < shares[np.where(kind == 0, author, target)]
-    when = window + rng.random(len(author))
-    if rng.random() < 0.35:  # the topic erupts, and its posts set off cascades of reposts
-        on_topic &= when > rng.uniform(0, 0.5) * windows
-        sparks = rng.permutation(np.flatnonzero(on_topic & (kind == 0)))[:2000]
-        reach = rng.lognormal(0, 1, size)[author[sparks]] * rng.pareto(1.3, len(sparks))
-        shared = np.repeat(sparks, np.minimum(reach, 500).astype(int))
-        when = np.append(when, when[shared] + rng.exponential(10 ** rng.uniform(-0.3, 0.7), len(shared)))
-        author, target = np.append(author, rng.choice(author, len(shared))), np.append(target, author[shared])
-        kind, on_topic = np.append(kind, np.ones_like(shared)), np.append(on_topic, on_topic[shared])
     columns = {
         "id": np.arange(len(author)).astype(str),
         "author": author.astype(str),
         "kind": np.array(["post", "repost", "reply"])[kind],
         "target": pa.array(target.astype(str), mask=kind == 0),
-        "time": pa.array((when * length).astype(int), pa.timestamp("us", "UTC")),
-        "on_topic": on_topic,
+        "time": pa.array(((window + rng.random(len(author))) * length).astype(int), pa.timestamp("us", "UTC")),
+        "on_topic": rng.random(len(author)) < shares[np.where(kind == 0, author, target)],
     }
-    return pa.table(columns).filter(when < windows).sort_by("time")
+    return pa.table(columns).sort_by("time")
 
 
 def truth(study, policy):
@@ -239,7 +226,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("streams", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--studies", type=int, default=800)
+    parser.add_argument("--studies", type=int, default=600)
     parser.add_argument("--without", action="append", default=[], choices=TOPICS)
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)

@@ -59,6 +59,7 @@ class Setup:
     hears: str = "all"
     daily_posts: int | None = None
     stay: int = 1  # in windows
+    search_every_seconds: int = 0
     random_share: float = 0.0
     page: int | None = None
     deadline_seconds: int = 0

@@ -22,8 +22,6 @@ _CLOCK_BOUND = np.array([0.5, 1.0, 0.5, 0.2])
 MOMENTS = DISCOVERED, WATCHED, HEARD, HEARD_ON_TOPIC = range(4)
 _NEVER = -10_000
 
-# The first of an account's inputs, by scale: in how many windows an on-topic message of its would have been seen.
-COVERAGES = 2
 # The last of an account's inputs. Each starts from what is usual, and moves as evidence comes.
 RATES = SHARE, SHARE_LATELY, EARNED_PER_WINDOW, MESSAGES_PER_WINDOW = range(-4, 0)
 
@@ -58,27 +56,16 @@ class Memory(Policy):
         self._half_lives = np.maximum(1, _HALF_LIVES * (900 / setup.window_seconds) ** _CLOCK_BOUND)
         self._decay = np.tile(0.5 ** (1 / self._half_lives), (len(e.AMOUNTS), 1)).astype(np.float32)
         floors = [*np.tile(_FLOOR, len(e.AMOUNTS)), 0.2, 0.2, *[0] * len(MOMENTS), 1, 1, *[0] * len(RATES)]
-        self._floor = np.array([1] * COVERAGES + floors, np.float32)
+        self._floor = np.array(floors, np.float32)
         worth = self._reader.worth
         length = np.log(setup.window_seconds / 900)
         self._conditions = [length, setup.hears == "all", worth[1:3].mean(), worth[3:].mean()]
         self.totals = np.zeros((len(e.AMOUNTS), len(SCALES)))  # the tallies of all accounts together
         self.written_by_hour = np.zeros(HOURS_IN_DAY)
         self.searched = np.zeros(len(SCALES))  # the share of the past in which every on-topic message was seen
-        self.covered = np.zeros(len(SCALES))  # the part of that which lies within the study
         self.settled_at = -(2**62)  # the window at which the last search or pilot ended
         self.settled_fading = np.ones(len(SCALES))  # by which `settled` has faded since it was written
         self.traffic = np.zeros(2)  # messages lately written by watched accounts, and expected of them
-
-    @property
-    def unsearched(self) -> Floats:
-        """By scale, the share of the study that no search or scan has covered."""
-        return np.maximum(0, 1 - self.covered / np.maximum(self._lived, 1e-9))
-
-    @property
-    def _lived(self) -> Floats:
-        lived: Floats = 1 - 0.5 ** ((self.t - 1) / self._half_lives)
-        return lived
 
     def hour_of(self, window: Any) -> Any:
         """The UTC hour at the middle of a window, or of each of an array of windows."""
@@ -88,7 +75,6 @@ class Memory(Policy):
         """The network's inputs for each of the accounts: the logarithms of its tallies, times and rates."""
         tallies, last = self.tallies.take(rows, axis=0), self.last.take(rows, axis=0)
         columns = [
-            (self.searched / (1 - self._decay[0]) + tallies[:, e.EXPOSURE] * self.unsearched)[:, :COVERAGES],
             tallies.reshape(len(last), self._decay.size),
             self.by_hour[rows, int(self.hour_of(window))],
             np.maximum(self.t - last, 1),
@@ -129,7 +115,6 @@ class Memory(Policy):
         total = amounts.sum(axis=0)
         self.totals = self.totals * decay + total[:, None]
         self.searched = self.searched * decay + scanned * (1 - decay)
-        self.covered = self.covered * decay + scanned * (1 - decay)
         self.settled_fading = self.settled_fading * decay
 
         # An account's hours fade only when it is seen, which saves a pass over the largest table.
@@ -171,7 +156,6 @@ class Memory(Policy):
             for window in (first, min(end, max(first, self.settled_at)), end)
         )
         self.searched = np.clip(self.searched + since_end - since_new, since_end - since_first, 1)
-        self.covered = np.minimum(self.covered + since_end - since_new, self._lived)
         self.settled_at = max(self.settled_at, end)
 
         when = (self.t - 1 - ages).astype(np.int32)
@@ -211,7 +195,7 @@ class Memory(Policy):
             self.tallies[:, relevant] += (1 - _TRUST_IN_OLD_TOPIC) * (expected - self.tallies[:, relevant])
         self.totals = self.tallies.sum(axis=0, dtype=float)
         self.searched = self.searched * _TRUST_IN_OLD_TOPIC
-        self.settled, self.covered = 0, self.covered * _TRUST_IN_OLD_TOPIC
+        self.settled = 0
 
     def _usual_writing(self) -> float:
         """The messages that a watched account writes in a window."""

@@ -92,13 +92,11 @@ class Hybrid(f.Forecaster, Pacer):
         if "outlook" not in state:
             state = m.from_first_format(state) | {"outlook": np.full((int(state["size"]), 3), np.nan, np.float32)}
         super().restore(state)
-        # An earlier release's network lacks the first inputs, and goes on without them.
-        self.first = np.pad(self.first, ((len(self._floor) - len(self.first), 0), (0, 0)))
 
     @property
     def _blindness(self) -> float:
-        """How much a look could teach: little if searches show it anyway, and nothing during a scan."""
-        return float((1 - self.searched[m.NOW]) * self.unsearched[m.LASTING])
+        """How much a look could teach: nothing if a scan or the next search shows every on-topic message anyway."""
+        return 0.0 if self.setup.search_every_seconds else float(1 - self.searched[m.NOW])
 
     def _skip_to(self, window: int) -> None:
         """Let the time pass between the pilot and a window, if it has not passed yet."""

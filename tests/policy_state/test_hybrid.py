@@ -245,13 +245,11 @@ def test_searches_are_tallied_as_a_scan_would_be_and_count_no_post_twice(periods
     for amount in (evidence.WRITTEN, evidence.WRITTEN_ON_TOPIC):
         np.testing.assert_allclose(ours.tallies[:, amount], scan.tallies[:, amount], rtol=1e-4, atol=1e-6)
     np.testing.assert_allclose(ours.searched, scan.searched, rtol=1e-4)
-    np.testing.assert_allclose(ours.unsearched, 0, atol=1e-6)
 
 
 def test_a_search_that_was_cut_short_says_nothing_of_the_time_that_it_missed():
     whole, cut = searched([1], (0, 12, 12)), searched([1], (9, 12, 12))
     assert cut.searched[memory.LASTING] / whole.searched[memory.LASTING] == pytest.approx(0.25, abs=0.01)
-    assert cut.unsearched[memory.LASTING] == pytest.approx(0.75, abs=0.01)
     assert scores(cut, 12)[3] > scores(whole, 12)[3]  # who was in neither, and is only known to be silent in one
 
 
