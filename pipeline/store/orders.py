@@ -45,7 +45,7 @@ def order_names(run: str) -> list[str]:
 
 def read_order(path: str) -> Order:
     try:
-        return msgspec.json.decode(files.read(path), type=Order)
+        return msgspec.json.decode(files.read(path).decode(), type=Order)  # or a damaged key is just skipped
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Damaged.at(path, error) from None
 
