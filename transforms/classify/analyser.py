@@ -46,7 +46,8 @@ class Analyser:
         is_fitted = (spec.examples or "").endswith(FITTED)
         self.examples = Examples(spec) if (spec.describe or spec.examples) and not is_fitted else None
         self.warnings: list[str] = self.examples.warnings if self.examples else []
-        self.meaning = load_fit(str(spec.examples)) if is_fitted else self.examples and self.examples.topic()
+        learned = self.examples.topic() if self.examples else None
+        self.meaning = load_fit(str(spec.examples)) if is_fitted else learned
         self._scored = scored = self.meaning or _scored_topic(spec, model, self._vocabulary)
         self._spec = spec
         self._topic: Scoring | None = (
