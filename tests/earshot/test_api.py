@@ -54,7 +54,7 @@ def test_a_users_file_that_hides_ours_is_named_and_not_run(tmp_path, theirs):
 
 
 def test_a_dataframe_replays_as_the_command_replays_its_file(tmp_path):
-    frame = generate(accounts=30, days=1, posts_per_day=400).drop_columns("subject").to_pandas()
+    frame = generate(accounts=60, days=1, posts_per_day=1200).drop_columns("subject").to_pandas()
     frame.to_parquet(tmp_path / "posts.parquet")
     flags = ["--keywords", "climate,solar", "--window", "1h", "--k", 4, "--out", tmp_path / "command"]
     support.earshot("replay", tmp_path / "posts.parquet", *flags)
@@ -115,7 +115,7 @@ def test_a_topic_answers_in_the_shape_that_it_is_asked():
     ("posts", "settings", "message"),
     [
         (POSTS, {"keyword": ["flood"]}, "Did you mean `keywords`"),
-        (POSTS, {"k": 0}, ">= 1 for `k`"),
+        (POSTS, {"k": 0}, "`k` cannot be used: Expected `int` >= 1"),
         (POSTS, {"window": 60}, "needs a unit"),
         (POSTS, {"scorer": len}, "FILE.py:FUNCTION"),
         ([{"text": "flood"}], {}, "got a dict"),

@@ -47,7 +47,7 @@ def test_a_store_that_cannot_be_used_is_explained(monkeypatch):
 
     monkeypatch.setattr(files.fsspec, "url_to_fs", without_client)
     for url, extra in {"s3://b/run": "s3", "gs://b/run": "gcs"}.items():
-        with pytest.raises(EarshotError, match=rf"earshot\[{extra}\]"):
+        with pytest.raises(EarshotError, match=rf"pip install '\.\[{extra}\]'"):
             files.exists(url)
 
 
