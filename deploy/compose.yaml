@@ -3,7 +3,7 @@
 name: earshot
 
 x-earshot: &earshot
-  image: earshot:0.2.0
+  image: earshot:0.3.0.dev0
   pull_policy: never
   init: true
   restart: unless-stopped

@@ -35,7 +35,7 @@ from transforms.windows.recorded import PlayedRows, RecordedChooser
 from transforms.windows.sorting import Outline
 from transforms.windows.state import LoopKeeper
 
-_COUNTED = ("windows", "truth")  # the small tables, from which the summary's totals come
+_COUNTED = ("gaps", "windows", "truth")  # the small tables, from which the summary's totals come
 
 
 @dataclass(frozen=True)

@@ -300,6 +300,20 @@ def test_a_study_stopped_at_the_second_format_resumes(broker, tmp_path):
     earshot("verify", run)
 
 
+def test_a_study_stopped_at_the_third_format_resumes(broker, tmp_path):
+    """It has two named topics, one learned from answers, and was given a pin and a search. Its broker is gone."""
+    study, run = stopped_study(tmp_path, 3), tmp_path / "run"
+    edit(study, "speed = 2400\n", f'[kafka]\nservers = "{broker.servers}"\n')
+    before = rows_of(run, "posts")
+    earshot("up", study)
+
+    posts, sets = rows_of(run, "posts"), list(follow_sets(run).values())
+    assert posts[: len(before)] == before
+    assert {topic for post in posts[len(before) :] for topic in post["topics"] or ()} == {"floods", "fires"}
+    assert (len(sets), "a1" in sets[-1]) == (40, True)
+    earshot("verify", run)
+
+
 def restore_topics(broker, topics, records):
     ensure_topics(broker, topics)
     with closing(clients.producer(broker)) as writer:

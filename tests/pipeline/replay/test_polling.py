@@ -48,6 +48,7 @@ def test_each_request_brings_the_newest_page_that_is_not_yet_stored(batch_size, 
     assert len(stored) == len(caught) < len(posts)
     assert (stored["caught"] - stored["window_start"] == pd.Timedelta(hours=1)).all()
     assert sorted(run.gaps[["account", "start", "end"]].itertuples(index=False, name=None)) == sorted(gaps)
+    assert run.summary["counts"]["gaps"] == len(gaps) > 0
     assert requests["seconds"].tolist() == seconds
     assert run.summary["recall"] == pytest.approx(stored["on_topic"].sum() / (posts["author"] == "hot").sum())
     assert run.summary["settings"]["policy"] == "schedule"

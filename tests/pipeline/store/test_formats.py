@@ -27,7 +27,7 @@ from transforms.windows.orders import steering_for
 from transforms.windows.wire import Control
 
 POSTS_SENT = ["0-0", "0-1", "0-2", "1-0", "1-1", "1-2", "2-0", "2-1", "3-0"]
-POSTS_STORED = {"v1": 131, "v2": 166}
+POSTS_STORED = {"v1": 131, "v2": 166, "v3": 114}
 # Models and messages are still at their first format. The stopped studies hold the messages that were added since.
 first_format = pytest.mark.parametrize("version", ["v1"], indirect=True)
 
@@ -79,6 +79,16 @@ def test_every_policys_state_carries_on(stored):
 def test_a_labelled_sample_opens(stored):
     printed = earshot("preview", "--labels", stored / "sample.csv", "--keywords", "flood").stdout
     assert "By your 30 labels\n  Precision: 1.00" in printed
+
+
+@pytest.mark.parametrize("version", ["v3"], indirect=True)
+def test_an_export_and_a_polled_run_open(stored):
+    export, polled = (RunDirectory(str(stored / name)) for name in ("export", "polled"))
+    assert len(export.read("posts")) == POSTS_STORED["v3"]
+    assert polled.read("posts")["caught"].null_count == polled.read("gaps")["account"].null_count == 0
+    assert (len(polled.read("posts")), len(polled.read("gaps"))) == (204, 97)
+    for run in (export, polled):
+        earshot("report", run.path)
 
 
 @first_format
