@@ -36,7 +36,8 @@ class _Header(msgspec.Struct, frozen=True, kw_only=True):
 def _event_type() -> Any:
     """A struct with the columns of a stored post, as they are declared."""
     types = get_type_hints(Post) | get_type_hints(RunColumns)
-    types |= {field.name: datetime for field in TABLES["posts"] if field.type == TIMESTAMP}
+    for name in (field.name for field in TABLES["posts"] if field.type == TIMESTAMP):
+        types[name] = datetime if types[name] is int else datetime | None
     fields = [(name, Annotated[types[name], Meta(description=meanings("posts")[name])]) for name in _COLUMNS]
     about = "One stored post. The message's key is its id, and a null value means that it was deleted or forgotten."
     return msgspec.defstruct("Event", fields, bases=(_Header,), namespace={"__doc__": about}, kw_only=True)

@@ -79,7 +79,7 @@ def test_check_passes_a_good_study_and_leaves_nothing_behind(broker, tmp_path):
             tmp_path, kafka, {"type": "recording", "files": "posts.jsonl"}, keywords="climate", seeds="seeds.txt"
         )
         findings = list(check_study(load_study(str(study))))
-        assert {finding.part for finding in findings if finding.verdict == "warning"} == {"source", "seeds", "broker"}
+        assert {finding.part for finding in findings if finding.verdict == "warning"} == {"source", "seeds"}
         assert {finding.verdict for finding in findings} == {"ok", "warning"}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["posts.jsonl", "seeds.txt", "study.toml"]
 

@@ -63,8 +63,8 @@ def test_the_manuals_package_can_do_all_that_earshots_own_sources_do(broker, tmp
     with running("up", study) as process:
         run = tmp_path / "run"
         wait_for(
-            lambda: chirp() or process.poll() or (windows_archived(run) and summary_of(run)["counts"]["posts"]),
-            "a post",
+            lambda: chirp() or process.poll() or (windows_archived(run) and summary_of(run)["total_reward"]),
+            "a post in a window that was watched",
         )
         process.send_signal(signal.SIGINT)
         assert process.wait(240) == 0

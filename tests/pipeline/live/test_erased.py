@@ -18,7 +18,7 @@ from pipeline.cli.results import Format
 from tests.pipeline.connectors.appview import HIDDEN
 from tests.pipeline.connectors.jetstream import Network, did, link_card, quoting
 from tests.pipeline.store.test_erasure import without_a_rule
-from tests.pipeline.studies import kafka_bytes, rows_of, running, wait_for
+from tests.pipeline.studies import kafka_bytes, rows_of, running, wait_for, windows_archived
 from tests.support import earshot
 
 pytestmark = pytest.mark.kafka
@@ -85,7 +85,11 @@ def all_words(folder):
 
 @contextmanager
 def up(study, network):
+    run = study.with_name("flood-run")
+    before = windows_archived(run)
     with running("up", study) as process:
+        # Until a window has closed, a subscriber may only be asking for the time.
+        wait_for(lambda: process.poll() is not None or windows_archived(run) > before, "a window")
         wait_for(lambda: process.poll() is not None or any(host.subscribers for host in network.hosts), "the stream")
         yield
         process.send_signal(signal.SIGINT)

@@ -116,7 +116,7 @@ def test_no_message_on_any_topic_runs_a_scorer(broker, tmp_path):
 
         wait_for(amended, "the owner's amendment")
     for reader in ("report", "status", "sources"):
-        command(reader, run)
+        command(reader, run, expect=int(reader == "status"))  # the study was ended by a signal
     assert (tmp_path / "owners").exists()
     assert not (tmp_path / "strangers").exists()
     assert any("did not file it" in row["reason"] for row in rows_of(run, "rejected"))

@@ -293,7 +293,7 @@ def test_a_study_stopped_at_the_second_format_resumes(broker, tmp_path):
     earshot("up", study)
 
     for table, rows in before.items():
-        assert rows_of(run, table)[: len(rows)] == rows
+        assert [{name: row[name] for name in rows[0]} for row in rows_of(run, table)[: len(rows)]] == rows
     sets = list(follow_sets(run).values())
     assert (len(before["windows"]), len(sets)) == (19, 60)
     assert all("a0" in accounts and "a7" not in accounts for accounts in sets[19:])

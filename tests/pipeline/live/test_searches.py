@@ -47,7 +47,8 @@ def test_a_study_that_searches_makes_the_choices_of_replay(budget, broker, recor
 
 @pytest.mark.kafka
 def test_the_researchers_own_search_gives_the_choices_of_replay(broker, recording, tmp_path):
-    settings = settings_for(recording, tmp_path)
+    # `hybrid` explores less where it can count on searches, and a researcher's own come unannounced.
+    settings = settings_for(recording, tmp_path) | {"policy": "latest-search"}
     replayed = replay(recording, tmp_path / "replayed", **settings, search_every="30h")
     first = min(follow_sets(replayed))
     posts = [json.loads(line) for line in recording.read_text().splitlines() if line.endswith("}")]
