@@ -31,7 +31,8 @@ class Cost(NamedTuple):
 def python_of(checkout: Path) -> list[object]:
     """The start of a command that runs Python with this checkout's Earshot, in its own .venv if it has one."""
     python = own if (own := checkout / ".venv" / "bin" / "python").exists() else sys.executable
-    return ["env", f"PYTHONPATH={checkout}{os.pathsep}{checkout / 'benchmarks'}", python, "-P"]
+    # Its children must not find another Earshot in the current folder either.
+    return ["env", "PYTHONSAFEPATH=1", f"PYTHONPATH={checkout}{os.pathsep}{checkout / 'benchmarks'}", python]
 
 
 def family(pid: int) -> list[psutil.Process]:
