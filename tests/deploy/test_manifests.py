@@ -123,4 +123,4 @@ def test_images_and_jars_have_matching_versions(java):
         "_sdk": importlib.metadata.version("apache-beam"),
         "earshot": pipeline.__version__,
     }.items():
-        assert set(re.findall(rf"{image}:(\d+\.\d+\.\d+)", text)) == {wanted}
+        assert set(re.findall(rf"{image}:(\d+\.\d+\.\d+(?:\.dev\d+)?)", text)) == {wanted}
