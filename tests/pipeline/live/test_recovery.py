@@ -152,8 +152,9 @@ def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_p
                     up.send_signal(signal.SIGSTOP)
                     (connector := part_of(study, "capture")).terminate()
                     wait_for(lambda: connector.status() == psutil.STATUS_ZOMBIE, "the last seal")
-                    wait_for(lambda: summary_of(run)["finished"], "the last window")
                     kafka = LocalBroker(tmp_path / "faults.kafka").settings
+                    last = read_tail(kafka, topics_of(study).posts, WINDOW_SECONDS).seal.window
+                    wait_for(lambda last=last: summary_of(run)["last_window"] >= last, "the last window")
                     records = [(json.loads(each.key), each.value) for each in read_topic(kafka, topics_of(study).posts)]
                     sent = control_sets(kafka, study, without=forgotten)
                     up.terminate()
