@@ -25,11 +25,14 @@ def check_new_keywords(spec: TopicSpec, earlier: TopicSpec | None = None) -> Non
     """Refuse what a user gives now and could never match. The keywords of a study's `earlier` topic may stay."""
     old = [earlier, *earlier.topics.values()] if earlier else []
     check = functools.partial(check_new_keyword, in_use={keyword for each in old for keyword in each.keywords})
-    for each in (spec, *spec.topics.values()):
-        for keyword in each.keywords:
-            check(keyword)
-        if each.keywords_file:
-            read_keywords(each.keywords_file, check)
+    for name, each in [("", spec), *spec.topics.items()]:
+        try:
+            for keyword in each.keywords:
+                check(keyword)
+            if each.keywords_file:
+                read_keywords(each.keywords_file, check)
+        except EarshotError as error:
+            raise EarshotError(f"The topic {name}: {error}" if name else str(error)) from None
 
 
 def read_keywords(path: str, check: Callable[[str], object] = parse_keyword) -> list[str]:

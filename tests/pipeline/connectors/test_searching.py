@@ -89,8 +89,10 @@ def test_x_sells_a_search_no_more_than_half_of_the_budget_and_it_covers_what_it_
 
 
 def test_x_is_not_asked_about_more_than_seven_days(x, tmp_path):
+    began = int(time.time()) // HOUR  # the hour may have turned since NOW, and may turn again
     (search,) = searched(tmp_path, x.settings(patience=1), hours=240)
-    assert (search.stop - search.start, search.hits) == (166, [])
+    assert began <= search.start + 166 <= time.time() // HOUR
+    assert (search.stop, search.hits) == (NOW, [])
 
 
 def test_a_search_that_fails_is_not_read_as_silence(x, tmp_path, caplog):
