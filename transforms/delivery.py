@@ -70,9 +70,9 @@ class Parties:
     def concerning(self, positions: Ints, accounts: Collection[str], hears: str | None = "all") -> Bools:
         """Which posts following these accounts would bring."""
         if isinstance(accounts, frozenset) and len(accounts) > self.nobody:  # a few posts, as a source gives them
-            accounts = accounts.intersection(self._code_of)
+            accounts = accounts.intersection(self.code_of)
         listed = np.zeros(self.nobody + 1, bool)
-        listed[list(map(self._code_of.get, accounts, repeat(self.nobody)))] = True
+        listed[list(map(self.code_of.get, accounts, repeat(self.nobody)))] = True
         return self._brought(positions, listed[self.author[positions]], listed[self.target[positions]], hears)
 
     def _brought(self, positions: Ints, by_author: Bools, by_target: Bools, hears: str | None) -> Bools:
@@ -80,7 +80,7 @@ class Parties:
         return by_author if hears == "own" else by_author | (by_target & (self.target[positions] != self.nobody))
 
     @cached_property
-    def _code_of(self) -> dict[str, int]:
+    def code_of(self) -> dict[str, int]:
         return dict(zip(self.accounts.tolist(), range(self.nobody), strict=True))
 
     @cached_property

@@ -60,7 +60,6 @@ class Backlog:
         self._times = messages.times[self._by_author]
         edges = np.searchsorted(messages.author[self._by_author], np.arange(messages.nobody + 1))
         self._unread, self._ends = edges[:-1].copy(), edges[1:]
-        self._code_of = dict(zip(messages.accounts.tolist(), range(messages.nobody), strict=True))
 
     def followed_by(self, block: pa.Table) -> "Backlog":
         """The backlog with the next stretch of the recording added."""
@@ -79,7 +78,7 @@ class Backlog:
         requests, brought = [], [self._by_author[:0]]
         for account in accounts:
             last, first, stop = self._asked.get(account, self._start), 0, 0
-            if (code := self._code_of.get(account)) is not None:
+            if (code := self.messages.code_of.get(account)) is not None:
                 unread = self._unread[code]
                 stop = self._unread[code] = unread + int(self._times[unread : self._ends[code]].searchsorted(time))
                 first = max(unread, stop - self._page)

@@ -21,7 +21,7 @@ from policy_state.errors import EarshotError
 from policy_state.feedback import MESSAGE_KINDS
 from policy_state.registry import policy_names
 from policy_state.rules import Rules, Setup
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import TopicSpec, naming_topic
 
 S = TypeVar("S", bound=Struct)
 
@@ -30,7 +30,7 @@ HIDDEN = Meta(extra={"hidden": True})
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)", re.IGNORECASE)
-_LONGEST = 31 * _UNIT_SECONDS["d"]
+LONGEST_SECONDS = 31 * _UNIT_SECONDS["d"]
 _COMMAS = re.compile("[,\N{ARABIC COMMA}\N{FULLWIDTH COMMA}\N{IDEOGRAPHIC COMMA}]")
 
 
@@ -136,7 +136,7 @@ def seconds_in(length: str, setting: str = "window") -> int:
     if match is None:
         raise EarshotError(f"The {setting} {length!r} needs a number and a unit, as in 100s, 15m, 1h or 1d.")
     seconds = round(float(match[1]) * _UNIT_SECONDS[match[2][0].lower()], 6)
-    if not (1 <= seconds <= _LONGEST and seconds.is_integer()):
+    if not (1 <= seconds <= LONGEST_SECONDS and seconds.is_integer()):
         raise EarshotError(f"The {setting} {length!r} must be a whole number of seconds, from 1s to 31d.")
     return int(seconds)
 
@@ -219,10 +219,8 @@ def _named_topics(given: str | dict[str, Any]) -> dict[str, TopicSpec]:
     for name, table in (topic_tables(given) if isinstance(given, str) else given).items():
         if not isinstance(table, Mapping):
             raise EarshotError(f"topics.{name} must be a table with a topic's keys, such as keywords or describe.")
-        try:
+        with naming_topic(name):
             topics[name] = from_keys(TopicSpec, table)
-        except EarshotError as error:
-            raise EarshotError(f"The topic {name}: {error}") from None
     return topics
 
 

@@ -4,7 +4,7 @@ import json
 import shlex
 from typing import Any, NamedTuple
 
-from pipeline.config.keys import written_length
+from pipeline.config.keys import LONGEST_SECONDS, written_length
 from pipeline.config.wording import printable
 
 _HEADING = """\
@@ -23,7 +23,7 @@ _COMMENTS = {
     "reward": "every on-topic post that an account brings counts alike",
     "random_share": "of the k, kept for random accounts to estimate what is missed",
 }
-_STAY_SECONDS, _LONGEST_STAY = 6 * 3600, 31 * 86400
+_STAY_SECONDS = 6 * 3600
 
 _BROKER = """\
 # servers = "localhost:9092"   # your own broker; left out, one is started on this machine
@@ -56,7 +56,7 @@ def usual_stay(window_seconds: int) -> str:
     >>> usual_stay(60), usual_stay(900), usual_stay(86400)
     ('24m', '6h', '2d')
     """
-    return written_length(min(max(_STAY_SECONDS, 2 * window_seconds), 24 * window_seconds, _LONGEST_STAY))
+    return written_length(min(max(_STAY_SECONDS, 2 * window_seconds), 24 * window_seconds, LONGEST_SECONDS))
 
 
 def _toml(value: Any) -> str:

@@ -22,7 +22,7 @@ from transforms.classify.keywords import Keywords
 from transforms.classify.lists import read_keywords
 from transforms.classify.meaning import Examples, load_fit
 from transforms.classify.scored import Remembered, Scorer, Scoring, Sieved, digest
-from transforms.classify.spec import FITTED, Judge, TopicSpec
+from transforms.classify.spec import FITTED, Judge, TopicSpec, naming_topic
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 from transforms.posts import TEXTS, topic_text
 
@@ -237,10 +237,8 @@ class _AnyOf:
 
 
 def _named(name: str, spec: TopicSpec) -> Analyser:
-    try:
+    with naming_topic(name):
         analyser = Analyser(spec)
-    except EarshotError as error:
-        raise EarshotError(f"The topic {name}: {error}") from None
     if not analyser.has_topic:
         raise EarshotError(f"The topic {name} needs keywords, describe, examples, scorer, or model with topic.")
     return analyser

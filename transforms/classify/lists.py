@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from policy_state.errors import EarshotError
 from transforms.classify.keywords import COMMA, MAX_KEYWORDS, check_new_keyword, parse_keyword
-from transforms.classify.spec import TopicSpec
+from transforms.classify.spec import TopicSpec, naming_topic
 from transforms.parse.lists import Line, ListFile, ListTable, read_file, says_total, table_columns
 
 _SURE_HEADER = re.compile(r"(?:key|search)[ _-]?(?:word|term|phrase)s?", re.IGNORECASE)
@@ -26,13 +26,11 @@ def check_new_keywords(spec: TopicSpec, earlier: TopicSpec | None = None) -> Non
     old = [earlier, *earlier.topics.values()] if earlier else []
     check = functools.partial(check_new_keyword, in_use={keyword for each in old for keyword in each.keywords})
     for name, each in [("", spec), *spec.topics.items()]:
-        try:
+        with naming_topic(name):
             for keyword in each.keywords:
                 check(keyword)
             if each.keywords_file:
                 read_keywords(each.keywords_file, check)
-        except EarshotError as error:
-            raise EarshotError(f"The topic {name}: {error}" if name else str(error)) from None
 
 
 def read_keywords(path: str, check: Callable[[str], object] = parse_keyword) -> list[str]:

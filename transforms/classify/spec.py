@@ -1,6 +1,7 @@
 """How a user says what is on topic, and what a run records of the model that then decided."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -94,3 +95,14 @@ class Judge(msgspec.Struct, frozen=True, kw_only=True):
     tests: Annotated[int, Meta(description="Further answers, on posts drawn at random, that measure it.")] = 0
     precision: Estimate | None = None
     recall: Estimate | None = None
+
+
+@contextmanager
+def naming_topic(name: str) -> Iterator[None]:
+    """Say in an error which of a study's topics is at fault. A study's only topic has no name."""
+    try:
+        yield
+    except EarshotError as error:
+        if not name:
+            raise
+        raise EarshotError(f"The topic {name}: {error}") from None
