@@ -114,7 +114,7 @@ def sources(
     from pipeline.results.profiles import Withheld, profiles_of, withheld_in
     from pipeline.results.ranking import RANKING_COLUMNS, never_followed, ranking_of, without_withheld
     from pipeline.results.requests import polling_of
-    from pipeline.results.rows import require_topic_name
+    from pipeline.results.snapshot import require_topic_name
 
     opened = open_run(run, whole=True)
     profiles = profiles_of(opened.run, opened.summary)

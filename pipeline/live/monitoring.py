@@ -15,8 +15,7 @@ from prometheus_client.registry import Collector
 
 from pipeline.config.keys import seconds_in
 from pipeline.config.study import Study
-from pipeline.results.signs import folders_of, full_disk, read_sign
-from pipeline.results.status import Status, status_of
+from pipeline.results.status import Status, folders_of, full_disk, read_sign, status_of
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.config.study import Study
-from pipeline.results.signs import leave_sign, read_sign, remove_signs
+from pipeline.results.status import leave_sign, read_sign, remove_signs
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 

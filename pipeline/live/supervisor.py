@@ -24,7 +24,7 @@ from pipeline.live.roles import STOP_SECONDS, SUPERVISED
 from pipeline.live.service import Stop, in_charge, mark_finished, withdraw_stop
 from pipeline.results.kafka_copy import drop_log_ahead_of, erase_kafka_copy
 from pipeline.results.report.page import write_report
-from pipeline.results.signs import full_disk, leave_sign
+from pipeline.results.status import full_disk, leave_sign
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import load_analyser

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from pipeline.config.wording import counted, duration, percent
-from pipeline.results.rows import rows_of, stored_windows
+from pipeline.results.snapshot import rows_of, stored_windows
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
 from pipeline.store.tables import window_numbers

@@ -23,7 +23,7 @@ from pipeline.config.study import Study
 from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
 from pipeline.connectors.registry import platform_of
 from pipeline.results.coverage import Gaps, Missed, Truth
-from pipeline.results.rows import rows_of, stored_windows
+from pipeline.results.snapshot import rows_of, stored_windows
 from pipeline.store.manifest import Input, Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import forgotten_in, read_orders

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pipeline.config.keys import seconds_in
 from pipeline.config.wording import counted, duration, percent, window_start
 from pipeline.results.methods import protocol_of
-from pipeline.results.rows import rows_of, stored_windows
+from pipeline.results.snapshot import rows_of, stored_windows
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
 from policy_state.arrays import Floats

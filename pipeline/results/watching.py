@@ -23,7 +23,7 @@ from pipeline.connectors.topics import ControlReader
 from pipeline.results.kafka_copy import study_of
 from pipeline.results.lookup import Opened
 from pipeline.results.profiles import Profiles, profiles_of
-from pipeline.results.rows import readable, rows_of, stored_windows
+from pipeline.results.snapshot import readable, rows_of, stored_windows
 from pipeline.results.status import Followed, FollowSet, last_follow_set
 from pipeline.store.erasure import without_forgotten
 from pipeline.store.manifest import Summary

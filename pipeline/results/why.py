@@ -13,7 +13,7 @@ from pipeline.config.wording import counted, moment, window_start
 from pipeline.results.profiles import Profiles, profiles_of
 from pipeline.results.ranking import add_exposure, with_rates
 from pipeline.results.requests import Polling, polling_of
-from pipeline.results.rows import rows_of
+from pipeline.results.snapshot import rows_of
 from pipeline.results.status import last_follow_set
 from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.manifest import Summary

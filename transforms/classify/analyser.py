@@ -21,7 +21,7 @@ from transforms.classify.embedder import TEXTS_REMEMBERED
 from transforms.classify.keywords import Keywords
 from transforms.classify.lists import read_keywords
 from transforms.classify.meaning import Examples, load_fit
-from transforms.classify.scored import Remembered, Scorer, Scoring, Sieved, digest
+from transforms.classify.scorer import Remembered, Scorer, Scoring, Sieved, digest
 from transforms.classify.spec import FITTED, Judge, TopicSpec, naming_topic
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 from transforms.posts import TEXTS, topic_text

@@ -13,7 +13,7 @@ import regex
 
 from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.scored import digest
+from transforms.classify.scorer import digest
 from transforms.classify.spelling import BREAK, INVISIBLE, LETTER, Spelling, clue_in
 from transforms.classify.words import fold
 

@@ -29,7 +29,7 @@ from pipeline.connectors.remote import Timeline, present, span
 from pipeline.connectors.source import Event, Source, SourceContext
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.classify.scored import load_function
+from transforms.classify.scorer import load_function
 from transforms.posts import MICROSECONDS
 
 _BOOKMARKS_KEPT = 3  # of the window being sealed, of the next, and the one written on closing

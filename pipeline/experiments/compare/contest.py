@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 from pipeline.config.keys import as_keys, seconds_in, written_length
 from pipeline.config.rules import new_loop, rules_for
 from pipeline.config.settings import ReplayOptions, Settings
-from pipeline.experiments.compare.prepared import PreparedReplay, prepare
-from pipeline.experiments.compare.results import (
+from pipeline.experiments.compare.comparison import (
     BEST_FIXED,
     CEILING,
     WEEKLY,
@@ -25,6 +24,7 @@ from pipeline.experiments.compare.results import (
     recommended,
     verdicts,
 )
+from pipeline.experiments.compare.prepared import PreparedReplay, prepare
 from pipeline.results.methods import as_flags, as_toml
 from pipeline.store.run import new_summary
 from policy_state.errors import EarshotError

@@ -17,7 +17,7 @@ from pipeline.results.export.note import Description, Written, described, note_f
 from pipeline.results.export.tables import Exported
 from pipeline.results.profiles import Withheld
 from pipeline.results.report.page import write_report
-from pipeline.results.rows import stored_windows
+from pipeline.results.snapshot import stored_windows
 from pipeline.store import files
 from pipeline.store.changes import changing
 from pipeline.store.manifest import NOTE, SUMMARY, Manifest, Summary

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pipeline.results.methods import amendments_of
 from pipeline.results.profiles import Profiles, Withheld, profiles_of, reads_wishes, source_type, withheld_in
 from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
-from pipeline.results.rows import is_on, require_topic_name
+from pipeline.results.snapshot import is_on, require_topic_name
 from pipeline.store import files
 from pipeline.store.erasure import distinct, without
 from pipeline.store.manifest import Summary

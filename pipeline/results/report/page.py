@@ -22,7 +22,7 @@ from pipeline.results.ranking import ranking_of, rate_phrase
 from pipeline.results.report import charts
 from pipeline.results.report.charts import following_of
 from pipeline.results.requests import polling_of
-from pipeline.results.rows import readable, rows_of, stored_windows
+from pipeline.results.snapshot import readable, rows_of, stored_windows
 from pipeline.results.status import status_of
 from pipeline.store import files
 from pipeline.store.erasure import without

@@ -7,8 +7,8 @@ import tomllib
 import pytest
 
 from pipeline.config.settings import ReplayOptions, Settings
+from pipeline.experiments.compare.comparison import BEST_FIXED, CEILING, Entry, Trial, verdicts
 from pipeline.experiments.compare.contest import compare, contenders
-from pipeline.experiments.compare.results import BEST_FIXED, CEILING, Entry, Trial, verdicts
 from policy_state.errors import EarshotError
 from tests.support import earshot
 

@@ -19,7 +19,7 @@ from pipeline.connectors import remote
 from pipeline.connectors.registry import load_study
 from pipeline.live.checks import check_study
 from pipeline.live.monitoring import Alerts
-from pipeline.results import signs
+from pipeline.results import status as signs
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.conftest import only_loopback  # noqa: F401 (a fixture)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.results.signs import leave_sign
+from pipeline.results.status import leave_sign
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import without
 from pipeline.store.names import Names

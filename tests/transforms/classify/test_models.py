@@ -8,9 +8,9 @@ import pytest
 from scipy.special import digamma
 from Stemmer import Stemmer
 
+from pipeline.experiments import training
 from pipeline.experiments.network import generate
 from policy_state.errors import EarshotError
-from transforms.classify import fitting
 from transforms.classify.analyser import Analyser
 from transforms.classify.spec import TopicSpec
 from transforms.classify.trained import FORMAT_VERSION, STEPS, Model, Vocabulary, exp_digamma, load_model
@@ -23,13 +23,13 @@ DAY = 86_400_000_000
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     posts = generate(accounts=60, days=2, posts_per_day=1000)
-    svm = fitting.fit_svm(posts["text"].to_pylist(), posts["subject"].to_pylist(), 0)
-    corpus = fitting.Corpus([posts])
+    svm = training.fit_svm(posts["text"].to_pylist(), posts["subject"].to_pylist(), 0)
+    corpus = training.Corpus([posts])
     terms, spellings, counts = corpus.best_terms(120)
-    lda = fitting.fit_lda(counts, 30, 0)
+    lda = training.fit_lda(counts, 30, 0)
     model = Model(
-        fitting.as_classifier(svm, {"leisure": ["football", "music"]}),
-        fitting.as_context_model(lda, terms, spellings, corpus.spans),
+        training.as_classifier(svm, {"leisure": ["football", "music"]}),
+        training.as_context_model(lda, terms, spellings, corpus.spans),
     )
     path = tmp_path_factory.mktemp("model") / "model"
     path.write_bytes(model.to_bytes())
@@ -66,7 +66,7 @@ def test_a_message_with_no_known_word_has_no_class(trained):
 
 
 def test_two_classes_work_as_many_do():
-    model = Model(fitting.as_classifier(fitting.fit_svm(["cat purrs", "dog barks"], ["cat", "dog"], 0), {}))
+    model = Model(training.as_classifier(training.fit_svm(["cat purrs", "dog barks"], ["cat", "dog"], 0), {}))
     words, _ = Vocabulary(model).encode(pa.array(["purrs", "barks"]))
     assert model.classifier.decisions(words).argmax(axis=1).tolist() == [0, 1]
 
@@ -83,7 +83,7 @@ def test_contexts_are_gensims_from_a_constant_start(trained, monkeypatch):
     ids = {term: number for number, term in enumerate(trained.model.contexts.terms)}
     bags = np.zeros((300, len(ids)))
     for owner, text in zip(owners, trained.texts.to_pylist(), strict=True):
-        stems = Stemmer("porter").stemWords([word for word in words_of(text) if word not in fitting.STOP_WORDS])
+        stems = Stemmer("porter").stemWords([word for word in words_of(text) if word not in training.STOP_WORDS])
         np.add.at(bags[owner], [ids[stem] for stem in stems if stem in ids], 1)
     monkeypatch.setattr(trained.lda, "random_state", SimpleNamespace(gamma=lambda _, __, shape: np.ones(shape)))
     monkeypatch.setattr(trained.lda, "iterations", STEPS)
@@ -133,14 +133,16 @@ def test_terms_are_stems_and_do_not_depend_on_the_order_of_posts():
     texts = ["Running runs running the 2020", "run voters", "RT @x voter http://a.org rare"]
     tables = [post_table([Post(str(n), f"author{n}", text, 0)]) for n, text in enumerate(texts)]
     for ordered in (tables, [post_table([]), *tables[::-1]]):
-        stems, spellings, counts = fitting.Corpus(ordered).best_terms(2)
+        stems, spellings, counts = training.Corpus(ordered).best_terms(2)
         assert (stems, spellings[0]) == (["run", "voter"], "running")
         assert counts.toarray().tolist() == [[3, 0], [1, 1], [0, 1]]
 
 
 def test_a_corpus_overlaps_only_the_times_of_its_posts(trained):
-    corpus = fitting.Corpus([post_table([Post("", "a", "word", time) for time in (5, 100 * DAY + 10, 100 * DAY + 20)])])
-    model = fitting.as_context_model(trained.lda, [], [], corpus.spans)
+    corpus = training.Corpus(
+        [post_table([Post("", "a", "word", time) for time in (5, 100 * DAY + 10, 100 * DAY + 20)])]
+    )
+    model = training.as_context_model(trained.lda, [], [], corpus.spans)
     assert model.overlaps(100 * DAY + 15, 200 * DAY)
     assert not model.overlaps(DAY, 100 * DAY + 10)
     assert not model.overlaps(100 * DAY + 21, 200 * DAY)

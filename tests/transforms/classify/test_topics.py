@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 
 from policy_state.errors import EarshotError
-from transforms.classify import scored
+from transforms.classify import scorer as scored
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
 
