@@ -20,8 +20,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from pipeline.config.settings import ReadOptions
-from pipeline.inputs.blocks import read_piece
-from pipeline.inputs.pieces import Piece, plan
+from pipeline.inputs.pieces import Piece, plan, read_piece
 from pipeline.store import files
 from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of

@@ -18,9 +18,8 @@ import pyarrow.compute as pc
 
 from pipeline.config.settings import ReplayOptions
 from pipeline.config.wording import counted, moment
-from pipeline.inputs.blocks import read_piece
 from pipeline.inputs.inspection import FileCount
-from pipeline.inputs.pieces import Piece, plan
+from pipeline.inputs.pieces import Piece, plan, read_piece
 from pipeline.store import files
 from pipeline.store.manifest import Input
 from policy_state.errors import EarshotError

@@ -12,8 +12,8 @@ from policy_state.errors import EarshotError
 from transforms.parse import json_text
 from transforms.parse.columns import ID_ROLES, RANKED_NAMES, USUAL_NAMES, Tool, listed, matching, plain, tool_of
 from transforms.parse.layout import FLAG_WORDS, Layout, Row, kind_word, word
+from transforms.parse.platforms import Item
 from transforms.parse.platforms.canonical import NOTICES
-from transforms.parse.platforms.common import Item
 from transforms.parse.problems import MAX_RECORD_BYTES, TOO_LONG, Unusable, quoted
 from transforms.parse.records import platforms_in, read_items, usable
 from transforms.parse.times import parse_time, readings

@@ -28,7 +28,7 @@ from pipeline.inputs.roles import (
 from policy_state.errors import EarshotError
 from transforms.parse.columns import USUAL_NAMES, Cells, matching, plain, tool_of
 from transforms.parse.layout import FLAG_WORDS, Layout, Row, chat_of, word
-from transforms.parse.platforms.common import Item
+from transforms.parse.platforms import Item
 from transforms.parse.problems import NOT_UTF8, Unusable, quoted
 from transforms.parse.records import read_items
 from transforms.parse.times import DateOrder, readings, zone_of

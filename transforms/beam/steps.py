@@ -26,7 +26,7 @@ from transforms.classify.lists import check_new_keywords
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages
-from transforms.parse.batches import BlockBuilder
+from transforms.parse.records import BlockBuilder
 from transforms.posts import Deletion
 from transforms.rewards import rewards_of, sum_per_account
 from transforms.windows.arrivals import Arrivals, parse_arrivals

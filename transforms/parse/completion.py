@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from policy_state.arrays import Bools, Ints
-from transforms.parse.platforms.common import attachment
+from transforms.parse.platforms import attachment
 from transforms.posts import TEXTS, credit
 
 # What a post lends to those that refer to it.

@@ -7,7 +7,7 @@ from datetime import UTC, tzinfo
 from typing import Any
 
 from transforms.parse.columns import Cells, Tool
-from transforms.parse.platforms.common import Item, attachment, head_count
+from transforms.parse.platforms import Item, attachment, head_count
 from transforms.parse.platforms.mastodon import plain_text
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import DateOrder, parse_time, zone_of

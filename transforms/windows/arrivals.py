@@ -15,11 +15,10 @@ import pyarrow as pa
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Ints
 from transforms.blocks import label_of, labelled
-from transforms.parse.batches import BlockBuilder, rejected
 from transforms.parse.completion import identity
-from transforms.parse.platforms.common import Item
+from transforms.parse.platforms import Item
 from transforms.parse.problems import Unusable
-from transforms.parse.records import read_items
+from transforms.parse.records import BlockBuilder, read_items, rejected
 from transforms.posts import Deletion, Loss, Post, Profile, Rejected, completed
 from transforms.windows.orders import Order
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, RecordKey, Seal

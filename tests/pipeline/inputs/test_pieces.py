@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from pipeline.config.settings import ReadOptions
 from pipeline.inputs import containers, content, pieces
-from pipeline.inputs.blocks import read_piece
+from pipeline.inputs.pieces import read_piece
 from policy_state.errors import EarshotError
 from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ids_of, read, save

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from tests.transforms.parse import samples as s
 from tests.transforms.parse import test_platforms as whole
 from tests.transforms.parse.samples import ANN, BEN, NOON
-from transforms.parse.batches import BlockBuilder
 from transforms.parse.platforms.canonical import as_record, read_plain, read_post
 from transforms.parse.problems import Unusable
-from transforms.parse.records import parse_record
+from transforms.parse.records import BlockBuilder, parse_record
 from transforms.posts import Deletion, Loss, Post, post_table
 
 BENS = f"at://{BEN}/app.bsky.feed.post/b"

@@ -6,7 +6,7 @@ record give no other time, so there `createdAt` is used. The Python SDK saves na
 
 import msgspec
 
-from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct
+from transforms.parse.platforms import Id, Item, attachment, decoder, distinct
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
 from transforms.parse.values import content_id, owner_of

@@ -9,7 +9,7 @@ import msgspec
 
 from transforms.parse.json_text import shallow
 from transforms.parse.layout import CANONICAL
-from transforms.parse.platforms.common import Id, Item, required_id
+from transforms.parse.platforms import Id, Item, required_id
 from transforms.parse.problems import Unusable
 from transforms.parse.times import parse_time
 from transforms.parse.values import MISSING, filled, identifier, links_in, words_in

@@ -14,7 +14,7 @@ from xml.sax import SAXException
 
 import msgspec
 
-from transforms.parse.platforms.common import Item, distinct
+from transforms.parse.platforms import Item, distinct
 from transforms.parse.problems import Unusable
 from transforms.parse.times import parse_time
 from transforms.parse.values import storable

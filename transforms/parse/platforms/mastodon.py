@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from transforms.parse.platforms.common import Id, Item, attachment, decoder, distinct, head_count, required_id
+from transforms.parse.platforms import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
 from transforms.posts import Deletion, Post, Profile, credit

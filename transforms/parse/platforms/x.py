@@ -8,16 +8,7 @@ from typing import Any
 
 import msgspec
 
-from transforms.parse.platforms.common import (
-    RETWEET_PREFIX,
-    Id,
-    Item,
-    attachment,
-    decoder,
-    distinct,
-    head_count,
-    required_id,
-)
+from transforms.parse.platforms import RETWEET_PREFIX, Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
