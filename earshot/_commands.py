@@ -58,7 +58,7 @@ def compare(posts: Any, *, out: Path | None = None, overwrite: bool = False, **s
     import msgspec
     import pandas as pd
 
-    from pipeline.cli.compare import Contest
+    from pipeline.cli.replay import Contest
     from pipeline.config.settings import ReplayOptions, Settings
     from pipeline.experiments.compare import contest, page
     from pipeline.store import files

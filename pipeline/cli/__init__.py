@@ -25,13 +25,13 @@ TASKS = {
         "label.label",
         "models.train",
     ],
-    "Plan a study on a recording": ["replay.replay", "compare.compare"],
-    "Start a study": ["study.init", "accounts.seeds", "study.check", "live.up", "live.service"],
-    "Watch and steer it": ["results.status", "results.tail", "upkeep.steer", "study.amend", "live.stop"],
+    "Plan a study on a recording": ["replay.replay", "replay.compare"],
+    "Start a study": ["study.init", "study.seeds", "study.check", "study.up", "study.service"],
+    "Watch and steer it": ["results.status", "results.tail", "upkeep.steer", "study.amend", "study.stop"],
     "Read and share a run": ["results.report", "results.sources", "results.why", "results.export"],
-    "Keep a run right": ["upkeep.forget", "accounts.recheck", "upkeep.verify"],
+    "Keep a run right": ["upkeep.forget", "upkeep.recheck", "upkeep.verify"],
     "The published policies": ["policies.policies", "policies.simulate"],
-    "The three parts of `up`, to run apart": ["live.capture", "live.run", "live.archive"],
+    "The three parts of `up`, to run apart": ["study.capture", "study.run", "study.archive"],
 }
 _TAKING_BEAM_OPTIONS = {"replay", "run", "service", "up"}
 # Kafka's failures reach us as exceptions.

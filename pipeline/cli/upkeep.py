@@ -1,11 +1,13 @@
-"""The commands that change a run: `steer`, `forget` and `verify`."""
+"""The commands that change a run: `steer`, `forget`, `recheck` and `verify`."""
 
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pipeline.cli.results import Run, account_named
+from pipeline.cli.study import Api
 from pipeline.cli.terminal import say, warn
+from pipeline.config.keys import seconds_in
 from pipeline.config.wording import counted, duration, moment, window_start
 from pipeline.store import files
 
@@ -94,6 +96,46 @@ def forget(
     else:
         lines.append("The files that were replayed, and earlier exports, keep their copies.")
     say(*lines)
+
+
+def recheck(
+    run: Run,
+    older_than: Annotated[
+        str, typer.Option(metavar="LENGTH", help="Leave newer posts alone; one not yet indexed would seem gone.")
+    ] = "1h",
+    unavailable: Annotated[
+        bool, typer.Option("--unavailable", help="Also remove the posts of deactivated and suspended accounts.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on even if every post seems gone.")] = False,
+    source: Annotated[str | None, typer.Option(metavar="TYPE", help="The platform, for a run made from files.")] = None,
+    api: Api = None,
+) -> None:
+    """Ask the platform which stored posts are gone, and remove them. This cannot be undone."""
+    from pipeline.results import recheck as checking
+    from pipeline.results.kafka_copy import erase_kafka_copy
+    from pipeline.results.lookup import open_run
+
+    options = checking.RecheckOptions(
+        older_than=seconds_in(older_than, "--older-than"),
+        unavailable=unavailable,
+        dry_run=dry_run,
+        force=force,
+        source=source,
+        api=api,
+    )
+    counts = checking.recheck(opened := open_run(run), options)
+    removal = "would be removed" if dry_run else "removed"
+    say(f"Checked {counted(counts.stored - counts.too_recent, 'post')}: {counts.removed:,} {removal}.")
+    if opened.summary.mode == "live" and not dry_run:
+        say(erase_kafka_copy(opened.run, opened.study))
+    if counts.unavailable and not unavailable:
+        say(
+            f"Kept {counted(counts.unavailable, 'post')} of accounts that are deactivated or suspended, and may come "
+            "back. Pass --unavailable to remove those too before you share the data."
+        )
+    if counts.too_recent:
+        say(f"Left {counted(counts.too_recent, 'post')} newer than {older_than} unchecked; see --older-than.")
 
 
 def verify(
