@@ -12,7 +12,7 @@ from pipeline import __version__
 from pipeline.cli.flags import with_flags
 from pipeline.cli.terminal import say, stderr
 from pipeline.config.allocation import tune_allocation
-from pipeline.config.wording import printable
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 
 # The commands by task, as --help lists them. Each is a function, named with its module in this package.

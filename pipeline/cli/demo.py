@@ -9,8 +9,8 @@ import typer
 from rich.table import Table
 
 from pipeline.cli.terminal import progress_bars, say, stdout
-from pipeline.config.wording import duration
 from pipeline.store import files
+from pipeline.wording import duration
 from policy_state.errors import EarshotError
 
 _LIVE_FOLDER = "earshot-live-demo"

@@ -10,8 +10,8 @@ from pipeline.cli.models import estimate_lines, most_scored
 from pipeline.cli.terminal import remark, say, stdout, warn
 from pipeline.config.keys import seconds_in
 from pipeline.config.settings import ReadOptions
-from pipeline.config.wording import counted
 from pipeline.store import files
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms.classify.spec import TopicSpec
 

@@ -11,8 +11,8 @@ from rich.table import Column, Table
 
 from pipeline.cli.terminal import progress_bars, remark, say, stdout, warn
 from pipeline.config.settings import ReplayOptions, Settings
-from pipeline.config.wording import printable
 from pipeline.store import files
+from pipeline.wording import printable
 from policy_state.errors import EarshotError
 
 Recordings = Annotated[

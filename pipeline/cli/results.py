@@ -11,8 +11,8 @@ import typer
 
 from pipeline.cli.flags import Only
 from pipeline.cli.terminal import remark, say, warn
-from pipeline.config.wording import counted, duration, moment, percent, printable, rate
 from pipeline.store import files
+from pipeline.wording import counted, duration, moment, percent, printable, rate
 from policy_state.errors import EarshotError
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from pipeline.cli.terminal import say
 from pipeline.config.keys import moment_in, seconds_in, split_list
 from pipeline.config.settings import ReadOptions
 from pipeline.config.starter import study_text, usual_stay
-from pipeline.config.wording import counted
 from pipeline.store import files
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from policy_state.rules import MAX_K
 from transforms.classify.spec import TopicSpec

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress
 
-from pipeline.config.wording import duration, printable
+from pipeline.wording import duration, printable
 
 REPORT_SECONDS = 30.0
 

@@ -8,8 +8,8 @@ from pipeline.cli.results import Run, account_named
 from pipeline.cli.study import Api
 from pipeline.cli.terminal import say, warn
 from pipeline.config.keys import seconds_in
-from pipeline.config.wording import counted, duration, moment, window_start
 from pipeline.store import files
+from pipeline.wording import counted, duration, moment, window_start
 
 if TYPE_CHECKING:
     from pipeline.results.lookup import Opened

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from msgspec import inspect as types
 
 from pipeline.config.toml import topic_tables
-from pipeline.config.wording import listed
+from pipeline.wording import listed
 from policy_state.errors import EarshotError
 from policy_state.feedback import MESSAGE_KINDS
 from policy_state.registry import policy_names

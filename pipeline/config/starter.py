@@ -5,7 +5,7 @@ import shlex
 from typing import Any, NamedTuple
 
 from pipeline.config.keys import LONGEST_SECONDS, written_length
-from pipeline.config.wording import printable
+from pipeline.wording import printable
 
 _HEADING = """\
 # An Earshot study. Try it with `earshot check {path}`, then start it with `earshot up {path}`.

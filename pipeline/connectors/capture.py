@@ -15,7 +15,6 @@ import numpy as np
 from cachetools import FIFOCache
 
 from pipeline.config.settings import Settings
-from pipeline.config.wording import counted
 from pipeline.connectors.searching import Searcher
 from pipeline.connectors.source import (
     Event,
@@ -29,6 +28,7 @@ from pipeline.connectors.source import (
 )
 from pipeline.connectors.topics import ControlReader, PostsWriter, amended
 from pipeline.store import files
+from pipeline.wording import counted
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Hashes
 from policy_state.errors import EarshotError

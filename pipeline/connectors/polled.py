@@ -20,10 +20,10 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from pipeline.config.wording import counted, duration
 from pipeline.connectors.remote import Timeline, batches, present, span
 from pipeline.connectors.source import Event, Payload, Source, SourceContext, SourceSettings
 from pipeline.store import files
+from pipeline.wording import counted, duration
 from policy_state.errors import EarshotError
 from transforms.parse.platforms.canonical import as_record
 from transforms.polling import Request

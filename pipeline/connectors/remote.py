@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from pipeline.config.wording import duration
 from pipeline.connectors.source import Event, Interrupted, Payload, Tick, Watching
+from pipeline.wording import duration
 from policy_state.errors import EarshotError
 from transforms.parse.problems import quoted
 from transforms.polling import Request

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from itertools import islice
 
 from pipeline.config.settings import Settings
-from pipeline.config.wording import counted, listed
 from pipeline.connectors.remote import present, span
 from pipeline.connectors.source import Payload, Query, Source, SourceContext
 from pipeline.store.orders import give_search, read_orders
 from pipeline.store.run import RunDirectory
+from pipeline.wording import counted, listed
 from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.classify.analyser import Analyser, load_analyser

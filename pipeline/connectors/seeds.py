@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pipeline.config.settings import ReadOptions
-from pipeline.config.wording import counted, printable
 from pipeline.connectors.source import AccountGroup, is_hidden
 from pipeline.inputs.inspection import distinct_posts
+from pipeline.wording import counted, printable
 from transforms.classify.analyser import load_analyser
 from transforms.classify.spec import TopicSpec
 from transforms.posts import Profile, topic_text

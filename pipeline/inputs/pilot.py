@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from pipeline.config.settings import ReplayOptions, Settings
-from pipeline.config.wording import counted, moment
 from pipeline.inputs.recording import Recording
 from pipeline.store import files
 from pipeline.store.manifest import Input
+from pipeline.wording import counted, moment
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser

@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config.settings import ReplayOptions
-from pipeline.config.wording import counted, moment
 from pipeline.inputs.inspection import FileCount
 from pipeline.inputs.pieces import Piece, plan, read_piece
 from pipeline.store import files
 from pipeline.store.manifest import Input
+from pipeline.wording import counted, moment
 from policy_state.errors import EarshotError
 from transforms.blocks import labelled
 from transforms.parse.completion import cut_warnings, is_cut

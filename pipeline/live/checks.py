@@ -11,7 +11,6 @@ from pipeline.broker import jvm, local
 from pipeline.broker.topics import Topics, check_size, check_topics, longest_stay
 from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
-from pipeline.config.wording import counted, duration
 from pipeline.connectors.registry import source_of
 from pipeline.connectors.remote import TransientError, wrong_clock
 from pipeline.inputs.pilot import prime
@@ -19,6 +18,7 @@ from pipeline.live.monitoring import Alerts
 from pipeline.live.preparation import check_history, running_marker, seeds_of, starting_state
 from pipeline.store import files
 from pipeline.store.run import RunDirectory
+from pipeline.wording import counted, duration
 from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from transforms.classify.analyser import load_analyser

@@ -14,7 +14,6 @@ from pipeline.broker.lease import Lease, hold, steady_clock
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
-from pipeline.config.wording import duration, moment
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import context_of, source_of
 from pipeline.connectors.remote import CLOCK_TOLERANCE, BackOff, TransientError, present, span, wrong_clock
@@ -37,6 +36,7 @@ from pipeline.results.report.page import Refresher
 from pipeline.results.status import leave_sign, progress_line
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
+from pipeline.wording import duration, moment
 from policy_state.errors import EarshotError
 from transforms.posts import MICROSECONDS
 

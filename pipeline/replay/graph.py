@@ -15,7 +15,6 @@ from apache_beam.metrics import Metrics
 from apache_beam.pvalue import AsList, AsSingleton
 
 from pipeline.config.settings import Settings
-from pipeline.config.wording import counted
 from pipeline.inputs.pilot import PilotPosts, refuse_overlap
 from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest, Spilled, grouped, spill
 from pipeline.store.checkpoints import save_checkpoint
@@ -23,6 +22,7 @@ from pipeline.store.deletions import apply_deletions
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, accounts_heard, add_up, window_part
 from pipeline.store.tables import conform, table_of
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms.beam.sorting import Gather, Shuffle, SortByWindow
 from transforms.beam.steps import Choose, classify_lazily

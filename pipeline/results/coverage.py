@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from pipeline.config.wording import counted, duration, percent
 from pipeline.results.snapshot import rows_of, stored_windows
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
 from pipeline.store.tables import window_numbers
+from pipeline.wording import counted, duration, percent
 from policy_state.arrays import Floats, Ints
 from transforms.windows.ledger import TRUTH_KEYS
 

@@ -22,7 +22,6 @@ from pipeline.broker.topics import Topics, longest_stay
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.keys import from_keys
 from pipeline.config.study import Study
-from pipeline.config.wording import duration, moment
 from pipeline.store import files
 from pipeline.store.changes import OUTBOX, changing
 from pipeline.store.checkpoints import resume_point
@@ -31,6 +30,7 @@ from pipeline.store.erasure import without_forgotten
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import conform, table_of
+from pipeline.wording import duration, moment
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.parse.platforms.canonical import as_record

@@ -20,7 +20,6 @@ from msgspec.structs import replace
 from pipeline.config.keys import as_keys, keys_of, stated_in
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.config.study import Study
-from pipeline.config.wording import counted, duration, listed, moment, percent, window_start
 from pipeline.connectors.registry import platform_of
 from pipeline.results.coverage import Gaps, Missed, Truth
 from pipeline.results.snapshot import rows_of, stored_windows
@@ -29,6 +28,7 @@ from pipeline.store.names import erased
 from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory, batches
 from pipeline.store.upgrade import hears_of
+from pipeline.wording import counted, duration, listed, moment, percent, window_start
 from policy_state.feedback import MESSAGE_KINDS
 from transforms.classify.spec import FITTED, Judge, TopicSpec
 from transforms.windows.orders import Order, amendments_from

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config.wording import counted, listed
 from pipeline.connectors.registry import links_for, platform_of
 from pipeline.connectors.source import Links
 from pipeline.store.manifest import Summary
@@ -19,6 +18,7 @@ from pipeline.store.names import Names
 from pipeline.store.payloads import NO_HANDLE
 from pipeline.store.run import RunDirectory, batches, wishes_unknown
 from pipeline.store.tables import TABLES, with_values
+from pipeline.wording import counted, listed
 from transforms.posts import NOT_IN_PUBLIC
 
 WITHHELD = "[withheld]"

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config.wording import rate
 from pipeline.results.coverage import FEWEST_HITS, gamma_interval
 from pipeline.results.profiles import Profiles, Withheld
 from pipeline.results.snapshot import is_on
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
 from pipeline.store.tables import TABLES, window_numbers, with_values
+from pipeline.wording import rate
 
 RANKING_COLUMNS = {
     "rank": "Its place by `low`, so that one lucky window does not outrank a steady account.",

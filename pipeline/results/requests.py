@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config.keys import seconds_in
-from pipeline.config.wording import counted, duration, percent, window_start
 from pipeline.results.methods import protocol_of
 from pipeline.results.snapshot import rows_of, stored_windows
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, add_groups, batches
+from pipeline.wording import counted, duration, percent, window_start
 from policy_state.arrays import Floats
 from transforms.posts import MICROSECONDS
 

@@ -17,7 +17,6 @@ import pyarrow as pa
 from msgspec.structs import replace
 from rich.filesize import decimal
 
-from pipeline.config.wording import counted, duration, moment, percent
 from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
 from pipeline.results.methods import protocol_of
 from pipeline.results.requests import Polling
@@ -25,6 +24,7 @@ from pipeline.results.snapshot import posts_by_topic, rows_of, stored_windows
 from pipeline.store import files
 from pipeline.store.manifest import Counts, Summary
 from pipeline.store.run import RunDirectory
+from pipeline.wording import counted, duration, moment, percent
 from policy_state.errors import EarshotError
 
 # The study's sign is that of `up`, or of a connector that runs by itself. It stands until a stop on purpose.

@@ -6,12 +6,12 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 
 from pipeline.config.settings import ReplayOptions, Settings
-from pipeline.config.wording import moment
 from pipeline.inputs.pilot import read_pilot
 from pipeline.results.lookup import Opened
 from pipeline.store.manifest import Summary
 from pipeline.store.orders import give_order, give_search, read_orders
 from pipeline.store.upgrade import topic_under
+from pipeline.wording import moment
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import load_analyser

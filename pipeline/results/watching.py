@@ -18,7 +18,6 @@ from pipeline.broker import clients
 from pipeline.broker.local import reach
 from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
-from pipeline.config.wording import window_start
 from pipeline.connectors.topics import ControlReader
 from pipeline.results.kafka_copy import study_of
 from pipeline.results.lookup import Opened
@@ -31,6 +30,7 @@ from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, conform
 from pipeline.store.upgrade import topic_under
+from pipeline.wording import window_start
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts

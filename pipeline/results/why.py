@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config.wording import counted, moment, window_start
 from pipeline.results.profiles import Profiles, profiles_of
 from pipeline.results.ranking import add_exposure, with_rates
 from pipeline.results.requests import Polling, polling_of
@@ -19,6 +18,7 @@ from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.manifest import Summary
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory
+from pipeline.wording import counted, moment, window_start
 from policy_state.accounts import hash_texts
 from policy_state.policies.kl import bernoulli_upper
 from transforms.windows.orders import Order, forgotten

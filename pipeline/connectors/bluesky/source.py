@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from pipeline.config.wording import counted
 from pipeline.connectors.bluesky import BlueskySettings, protocol
 from pipeline.connectors.bluesky.appview import AppView, group_at, is_address, logged_in, search_posts
 from pipeline.connectors.bluesky.history import HistoryFetcher
@@ -20,6 +19,7 @@ from pipeline.connectors.source import Event, Payload, Query, Source, SourceCont
 from pipeline.store import files
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
 from transforms.parse.platforms.canonical import as_record

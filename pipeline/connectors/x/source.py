@@ -17,7 +17,6 @@ from typing import Literal, NamedTuple
 import httpx
 import msgspec
 
-from pipeline.config.wording import counted
 from pipeline.connectors.remote import RETRIES, Timeline, TransientError, iso_time, present, retrying, span
 from pipeline.connectors.searching import in_quotes, newest_first
 from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext, accounts_of
@@ -25,6 +24,7 @@ from pipeline.connectors.x import XSettings
 from pipeline.connectors.x.api import USER_FIELDS, Api, Problem, Waits, is_id
 from pipeline.connectors.x.rules import StreamRules, pack
 from pipeline.store import files
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms.parse.json_text import decoded
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable

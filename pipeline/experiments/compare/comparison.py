@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from pipeline.config.wording import listed
 from pipeline.store.manifest import Input
+from pipeline.wording import listed
 
 FORMAT_VERSION = 1
 BEST_FIXED, CEILING = "best fixed set", "clairvoyant"

@@ -11,7 +11,6 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
-from pipeline.config.wording import counted
 from pipeline.results.export import formats
 from pipeline.results.export.note import Description, Written, described, note_for
 from pipeline.results.export.tables import Exported
@@ -23,6 +22,7 @@ from pipeline.store.changes import changing
 from pipeline.store.manifest import NOTE, SUMMARY, Manifest, Summary
 from pipeline.store.run import ENTRIES, RunDirectory, window_part
 from pipeline.store.tables import meanings
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 
 _RUN_TABLES = ("posts", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth")

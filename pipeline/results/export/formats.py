@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from pipeline.config.wording import printable
 from pipeline.results.export.tables import Exported
 from pipeline.store.run import add_groups
 from pipeline.store.tables import TABLES
+from pipeline.wording import printable
 
 # What a spreadsheet would run as a formula, or turn into a number or a date. It keeps a short whole number as it is.
 _FORMULA = r"^[\s\p{Z}]*[=+\-@'＝＋－＠]|^[\t\r\n]"  # noqa: RUF001

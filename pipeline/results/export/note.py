@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pipeline.config.wording import counted, moment, printable
 from pipeline.results import methods
 from pipeline.results.coverage import Gaps, gaps_of, missed_of, truth_of
 from pipeline.results.export.tables import Exported
 from pipeline.store.manifest import Summary
+from pipeline.wording import counted, moment, printable
 from transforms.windows.orders import Order
 
 _BIAS = """\

@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config.wording import duration, window_start
 from pipeline.results.coverage import Interruption
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory, batches
 from pipeline.store.tables import window_numbers
+from pipeline.wording import duration, window_start
 from policy_state.arrays import Bools, Floats, Ints
 
 SHADES = (0.0, 0.02, 0.1, 0.35, 0.75)  # a cell takes the last shade whose share it exceeds

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.config import wording
+from pipeline import wording
 from pipeline.results import methods
 from pipeline.results.coverage import FEWEST_HITS, Truth, gaps_of, missed_of, truth_of
 from pipeline.results.methods import StudyProtocol
