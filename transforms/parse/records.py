@@ -1,4 +1,7 @@
-"""Read one JSON record of any known platform, which is recognised by its fields."""
+"""Read JSON records of any known platform, which is recognised by its fields, and gather what they hold into a block.
+
+Files, a study's posts topic and `ParsePosts` all come through here.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,18 +19,7 @@ from transforms.parse.json_text import decoded, page_key, shallow
 from transforms.parse.platforms import Item, bluesky, canonical, feeds, mastodon, twitter, x
 from transforms.parse.problems import KEPT_CHARACTERS, MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Unusable, quoted
 from transforms.parse.times import parse_time
-from transforms.posts import (
-    KINDS,
-    POSTS,
-    Deletion,
-    Loss,
-    Parsed,
-    Post,
-    Profile,
-    Rejected,
-    post_table,
-    profile_table,
-)
+from transforms.posts import KINDS, POSTS, Deletion, Loss, Parsed, Post, Profile, Rejected, post_table, profile_table
 
 Fields = Mapping[str, msgspec.Raw]  # an object's top level, its values not yet decoded
 Reader = Callable[[bytes], list[Item]]
@@ -176,7 +168,7 @@ def _recognise(fields: Fields, raw: bytes) -> tuple[str, Reader] | None:
     if _opens(fields, "user", b"{") and _is_tweet(fields):
         return "twitter-v1", twitter.read_tweet
     if _is_x_web(fields):
-        return "x-web", twitter.read_record
+        return "x-web", twitter.read_web_record
     if known := _recognise_bluesky(fields):
         return known
     if "data" in fields and _is_x_response(fields):

@@ -1,6 +1,8 @@
-"""One module a platform. Each turns the bytes of one of its JSON records into what the record holds."""
+"""One module a platform. Each turns the bytes of one of its JSON records into what the record holds.
 
-import re
+This module has what they share.
+"""
+
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
@@ -16,8 +18,6 @@ T = TypeVar("T")
 # A page may hold good posts and bad ones, so a bad one is an item like the others.
 Item = Post | Deletion | Loss | Profile | Unusable
 Id = str | int | float | None
-
-RETWEET_PREFIX = re.compile(r"RT @(\w+)")
 
 
 def decoder(kind: type[T], extras: str = "") -> Callable[[bytes], T]:

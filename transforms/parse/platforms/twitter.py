@@ -1,4 +1,4 @@
-"""Twitter API v1.1: tweets, and the notices that its streams carried among them."""
+"""Twitter API v1.1: tweets, the notices that its streams carried among them, and the web site's records around them."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from transforms.parse.json_text import shallow
 from transforms.parse.platforms import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
@@ -19,7 +20,6 @@ Users = dict[str, tuple[int, "User"]]  # each account as its latest tweet descri
 NOTICES = frozenset(
     ["delete", "limit", "disconnect", "warning", "scrub_geo", "status_withheld", "user_withheld", "friends"]
 )
-EXTRAS = "entities extended_entities quoted_status lang screen_name name description"
 
 
 class User(msgspec.Struct, gc=False):
@@ -94,7 +94,7 @@ class _Notice(msgspec.Struct):
     disconnect: _Details | None = None
 
 
-_decode_tweet = decoder(Tweet, EXTRAS)
+_decode_tweet = decoder(Tweet, "entities extended_entities quoted_status lang screen_name name description")
 _decode_usual_tweet = msgspec.json.Decoder(Tweet).decode
 _time = lru_cache(maxsize=4096)(parse_time)  # a stream has many tweets in each second
 _NO_TWEET = Tweet()
@@ -104,7 +104,9 @@ _NEVER_SEEN = 0, User()
 
 
 def read_tweet(raw: bytes) -> list[Item]:
-    return items_of(_decode_tweet(raw))
+    """A tweet's post, then the profiles of its author and of the account that it retweets."""
+    users: Users = {}
+    return [Post(*_row(_decode_tweet(raw), users)), *profiles_of(users)]
 
 
 def read_tweets(lines: Iterable[bytes], users: Users) -> list[Row]:
@@ -117,12 +119,6 @@ def read_tweets(lines: Iterable[bytes], users: Users) -> list[Row]:
         for tweet in map(_decode_usual_tweet, lines):
             posts.append(_row(tweet, users))
     return posts
-
-
-def items_of(tweet: Tweet) -> list[Item]:
-    """A tweet's post, then the profiles of its author and of the account that it retweets."""
-    users: Users = {}
-    return [Post(*_row(tweet, users)), *profiles_of(users)]
 
 
 def profiles_of(users: Users) -> list[Profile]:
@@ -208,104 +204,40 @@ def read_notice(raw: bytes) -> list[Item]:
     return []
 
 
-class _Account(msgspec.Struct):
-    rest_id: str | None = None
-    core: User | None = None  # the names moved here from `legacy` in 2025
-    legacy: User | None = None
-
-
-class _Note(msgspec.Struct):
-    text: str | None = None
-    entity_set: Entities | None = None
-
-
-class _Value(msgspec.Struct):
-    string_value: str | None = None
-
-
-class _Binding(msgspec.Struct):
-    key: str = ""
-    value: _Value | None = None
-
-
-class _CardValues(msgspec.Struct):
-    binding_values: list[_Binding] = []
-
-
-class _Card(msgspec.Struct):
-    legacy: _CardValues | None = None
-
-
-class _AccountResult(msgspec.Struct):
-    result: _Account | None = None
-
-
-class _NoteResult(msgspec.Struct):
-    result: _Note | None = None
-
-
-class _TweetResult(msgspec.Struct):
-    result: "_Record | None" = None
-
-
-class _Core(msgspec.Struct):
-    user_results: _AccountResult | None = None
-
-
-class _LongText(msgspec.Struct):
-    note_tweet_results: _NoteResult | None = None
-
-
-class _Legacy(Tweet):
-    user_id_str: str | None = None
-    retweeted_status_result: _TweetResult | None = None
-
-
-class _Record(msgspec.Struct):
-    data: "_Record | None" = None  # Zeeschuimer's envelope
-    tweet: "_Record | None" = None  # X's, around a tweet whose replies are limited
-    rest_id: Id = None
-    legacy: _Legacy | None = None
-    core: _Core | None = None
-    user: User | None = None  # in place of `core`, until 2023
-    note_tweet: _LongText | None = None
-    card: _Card | None = None
-    quoted_status_result: _TweetResult | None = None
-
-
-_decode = decoder(_Record, f"{EXTRAS} card entity_set quoted_status_result")
-
-
-def read_record(raw: bytes) -> list[Item]:
-    tweet = _tweet(_decode(raw))
-    if tweet is None:
+def read_web_record(raw: bytes) -> list[Item]:
+    """Read a record that X's web site loads, as Zeeschuimer and 4CAT save them."""
+    if (tweet := _from_web(shallow(raw))) is None:
         raise Unusable("X's record holds no post: it was withheld, deleted or is an advertisement")
-    return items_of(tweet)
+    return read_tweet(msgspec.json.encode(tweet))
 
 
-def _tweet(record: _Record | None) -> Tweet | None:
-    if record is None or (tweet := record.legacy) is None:
-        return _tweet(record.data or record.tweet) if record else None
-    tweet.id_str = record.rest_id or tweet.id_str
-    tweet.user = _author(record, tweet.user_id_str)
-    if retweeted := tweet.retweeted_status_result:
-        tweet.retweeted_status = _tweet(retweeted.result) or Tweet(text=tweet.full_text)  # if it is withheld
-    if quoted := record.quoted_status_result:
-        tweet.quoted_status = _tweet(quoted.result)
-    if record.note_tweet and (found := record.note_tweet.note_tweet_results) and (note := found.result):
-        tweet.full_text, tweet.entities = note.text or tweet.full_text, note.entity_set or tweet.entities
-    if record.card and record.card.legacy:
-        values = {each.key: each.value.string_value for each in record.card.legacy.binding_values if each.value}
-        card = Entity(unwound=Card(None, values.get("title"), values.get("description")))
-        entities = tweet.entities or Entities()
-        tweet.entities = Entities(entities.hashtags, [*(entities.urls or []), card], entities.media)
-    return tweet
+def _from_web(record: dict[str, Any]) -> dict[str, Any] | None:
+    """The v1.1 tweet that is under `legacy`, with the author, long text and card that lie beside it put back."""
+    if not (tweet := _at(record, "legacy")):
+        # Zeeschuimer's envelope, or X's around a tweet whose replies are limited.
+        return _from_web(inner) if (inner := _at(record, "data") or _at(record, "tweet")) else None
+    account = _at(record, "core.user_results.result")
+    user = _at(account, "legacy") or _at(record, "user")  # the second until 2023
+    user |= {key: name for key, name in _at(account, "core").items() if name}  # the names moved here in 2025
+    user["id_str"] = tweet.get("user_id_str") or account.get("rest_id") or user.get("id_str")
+    tweet |= {"id_str": record.get("rest_id") or tweet.get("id_str"), "user": user}
+    if isinstance(tweet.get("retweeted_status_result"), dict):
+        withheld = {"text": tweet.get("full_text")}
+        tweet["retweeted_status"] = _from_web(_at(tweet, "retweeted_status_result.result")) or withheld
+    if quote := _from_web(_at(record, "quoted_status_result.result")):
+        tweet["quoted_status"] = quote
+    note = _at(record, "note_tweet.note_tweet_results.result")
+    tweet["full_text"] = note.get("text") or tweet.get("full_text")
+    tweet["entities"] = _at(note, "entity_set") or _at(tweet, "entities")
+    values = _at(record, "card.legacy.binding_values", list)
+    if card := {_at(each, "key", str): _at(each, "value.string_value", str) for each in values}:
+        link = {"unwound": {key: card.get(key) for key in ("title", "description")}}
+        tweet["entities"]["urls"] = [*_at(tweet, "entities.urls", list), link]
+    return dict(tweet)
 
 
-def _author(record: _Record, account_id: str | None) -> User:
-    account = (record.core and record.core.user_results and record.core.user_results.result) or _Account()
-    user = account.legacy or record.user or User()
-    user.id_str = account_id or account.rest_id or user.id_str
-    if names := account.core:
-        user.screen_name, user.name = names.screen_name or user.screen_name, names.name or user.name
-    return user
+def _at(value: Any, path: str, kind: type = dict) -> Any:
+    """What is at a dotted path in some JSON, if that is of this kind; otherwise an empty one."""
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, kind) else kind()

@@ -3,12 +3,13 @@
 X's specification names some fields two ways (`note_tweet`, `note_post`), so both are read.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
-from transforms.parse.platforms import RETWEET_PREFIX, Id, Item, attachment, decoder, distinct, head_count, required_id
+from transforms.parse.platforms import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
@@ -252,7 +253,7 @@ def _profile(account: str, user: _User, time: int) -> Profile:
 
 def _named_in_text(tweet: _Tweet, users: Iterable[_User]) -> str | None:
     """The id of the account in "RT @name", for when the original was not included."""
-    named = RETWEET_PREFIX.match(tweet.text or "")
+    named = re.match(r"RT @(\w+)", tweet.text or "")
     known = [*((tweet.entities and tweet.entities.mentions) or []), *users]
     ids = (identifier(user.id) for user in known if named and user.id and user.username.lower() == named[1].lower())
     return next(ids, None)
