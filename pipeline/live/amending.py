@@ -256,7 +256,7 @@ def _copy(path: str, run: RunDirectory, content: bytes | None = None) -> str:
 def _works_in_a_new_process(topic: TopicSpec) -> bool:
     """This process has already imported whatever lay beside the original, so it cannot tell."""
     trial = (
-        "import sys, pyarrow; from transforms.classify.scored import Scorer;"
+        "import sys, pyarrow; from transforms.classify.scorer import Scorer;"
         "Scorer(sys.argv[1]).scores(pyarrow.array(['a trial']))"
     )
     command = [sys.executable, "-P", "-B", "-c", trial, str(topic.scorer)]
