@@ -24,6 +24,7 @@ from pipeline.connectors.remote import Timeline, batches, present, span
 from pipeline.connectors.source import Event, Payload, Source, SourceContext, SourceSettings
 from pipeline.store import files
 from pipeline.wording import counted, duration
+from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.parse.platforms.canonical import as_record
 from transforms.polling import Request
@@ -96,6 +97,7 @@ class Cursor(msgspec.Struct, frozen=True, gc=False):
     sent: bytes = b""  # ids of posts that a killed connector wrote without moving the cursor
     profile: bytes = b""  # as last reported
     memo: Memo = {}
+    owner: int = 0  # the account, hashed as in an order to forget it, which takes the cursor away
 
 
 class _CursorFile(msgspec.Struct):
@@ -128,7 +130,7 @@ class Cursors:
 
     def move(self, account: str, cursor: Cursor, moment: int) -> None:
         if cursor != self.of(account):
-            self._latest[digest(account)] = cursor
+            self._latest[digest(account)] = cursor = replace(cursor, owner=hash_texts([account]).item())
             self._moved.append((moment, digest(account), cursor))
 
     def all(self) -> Iterable[tuple[bytes, Cursor]]:
