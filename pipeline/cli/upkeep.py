@@ -73,10 +73,12 @@ def forget(
     from pipeline.results.forgetting import names_meant
     from pipeline.results.kafka_copy import erase_kafka_copy
     from pipeline.results.lookup import open_run, plain_name
+    from pipeline.results.report.page import write_report
 
     opened = open_run(run)
     names = names_meant(opened.run, [(plain_name(text), account_named(opened, text)) for text in accounts])
     erasure = erase(opened.run, names)
+    write_report(opened.run)
     removed = ", ".join(f"{count:,} of {table}" for table, count in erasure.removed.items() if count)
     lines = [f"Forgot {_listed(erasure.names or sorted(names))}."]
     if removed or erasure.edited:
@@ -163,7 +165,7 @@ def verify(
         raise typer.Exit(1)
     done = verifying.repair(directory, found, study) if repair else []
     say(*done)
-    finish_forgetting(directory)
+    finish_forgetting(directory, then=write_report)
     if done:
         write_report(directory)
 

@@ -7,7 +7,7 @@ and so does the study's folder, in case the run is restored from an older backup
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -16,7 +16,6 @@ from itertools import permutations
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.results.report.page import write_report
 from pipeline.store import files
 from pipeline.store.changes import Change, changing
 from pipeline.store.checkpoints import checkpoint_paths, read_checkpoint
@@ -79,12 +78,10 @@ def forget(run: RunDirectory, names: Collection[str]) -> Erasure:
         window = run.summary().last_window or 0
         files.write(run.file(TYPED), msgspec.json.encode(sorted(typed_names(run.path) | set(names))))
         give_order(run.path, "forget", sorted(names), window)
-        erasure = _carry_out(run)
-    write_report(run)
-    return erasure
+        return _carry_out(run)
 
 
-def finish_forgetting(run: RunDirectory) -> bool:
+def finish_forgetting(run: RunDirectory, then: Callable[[RunDirectory], object] = lambda run: None) -> bool:
     """Complete a `forget` that was interrupted, or that a restored run has missed. Returns False if that failed."""
     share_orders(run)
     manifest = read_manifest(run.path)
@@ -95,7 +92,7 @@ def finish_forgetting(run: RunDirectory) -> bool:
     try:
         with run.lock():
             _carry_out(run)
-        write_report(run)
+        then(run)
     except (EarshotError, OSError) as error:  # readers leave the account out all the same
         _log.warning("An earlier `earshot forget` is still unfinished: %s", error)
         return False
