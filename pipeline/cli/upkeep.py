@@ -69,11 +69,11 @@ def forget(
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
     from pipeline.experiments.labelling import forget_answers
-    from pipeline.results.forgetting import forget as erase
-    from pipeline.results.forgetting import names_meant
     from pipeline.results.kafka_copy import erase_kafka_copy
     from pipeline.results.lookup import open_run, plain_name
     from pipeline.results.report.page import write_report
+    from pipeline.store.forgetting import forget as erase
+    from pipeline.store.forgetting import names_meant
 
     opened = open_run(run)
     names = names_meant(opened.run, [(plain_name(text), account_named(opened, text)) for text in accounts])
@@ -148,9 +148,9 @@ def verify(
 ) -> None:
     """Check every file of a run. Exits with 1 if one is damaged or missing, unless it is repaired."""
     from pipeline.connectors.registry import load_study
-    from pipeline.results.forgetting import finish_forgetting
     from pipeline.results.report.page import write_report
     from pipeline.store import verifying
+    from pipeline.store.forgetting import finish_forgetting
     from pipeline.store.run import RunDirectory
 
     study = load_study(run) if run.lower().endswith(".toml") and not files.names(run) else None

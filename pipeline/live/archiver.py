@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.results.forgetting import Sweeper, finish_forgetting, share_orders
 from pipeline.store import files, index
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import prune_checkpoints
 from pipeline.store.deletions import apply_pending, record_deletions, store_deletions, without_deleted
 from pipeline.store.erasure import signed, without_forgotten
+from pipeline.store.forgetting import Sweeper, finish_forgetting, share_orders
 from pipeline.store.manifest import Damaged, Summary
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory, add_up

@@ -10,9 +10,9 @@ from pipeline.config.keys import from_keys
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study, platform_of, settings_in, source_of
 from pipeline.connectors.source import SourceSettings
-from pipeline.results.forgetting import finish_forgetting
 from pipeline.results.profiles import profiles_of, source_type
 from pipeline.store import files
+from pipeline.store.forgetting import finish_forgetting
 from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError

@@ -13,8 +13,8 @@ from pipeline.connectors.registry import load_study
 from pipeline.experiments.network import generate
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
-from pipeline.results.forgetting import forget
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
+from pipeline.store.forgetting import forget
 from pipeline.store.names import ERASED, Names, recognise
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory
