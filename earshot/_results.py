@@ -22,6 +22,13 @@ class Run:
     """A run directory. Each of its tables is an attribute, such as `posts` or `exposure`, and is read when first used.
 
     The tables of a live study reach as far as the moment when it was opened. Open it again to see more.
+
+    >>> import earshot, pandas as pd
+    >>> posts = pd.DataFrame({"id": range(4), "author": "ann", "text": ["a flood", "lunch"] * 2})
+    >>> posts["time"] = pd.date_range("2030-01-01", periods=4, freq="15min")
+    >>> _ = earshot.replay(posts, keywords=["flood"], seeds=["ann"], k=1, out="floods")
+    >>> Run("floods").table("posts", ["text", "on_topic"]).values.tolist()[:2]
+    [['a flood', True], ['lunch', False]]
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -93,6 +100,11 @@ class Topic:
 
     One text gives one answer, and a list of texts an array. A Series, or a DataFrame of posts, gives a Series with the
     same index. Of a post, the topic also sees `attached` and `links`, as in a run.
+
+    >>> import earshot
+    >>> flood: Topic = earshot.topic(["flood*", "storm surge"])
+    >>> flood("Floods after the storm surge"), flood.keywords("Floods after the storm surge")
+    (True, ['flood*', 'storm surge'])
     """
 
     def __init__(self, analyser: "Analyser") -> None:
