@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import earshot
-from pipeline.connectors.capture import Matcher
+from pipeline.connectors.searching import Matcher
 from pipeline.connectors.source import Payload
 from tests import support
 from tests.transforms.windows.test_sealed import OPENING, Job, payload, seals

@@ -6,16 +6,15 @@ What concerns a study is for `transforms.delivery` to say, as it does in a repla
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, groupby
 from threading import Event as Flag
 
 import msgspec
 import numpy as np
-from cachetools import FIFOCache
 
 from pipeline.config.settings import Settings
-from pipeline.connectors.searching import Searcher
+from pipeline.connectors.searching import ADDED_CHARACTERS, Matcher, Searcher
 from pipeline.connectors.source import (
     Event,
     Finished,
@@ -24,22 +23,22 @@ from pipeline.connectors.source import (
     Source,
     SourceContext,
     Watching,
+    budget_spent,
     rules_told,
 )
 from pipeline.connectors.topics import ControlReader, PostsWriter, amended
 from pipeline.store import files
-from pipeline.wording import counted
 from policy_state.accounts import hash_texts
 from policy_state.arrays import Bools, Hashes
 from policy_state.errors import EarshotError
-from transforms.classify.analyser import Analyser, load_analyser
+from transforms.classify.analyser import load_analyser
 from transforms.delivery import DailyBudget, Parties, Pause
 from transforms.parse.platforms.canonical import as_record
 from transforms.parse.records import read_items
 from transforms.polling import Request
-from transforms.posts import MICROSECONDS, Deletion, Post, completed, credit, post_table, topic_text
+from transforms.posts import MICROSECONDS, Post
 from transforms.windows.sorting import MAX_WINDOWS
-from transforms.windows.wire import BUDGET_SPENT, Control, Gap, Watched, Why
+from transforms.windows.wire import Control, Gap, Watched, Why
 
 Span = tuple[int, int]
 
@@ -102,7 +101,7 @@ class Watch:
             if state.trouble:
                 self._gaps.append(Gap(start, end, state.trouble))
         else:
-            self._gaps.append(Gap(start, end, state.cause))
+            self._gaps.append(Gap(start, end, state.cause, paused=state.paused))
 
 
 _SAVE_SECONDS = 5.0
@@ -151,85 +150,9 @@ def _load(path: str) -> Hashes:
     return np.frombuffer(files.read(path) if files.exists(path) else b"", "<u8")
 
 
-_MATCHES_KEPT = 100_000
-
-
-class Matcher:
-    """Judges posts as the pipeline will. It remembers recent matches, for reposts and quotes that lack their text."""
-
-    def __init__(self, analyser: Analyser) -> None:
-        self.analyser = analyser
-        self._recent = FIFOCache[str, Post](_MATCHES_KEPT)
-
-    def matches(self, payloads: Sequence[Payload]) -> dict[int, Payload]:
-        """The on-topic payloads by their positions, with any text that had to be added to them."""
-        posts = self._posts_in(payloads)
-        found = self._on_topic(posts, {position: payloads[position] for position in posts})
-        lent = {
-            position: payload
-            for position, post in posts.items()
-            if position not in found and (payload := self._completed(payloads[position], post))
-        }
-        return found | self._on_topic(posts, lent)
-
-    def _posts_in(self, payloads: Sequence[Payload]) -> dict[int, Post]:
-        posts: dict[int, Post] = {}
-        for position, payload in enumerate(payloads):
-            for item in payload.items():
-                if isinstance(item, Post) and payload.accounts:
-                    posts.setdefault(position, item)
-                elif isinstance(item, Deletion) and item.id:
-                    self._recent.pop(item.id, None)
-        return posts
-
-    def _completed(self, payload: Payload, post: Post) -> Payload | None:
-        """The payload with the text of the recent match that it reposts or quotes, if it needs that."""
-        if payload.text or payload.attached:
-            return None
-        if not post.text and (original := self._recent.get(post.original or "")):
-            return payload._replace(
-                text=original.text,
-                attached=original.attached,
-                attached_from=credit(original.quoted, None, original.attached_from),
-            )
-        if (quoted := self._recent.get(post.quoted or "")) and not (
-            quoted.text and quoted.text in (post.attached or "")
-        ):
-            if len(quoted.attached_from or ()) >= _MOST_CREDITS:
-                quoted = quoted._replace(attached=None, attached_from=None)
-            attached = "\n".join(filter(None, [quoted.text, quoted.attached]))
-            return payload._replace(
-                attached=attached, attached_from=credit(quoted.id, quoted.author, quoted.attached_from)
-            )
-        return None
-
-    def _on_topic(self, posts: Mapping[int, Post], payloads: Mapping[int, Payload]) -> dict[int, Payload]:
-        if not payloads:
-            return {}
-        whole = [
-            completed(posts[at], each.text, each.attached, each.attached_from)
-            if each.text or each.attached
-            else posts[at]
-            for at, each in payloads.items()
-        ]
-        is_on_topic = self.analyser.scores(topic_text(post_table(whole))) >= self.analyser.threshold
-        found = {}
-        for (position, payload), post, is_match in zip(payloads.items(), whole, is_on_topic.tolist(), strict=True):
-            if is_match:
-                found[position] = payload
-                self._remember(post)
-        return found
-
-    def _remember(self, post: Post) -> None:
-        if post.kind != "repost":
-            self._recent[post.id] = post
-
-
 _POLL_SECONDS = 0.05
 _STALL_SECONDS = 2.0
 _AUTHORS_PER_RECORD = 1000
-_MOST_CREDITS = 40  # a longer chain of quotes is not followed, since its credits travel in a record's key too
-_ADDED_CHARACTERS = 10_000  # of a text that travels in a record's key
 
 
 class Capture:
@@ -350,8 +273,7 @@ class Capture:
             self._charge_unsealed(before=event.time)
         if isinstance(event, Watching | Interrupted):
             self._watch.change(event)
-            cause = event.cause if isinstance(event, Interrupted) else None
-            self._interruption = None if cause and cause.startswith(BUDGET_SPENT) else cause
+            self._interruption = event.cause if isinstance(event, Interrupted) and not event.paused else None
 
     def _move_to(self, moment: int) -> None:
         if (ahead := moment // self._length - self._window) > MAX_WINDOWS:
@@ -416,7 +338,7 @@ class Capture:
             self._pay_for([self._window * self._length] * cost)
 
     def _pause(self, pause: Pause) -> None:
-        self._watch.pause(*pause, f"{BUDGET_SPENT} of {counted(self._budget.limit or 0, 'post')} is spent")
+        self._watch.pause(*pause, budget_spent(self._budget.limit or 0))
 
     def _charge_unsealed(self, before: int) -> None:
         """Count what a killed connector wrote after its last seal. The source will repeat the rest, from `before`."""
@@ -432,8 +354,8 @@ class Capture:
             why="oversize" if len(payload.raw) > largest else why,
             late=payload.time < self._window * self._length,
             time=payload.time,
-            text=payload.text and payload.text[:_ADDED_CHARACTERS],
-            attached=payload.attached and payload.attached[:_ADDED_CHARACTERS],
+            text=payload.text and payload.text[:ADDED_CHARACTERS],
+            attached=payload.attached and payload.attached[:ADDED_CHARACTERS],
             attached_from=payload.attached_from,
         )
 
@@ -472,4 +394,4 @@ class Capture:
 
 
 def _id_of(payload: Payload) -> str:
-    return next((item.id for item in payload.items() if isinstance(item, Post)), "")
+    return post.id if (post := payload.first_post()) else ""

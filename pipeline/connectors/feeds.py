@@ -22,8 +22,9 @@ from pipeline.connectors.polled import (
     digest,
 )
 from pipeline.connectors.remote import present, span
-from pipeline.connectors.source import Links, Source, SourceContext
+from pipeline.connectors.source import Links, SourceContext
 from policy_state.errors import EarshotError
+from policy_state.listener import DAY
 from transforms.parse.columns import matching
 from transforms.parse.lists import ListFile
 from transforms.parse.platforms.canonical import as_record
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 _LONGEST_ADDRESS = 500
 _LIST_MEGABYTES = 64
-_CLAIM_SECONDS = 8 * 86400  # every source is asked weekly, so one that has not been is out of the study
+_CLAIM_SECONDS = 8 * DAY  # every source is asked weekly, so one that has not been is out of the study
 _VALIDATORS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
 _COLUMNS = "feed feed_url feeds rss rss_url xml_url url urls address link site website".split()  # noqa: SIM905
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -212,5 +213,4 @@ def _page_of(account: str, feed: Feed, now: int) -> Page:
     return Page(items, feed.profile(account, now) if feed.title else None)
 
 
-def open_source(settings: FeedSettings, context: SourceContext) -> Source:
-    return Feeds(settings, context)
+open_source = Feeds

@@ -28,11 +28,12 @@ from pipeline.connectors.polled import (
     SiteGap,
     Unanswered,
 )
-from pipeline.connectors.remote import batches, present, require_url
-from pipeline.connectors.source import Findings, Links, Source, SourceContext
+from pipeline.connectors.remote import UNREADABLE, batches, present, require_url
+from pipeline.connectors.source import Findings, Links, SourceContext
 from pipeline.store import files
 from pipeline.store.orders import order_names, read_order
 from policy_state.errors import EarshotError
+from policy_state.listener import DAY
 from policy_state.rules import in_methods
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.records import profiles_in
@@ -50,7 +51,7 @@ Json = dict[str, Any]
 _PAGE = 40  # posts in a page, and accounts in a call for their counts
 _POSTS_AT_ONCE = 20
 _REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
-_LEFT_ALONE_SECONDS = 7 * 86400
+_LEFT_ALONE_SECONDS = 7 * DAY
 _HOST = r"[a-z0-9-]{1,63}(?:\.[a-z0-9-]{1,63}){1,5}"
 _ACCOUNT = re.compile(rf"([a-z0-9_][a-z0-9_.-]{{0,63}})@({_HOST})")
 _NUMBER = r"[0-9A-Za-z]{1,40}"
@@ -127,7 +128,7 @@ class _Api:
             raise (_Missing if reply.status == HTTPStatus.NOT_FOUND else Unanswered)(f"it answered HTTP {reply.status}")
         try:
             return msgspec.json.decode(reply.body, type=shape)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except UNREADABLE:
             raise _Missing("its server's answer is not Mastodon's") from None
 
 
@@ -293,5 +294,4 @@ def _hidden(account: str) -> Profile:
     return Profile(account, labels=[NOT_IN_PUBLIC], fetched=present())
 
 
-def open_source(settings: MastodonSettings, context: SourceContext) -> Source:
-    return Mastodon(settings, context)
+open_source = Mastodon

@@ -26,13 +26,14 @@ from pipeline.store import files
 from pipeline.wording import counted, duration
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
+from policy_state.listener import DAY
 from transforms.parse.platforms.canonical import as_record
 from transforms.polling import Request
 from transforms.posts import MICROSECONDS, Post, Profile
 
 _log = logging.getLogger(__name__)
 
-FULL_FETCH_SECONDS = 86400  # a server's word that nothing has changed can be wrong, so it is trusted this long
+FULL_FETCH_SECONDS = DAY  # a server's word that nothing has changed can be wrong, so it is trusted this long
 
 _MOST_REQUESTS = 10_000  # in a window, since its seal lists them all
 _MARK_BYTES = 8
@@ -170,7 +171,7 @@ class PolledSource(Source):
         if context.k > _MOST_REQUESTS:
             raise EarshotError(f"k is the requests in a window, at most {_MOST_REQUESTS:,}. Use a shorter window.")
         self._gap, self._contact, self.context = settings.gap, settings.contact, context
-        self.web = Web(settings, files.join(context.run, "connector", "pauses.json"), context.holds_lease)
+        self.web = Web(settings, context)
         self._length = span(context.window_seconds)
         self._loop = asyncio.new_event_loop()
         self._timeline = Timeline(context.resume_at)

@@ -14,6 +14,7 @@ from msgspec import Meta
 from pipeline.config.settings import ReplayOptions
 from pipeline.config.starter import Starter
 from pipeline.config.toml import beside
+from pipeline.connectors.remote import StateFile
 from pipeline.connectors.source import (
     Event,
     Finished,
@@ -70,7 +71,7 @@ class RecordingSource(Source):
         self._settings, self._context = settings, context
         self.lock_step = settings.speed is None
         self._length = context.window_seconds * MICROSECONDS
-        self._origin_path = files.join(context.run, "connector", "recording.json")
+        self._origin_file = StateFile(context.run, "recording.json", _Origin)
         self._origin: _Origin | None = None
         self._cleanup = ExitStack()
         self._payloads: Iterator[Payload] | None = None
@@ -97,7 +98,7 @@ class RecordingSource(Source):
         self._changes += [Payload(self._now, as_record(profile)) for profile in self._met(accounts)]
         if self._settings.speed and self._origin is None:
             self._origin = _Origin(self._now, time.time(), self._settings.speed)
-            files.write(self._origin_path, msgspec.json.encode(self._origin))
+            self._origin_file.write(self._origin)
 
     def describe(self, posts: Sequence[Payload]) -> Sequence[Profile]:
         return self._met(account for post in posts for account in post.accounts)
@@ -124,11 +125,10 @@ class RecordingSource(Source):
         self._now, self._end = recording.windows.start * self._length, recording.windows.stop * self._length
         if self._context.resume_at is not None:
             self._now = max(self._now, self._context.resume_at)
-            if files.exists(self._origin_path):
-                origin = msgspec.json.decode(files.read(self._origin_path), type=_Origin)
-                if origin.speed == self._settings.speed:
-                    self._origin = origin
-                    self._now = self._clock()
+            origin = self._origin_file.read("Delete it to play on from the last sealed window.")
+            if origin and origin.speed == self._settings.speed:
+                self._origin = origin
+                self._now = self._clock()
         if self._now >= self._end:
             _log.warning("The study has reached the end of its recording, so there is nothing more to capture.")
         self._payloads = _payloads(recording, self._length, self._now)
@@ -158,8 +158,7 @@ class RecordingSource(Source):
         return min(self._clock(), window_end)
 
 
-def open_source(settings: RecordingSettings, context: SourceContext) -> Source:
-    return RecordingSource(settings, context)
+open_source = RecordingSource
 
 
 def _payloads(recording: SortedRecording, length: int, since: int) -> Iterator[Payload]:

@@ -1,12 +1,18 @@
-"""Run a live study's searches, and file each as an order, so that it reaches the policy through the log."""
+"""Find on-topic posts beyond the follow set: among all that a source shows, or by searching its platform.
+
+Each search is filed as an order, so that it reaches the policy through the log.
+"""
 
 import heapq
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from itertools import islice
+from itertools import compress, islice
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.remote import present, span
@@ -18,11 +24,101 @@ from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
-from transforms.posts import KINDS, Post, post_table, topic_text
+from transforms.posts import KINDS, Deletion, Post, completed, credit, post_table, topic_text
 from transforms.searches import MOST_HITS, Hit, Search, latest_period, search_limit
 
 _log = logging.getLogger(__name__)
 _LONGEST_WAIT = 3600  # seconds before a search that failed is tried again
+_POSTS_KEPT = 100_000
+ADDED_CHARACTERS = 10_000  # of a text that is added to a post, and so travels in its record's key
+_MOST_CREDITS = 40  # a longer chain of quotes is not followed, since its credits travel there too
+
+
+class _Words(NamedTuple):
+    author: str
+    text: str
+    attached: str
+    quoted: str | None
+    credits: Sequence[str]  # of `attached`
+
+
+class Originals:
+    """Remembers what recent posts say, up to `longest` characters, for the reposts and quotes that lack their text."""
+
+    def __init__(self, longest: int = ADDED_CHARACTERS) -> None:
+        self._longest = longest
+        self.known = LRUCache[str, _Words](_POSTS_KEPT)  # what is still being shared stays
+
+    def note(self, post: Post) -> None:
+        if post.kind != "repost":
+            text, attached = post.text[: self._longest], (post.attached or "")[: self._longest]
+            self.known[post.id] = _Words(post.author, text, attached, post.quoted, post.attached_from or ())
+
+    def forget(self, items: Iterable[object]) -> None:
+        """Forget the posts that a notice's items delete."""
+        for item in items:
+            if isinstance(item, Deletion) and item.id:
+                self.known.pop(item.id, None)
+
+    def complete(self, payload: Payload, post: Post) -> Payload:
+        """The payload with what is known of the post that it reposts, and of the one that either of them quotes."""
+        if not (post.original or post.quoted):
+            return payload
+        original = None if post.text else self.known.get(post.original or "")
+        shown, added = original or post, []
+        if quoted := self.known.get(shown.quoted or ""):
+            if len(quoted.credits) >= _MOST_CREDITS:
+                quoted = quoted._replace(attached="", credits=())
+            added = [text for text in (quoted.text, quoted.attached) if text not in (shown.attached or "")]
+        if not (original or added):
+            return payload
+        earlier = [each for words in (original, quoted) if words for each in words.credits]
+        return payload._replace(
+            text=original.text if original else None,
+            attached="\n".join(filter(None, [original.attached if original else "", *added])) or None,
+            attached_from=credit(shown.quoted, quoted.author if quoted else None, earlier),
+        )
+
+
+class Matcher:
+    """Judges posts as the pipeline will. A repost or a quote of a recent match is judged with that post's text."""
+
+    def __init__(self, analyser: Analyser) -> None:
+        self.analyser, self._matches = analyser, Originals()
+
+    def matches(self, payloads: Sequence[Payload]) -> dict[int, Payload]:
+        """The on-topic payloads by their positions, with any text that had to be added to them."""
+        posts: dict[int, Post] = {}
+        for position, payload in enumerate(payloads):
+            if not payload.accounts:
+                self._matches.forget(payload.items())
+            elif post := payload.first_post():
+                posts[position] = post
+        found = self._on_topic(posts, {position: payloads[position] for position in posts})
+        lent = {
+            position: whole
+            for position, post in posts.items()
+            if not (position in found or (payload := payloads[position]).text or payload.attached)
+            if (whole := self._matches.complete(payload, post)) is not payload
+        }
+        return found | self._on_topic(posts, lent)
+
+    def _on_topic(self, posts: Mapping[int, Post], payloads: Mapping[int, Payload]) -> dict[int, Payload]:
+        whole = [
+            completed(posts[at], each.text, each.attached, each.attached_from)
+            if each.text or each.attached
+            else posts[at]
+            for at, each in payloads.items()
+        ]
+        found = {}
+        for position, post in compress(zip(payloads, whole, strict=True), _are_on_topic(whole, self.analyser)):
+            found[position] = payloads[position]
+            self._matches.note(post)
+        return found
+
+
+def _are_on_topic(posts: Sequence[Post], analyser: Analyser) -> list[bool]:
+    return (analyser.scores(topic_text(post_table(posts))) >= analyser.threshold).tolist() if posts else []
 
 
 def search_terms(analyser: Analyser) -> tuple[list[tuple[str, ...]], list[str]]:
@@ -81,8 +177,8 @@ class Searcher:
         self._not_before = window
 
     def overhear(self, window: int, matches: Iterable[Payload]) -> None:
-        posts = (next(item for item in payload.items() if isinstance(item, Post)) for payload in matches)
-        self._overheard.extend(_hit(post, window) for post in posts)
+        """Take note of a window's on-topic posts, from a source that sees everyone."""
+        self._overheard.extend(_hit(post, window) for payload in matches if (post := payload.first_post()))
 
     def open(self, window: int, settings: Settings, spent: int) -> None:
         """Before the seal that opens a window: file a search that has ended, or begin one that is due."""
@@ -141,10 +237,7 @@ class Searcher:
             is_whole = False
         windows = [min(max(post.time // length, start), period.stop - 1) for post in posts]
         # A platform matches more loosely than the topic does.
-        on_topic = analyser.scores(topic_text(post_table(posts))) >= analyser.threshold
-        hits = sorted(
-            _hit(post, window) for post, window, is_hit in zip(posts, windows, on_topic, strict=True) if is_hit
-        )
+        hits = sorted(compress(map(_hit, posts, windows), _are_on_topic(posts, analyser)))
         start = start if is_whole else min(windows, default=period.stop - 1) + 1
         return Search(start=start, stop=period.stop, hits=hits, paid=len(posts), scheduled=True)
 

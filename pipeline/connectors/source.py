@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from pipeline.config.starter import Starter
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.delivery import Parties
@@ -59,6 +60,9 @@ class Payload(NamedTuple):
         except Unusable:
             return []
 
+    def first_post(self) -> Post | None:
+        return self.post or next((item for item in self.items() if isinstance(item, Post)), None)
+
 
 def accounts_of(post: Post) -> tuple[str, ...]:
     """The `accounts` of a post's payload."""
@@ -78,6 +82,12 @@ class Interrupted(NamedTuple):
 
     time: int
     cause: str
+    paused: bool = False  # on purpose, as the day's budget is spent; this is no fault, and raises no alert
+
+
+def budget_spent(limit: int) -> str:
+    """The cause of a pause."""
+    return f"the daily budget of {counted(limit, 'post')} is spent"
 
 
 class Tick(NamedTuple):

@@ -19,14 +19,12 @@ import httpx
 import msgspec
 
 from pipeline.connectors.polled import PolledSettings, Unanswered, digest
-from pipeline.connectors.remote import LONGEST_REQUEST, BackOff
-from pipeline.store import files
-from transforms.parse.problems import MEGABYTE, Unusable
-from transforms.parse.times import parse_time
-from transforms.posts import MICROSECONDS
+from pipeline.connectors.remote import BUSY, LONGEST_REQUEST, BackOff, StateFile, wait_asked
+from pipeline.connectors.source import SourceContext
+from policy_state.listener import DAY
+from transforms.parse.problems import MEGABYTE
 
-LONGEST_PAUSE = 7 * 86400
-
+_LONGEST_PAUSE = 7 * DAY
 _MOST_BYTES = 15 * MEGABYTE
 _MOST_REDIRECTS = 5
 _LOOK_UPS_AT_ONCE = 256  # a look-up cannot be cancelled, so dead name servers must not take every thread
@@ -96,13 +94,12 @@ class _Site:
 class Web:
     """Makes requests, one at a time to each site. Every failure raises `Unanswered`.
 
-    A site's pauses are read from `pauses_path`, and written there while `holds_lease()`.
+    In a study, which has a `context`, the sites' pauses are stored.
     """
 
-    def __init__(
-        self, settings: PolledSettings, pauses_path: str | None = None, holds_lease: Callable[[], bool] = lambda: False
-    ) -> None:
-        self._settings, self._path, self._holds_lease = settings, pauses_path, holds_lease
+    def __init__(self, settings: PolledSettings, context: SourceContext | None = None) -> None:
+        self._settings = settings
+        self._file = context and StateFile(context.run, "pauses.json", _Pauses, context.holds_lease)
         self.deadline = float("inf")  # a request that could not have its turn by this time is given up
         self.not_before = 0.0
         self._sites: dict[str, _Site] = defaultdict(lambda: _Site(0, BackOff(12 * settings.gap, LONGEST_REQUEST)))
@@ -130,19 +127,16 @@ class Web:
         """Leave a site alone for a while, even across a restart."""
         now = time.time()
         self._pauses.sites = {name: pause for name, pause in self._pauses.sites.items() if pause.until > now}
-        self._pauses.sites[digest(site).hex()] = _Pause(now + min(seconds, LONGEST_PAUSE), cause)
-        if self._path and self._holds_lease():
-            files.write(self._path, msgspec.json.encode(self._pauses))
+        self._pauses.sites[digest(site).hex()] = _Pause(now + min(seconds, _LONGEST_PAUSE), cause)
+        if self._file:
+            self._file.write(self._pauses)
 
     def close(self) -> None:
         self._resolver.shutdown(wait=False, cancel_futures=True)
 
     @cached_property
     def _pauses(self) -> _Pauses:
-        if self._path and files.exists(self._path):
-            with suppress(msgspec.DecodeError, UnicodeError):  # a site that minds will say so again
-                return msgspec.json.decode(files.read(self._path), type=_Pauses)
-        return _Pauses()
+        return (self._file and self._file.read()) or _Pauses()  # if it is damaged, a site that minds will say so again
 
     @cached_property
     def _transport(self) -> httpx.AsyncHTTPTransport:
@@ -167,14 +161,12 @@ class Web:
 
     def _heed(self, name: str, status: int, headers: httpx.Headers) -> None:
         """Pause for as long as a site asks. One that names no time gets ever longer pauses."""
-        back_off = self._sites[name].back_off
-        is_spent = headers.get("X-RateLimit-Remaining") in ("0", "0.0")
-        asked = _seconds_until(headers.get("Retry-After") or (headers.get("X-RateLimit-Reset") if is_spent else None))
-        if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+        back_off, asked = self._sites[name].back_off, wait_asked(status, headers)
+        if status in BUSY:
             self.pause(name, asked or back_off.pause(), f"its site answered HTTP {status}")
             return
         back_off.reset()
-        if is_spent and asked:
+        if asked:
             self.pause(name, asked, "its site's limit on requests was reached")
 
     async def _exchange(self, url: httpx.URL, headers: Mapping[str, str]) -> tuple[int, httpx.Headers, bytes]:
@@ -244,12 +236,3 @@ async def _body(response: httpx.Response) -> bytes:
     except zlib.error:
         pass
     raise Unanswered("its compressed reply is damaged")
-
-
-def _seconds_until(written: str | None) -> float:
-    """A header gives seconds or a time. It is 0 if that is past, or cannot be read."""
-    if written and re.fullmatch(r"[0-9]{1,8}(\.[0-9]+)?", written):
-        return float(written)
-    with suppress(Unusable):
-        return max(0, parse_time(written) / MICROSECONDS - time.time())
-    return 0

@@ -2,21 +2,20 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import contextmanager
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
 import msgspec
 
-from pipeline.connectors.bluesky import BlueskySettings, protocol
-from pipeline.connectors.bluesky.appview import AppView, group_at, is_address, logged_in, search_posts
-from pipeline.connectors.bluesky.history import HistoryFetcher
-from pipeline.connectors.bluesky.profiles import ProfileFetcher
-from pipeline.connectors.bluesky.selection import Originals, Selection
-from pipeline.connectors.bluesky.stream import HostMarks, Mark, Reach, Session, Stream, time_at
-from pipeline.connectors.remote import RETRIES, Timeline, TransientError, present, span, wrong_clock
-from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext
-from pipeline.store import files
+from pipeline.connectors.bluesky import BlueskySettings
+from pipeline.connectors.bluesky.appview import AppView, is_did
+from pipeline.connectors.bluesky.fetchers import HistoryFetcher, ProfileFetcher
+from pipeline.connectors.bluesky.frames import Selection
+from pipeline.connectors.bluesky.stream import Mark, Reach, Stream, groups, time_at
+from pipeline.connectors.remote import StateFile, Timeline, TransientError, drained, present, span, wrong_clock
+from pipeline.connectors.searching import in_quotes, newest_first
+from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext, is_hidden
 from pipeline.store.orders import give_order
 from pipeline.store.run import RunDirectory
 from pipeline.wording import counted
@@ -54,12 +53,12 @@ class Bluesky(Source):
         self.can_search = settings.handle is not None
         self.hears = "all" if self.sees_everyone else "own"
         self._timeline, self._stream = Timeline(context.resume_at), Stream(settings)
-        self._appview = AppView(settings)
-        self._originals = Originals(settings, self._appview)
-        self._selection = Selection(self._originals, context, sees_everyone=self.sees_everyone)
-        self._profiles = ProfileFetcher(settings, RunDirectory(context.run))
-        self._history = HistoryFetcher(settings) if settings.history else None
-        self._path = files.join(context.run, "connector", "bluesky.json")
+        self._appview = AppView(settings.api, settings.patience)
+        self._selection = Selection(settings, context, self._appview)
+        self._profiles = ProfileFetcher(settings, RunDirectory(context.run), self._appview)
+        self._history = HistoryFetcher(settings, context, self._appview) if settings.history else None
+        self._fetchers = [self._profiles, *filter(None, [self._history])]
+        self._file = StateFile(context.run, "bluesky.json", _Bookmark, context.holds_lease)
         self._bookmark, self._bookmarked_window = _Bookmark(), 0
 
         self._requested: frozenset[str] | None = None  # the newest follow set
@@ -95,7 +94,7 @@ class Bluesky(Source):
             if self._bookmark.checksum == checksum:
                 chosen_at = min(chosen_at, self._bookmark.time)
         self._bookmark.checksum, self._bookmark.time = checksum, chosen_at
-        self._save_bookmark()
+        self._file.write(self._bookmark)
         self._requested = accounts
         self._pending.append(_Choice(chosen_at, accounts))
 
@@ -104,14 +103,22 @@ class Bluesky(Source):
         return ()
 
     def search(self, query: Query) -> Iterator[Post]:
-        return search_posts(self._settings, query)
+        """The API has no OR, so each keyword is asked for by itself."""
+
+        def posts_with(terms: Sequence[str]) -> Iterator[Post]:
+            for post, profiles in appview.search_posts(in_quotes(terms), query.start, query.end):
+                if self._settings.follow_hidden or not any(map(is_hidden, profiles)):
+                    yield post
+
+        with self._logged_in() as appview:
+            yield from newest_first(map(posts_with, query.keywords))
 
     def resolve(self, names: Sequence[str]) -> list[str]:
-        with closing(AppView(self._settings, RETRIES)) as appview:
-            accounts = appview.ids([name for name in names if not is_address(name)])
-            for address in filter(is_address, names):
-                accounts += [member.account for member in group_at(appview, address).members]
-        return accounts
+        settings = self._settings
+        with settings.asking() as appview:
+            accounts = appview.ids([name for name in names if not settings.is_group(name)])
+        found = settings.find_accounts(list(filter(settings.is_group, names)), [], 0)
+        return accounts + [member.account for group in found for member in group.members]
 
     def clock(self) -> int:
         """One host may be behind, so the next is asked unless this one agrees with this machine."""
@@ -142,37 +149,43 @@ class Bluesky(Source):
         except EarshotError as error:
             warnings.append(f"Cannot look up handles: {error}. Until then, names and reposts' text will be missing")
         if self._context.search_every_seconds and not self.sees_everyone:
-            with logged_in(self._settings):
+            with self._logged_in():
                 if self._context.search_every_seconds < DAY:
                     warnings.append("Bluesky asks that its search be used sparingly. Search at most once a day")
         if not self.sees_everyone:
             typical = (f"did:plc:{number:024}" for number in range(self._context.k))
-            if (needed := len(protocol.groups(self._settings, hosts[0], typical))) > _MANY_CONNECTIONS:
+            if (needed := len(groups(self._settings, hosts[0], typical))) > _MANY_CONNECTIONS:
                 warnings.append(f'This k takes {needed} connections, which a host may refuse. Try mode = "unfiltered"')
         return [f"{warning}." for warning in warnings]
 
-    def close(self) -> None:
-        self._profiles.stopping.set()
+    def sealing(self, end: int) -> None:
         if self._history:
-            self._history.stopping.set()
+            self._history.store(end)
+
+    def close(self) -> None:
+        for fetcher in self._fetchers:
+            fetcher.stopping.set()
         self._stream.close()
         self._appview.close()
+
+    @contextmanager
+    def _logged_in(self) -> Iterator[AppView]:
+        with self._settings.asking(self._settings.login_api) as appview:
+            appview.log_in(self._settings.handle or "", self._settings.password_env)
+            yield appview
 
     def _begin(self, accounts: frozenset[str]) -> None:
         """On the first follow set, take up where an earlier connector stopped, with the set that it had in force."""
         context, timeline = self._context, self._timeline
         self._excused = present() - timeline.now
-        if files.exists(self._path):
-            with suppress(msgspec.DecodeError, UnicodeError):  # without it, the cursor is a time
-                self._bookmark = msgspec.json.decode(files.read(self._path), type=_Bookmark)
+        self._bookmark = self._file.read() or _Bookmark()  # without it, the cursor is a time
         if self._bookmark.mark and (host := self._bookmark.host) and host in self._settings.servers:
             self._stream.turn_to(host).note(*self._bookmark.mark)
         if context.resume_at and (context.in_force or self.sees_everyone):
             self._pending.append(_Choice(timeline.now, context.in_force))
             self._profiles.want(context.in_force | accounts)
-        self._profiles.start()
-        if self._history:
-            self._history.start()
+        for fetcher in self._fetchers:
+            fetcher.start()
 
     def _bookmark_window(self) -> None:
         """Store the cursor for the open window. Called before a step, when all earlier windows have been sealed."""
@@ -181,11 +194,7 @@ class Bluesky(Source):
             self._bookmarked_window, cursors = window, self._stream.cursors
             if mark := cursors.keep_from(window * length - span(self._settings.rewind)):
                 self._bookmark.host, self._bookmark.mark = cursors.host, mark
-                self._save_bookmark()
-
-    def _save_bookmark(self) -> None:
-        if self._context.holds_lease():
-            files.write(self._path, msgspec.json.encode(self._bookmark))
+                self._file.write(self._bookmark)
 
     @property
     def _is_listening(self) -> bool:
@@ -193,9 +202,11 @@ class Bluesky(Source):
 
     def _step(self) -> None:
         timeline, stream = self._timeline, self._stream
+        if error := next((fetcher.error for fetcher in self._fetchers if fetcher.error), None):
+            raise error
         self._pass_on_profiles()
-        while self._history and self._history.fetched:
-            timeline.add(self._history.fetched.popleft()._replace(time=timeline.now))
+        for payload in self._history.take(timeline.now) if self._history else ():
+            timeline.add(payload)
         if self._is_listening:
             progress = stream.progress(timeline.now)
             self._report(progress)
@@ -226,7 +237,7 @@ class Bluesky(Source):
         payloads = self._selection.payloads(self._stream.take_before(until))
         down = frozenset[str]().union(*(line.accounts for line in progress.down))
         lacking = f"{counted(len(down), 'account')} unheard, as {progress.down[0].failure}" if down else None
-        timeline.watch(self._accounts - down, lacking, *self._unheard, self._originals.trouble)
+        timeline.watch(self._accounts - down, lacking, *self._unheard, self._selection.trouble)
         for payload in payloads:
             timeline.add(payload)
         timeline.advance(until)
@@ -281,7 +292,7 @@ class Bluesky(Source):
 
     def _admitted(self, chosen: frozenset[str]) -> tuple[frozenset[str], list[str]]:
         """The accounts of a set that may be asked for, and what to say of those that should have been."""
-        accounts, causes = frozenset(filter(protocol.is_did, chosen)), []
+        accounts, causes = frozenset(filter(is_did, chosen)), []
         if invalid := len(chosen) - len(accounts):
             causes.append(f"{counted(invalid, 'account')} unheard, for want of a valid DID")
         if not self._settings.follow_hidden:
@@ -292,7 +303,7 @@ class Bluesky(Source):
 
     def _pass_on_profiles(self) -> None:
         """Report the profiles that have come, and tell the policy to stop choosing accounts that are not followed."""
-        fetched = [self._profiles.fetched.popleft() for _ in range(len(self._profiles.fetched))]
+        fetched = drained(self._profiles.fetched)
         for profile in fetched:
             self._timeline.add(Payload(self._timeline.now, as_record(profile)))
         hidden = sorted(self._profiles.hidden(frozenset(profile.account for profile in fetched)))
@@ -301,11 +312,8 @@ class Bluesky(Source):
 
     def _try(self, host: str) -> str | None:
         """What is wrong with a host, judged by its pulse alone."""
-        cursors = HostMarks(host, span(self._settings.rewind))
-        with closing(Session(self._settings, cursors, frozenset(), present(), replays=False)) as session:
-            deadline = time.monotonic() + 3 * self._settings.patience
-            while session.pulse.reached == session.start and not session.pulse.failure:
-                if time.monotonic() > deadline:
-                    return f"{host} is far behind this machine's clock"
-                time.sleep(self._settings.beat)
-            return session.pulse.failure
+        try:
+            is_behind = present() - time_at(self._settings, host) > span(3 * self._settings.patience)
+        except TransientError as failure:
+            return str(failure)
+        return f"{host} is far behind this machine's clock" if is_behind else None

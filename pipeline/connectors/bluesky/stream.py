@@ -9,17 +9,29 @@ import queue
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import NamedTuple
+from urllib.parse import urlencode
 
+import msgspec
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from pipeline.connectors.bluesky import BlueskySettings, protocol
-from pipeline.connectors.bluesky.protocol import Frame, Signal, Subscription
-from pipeline.connectors.remote import LONGEST_REQUEST, BackOff, TransientError, present, span
+from pipeline.connectors.bluesky import BlueskySettings
+from pipeline.connectors.bluesky.appview import COLLECTIONS
+from pipeline.connectors.bluesky.frames import Frame, Signal, read_frame
+from pipeline.connectors.remote import (
+    LONGEST_REQUEST,
+    BackOff,
+    TransientError,
+    batches,
+    packed,
+    present,
+    span,
+    wait_asked,
+)
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable, quoted
 from transforms.posts import MICROSECONDS
 
@@ -28,6 +40,36 @@ _log = logging.getLogger(__name__)
 _LONGEST_DETOUR = 3600 * MICROSECONDS  # an older number would bring more surplus than a time does
 _QUEUED_FRAMES = 50_000  # over a minute of the whole network, which outlasts a call to a silent API
 _SLOWEST_REPLAY = 10  # times real time; nothing tells when a quiet connection has caught up
+# Reply settings hold no text. With the account events that always come too, they make a thin but steady stream.
+_PULSE_COLLECTIONS = ("app.bsky.feed.threadgate",)
+_MOST_ACCOUNTS = 10_000  # of one connection
+_LONGEST_CURSOR = 10**16 - 1
+
+
+def subscription(
+    settings: BlueskySettings, host: str, cursor: int | None, collections: Sequence[str], accounts: Iterable[str] = ()
+) -> tuple[str, str | None]:
+    """The URL of a connection, and what to send first. With no accounts, it brings everyone's records.
+
+    The cursor is a sequence number or a time; with none, the stream starts now.
+    """
+    start, dids = {} if cursor is None else {"cursor": cursor}, sorted(accounts)
+    if settings.protocol == "v2":
+        query = urlencode({**start, "collections": collections, "dids": dids}, doseq=True)
+        return f"{host}/xrpc/network.bsky.jetstream.subscribeEvents?{query}", None
+    url = f"{host}/subscribe?{urlencode({**start, 'wantedCollections': collections}, doseq=True)}"
+    options = {"wantedCollections": collections, "wantedDids": dids, "maxMessageSizeBytes": 0}
+    hello = msgspec.json.encode({"type": "options_update", "payload": options}).decode()
+    return (f"{url}&requireHello=true", hello) if dids else (url, None)
+
+
+def groups(settings: BlueskySettings, host: str, accounts: Iterable[str]) -> list[frozenset[str]]:
+    """Spread accounts over as few connections as will hold them. Only v2 lists them in its URL."""
+    fitting = [sorted(accounts)]
+    if settings.protocol == "v2":
+        room = settings.max_url_bytes - len(subscription(settings, host, _LONGEST_CURSOR, COLLECTIONS)[0])
+        fitting = packed(fitting[0], lambda account: len("&" + urlencode({"dids": account})), room)
+    return [frozenset(batch) for group in fitting for batch in batches(group, _MOST_ACCOUNTS)]
 
 
 class Mark(NamedTuple):
@@ -103,21 +145,19 @@ class Session:
         self.frames: queue.Queue[Frame] = queue.Queue(_QUEUED_FRAMES)
         self.host, cursor = cursors.host, cursors.at(self.floor)
         self._by_number = replays and cursor != self.floor
-        self._collections = protocol.COLLECTIONS if accounts is None else protocol.PULSE_COLLECTIONS
+        self._collections = COLLECTIONS if accounts is None else _PULSE_COLLECTIONS
         self.pulse = Connection(self, frozenset(), delivers=accounts is None)
-        self.lines = [
-            Connection(self, group, delivers=True) for group in protocol.groups(settings, self.host, accounts or ())
-        ]
+        self.lines = [Connection(self, group, delivers=True) for group in groups(settings, self.host, accounts or ())]
         for line in (self.pulse, *self.lines):
             line.start()
 
-    def request(self, accounts: frozenset[str]) -> Subscription:
+    def request(self, accounts: frozenset[str]) -> tuple[str, str | None]:
         """How to open a connection. The pulse goes first, and so finds the sequence number for the others."""
         if not accounts:
             cursor = self.cursors.at(self.floor) if self.replays else None
-            return protocol.unfiltered(self.settings, self.host, cursor, self._collections)
+            return subscription(self.settings, self.host, cursor, self._collections)
         moment = self.floor if self.replays else self.pulse.first or self.floor
-        return protocol.filtered(self.settings, self.host, self.cursors.at(moment), accounts)
+        return subscription(self.settings, self.host, self.cursors.at(moment), COLLECTIONS, accounts)
 
     @property
     def is_misplaced(self) -> bool:
@@ -156,7 +196,7 @@ class Connection(threading.Thread):
         self.has_arrived = False  # whether it is past the surplus
         self.status: int | None = None  # of a refusal
         self.outdated = False
-        self.retry_after = 0
+        self.retry_after = 0.0
         self.failure: str | None = None
 
     def run(self) -> None:
@@ -169,16 +209,7 @@ class Connection(threading.Thread):
                     return
             if self._session.is_misplaced:
                 return
-            request = self._session.request(self.accounts)
-            with connect(
-                request.url,
-                open_timeout=self._patience,
-                close_timeout=self._beat,
-                ping_interval=None,
-                max_size=MAX_RECORD_BYTES,
-            ) as socket:
-                if request.hello:
-                    socket.send(request.hello)
+            with _connected(self._session.settings, *self._session.request(self.accounts)) as socket:
                 self._listen(socket)
         except queue.Full:
             self._session.is_overrun = True
@@ -186,8 +217,8 @@ class Connection(threading.Thread):
             cause = str(error)
         except InvalidStatus as error:
             self.status, cause = error.response.status_code, _cause_of(error)
-            with suppress(LookupError, ValueError):
-                self.retry_after = int(error.response.headers["Retry-After"])
+            headers = {name.lower(): value for name, value in error.response.headers.raw_items()}
+            self.retry_after = wait_asked(self.status, headers)
         except (OSError, WebSocketException) as error:
             cause = _cause_of(error)
         finally:
@@ -216,7 +247,7 @@ class Connection(threading.Thread):
 
     def _receive(self, raw: bytes) -> None:
         try:
-            frame = protocol.read_frame(raw)
+            frame = read_frame(raw)
         except Unusable:
             if self.has_arrived or self.first is None:
                 self._deliver(Frame(self.reached, raw))
@@ -243,6 +274,16 @@ class Connection(threading.Thread):
             self._session.frames.put(frame, timeout=3 * self._beat)
 
 
+@contextmanager
+def _connected(settings: BlueskySettings, url: str, hello: str | None) -> Iterator[ClientConnection]:
+    with connect(
+        url, open_timeout=settings.patience, close_timeout=settings.beat, ping_interval=None, max_size=MAX_RECORD_BYTES
+    ) as socket:
+        if hello:
+            socket.send(hello)
+        yield socket
+
+
 def _cause_of(error: OSError | WebSocketException) -> str:
     """Completes a sentence that begins with the host."""
     if isinstance(error, InvalidStatus):
@@ -254,10 +295,11 @@ def _cause_of(error: OSError | WebSocketException) -> str:
 
 def time_at(settings: BlueskySettings, host: str) -> int:
     """The time that a host gives its next event."""
-    request = protocol.unfiltered(settings, host, None, protocol.PULSE_COLLECTIONS)
     try:
-        with connect(request.url, open_timeout=settings.patience, close_timeout=settings.beat) as socket:
-            frame = protocol.read_frame(socket.recv(settings.patience, decode=False))
+        with _connected(settings, *subscription(settings, host, None, _PULSE_COLLECTIONS)) as socket:
+            frame = read_frame(socket.recv(settings.patience, decode=False))
+    except TimeoutError:
+        raise TransientError(f"{host} sent nothing for {settings.patience:g}s", "network") from None
     except (OSError, WebSocketException) as error:
         raise TransientError(f"{host} {_cause_of(error)}", "network") from None
     except Unusable:

@@ -8,6 +8,7 @@ from msgspec import Meta
 from pipeline.config.kafka import KafkaSettings, check_url
 from pipeline.config.starter import Starter
 from pipeline.connectors.source import Source, SourceContext, SourceSettings
+from policy_state.listener import DAY
 from policy_state.rules import in_methods
 
 KeyRole = Literal["id", "author", "none"]
@@ -48,7 +49,7 @@ class TopicSettings(SourceSettings, tag="kafka", frozen=True, kw_only=True):
         float, Meta(ge=0, le=3600, description="Seconds that a record may take from its timestamp to the topic.")
     ] = 5.0
     catch_up: Annotated[
-        float, Meta(gt=0, le=86400, description="Seconds that windows wait for a broker that does not answer.")
+        float, Meta(gt=0, le=DAY, description="Seconds that windows wait for a broker that does not answer.")
     ] = 1800.0
     max_silence: Annotated[
         Annotated[float, Meta(gt=0)] | None,

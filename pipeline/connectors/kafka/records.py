@@ -14,18 +14,21 @@ from typing import Any, NamedTuple
 import fastavro
 import msgspec
 
-from pipeline.connectors.kafka import KeyRole, RegistrySettings
+from pipeline.config.toml import beside
+from pipeline.connectors.kafka import KeyRole, RegistrySettings, TopicSettings
+from pipeline.connectors.remote import span
 from pipeline.connectors.source import Payload, accounts_of
 from pipeline.inputs.roles import RecordReader
 from policy_state.errors import EarshotError
+from policy_state.listener import DAY
+from transforms.classify.scorer import load_function
 from transforms.parse.platforms.canonical import as_record
 from transforms.parse.problems import Unusable, quoted
 from transforms.parse.records import parse_record
-from transforms.posts import MICROSECONDS, Deletion, Loss, Post, Profile
+from transforms.posts import Deletion, Loss, Post, Profile
 
 Decode = Callable[[bytes], bytes]
 
-_DAY = 86_400 * MICROSECONDS
 _FRAME_BYTES = 5  # a zero, then the schema's id
 _ANSWER_SECONDS = 5
 _EXAMPLES_A_DAY = 5
@@ -193,6 +196,19 @@ class TopicReader:
         return key.decode()
 
 
+def reader_for(settings: TopicSettings, folder: str) -> TopicReader:
+    """The reader that a [source] table describes. Its paths start from `folder`."""
+    decode: Decode = plain
+    if registry := settings.registry:
+        authority = registry.tls_ca_file and beside(folder, registry.tls_ca_file)
+        decode = Registry(msgspec.structs.replace(registry, tls_ca_file=authority))
+    decode_value = decode
+    if reference := settings.decoder:
+        is_file = reference.rpartition(":")[0].endswith(".py")
+        decode_value = by_function(load_function(beside(folder, reference) if is_file else reference, "decoder"))
+    return TopicReader(decode_value, decode, settings.columns, settings.key)
+
+
 def _is_text(data: bytes) -> bool:
     text = data.decode(errors="replace")
     return bool(text) and text.isprintable() and "\ufffd" not in text
@@ -237,8 +253,8 @@ class Failures:
         self._weigh(isinstance(content, Failure))
         if not isinstance(content, Failure):
             return content
-        if moment // _DAY > self._day:
-            self._examples, self._day = 0, moment // _DAY
+        if (day := moment // span(DAY)) > self._day:
+            self._examples, self._day = 0, day
         if self._examples < _EXAMPLES_A_DAY:
             self._examples += 1
             return [_notice(moment, reason=content.reason, record=content.start.decode(errors="replace"))]

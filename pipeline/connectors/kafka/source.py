@@ -14,22 +14,10 @@ from pipeline.broker import clients
 from pipeline.config.kafka import PATH_FIELDS
 from pipeline.config.toml import beside
 from pipeline.connectors.kafka import TopicSettings
-from pipeline.connectors.kafka.records import (
-    Content,
-    Decode,
-    Failure,
-    Failures,
-    Registry,
-    RegistryAway,
-    TopicReader,
-    by_function,
-    plain,
-)
-from pipeline.connectors.remote import Timeline, present, span
+from pipeline.connectors.kafka.records import Content, Failure, Failures, RegistryAway, reader_for
+from pipeline.connectors.remote import StateFile, Timeline, present, span
 from pipeline.connectors.source import Event, Source, SourceContext
-from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.classify.scorer import load_function
 from transforms.posts import MICROSECONDS
 
 _BOOKMARKS_KEPT = 3  # of the window being sealed, of the next, and the one written on closing
@@ -102,16 +90,13 @@ class Bookmarks:
     """
 
     def __init__(self, run: str, topic: str) -> None:
-        self._path, self._stored = files.join(run, "connector", "topic.json"), _PlacesFile(topic, {})
+        self._file, self._stored = StateFile(run, "topic.json", _PlacesFile), _PlacesFile(topic, {})
 
-    def exist(self) -> bool:
-        return files.exists(self._path)
+    def read(self) -> _PlacesFile | None:
+        return self._file.read("Delete it to carry on from the present.")
 
     def resume(self, moment: int) -> dict[int, Place]:
-        try:
-            stored = msgspec.json.decode(files.read(self._path), type=_PlacesFile) if self.exist() else self._stored
-        except (msgspec.DecodeError, UnicodeError):
-            raise EarshotError(f"{self._path} is damaged. Delete it to carry on from the present.") from None
+        stored = self.read() or self._stored
         sealed = [start for start in stored.places if start <= moment]
         if stored.topic != self._stored.topic or not sealed:
             return {}
@@ -121,7 +106,7 @@ class Bookmarks:
     def write(self, window_start: int, partitions: Mapping[int, Partition]) -> None:
         places = self._stored.places | {window_start: {number: part.place for number, part in partitions.items()}}
         self._stored.places = dict(sorted(places.items())[-_BOOKMARKS_KEPT:])
-        files.write(self._path, msgspec.json.encode(self._stored))
+        self._file.write(self._stored)
 
 
 class TopicSource(Source):
@@ -140,7 +125,7 @@ class TopicSource(Source):
         self._timeline = Timeline(context.resume_at)
         self._reader: KafkaConsumer | None = None
         self._partitions: dict[int, Partition] = {}
-        self._records, self._failures = _topic_reader(settings, context.folder), Failures(settings.topic)
+        self._records, self._failures = reader_for(settings, context.folder), Failures(settings.topic)
         self._is_following = False
         self._accounts: frozenset[str] = frozenset()
         self._asked_at = 0.0
@@ -152,7 +137,7 @@ class TopicSource(Source):
         if not self._is_following:
             # A new study has nothing to wait for. A restarted one reads its backlog once it knows whom to follow.
             time.sleep(timeout)
-            if not self._bookmarks.exist():
+            if not self._bookmarks.read():
                 self._timeline.advance(present() - span(self._settings.lateness))
             return self._timeline.take()
         try:
@@ -340,15 +325,3 @@ class TopicSource(Source):
                 self._timeline.add(notice)
             self._bookmarks.write(moment // self._length * self._length, self._partitions)
         self._timeline.advance(moment)
-
-
-def _topic_reader(settings: TopicSettings, folder: str) -> TopicReader:
-    decode: Decode = plain
-    if registry := settings.registry:
-        authority = registry.tls_ca_file and beside(folder, registry.tls_ca_file)
-        decode = Registry(msgspec.structs.replace(registry, tls_ca_file=authority))
-    decode_value = decode
-    if reference := settings.decoder:
-        is_file = reference.rpartition(":")[0].endswith(".py")
-        decode_value = by_function(load_function(beside(folder, reference) if is_file else reference, "decoder"))
-    return TopicReader(decode_value, decode, settings.columns, settings.key)

@@ -1,19 +1,22 @@
-"""Pack a follow set into X's rules, and change as few of them as possible."""
+"""Keep X's rules in step with the follow set, and change as few of them as possible."""
 
 import re
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
 
-from pipeline.connectors.remote import TransientError, batches
-from pipeline.connectors.source import SourceContext
-from pipeline.connectors.x import XSettings
-from pipeline.connectors.x.api import Api, Problem
+from pipeline.connectors.remote import TransientError, Worker, batches, packed, present
+from pipeline.connectors.source import SourceContext, Watching
+from pipeline.connectors.x import Paging, Problem, Waits, XApi, XSettings, is_id
+from pipeline.wording import counted
 
 _PATH = "/2/tweets/search/stream/rules"
 _RULES_AT_ONCE = 250
 _MOST_TO_SPLIT = 8  # when more rules than this are refused, the cause is not an account
+_RECHECK_SECONDS = 300  # someone else may delete our rules, and a refusal may not last
 
 Group = tuple[str, ...]
 
@@ -24,12 +27,8 @@ class Rule(msgspec.Struct):
     tag: str = ""
 
 
-class _Meta(msgspec.Struct):
-    next_token: str | None = None
-
-
 class _Answer(msgspec.Struct):
-    meta: _Meta = msgspec.field(default_factory=_Meta)
+    meta: Paging = Paging()
     data: list[Rule] = []
     errors: list[Problem] = []
 
@@ -41,23 +40,15 @@ def rule_for(accounts: Iterable[str], settings: XSettings) -> str:
 
 def pack(accounts: Iterable[str], settings: XSettings) -> list[Group]:
     """Divide accounts into groups that each fill one rule."""
-    groups: list[list[str]] = []
-    room = 0
-    for account in sorted(accounts):
-        size = len(rule_for([account], settings) + " OR ")
-        if size > room:
-            groups.append([])
-            room = settings.rule_length + len(" OR ")
-        groups[-1].append(account)
-        room -= size
-    return [tuple(group) for group in groups]
+    room = settings.rule_length + len(" OR ")
+    return list(map(tuple, packed(sorted(accounts), lambda each: len(rule_for([each], settings) + " OR "), room)))
 
 
 class StreamRules:
     """Keeps the rules that carry a study's tag, and touches no others. `report` is told whom they cover."""
 
     def __init__(
-        self, api: Api, settings: XSettings, context: SourceContext, report: Callable[[frozenset[str]], None]
+        self, api: XApi, settings: XSettings, context: SourceContext, report: Callable[[frozenset[str]], None]
     ) -> None:
         self._api, self._settings, self._report = api, settings, report
         self._tag, self._holds_lease = f"earshot/{context.study}", context.holds_lease
@@ -158,3 +149,41 @@ class StreamRules:
 
     def _announce(self) -> None:
         self._report(frozenset(account for accounts in self._ours.values() for account in accounts))
+
+
+class RuleKeeper(Worker):
+    """Applies `wanted` whenever it changes, and lists in `changes` from when X has confirmed rules for whom."""
+
+    def __init__(self, api: XApi, settings: XSettings, context: SourceContext) -> None:
+        super().__init__(Waits(settings.scale))
+        self.rules, self._scale = StreamRules(api, settings, context, self._note), settings.scale
+        self.wanted = self.covered = frozenset[str]()
+        self.changes: deque[Watching] = deque()
+        self._applied: frozenset[str] | None = None
+        self._trouble: str | None = None
+        self._recheck_at = 0.0
+
+    def turn(self) -> float:
+        wanted, is_due = self.wanted, time.monotonic() >= self._recheck_at
+        if wanted == self._applied and not is_due:
+            return self._scale / 2
+        if is_due:
+            self.rules.forget_refusals()
+            self._recheck_at = time.monotonic() + _RECHECK_SECONDS * self._scale
+        obstacle = self.rules.apply(frozenset(filter(is_id, wanted)))
+        self._applied = wanted
+        self._conclude(wanted, obstacle or "X knows accounts by their numeric ids")
+        return 0
+
+    def failed(self, failure: TransientError) -> None:
+        self._applied = None
+        self._conclude(self.wanted, str(failure))
+
+    def _conclude(self, wanted: frozenset[str], cause: str) -> None:
+        unheard = len(wanted - self.covered)
+        self._trouble = f"{counted(unheard, 'account')} unheard, as {cause}" if unheard else None
+        self._note(self.covered)
+
+    def _note(self, covered: frozenset[str]) -> None:
+        self.covered = covered
+        self.changes.append(Watching(present(), covered, self._trouble))

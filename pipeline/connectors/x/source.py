@@ -9,32 +9,51 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Literal
 
 import httpx
 import msgspec
 
-from pipeline.connectors.remote import RETRIES, Timeline, TransientError, iso_time, present, retrying, span
+from pipeline.connectors.remote import (
+    RETRIES,
+    UNREADABLE,
+    StateFile,
+    Timeline,
+    TransientError,
+    Worker,
+    drained,
+    iso_time,
+    packed,
+    present,
+    span,
+)
 from pipeline.connectors.searching import in_quotes, newest_first
-from pipeline.connectors.source import Event, Payload, Query, Source, SourceContext, accounts_of
-from pipeline.connectors.x import XSettings
-from pipeline.connectors.x.api import USER_FIELDS, Api, Problem, Waits, is_id
-from pipeline.connectors.x.rules import StreamRules, pack
-from pipeline.store import files
+from pipeline.connectors.source import (
+    Event,
+    Interrupted,
+    Payload,
+    Query,
+    Source,
+    SourceContext,
+    Watching,
+    accounts_of,
+    budget_spent,
+)
+from pipeline.connectors.x import USER_FIELDS, Paging, Problem, Waits, XApi, XSettings
+from pipeline.connectors.x.rules import RuleKeeper, StreamRules, pack
 from pipeline.wording import counted
 from policy_state.errors import EarshotError
+from policy_state.listener import DAY
 from transforms.parse.json_text import decoded
 from transforms.parse.problems import MAX_RECORD_BYTES, Unusable
 from transforms.parse.records import parse_record
 from transforms.posts import MICROSECONDS, Post
-from transforms.windows.wire import BUDGET_SPENT
 
-_DAY = span(86400)
 _log = logging.getLogger(__name__)
-_RECHECK_SECONDS = 300  # someone else may delete our rules, and a refusal may not last
+_NOT_OPEN = "the stream was not yet open"
 _DOLLARS_A_POST = 0.005
 _SEARCH_LAG = 30  # seconds; X refuses a search that ends in the last ten
 _QUERY_LENGTH, _SMALLEST_PAGE, _LARGEST_PAGE = 512, 10, 100
@@ -42,7 +61,7 @@ _SHORTEST_WINDOW = 60  # keep-alives come 20 s apart, and 100 changes of rules a
 
 
 def _today() -> int:
-    return present() // _DAY
+    return present() // span(DAY)
 
 
 class _Spent(msgspec.Struct):
@@ -59,16 +78,14 @@ class Budget:
     """
 
     def __init__(self, run: str, limit: int, holds_lease: Callable[[], bool] = lambda: True) -> None:
-        self._holds_lease = holds_lease
-        self._path, self.limit = files.join(run, "connector", "x-budget.json"), limit
-        try:
-            stored = files.exists(self._path)
-            self._spent = msgspec.json.decode(files.read(self._path), type=_Spent) if stored else _Spent(0, 0)
-        except (msgspec.DecodeError, UnicodeError):
-            raise EarshotError(f"{self._path} is damaged. Delete it to count today's posts from zero.") from None
-        self._stored = self._spent.posts
+        self._file, self.limit = StateFile(run, "x-budget.json", _Spent, holds_lease), limit
+        self._stored = 0
         self._billed: set[str] = set()  # the ids of today's posts
         self._turn = threading.Lock()  # the stream and a search spend at once
+
+    @cached_property
+    def _spent(self) -> _Spent:
+        return self._file.read("Delete it to count today's posts from zero.") or _Spent(0, 0)
 
     @property
     def left(self) -> int:
@@ -80,23 +97,19 @@ class Budget:
             spent, new = self._spent_today(), set(filter(None, ids)) - self._billed
             self._billed |= new
             spent.posts += len(new) + ids.count(None)
-            if spent.posts > self._stored:
-                self._store(spent.posts + min(100, self.limit // 100))
+            ahead = spent.posts + min(100, self.limit // 100)
+            if spent.posts > self._stored and self._file.write(_Spent(spent.day, ahead)):
+                self._stored = ahead
 
     def settle(self) -> None:
         """Store the exact count, on a clean stop."""
-        if self._stored != self._spent.posts:
-            self._store(self._spent.posts)
+        if self._stored > self._spent.posts:
+            self._file.write(self._spent)
 
     def _spent_today(self) -> _Spent:
         if (day := _today()) > self._spent.day:  # a clock that is set back earns no second budget
             self._spent, self._stored, self._billed = _Spent(day, 0), 0, set()
         return self._spent
-
-    def _store(self, posts: int) -> None:
-        if self._holds_lease():  # or the file may be a successor's
-            files.write(self._path, msgspec.json.encode(_Spent(self._spent.day, posts)))
-            self._stored = posts
 
 
 # No user objects are asked for unless the study buys them, as X prices users too.
@@ -108,103 +121,17 @@ _FIELDS = {
 _WITH_AUTHORS = _FIELDS | {"expansions": "referenced_tweets.id,author_id", "user.fields": USER_FIELDS}
 
 
-class Coverage(NamedTuple):
-    """From `time` on, X has confirmed rules for these accounts."""
-
-    time: int
-    accounts: frozenset[str]
-    trouble: str | None = None
-
-
-class Heard(NamedTuple):
-    """The stream was alive at `time`."""
-
-    time: int
-    line: bytes = b""
-
-
-class Down(NamedTuple):
-    """It was noticed at `time` that the stream is closed."""
-
-    time: int
-    cause: str
-
-
-class _Worker(threading.Thread):
-    """Takes turns until it is stopped. An error that waiting cannot mend ends it, and is kept for the source."""
-
-    def __init__(self, api: Api, settings: XSettings) -> None:
-        super().__init__(daemon=True)
-        self._api, self._settings = api, settings
-        self._waits = Waits(settings.scale)
-        self.stopping = threading.Event()
-        self.error: Exception | None = None
-
-    def run(self) -> None:
-        try:
-            while not self.stopping.is_set():
-                self._turn()
-        except Exception as error:
-            self.error = error
-
-    def _turn(self) -> None:
-        raise NotImplementedError
-
-    def _wait_after(self, failure: TransientError) -> None:
-        pause = self._waits.after(failure)
-        _log.warning("%s. Trying again in %.1fs.", failure, pause)
-        self.stopping.wait(pause)
-
-
-class RuleKeeper(_Worker):
-    """Keeps X's rules in step with `wanted`, and lists in `changes` whom they cover."""
-
-    def __init__(self, api: Api, settings: XSettings, context: SourceContext, wanted: frozenset[str]) -> None:
-        super().__init__(api, settings)
-        self.rules = StreamRules(api, settings, context, self._note)
-        self.wanted = wanted
-        self.changes: deque[Coverage] = deque()
-        self.covered: frozenset[str] = frozenset()
-        self._applied: frozenset[str] | None = None
-        self._trouble: str | None = None
-        self._recheck_at = 0.0
-
-    def _turn(self) -> None:
-        wanted, is_due = self.wanted, time.monotonic() >= self._recheck_at
-        if wanted == self._applied and not is_due:
-            self.stopping.wait(self._settings.scale / 2)
-            return
-        if is_due:
-            self.rules.forget_refusals()
-            self._recheck_at = time.monotonic() + _RECHECK_SECONDS * self._settings.scale
-        try:
-            obstacle = self.rules.apply(frozenset(filter(is_id, wanted)))
-        except TransientError as failure:
-            self._applied = None
-            self._conclude(wanted, str(failure))
-            self._wait_after(failure)
-        else:
-            self._applied = wanted
-            self._waits.reset()
-            self._conclude(wanted, obstacle or "X knows accounts by their numeric ids")
-
-    def _conclude(self, wanted: frozenset[str], cause: str) -> None:
-        unheard = len(wanted - self.covered)
-        self._trouble = f"{counted(unheard, 'account')} unheard, as {cause}" if unheard else None
-        self._note(self.covered)
-
-    def _note(self, covered: frozenset[str]) -> None:
-        self.covered = covered
-        self.changes.append(Coverage(present(), covered, self._trouble))
-
-
 class _Billed(msgspec.Struct):
     id: str | None = None
 
 
-class _Included(msgspec.Struct):
-    tweets: list[_Billed] = []
-    posts: list[_Billed] = []
+class _Included(msgspec.Struct, frozen=True):
+    tweets: Sequence[_Billed] = ()
+    posts: Sequence[_Billed] = ()
+
+    def ids(self, asked: Sequence[_Billed]) -> list[str | None]:
+        """Of all that X bills: the posts that were asked for, and these that came with them."""
+        return [post.id for post in (*asked, *self.tweets, *self.posts)]
 
 
 class _Line(msgspec.Struct):
@@ -216,15 +143,17 @@ class _Line(msgspec.Struct):
 _decode_line = msgspec.json.Decoder(_Line).decode
 
 
-class StreamReader(_Worker):
-    """Reads the stream into `news`. It connects only while there are rules of ours and budget left."""
+class StreamReader(Worker):
+    """Reads the stream into `news`: each line, a keep-alive's too, and each moment at which it was found closed.
 
-    def __init__(self, api: Api, settings: XSettings, keeper: RuleKeeper, budget: Budget) -> None:
-        super().__init__(api, settings)
-        self._keeper, self._budget = keeper, budget
+    It connects only while there are rules of ours and budget left.
+    """
+
+    def __init__(self, api: XApi, settings: XSettings, keeper: RuleKeeper, budget: Budget) -> None:
+        super().__init__(Waits(settings.scale))
+        self._api, self._settings, self._keeper, self._budget = api, settings, keeper, budget
         self._socket: socket.socket | None = None
-        self._resting: str | None = None
-        self.news: deque[Heard | Down] = deque()
+        self.news: deque[Payload | Interrupted] = deque()
 
     def hang_up(self) -> None:
         self.stopping.set()
@@ -232,45 +161,39 @@ class StreamReader(_Worker):
             if self._socket:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _reason_to_rest(self) -> str | None:
-        if not self._budget.left:
-            return f"{BUDGET_SPENT} of {counted(self._budget.limit, 'post')} is spent"
-        return None if self._keeper.covered else "the stream was not yet open"
-
-    def _turn(self) -> None:
-        if reason := self._reason_to_rest():
-            if reason != self._resting:
-                self.news.append(Down(present(), reason))
-            self._resting = reason
-            self.stopping.wait(self._settings.scale / 2)
-            return
-        self._resting = None
-        try:
-            fields = _WITH_AUTHORS if self._settings.buy_profiles else _FIELDS
-            with self._api.open("GET", "/2/tweets/search/stream", params=fields) as response:
-                self._socket = response.extensions["network_stream"].get_extra_info("socket")
-                self._read(response)
-        except TransientError as failure:
-            if not self.stopping.is_set():
-                self.news.append(Down(present(), str(failure)))
-                self._wait_after(failure)
-
-    def _read(self, response: httpx.Response) -> None:
-        self.news.append(Heard(present()))
-        for line in _lines(response):
-            content = _Line(_Billed() if line else None)  # what cannot be read counts as a post
-            with suppress(Unusable):
-                content = decoded(_decode_line, line) if line else content
-            if content.data:
-                included = content.includes or _Included()
-                self._budget.spend([post.id for post in (content.data, *included.tweets, *included.posts)])
-            elif closing := next((problem for problem in content.errors if problem.disconnect_type), None):
-                raise TransientError(f"X closed the stream ({closing.name})", "network")
-            self._waits.reset()
-            self.news.append(Heard(present(), line))
-            if self._reason_to_rest():
-                return
+    def turn(self) -> float:
+        if rest := self._rest():
+            self.news.append(rest)
+            return self._settings.scale / 2
+        fields = _WITH_AUTHORS if self._settings.buy_profiles else _FIELDS
+        with self._api.open("GET", "/2/tweets/search/stream", params=fields) as response:
+            self._socket = response.extensions["network_stream"].get_extra_info("socket")
+            self.news.append(Payload(present(), b""))
+            for line in _lines(response):
+                self._read(line)
+                if self._rest():
+                    return 0
         raise TransientError("X ended the stream", "network")
+
+    def failed(self, failure: TransientError) -> None:
+        self.news.append(Interrupted(present(), str(failure)))
+
+    def _rest(self) -> Interrupted | None:
+        """Why the stream is to be closed, if it is."""
+        if not self._budget.left:
+            return Interrupted(present(), budget_spent(self._budget.limit), paused=True)
+        return None if self._keeper.covered else Interrupted(present(), _NOT_OPEN)
+
+    def _read(self, line: bytes) -> None:
+        content = _Line(_Billed() if line else None)  # what cannot be read counts as a post
+        with suppress(Unusable):
+            content = decoded(_decode_line, line) if line else content
+        if content.data:
+            self._budget.spend((content.includes or _Included()).ids([content.data]))
+        elif ending := next((problem for problem in content.errors if problem.disconnect_type), None):
+            raise TransientError(f"X closed the stream ({ending.name})", "network")
+        self.pacing.reset()
+        self.news.append(Payload(present(), line))
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
@@ -283,108 +206,87 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
             raise TransientError("X sent a line with no end", "http")
 
 
-class _Meta(msgspec.Struct):
-    next_token: str | None = None
-
-
 class _Results(msgspec.Struct):
-    meta: _Meta
+    meta: Paging
     data: list[_Billed] = []
-    includes: _Included = msgspec.field(default_factory=_Included)
+    includes: _Included = _Included()
 
 
-class _RecentSearch:
-    """One search of the last seven days. It buys no more than the query's limit, reposted originals included."""
+def _search(api: XApi, budget: Budget, query: Query) -> Iterator[Post]:
+    """Search the last seven days. It buys no more than the query's limit, reposted originals included."""
+    allowance = min(query.limit, budget.left // 2)
+    keywords = [f"({in_quotes(terms)})" for terms in query.keywords]
+    groups = packed(keywords, lambda keyword: len(keyword + " OR "), _QUERY_LENGTH + len(" OR "))
+    period = {"start_time": iso_time(query.start), "end_time": iso_time(query.end), "sort_order": "recency"}
 
-    def __init__(self, api: Api, settings: XSettings, budget: Budget, query: Query) -> None:
-        self._api, self._settings, self._budget, self._query = api, settings, budget, query
-        self._allowance = min(query.limit, budget.left // 2)
-
-    def posts(self) -> Iterator[Post]:
-        time.sleep(max(0, (self._query.end - present()) / MICROSECONDS + _SEARCH_LAG * self._settings.scale))
-        queries: list[str] = []
-        for keyword in (f"({in_quotes(terms)})" for terms in self._query.keywords):
-            if queries and len(joined := f"{queries[-1]} OR {keyword}") <= _QUERY_LENGTH:
-                queries[-1] = joined
-            else:
-                queries.append(keyword)
-        return newest_first([self._results(words, len(queries)) for words in queries])
-
-    def _results(self, words: str, sharing: int) -> Iterator[Post]:
-        period = {"start_time": iso_time(self._query.start), "end_time": iso_time(self._query.end)}
+    def results(words: str) -> Iterator[Post]:
+        nonlocal allowance
         more: dict[str, str] | None = {}
         while more is not None:
             # Each post may bring the one that it refers to, and X has no page of under ten.
-            if (affordable := min(self._allowance, self._budget.left) // 2) < _SMALLEST_PAGE:
+            if (affordable := min(allowance, budget.left) // 2) < _SMALLEST_PAGE:
                 raise EarshotError("its share of the day's budget is spent")
-            size = max(_SMALLEST_PAGE, min(_LARGEST_PAGE, affordable // sharing))
-            params = _FIELDS | period | more | {"query": words, "sort_order": "recency", "max_results": size}
-            ask = partial(self._api.ask, "GET", "/2/tweets/search/recent", msgspec.Raw, params=params)
-            raw = bytes(retrying(ask, Waits(self._settings.scale).after, RETRIES))
+            size = max(_SMALLEST_PAGE, min(_LARGEST_PAGE, affordable // len(groups)))
+            params = _FIELDS | period | more | {"query": words, "max_results": size}
+            raw = bytes(api.ask("GET", "/2/tweets/search/recent", msgspec.Raw, params=params))
             try:
                 page = msgspec.json.decode(raw, type=_Results)
-                billed = [post.id for post in (*page.data, *page.includes.tweets, *page.includes.posts)]
-                self._budget.spend(billed)
-                self._allowance -= len(billed)
+                budget.spend(billed := page.includes.ids(page.data))
+                allowance -= len(billed)
                 items = parse_record(raw) if page.data else []
-            except (msgspec.DecodeError, Unusable):
+            except (Unusable, *UNREADABLE):
                 raise EarshotError("X's answer to a search cannot be read") from None
             yield from (item for item in items if isinstance(item, Post))
             more = {"next_token": page.meta.next_token} if page.meta.next_token else None
+
+    return newest_first([results(" OR ".join(group)) for group in groups])
 
 
 class X(Source):
     """Follows accounts through rules on X's filtered stream, within a daily budget of posts."""
 
     can_search = True
-    search_reach = 7 * 86400 - 3600  # X refuses a start of over seven days ago, even on a search's last page
+    search_reach = 7 * DAY - 3600  # X refuses a start of over seven days ago, even on a search's last page
 
     def __init__(self, settings: XSettings, context: SourceContext) -> None:
         if context.hears == "own":  # what the study would drop is not bought
             settings = msgspec.structs.replace(settings, received=False)
         self._settings, self._context = settings, context
         self.hears = "all" if settings.received else "own"
-        self._daily_posts = self._limit_in(context)
-        self._api = Api(settings, context.folder)
-        self._timeline = Timeline(context.resume_at)
-        self._workers: tuple[RuleKeeper, StreamReader, Budget] | None = None
-        self._coverage: Coverage | None = None
-        self._down: str | None = "the stream was not yet open"
+        self._api, self._timeline = XApi(settings, context.folder), Timeline(context.resume_at)
+        self._budget = Budget(context.run, _limit_in(context), context.holds_lease)
+        self._keeper = RuleKeeper(self._api, settings, context)
+        self._reader = StreamReader(self._api, settings, self._keeper, self._budget)
+        self._has_begun = False
+        self._coverage: Watching | None = None
+        self._down: Interrupted | None = Interrupted(0, _NOT_OPEN)
 
     def poll(self, timeout: float) -> Sequence[Event]:
         self._api.client  # noqa: B018 (a missing token is reported at the start, not with the first follow set)
         time.sleep(timeout)
-        moment = present()
-        if self._workers:
-            keeper, reader, _ = self._workers
-            if (error := keeper.error or reader.error) and not reader.news:
-                raise error
-            for _ in range(len(reader.news)):
-                self._take(reader.news.popleft())
+        moment, error, news = present(), self._keeper.error or self._reader.error, drained(self._reader.news)
+        if error and not any(isinstance(each, Payload) for each in news):  # what was paid for is passed on first
+            raise error
+        for each in news:
+            self._take(each)
         if self._down:
             self._advance(moment)
         return self._timeline.take()
 
     def follow(self, accounts: frozenset[str]) -> None:
-        if self._workers:
-            self._workers[0].wanted = accounts
-            return
-        budget = Budget(self._context.run, self._daily_posts, self._context.holds_lease)
-        keeper = RuleKeeper(self._api, self._settings, self._context, accounts)
-        reader = StreamReader(self._api, self._settings, keeper, budget)
-        self._workers = keeper, reader, budget
-        keeper.start()
-        reader.start()
+        self._keeper.wanted = accounts
+        if not self._has_begun:
+            self._has_begun = True
+            self._keeper.start()
+            self._reader.start()
 
     def amend(self, context: SourceContext) -> None:
-        self._daily_posts = self._limit_in(context)
-        if self._workers:
-            self._workers[2].limit = self._daily_posts
+        self._budget.limit = _limit_in(context)
 
     def search(self, query: Query) -> Iterator[Post]:
-        if not self._workers:
-            raise EarshotError("the stream is not open yet")
-        return _RecentSearch(self._api, self._settings, self._workers[2], query).posts()
+        time.sleep(max(0, (query.end - present()) / MICROSECONDS + _SEARCH_LAG * self._settings.scale))
+        with closing(XApi(self._settings, self._context.folder, RETRIES)) as api:
+            yield from _search(api, self._budget, query)
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         try:
@@ -403,10 +305,9 @@ class X(Source):
 
     def check(self) -> list[str]:
         """Try the token by listing the rules, which is free."""
-        settings, context = self._settings, self._context
-        rules = StreamRules(self._api, settings, context, lambda covered: None)
+        settings, context, rules = self._settings, self._context, self._keeper.rules
         rules.read()
-        cost = self._daily_posts * _DOLLARS_A_POST
+        cost = self._budget.limit * _DOLLARS_A_POST
         warnings = [
             f"The budget allows about ${cost:,.2f} a day, at ${_DOLLARS_A_POST} a post.",
             "X's terms bar tracking users without its written approval. Check that your agreement allows this study.",
@@ -419,71 +320,62 @@ class X(Source):
             warnings.append(f"This k may take {needed:,} rules, and there is room for {max(room, 0):,}. Lower k.")
         if context.window_seconds < _SHORTEST_WINDOW:
             warnings.append(f"X cannot change rules fast enough for windows under {_SHORTEST_WINDOW}s.")
-        if not Budget(context.run, self._daily_posts).left:
+        if not self._budget.left:
             warnings.append("Today's budget is spent. The stream will open at midnight UTC.")
         return warnings
 
     def close(self) -> None:
-        if self._workers:
-            keeper, reader, budget = self._workers
-            self._workers = None
-            keeper.stopping.set()
-            reader.hang_up()
-            for worker in (reader, keeper):
+        if self._has_begun:
+            self._has_begun = False
+            self._keeper.stopping.set()
+            self._reader.hang_up()
+            for worker in (self._reader, self._keeper):
                 worker.join(self._settings.patience / 3)
             self._remove_rules()
-            budget.settle()
+            self._budget.settle()
         self._api.close()
-
-    def _limit_in(self, context: SourceContext) -> int:
-        if (limit := context.daily_posts) is None:
-            raise EarshotError("X charges for each post, so a study on X needs a budget, as in daily_posts = 1000.")
-        return limit
 
     def _remove_rules(self) -> None:
         """Delete the study's rules, which would outlive the process and cost whoever next opened the stream."""
         study = self._context.study
-        try:
+        try:  # not through the keeper, which may still be waiting for an answer
             obstacle = StreamRules(self._api, self._settings, self._context, lambda covered: None).apply(frozenset())
         except EarshotError as error:
             obstacle = str(error)
         if obstacle:
             _log.warning("Rules tagged earshot/%s may remain at X until the next start: %s", study, obstacle)
 
-    def _take(self, news: Heard | Down) -> None:
-        if isinstance(news, Down):
-            self._down = news.cause
-            self._describe()  # from the last line heard, or the last failure
+    def _take(self, news: Payload | Interrupted) -> None:
+        if isinstance(news, Interrupted):
+            self._show(news)  # from the last line heard, or the last failure
             self._advance(news.time)
             return
         # X would have been given up for dead by now, unless this machine was asleep.
         if not self._down and news.time - self._timeline.now > span(2 * self._settings.patience):
-            self._down = "the connector stood still"
-            self._describe()
+            self._show(Interrupted(news.time, "the connector stood still"))
         self._advance(news.time)
-        self._down = None
-        self._describe()
-        if news.line:
-            self._timeline.add(Payload(self._timeline.now, news.line, _accounts_in(news.line)))
+        self._show(None)
+        if news.raw:  # rules also match what a post quotes, and the stream carries the app's other rules
+            accounts = accounts_of(post) if (post := news.first_post()) else ()
+            self._timeline.add(Payload(self._timeline.now, news.raw, accounts))
 
     def _advance(self, moment: int) -> None:
-        while self._workers and (changes := self._workers[0].changes) and changes[0].time <= moment:
+        while (changes := self._keeper.changes) and changes[0].time <= moment:
             self._coverage = changes.popleft()
             self._timeline.advance(self._coverage.time)
-            self._describe()
+            self._show(self._down)
         self._timeline.advance(moment)
 
-    def _describe(self) -> None:
-        if self._coverage is None:
-            return
-        if self._down and self._coverage.accounts:
-            self._timeline.interrupt(self._down)
-        else:
+    def _show(self, down: Interrupted | None) -> None:
+        """Say who is heard from now on: those whom the rules cover, unless the stream is down."""
+        self._down = down
+        if self._coverage and down and self._coverage.accounts:
+            self._timeline.interrupt(down.cause, down.paused)
+        elif self._coverage:
             self._timeline.watch(self._coverage.accounts, self._coverage.trouble)
 
 
-def _accounts_in(line: bytes) -> tuple[str, ...]:
-    """Whom a line concerns. Rules also match what a post quotes, and the stream carries the app's other rules."""
-    with suppress(Unusable):
-        return next((accounts_of(item) for item in parse_record(line) if isinstance(item, Post)), ())
-    return ()
+def _limit_in(context: SourceContext) -> int:
+    if (limit := context.daily_posts) is None:
+        raise EarshotError("X charges for each post, so a study on X needs a budget, as in daily_posts = 1000.")
+    return limit

@@ -160,7 +160,7 @@ def test_a_failed_job_deletes_nothing_and_leaves_room_for_the_next(failure, mess
     with monkeypatch.context() as broken:
         broken.setattr(x, "job_outcome", "failed")
         broken.setattr(x, "refusals", {JOBS: 402} if failure == "credit" else {})
-        broken.setattr("pipeline.connectors.x.api.RETRIES", 1)
+        broken.setattr("pipeline.connectors.x.RETRIES", 1)
         if failure == "upload":
             broken.setattr(x, "transfer", lambda request: request.reply(503, b""))
         with pytest.raises(EarshotError, match=f"{message}.*Nothing was removed") as raised:

@@ -14,6 +14,7 @@ from pipeline.connectors.web import Reply
 from pipeline.connectors.x.source import Budget
 from tests.pipeline.connectors.jetstream import Network, did
 from tests.pipeline.connectors.rig import source_in
+from tests.pipeline.studies import wait_for
 from tests.support import ROOT
 from tests.transforms.parse.test_feeds import ADDRESS, RSS
 from transforms.posts import MICROSECONDS
@@ -54,6 +55,17 @@ def test_bluesky_keeps_its_cursor_and_when_its_set_was_chosen(run, tmp_path):
         source.follow(frozenset([did("heron")]))
     assert "\n" not in bookmark.read_text()
     assert json.loads(bookmark.read_text()).items() >= stored.items()
+
+
+def test_bluesky_fetches_the_history_that_was_waiting(tmp_path):
+    shutil.copytree(ROOT / "tests" / "stored" / "histories-1", tmp_path / "run" / "connector")
+    heron = frozenset([did("heron")])
+    with (
+        closing(Network([])) as network,
+        source_in(tmp_path, network.settings(history="1d"), resume_at=STOPPED, in_force=heron) as source,
+    ):
+        source.follow(heron)
+        wait_for(lambda: network.api.asked("getAuthorFeed"), "the call", 20)
 
 
 def test_a_polled_source_remembers_its_items_and_its_pauses(asker, tmp_path):

@@ -19,6 +19,7 @@ from pipeline.connectors import web
 from pipeline.connectors.feeds import FeedSettings
 from pipeline.connectors.polled import Unanswered
 from tests.pipeline.connectors.asking import Site
+from tests.pipeline.connectors.rig import context_in
 
 OUTSIDE, INSIDE = "127.0.0.1", "127.0.0.2"
 
@@ -47,13 +48,13 @@ def public(monkeypatch):
         yield site
 
 
-def get(*addresses, pauses=None, deadline=None, **settings):
+def get(*addresses, folder=None, deadline=None, **settings):
     """Each address's reply, or the cause of its failure."""
 
     async def get_all():
         return await asyncio.gather(*map(client.get, addresses), return_exceptions=True)
 
-    with closing(web.Web(FeedSettings(**{"gap": 0} | settings), pauses and str(pauses), lambda: True)) as client:
+    with closing(web.Web(FeedSettings(**{"gap": 0} | settings), folder and context_in(folder))) as client:
         client.deadline = time.time() + (deadline or 60)
         answers = [str(each) if isinstance(each, Unanswered) else each for each in asyncio.run(get_all())]
     return answers if len(answers) > 1 else answers[0]
@@ -166,9 +167,9 @@ def test_a_domains_hosts_take_turns_and_a_stalled_one_delays_no_other(public):
     ],
 )
 def test_a_pause_holds_for_the_whole_domain_and_across_a_restart(status, headers, public, tmp_path):
-    address, pauses = public.serve("/", (status, b"", headers)), tmp_path / "pauses.json"
-    assert get(address, pauses=pauses, gap=10).status == status
-    kin, stranger = get(address.replace("news", "www.news"), address.replace("news", "other"), pauses=pauses)
+    address, pauses = public.serve("/", (status, b"", headers)), tmp_path / "run" / "connector" / "pauses.json"
+    assert get(address, folder=tmp_path, gap=10).status == status
+    kin, stranger = get(address.replace("news", "www.news"), address.replace("news", "other"), folder=tmp_path)
     assert kin.startswith("not asked, as its site")
     assert stranger.status == status
     assert len(public.requests) == 2

@@ -14,7 +14,6 @@ from pipeline.connectors import x
 from pipeline.connectors.registry import open_source, settings_in
 from pipeline.connectors.remote import TransientError
 from pipeline.connectors.source import Interrupted, Payload
-from pipeline.connectors.x.api import Api, Waits
 from pipeline.connectors.x.rules import StreamRules, pack, rule_for
 from pipeline.connectors.x.source import Budget
 from policy_state.errors import EarshotError
@@ -45,7 +44,7 @@ def rules(api, tmp_path):
     api.rule_length, api.max_rules = 100, 5
     options = settings_in(api.settings(rule_length=100, max_rules=5))
     covered = []
-    with closing(Api(options, ".")) as client:
+    with closing(x.XApi(options, ".")) as client:
         rules = StreamRules(client, options, context_in(tmp_path), covered.append)
         rules.covered = covered
         yield rules
@@ -150,6 +149,7 @@ def test_the_budget_holds_across_a_restart_and_until_the_next_day(api, rig, monk
         wait_for(lambda: len(rig.posts()) == 40, "the next day's posts", 20)
         rig.wait_for_gap("budget")
     assert len(rig.posts()) == 40
+    assert all(gap.paused for gap in rig.gaps("budget"))
     rig.assert_true(api.published, MARGIN)
 
 
@@ -206,7 +206,7 @@ def test_spent_credit_and_a_second_stream_are_explained_and_waited_out(api, tmp_
         api.refusals.clear()
         poll_until(source, lambda events: any(isinstance(event, Payload) for event in events), "a post")
         with (
-            closing(Api(settings_in(settings), ".")) as second,
+            closing(x.XApi(settings_in(settings), ".")) as second,
             pytest.raises(TransientError, match=r"TooManyConnections.*in use by another program"),
         ):
             second.ask("GET", STREAM, dict, params={"tweet.fields": "author_id,created_at"})
@@ -334,7 +334,7 @@ def test_rules_are_packed_full(received, accounts):
 
 def test_the_waits_are_those_that_x_documents():
     def waits(kind, count, asked=0):
-        back_off = Waits(1)
+        back_off = x.Waits(1)
         return [back_off.after(TransientError("", kind, asked)) for _ in range(count)]
 
     assert waits("network", 70)[:3] == [0.25, 0.5, 0.75]

@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
-from pipeline.connectors.source import Finished, Payload, Source, Tick, Watching, accounts_of
+from pipeline.connectors.source import Finished, Interrupted, Payload, Source, Tick, Watching, accounts_of
 from pipeline.connectors.topics import Tail
 from tests.pipeline.connectors.rig import Sealed, context_in, stored_bytes
 from tests.transforms import test_conditions as conditions
@@ -114,6 +114,17 @@ def test_delivery_stops_with_the_budget_until_midnight_and_matches_go_on(tmp_pat
     assert log.sent() == dict.fromkeys("1234", "followed") | {"match": "matched"}
     assert log.hours_watched() == [(0, 20), (24, 26)]
     assert log.failures() == {"the daily budget of 2 posts is spent"}
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_sources_own_pause_is_no_fault_whatever_its_words(paused, tmp_path):
+    log, source, troubles = Log(tmp_path), Script([], START, START), []
+    log.tail = Tail(None, [], 0, 0)
+    source.batches = [[Interrupted(START, "the quota is used up", paused)], [Finished(START + HOUR)]]
+    context = context_in(tmp_path, rules=log.settings.rules)
+    Capture(log.settings, context, source, log, log, after_poll=troubles.append).run(threading.Event())
+    assert [gap.paused for gap in log.gaps("quota")] == [paused]
+    assert troubles == [None if paused else "the quota is used up"]
 
 
 def test_the_budget_holds_across_restarts(tmp_path):

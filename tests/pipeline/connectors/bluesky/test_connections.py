@@ -8,11 +8,11 @@ import msgspec
 import pytest
 
 from pipeline.connectors import bluesky
-from pipeline.connectors.bluesky import protocol
+from pipeline.connectors.bluesky import stream
 from pipeline.connectors.bluesky.source import Bluesky
 from pipeline.connectors.bluesky.stream import HostMarks, Session
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, table
-from tests.pipeline.connectors.jetstream import GATE, POST, SEQUENCE_LIMIT
+from tests.pipeline.connectors.jetstream import GATE, POST, REPOST, SEQUENCE_LIMIT
 from tests.pipeline.connectors.rig import also_through_up
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import wait_for
@@ -233,8 +233,8 @@ def test_a_silent_api_never_leaves_jetstream_waiting(network, rig, monkeypatch):
 def test_a_large_set_is_spread_within_the_limits(version, connections):
     accounts = frozenset(f"did:plc:{number:024}" for number in range(25_000))
     settings, host = bluesky.BlueskySettings(protocol=version), "ws://127.0.0.1:1"
-    groups = protocol.groups(settings, host, accounts)
+    groups = stream.groups(settings, host, accounts)
     assert len(groups) == connections
     assert sorted(account for group in groups for account in group) == sorted(accounts)
-    assert all(len(protocol.filtered(settings, host, now(), group).url) <= 8000 for group in groups)
+    assert all(len(stream.subscription(settings, host, now(), [POST, REPOST], group)[0]) <= 8000 for group in groups)
     assert all(0 < len(group) <= 10_000 for group in groups)

@@ -7,8 +7,9 @@ import pytest
 from pipeline.store.run import RunDirectory
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, table
 from tests.pipeline.connectors.jetstream import POST, REPOST, iso, quoting
+from tests.pipeline.connectors.rig import stored_bytes
 from tests.pipeline.connectors.serving import now
-from tests.pipeline.runs import Page, files_holding
+from tests.pipeline.runs import Live, Page, files_holding, watch
 from tests.pipeline.studies import running, summary_of, wait_for, write_study
 from transforms.posts import MICROSECONDS
 
@@ -46,6 +47,26 @@ def test_it_reaches_as_far_as_asked_and_is_fetched_once(network, rig):
     assert [key.why for post, key in rig.posts() if post.id == live] == ["followed"]
     assert not [raw for _, raw in rig.records if b"a stranger's words" in raw]
     assert not any("cursor" in call.query and call.query["cursor"] != ["100"] for call in network.api.calls)
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_what_is_still_waiting_at_a_stop_is_fetched_after_it_or_counted(crash, network, rig):
+    """Both have left the set by then, and only one is in the run."""
+    Live(rig.folder, [QUIET]).window([], [watch(QUIET)])
+    earlier = written(network, QUIET, 1, text="weir")
+    network.api.refusals["getAuthorFeed"] = 502
+    with rig.capturing(table(network, history="1d"), crash=crash):
+        rig.hear(QUIET, STRANGER)
+        rig.hear()
+        rig.wait_until([])
+    assert b"did:" not in stored_bytes(rig.run / "connector")
+    network.api.refusals.clear()
+    with rig.capturing(table(network, history="1d")):
+        wait_for(lambda: history_in(rig), "the history", 10)
+    with rig.capturing(table(network, history="1d")):
+        rig.wait_until([])
+    assert [post.id for post in history_in(rig)] == [earlier]
+    assert sum("history of 1 account was not fetched" in notice for notice in rig.notices()) == 1
 
 
 @pytest.mark.parametrize("is_earlier", [True, False])

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from pipeline.connectors import bluesky
-from pipeline.connectors.bluesky.profiles import ProfileFetcher
+from pipeline.connectors.bluesky.fetchers import ProfileFetcher
 from pipeline.store.orders import read_orders
 from tests.pipeline.connectors.appview import HIDDEN
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, A, B, C, D, table
@@ -75,11 +75,13 @@ def test_everyone_in_a_stored_post_is_asked_about_and_nobody_else(keep_matches, 
 
 def test_a_restart_fetches_the_names_that_were_still_missing(network, tmp_path):
     live = Live(tmp_path, [A, B]).window([post("1", C)], [watch(A), watch(B)], profiles=[profile(A, "heron")])
-    fetcher = ProfileFetcher(msgspec.convert(table(network), bluesky.BlueskySettings), live.run)
+    settings = msgspec.convert(table(network), bluesky.BlueskySettings)
     network.api.add_account(B)
-    fetcher.start()
-    wait_for(lambda: fetcher.fetched, "the name", 20)
-    fetcher.stopping.set()
+    with settings.asking() as appview:
+        fetcher = ProfileFetcher(settings, live.run, appview)
+        fetcher.start()
+        wait_for(lambda: fetcher.fetched, "the name", 20)
+        fetcher.stopping.set()
     assert network.api.asked("getProfiles") == [sorted([B, C])]
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from pipeline.connectors.bluesky import selection
+from pipeline.connectors import searching
 from policy_state.accounts import hash_texts, is_sampled
 from tests.pipeline.connectors.bluesky.support import QUIET, STRANGER, TALKERS, A, B, C, D, E, F, quick_rig, table
 from tests.pipeline.connectors.jetstream import LIKE, POST, did, link_card, quoting
@@ -101,7 +101,7 @@ def test_unfiltered_gives_the_sample_and_who_is_active(network, tmp_path):
 
 
 def test_unfiltered_finds_a_topic_in_cards_quotes_and_reposts(network, tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "_POSTS_KEPT", 5)
+    monkeypatch.setattr(searching, "_POSTS_KEPT", 5)
     network.saying = "lunch"
     rig = quick_rig(tmp_path, discover="topic", keep_matches=True, keywords=["flood"])
     with rig.capturing(table(network, mode="unfiltered")):
