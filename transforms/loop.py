@@ -15,7 +15,7 @@ from policy_state.arrays import Bools, Floats, Hashes, Ints, no_hashes, no_rows
 from policy_state.feedback import Choice, Observation, Pilot, Steering
 from policy_state.listener import DAY, Listener
 from policy_state.rules import Rules
-from transforms import rewards
+from transforms import messages as rewards
 from transforms.classify.analyser import Analyser
 from transforms.classify.words import items_of
 from transforms.messages import Messages

@@ -25,10 +25,9 @@ from transforms.classify.analyser import Analyser, frozen
 from transforms.classify.lists import check_new_keywords
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
-from transforms.messages import Messages
+from transforms.messages import Messages, rewards_of, sum_per_account
 from transforms.parse.records import BlockBuilder
 from transforms.posts import Deletion
-from transforms.rewards import rewards_of, sum_per_account
 from transforms.windows.arrivals import Arrivals, parse_arrivals
 from transforms.windows.recorded import RecordedChooser
 from transforms.windows.sealed import ClosedRows, SealedChooser
