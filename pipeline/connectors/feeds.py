@@ -1,11 +1,12 @@
 """News sites, blogs, podcasts, channels and subreddits, through their feeds. An account is a feed's address."""
 
 import asyncio
+import operator
 import re
 import time
 from collections.abc import Sequence
 from functools import cached_property
-from hashlib import blake2b
+from hashlib import blake2b, shake_256
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qs, urlsplit
@@ -21,8 +22,8 @@ from pipeline.connectors.polled import (
     Unanswered,
     digest,
 )
-from pipeline.connectors.remote import present, span
-from pipeline.connectors.source import Links, SourceContext
+from pipeline.connectors.remote import present, seconds_until, span
+from pipeline.connectors.source import Links
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
 from transforms.parse.columns import matching
@@ -127,11 +128,7 @@ def feed_address(typed: str) -> str:
 
 
 class Feeds(PolledSource):
-    """Where a feed has moved, or which one a site names, is found again after each start, as it is not stored."""
-
-    def __init__(self, settings: FeedSettings, context: SourceContext) -> None:
-        super().__init__(settings, context)
-        self._found_at: dict[str, str] = {}
+    """Reads feeds. An account's memo says where its feed was found, and when and how to ask for it again."""
 
     @cached_property
     def _claims(self) -> dict[str, tuple[bytes, int]]:
@@ -149,20 +146,23 @@ class Feeds(PolledSource):
     async def fetch(self, account: str, memo: Memo) -> Page:
         if "gone" in memo:
             raise Unanswered("not asked, as it once answered HTTP 410")
+        if (fresh_until := int(memo.get("fresh", 0))) >= self.web.deadline:
+            raise Unanswered("not asked, as it asks to be read less often")
+        await asyncio.sleep(fresh_until - time.time())
         # Taken out, so that after a failure the search starts again from the account's own address.
-        reply, feed = await self._read(self._found_at.pop(account, account), memo)
-        if reply.moved_to != account:
-            self._found_at[account] = reply.moved_to
+        found = _masked(bytes.fromhex(memo.pop("found", "")), account).decode(errors="replace")
+        reply, feed = await self._read(found or account, memo)
         self._claim(account, place := digest(reply.url).hex())
-        if feed is None:
-            return Page()
-        now = present()
-        page = await asyncio.to_thread(_page_of, account, feed, now)
-        memo.clear()
-        memo |= {
-            name: value for name in _VALIDATORS if (value := reply.headers.get(name, "")[:200]).isascii() and value
-        }
-        memo |= {"place": place, "body": _checksum(reply), "read": str(int(time.time()))}
+        page = await asyncio.to_thread(_page_of, account, feed, present()) if feed else Page()
+        if feed:
+            memo.clear()
+            memo |= {
+                name: value for name in _VALIDATORS if (value := reply.headers.get(name, "")[:200]).isascii() and value
+            }
+            memo |= {"place": place, "body": _checksum(reply), "read": str(int(time.time())), "ttl": str(feed.ttl)}
+        if reply.moved_to != account:
+            memo["found"] = _masked(reply.moved_to.encode(), account).hex()
+        memo["fresh"] = str(int(time.time() + _seconds_fresh(reply, int(memo.get("ttl", 0)))))
         return page
 
     async def _read(self, address: str, memo: Memo, *, may_be_a_site: bool = True) -> "tuple[Reply, Feed | None]":
@@ -180,7 +180,7 @@ class Feeds(PolledSource):
         if reply.status != HTTPStatus.OK:
             raise Unanswered(f"it answered HTTP {reply.status}")
         if _checksum(reply) == memo.get("body"):
-            return reply, Feed("", "", "", None, [])
+            return reply, Feed("", "", "", None, [], int(memo.get("ttl", 0)))
         try:
             return reply, await asyncio.to_thread(
                 read_feed, reply.body, reply.url, reply.headers.get("Content-Type", "")
@@ -198,6 +198,17 @@ class Feeds(PolledSource):
         if owner != digest(account) and present() - claimed_at < span(_CLAIM_SECONDS):
             raise Unanswered("it leads to a feed that another source of the study reads")
         self._claims[place] = digest(account), present()
+
+
+def _seconds_fresh(reply: "Reply", ttl: int) -> float:
+    """The longest wait that a feed's `ttl` or its cache headers ask for, up to a day."""
+    max_age = re.search(r"\bmax-age=([0-9]{1,12})", reply.headers.get("Cache-Control", ""))
+    return min(DAY, max(60 * ttl, int(max_age[1]) if max_age else 0, seconds_until(reply.headers.get("Expires", ""))))
+
+
+def _masked(address: bytes, account: str) -> bytes:
+    """An address as only one who knows its account can read it, since a memo names nobody. Twice gives it back."""
+    return bytes(map(operator.xor, address, shake_256(account.encode()).digest(len(address))))
 
 
 def _checksum(reply: "Reply") -> str:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from email.utils import formatdate
 
 import pytest
 
@@ -103,6 +104,32 @@ def test_requests_are_conditional_but_once_a_day(site, asker):
     assert "ann@example.org" in site.requests[0][1]["User-Agent"]
 
 
+@pytest.mark.parametrize(
+    ("ttl", "headers", "hours"),
+    [
+        (150, {}, 2),
+        (0, {"Cache-Control": "public, s-maxage=99999, max-age=9000"}, 2),
+        (5, {"Expires": 3.5 * HOUR}, 3),
+        (10**9, {}, 24),
+        ("soon", {"Cache-Control": "no-cache", "Expires": "-1"}, 1),
+    ],
+)
+def test_a_feed_is_left_alone_for_as_long_as_it_asks(ttl, headers, hours, site, asker):
+    body = rss([]).replace(b"</title>", f"</title><ttl>{ttl}</ttl>".encode())
+    dated = {
+        name: value if isinstance(value, str) else formatdate(time.time() + value) for name, value in headers.items()
+    }
+    feed = site.serve("/feed", (200, body, dated))
+    with asker.started(FEEDS):
+        asker.ask(feed)
+    with asker.started(FEEDS):  # and across a restart
+        for _ in range(hours - 1):
+            assert asker.ask(feed).failures == {feed: "not asked, as it asks to be read less often"}
+        assert len(site.requests) == 1
+        asker.clock.next_hour()
+        assert not asker.ask(feed).failures
+
+
 def test_sites_moves_and_failures(site, asker):
     site.serve("/blog/rss", (200, rss([item("a")]), {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}))
     site.serve("/new", rss([item("b")]))
@@ -126,6 +153,7 @@ def test_sites_moves_and_failures(site, asker):
         assert "another source of the study" in asker.ask(site.url + "/new").failures[site.url + "/new"]
         answers = asker.ask(home, moved)
         assert (answers.posts, answers.failures) == ([], {})
+    assert {route for route, *_ in site.requests} == {"/blog/rss", "/new"}
     assert [route for route, headers, _ in site.requests if headers["If-Modified-Since"]] == ["/blog/rss"]
     assert not any(word in stored_bytes(asker.folder) for word in (b"127.0", b"news", b"River"))
 

@@ -48,6 +48,7 @@ class Feed(NamedTuple):
     description: str
     language: str | None
     entries: list[FeedEntry]
+    ttl: int = 0  # the minutes for which it asks not to be read again
 
     def profile(self, account: str, moment: int | None) -> Profile:
         return Profile(
@@ -122,7 +123,8 @@ def read_feed(body: bytes, address: str = "", content_type: str = "") -> Feed:
     own = _link(address, own or about.get("link"))
     entries = [_entry(entry, address or own) for entry in parsed.entries]
     title, description = _text(about.get("title_detail")), _text(about.get("subtitle_detail"))
-    return Feed(own, title, description, _language(about.get("language")), entries)
+    ttl = int(minutes[0]) if (minutes := re.fullmatch(r"[0-9]{1,12}", str(about.get("ttl")))) else 0
+    return Feed(own, title, description, _language(about.get("language")), entries, ttl)
 
 
 class _Saved(msgspec.Struct):
