@@ -52,6 +52,7 @@ class Bluesky(Source):
         self.sees_everyone = settings.mode == "unfiltered"
         self.can_search = settings.handle is not None
         self.hears = "all" if self.sees_everyone else "own"
+        self._resumes = bool(context.resume_at and (context.in_force or self.sees_everyone))
         self._timeline, self._stream = Timeline(context.resume_at), Stream(settings)
         self._appview = AppView(settings.api, settings.patience)
         self._selection = Selection(settings, context, self._appview)
@@ -77,6 +78,8 @@ class Bluesky(Source):
         if self._next_step is None:  # stand still once, in case a stored follow set is about to arrive
             self._next_step = time.monotonic()
             return self._timeline.take()
+        if self._requested is None and self._resumes:  # Kafka has lost the sets, and the pipeline has sent none yet
+            self.follow(self._context.in_force)
         self._bookmark_window()
         time.sleep(max(0, min(timeout, self._next_step - time.monotonic())))
         if time.monotonic() >= self._next_step:
@@ -181,7 +184,7 @@ class Bluesky(Source):
         self._bookmark = self._file.read() or _Bookmark()  # without it, the cursor is a time
         if self._bookmark.mark and (host := self._bookmark.host) and host in self._settings.servers:
             self._stream.turn_to(host).note(*self._bookmark.mark)
-        if context.resume_at and (context.in_force or self.sees_everyone):
+        if self._resumes:
             self._pending.append(_Choice(timeline.now, context.in_force))
             self._profiles.want(context.in_force | accounts)
         for fetcher in self._fetchers:

@@ -182,6 +182,21 @@ def test_a_restart_recovers_the_whole_outage_for_the_set_in_force(mode, network,
     assert handover == start > rig.chosen[B]
 
 
+@pytest.mark.parametrize("mode", ["filtered", "unfiltered"])
+def test_a_restart_recovers_the_outage_though_kafka_has_lost_the_follow_sets(mode, network, rig):
+    """As after a run is restored from a backup. The pipeline takes a while to send a set again."""
+    with rig.capturing(table(network, mode=mode), crash=True):
+        rig.hear(A)
+    rig.newest = None
+    time.sleep(0.3)
+    with rig.capturing(table(network, mode=mode)):
+        sealed = len(rig.seals)
+        wait_for(lambda: len(rig.seals) > sealed, "the windows in between", 20)
+        rig.hear(A)
+    assert not rig.failures()
+    rig.assert_true(network.published)
+
+
 def test_a_restart_loses_only_what_the_host_has_forgotten(network, rig):
     with rig.capturing(table(network), crash=True):
         rig.hear(A)
