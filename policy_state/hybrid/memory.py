@@ -111,7 +111,7 @@ class Memory(Policy):
         tallies *= self._decay
         if self.t % 32 == 0:
             tallies[tallies < 1e-12] = 0  # subnormal numbers are slow
-        tallies[rows] += amounts[:, :, None]
+        tallies[rows] = tallies.take(rows, axis=0) + amounts[:, :, None].repeat(len(SCALES), axis=2)
         total = amounts.sum(axis=0)
         self.totals = self.totals * decay + total[:, None]
         self.searched = self.searched * decay + scanned * (1 - decay)
@@ -119,8 +119,10 @@ class Memory(Policy):
 
         # An account's hours fade only when it is seen, which saves a pass over the largest table.
         near = _nearness(self.hour_of(window))
-        hours = amounts[:, None, (e.EXPOSURE, e.WRITTEN)] * near[:, None]
-        self.by_hour[rows] = self.by_hour[rows] * decay[LASTING] + hours
+        hours = self.by_hour.take(rows, axis=0) * decay[LASTING]
+        for column, amount in enumerate((e.EXPOSURE, e.WRITTEN)):
+            hours[:, :, column] += amounts[:, amount, None] * near
+        self.by_hour[rows] = hours
         self.written_by_hour = self.written_by_hour * decay[LASTING] + total[e.WRITTEN] * near
         wrote = amounts[:, e.WRITTEN] > 0
         self.silence[rows] = (self.silence[rows] + amounts[:, e.EXPOSURE]) * ~wrote

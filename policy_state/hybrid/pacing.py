@@ -4,6 +4,9 @@ An account is worth following if its share on topic is above a price. For each h
 many messages were on offer above each price, and takes the price at which the rest of the day would just use up what
 is left. So it saves for the hours that are usually best, and spends freely when the day is nearly over.
 
+A study may end at any time, and posts saved until then are lost. So a young one saves only for hours that are much
+better than the present, and otherwise spends at once, as a fixed list would.
+
 Shares, prices, merits and volumes are all logarithms here.
 """
 
@@ -15,11 +18,11 @@ from policy_state.arrays import Floats, Rows
 from policy_state.hybrid.memory import HOURS_IN_DAY, Memory
 from policy_state.rules import Setup
 
-_PRICES = np.linspace(-9, 3, 97)
+_PRICES, _PRICE_STEP = np.linspace(-9, 3, 97, retstep=True)
 _FREE = -100.0  # below any share
 _DAYS_REMEMBERED = 3.0
 _TRUST_IN_THE_PAST = 0.8  # the rest of the day is otherwise taken to be like the present
-_TRUST_IN_THE_UNKNOWN = 0.5
+_HEAD_START = 10  # windows: a new study is as likely as not to last this long
 _HOURS = np.arange(HOURS_IN_DAY)
 
 
@@ -67,10 +70,13 @@ class Pacer(Memory):
         if not left:
             return self.price
         ahead = _overlap(end, HOURS_IN_DAY) * (3600 / self.setup.window_seconds)  # in windows
-        # Posts left over are lost, so little is saved for an hour of which nothing is known.
-        ahead[self.hours_seen == 0] *= _TRUST_IN_THE_UNKNOWN
-        trust = _TRUST_IN_THE_PAST * (self.hours_seen > 0)
-        supply = offer * (1 + ahead @ (1 - trust)) + (ahead * trust) @ self.usual_offer
+        trust = _TRUST_IN_THE_PAST * (self.hours_seen > 0)[:, None]
+        offers = (1 - trust) * offer + trust * self.usual_offer
+        # A study is as likely as not to last as long again. An hour that it has half a chance of reaching is saved for
+        # only where its messages are twice as often on topic.
+        markups = np.log1p((ahead.cumsum() - ahead / 2) / (self.t + _HEAD_START))
+        steps = np.arange(len(_PRICES)) + np.rint(markups / _PRICE_STEP).astype(int)[:, None]
+        supply = offer + ahead @ offers[_HOURS[:, None], np.minimum(steps, len(_PRICES) - 1)]
         return _FREE if supply[0] <= left else float(np.interp(-left, -supply, _PRICES))
 
     def _span(self, window: int) -> tuple[float, float]:

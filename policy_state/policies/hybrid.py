@@ -118,7 +118,7 @@ class Hybrid(f.Forecaster, Pacer):
         self._assess(np.flatnonzero(due), window, outlook)
         # The rest move as those whose turn it was did, or the evening's forecasts would crowd out the night's.
         shift = (outlook[turn, _MERIT] - merits[turn])[comparable].sum() / max(1, np.count_nonzero(comparable))
-        outlook += (shift * ~due)[:, None].astype(np.float32)
+        np.add(outlook.T, np.float32(shift) * ~due, out=outlook.T, order="C")  # by columns, which is much faster
 
     def _current(self, window: int) -> Singles:
         """Everyone's outlook, with those added since the last window filled in."""
@@ -128,9 +128,9 @@ class Hybrid(f.Forecaster, Pacer):
         return outlook
 
     def _merits_and_volumes(self, window: int) -> tuple[Floats, Floats]:
-        outlook = self._current(window).astype(float)
+        earned, delivered = (self._current(window)[:, _EARNED:] + np.log(self.level)).T
         optimism = _OPTIMISM / np.sqrt(1 + 0.3 * self.tallies[:, e.DELIVERED, m.LASTING])
-        return outlook[:, _EARNED] + optimism, outlook[:, _DELIVERED] + np.log(self.level[f.DELIVERED])
+        return earned + optimism, delivered
 
     def _assess(self, rows: Rows, window: int, outlook: Singles) -> None:
         blindness = self._blindness
