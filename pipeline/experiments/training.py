@@ -25,13 +25,13 @@ from sklearn.svm import LinearSVC
 from Stemmer import Stemmer
 from threadpoolctl import threadpool_limits
 
-from pipeline.inputs.lists import read_columns
+from pipeline.inputs.paths import expand
 from pipeline.store import files
 from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.lists import LABEL_COLUMNS, TEXT_COLUMNS
 from transforms.classify.trained import Classifier, ContextModel, Model, Vocabulary
 from transforms.classify.words import Encoder, words_of
+from transforms.parse.lists import LABEL_COLUMNS, TEXT_COLUMNS, read_columns
 from transforms.posts import MICROSECONDS
 
 # The marks of reposts and quotes, and what is left of contractions, say nothing of a topic either.
@@ -195,7 +195,8 @@ def _read_table(
         "label": [label_column] if label_column else LABEL_COLUMNS,
     }
     # The reader falls back on a key as a name, which must not hide a misspelt choice.
-    columns = read_columns(path, {names[0]: names for names in wanted.values()}, encoding)
+    with files.scratch_folder() as scratch:
+        columns = read_columns(expand([path], scratch), {names[0]: names for names in wanted.values()}, encoding)
     if len(columns) < 2:
         raise EarshotError("The text and the label must be different columns.")
     return list(zip(*columns.values(), strict=True))

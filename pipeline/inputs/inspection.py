@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from pipeline.config.settings import ReadOptions
-from pipeline.inputs.pieces import Piece, plan, read_piece
+from pipeline.inputs.pieces import Piece, plan, read_piece, warn
 from pipeline.store import files
 from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of
@@ -141,9 +141,7 @@ def _is_garbled(text: str) -> bool:
 
 
 def _warned(name: str, warnings: list[str]) -> list[str]:
-    for warning in warnings:
-        text = f"{name}: {warning}"
-        logger.warning("%s", text if text.isprintable() else ascii(text))
+    warn([f"{name}: {warning}" for warning in warnings])
     return warnings
 
 
@@ -272,7 +270,7 @@ def _lenders(blocks: Iterator[tuple[int, pa.Table]], ids: pa.Array) -> pa.Table:
 def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) -> Iterator[Parsed]:
     report.format = ",".join(sorted({piece.format for piece in pieces}))
     done, total = 0, sum(piece.size for piece in pieces)
-    for name, group in groupby(pieces, key=lambda piece: piece.name):
+    for name, group in groupby(pieces, key=lambda piece: piece.file.name):
         of_file, count = list(group), FileCount()
         for piece in of_file:
             show({"reading": done / max(total, 1)})

@@ -1,33 +1,27 @@
-"""What a list of accounts may hold, as people type or save one; and a table of labels in a folder or an archive."""
+"""What a list of accounts may hold, as people type or save one."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from pipeline.config.settings import Settings
-from pipeline.inputs import content
-from pipeline.inputs.paths import expand
-from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.parse.columns import USUAL_NAMES, listed, matching, plain
-from transforms.parse.lists import Line, ListFile, ListTable, says_total, table_columns
-from transforms.parse.problems import BrokenOff, Unusable, quoted
+from transforms.parse.lists import Line, ListFile, ListTable, says_total
+from transforms.parse.problems import Unusable, quoted
 from transforms.parse.values import handle, identifier, rounded_example
 
 _PLATFORMS = "twitter x bluesky bsky mastodon reddit".split()  # noqa: SIM905
-_ID_HEADERS = [
+_WORDS = "handle username screen_name account user profile url link name".split()  # noqa: SIM905
+_ACCOUNT_HEADERS = [  # best first: those of ids, then those of handles
     *USUAL_NAMES["author_id"],
     *(f"{platform}_{word}" for platform in _PLATFORMS for word in ("id", "ids", "user_id", "account_id", "did")),
     *"id id_str ids user_ids account_ids dids uid".split(),  # noqa: SIM905
-]
-_WORDS = "handle username screen_name account user profile url link name".split()  # noqa: SIM905
-_HANDLE_HEADERS = [
     *(name for name in USUAL_NAMES["author"] if name not in ("author_name", "name")),
     *(f"{platform}_{word}{plural}" for platform in _PLATFORMS for word in _WORDS for plural in ("", "s")),
     *_PLATFORMS,
     *"account_address accounts handles usernames screen_names users authors seed seeds seed_accounts".split(),  # noqa: SIM905
     *"profile profile_url url link account_name author_name name names".split(),  # noqa: SIM905
 ]
-_HEADERS = [*_ID_HEADERS, *_HANDLE_HEADERS]
 _GROUP = re.compile(
     r"""(https?://)?(www\.|mobile\.)?(
           bsky\.app/(profile/[^/]+/(lists|feed)|starter-pack|starter-pack-short|start)/
@@ -37,7 +31,7 @@ _GROUP = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _COMMENT = re.compile(r"(^|\s)(#|//|```).*")
-_COMMENT_LINE = re.compile(r"^[ \t]*#(?![,;\t]).*")  # a table's first column may be called #
+_TABLE_COMMENT = re.compile(r"^[ \t]*#(?![,;\t]).*")  # a table's first column may be called #
 _ACCOUNT = re.compile(r"\w([\w.:@%-]*[\w%-])?")
 _MARKED = re.compile(r"^@|^/?u/|^\d+$|\w[.:@]\S")  # what only an account looks like, unlike a bare word
 _HANDLE_LIKE = re.compile(r"[@_]|\w\.[a-z]|^[a-z]")
@@ -57,7 +51,7 @@ def read_seeds(settings: Settings, read: Callable[[str], list[str]] | None = Non
     return (read or read_accounts)(settings.seeds)
 
 
-def is_group(text: str) -> bool:
+def _is_group(text: str) -> bool:
     """Whether this is the address of a list, a starter pack or a feed."""
     return bool(_GROUP.fullmatch(text))
 
@@ -70,8 +64,8 @@ def read_accounts(path: str, *, groups: bool = False) -> list[str]:
     file = ListFile.read(path, "account", 32).without(_INVISIBLE)
     if re.match(r"\s*(\[\s*)?\{", file.text[:1000]):
         raise EarshotError(f"{path} is not a plain list. Save it as text or CSV (UTF-8), one account a line.")
-    table = file.without(_COMMENT_LINE).table(lambda header: bool(_account_columns(header)))
-    cells = _without_guards(_best_column(file, table) if table else _listed(file))
+    table = file.without(_TABLE_COMMENT).table(lambda header: bool(_account_columns(header)))
+    cells = _without_guards(_account_column(file, table) if table else _listed_accounts(file))
     for line, cell in cells:
         if says_total(cell):
             raise _not_an_account(file, line, cell)
@@ -85,7 +79,7 @@ def read_accounts(path: str, *, groups: bool = False) -> list[str]:
     accounts = list(dict.fromkeys(account for n, cell in cells if (account := _account(file, n, cell))))
     if not accounts:
         raise EarshotError(f"{path} lists no accounts. Write one handle or id a line.")
-    if not groups and (group := next(filter(is_group, accounts), None)):
+    if not groups and (group := next(filter(_is_group, accounts), None)):
         raise EarshotError(
             f"{path}: {quoted(group)} is a list of accounts, not an account. "
             "Run `earshot seeds ADDRESS` to list its members."
@@ -93,7 +87,7 @@ def read_accounts(path: str, *, groups: bool = False) -> list[str]:
     return accounts
 
 
-def _best_column(file: ListFile, table: ListTable) -> list[Line]:
+def _account_column(file: ListFile, table: ListTable) -> list[Line]:
     """The accounts of a table with a header: its ids if they are whole, or else its handles."""
     names = _account_columns(table.header)
     while table.rows and _is_total(table.rows[-1][1], names):
@@ -126,7 +120,7 @@ def _is_of(column: str, platform: str) -> bool:
 
 
 def _account_columns(header: Sequence[str]) -> list[str]:
-    return [name for name in matching(header, _HEADERS) if not name.startswith("@")]
+    return [name for name in matching(header, _ACCOUNT_HEADERS) if not name.startswith("@")]
 
 
 def _is_total(row: dict[str, str], account_columns: list[str]) -> bool:
@@ -151,7 +145,7 @@ def _not_an_account(file: ListFile, line: int, word: str) -> EarshotError:
     )
 
 
-def _listed(file: ListFile) -> list[Line]:
+def _listed_accounts(file: ListFile) -> list[Line]:
     """The accounts of a plain list, which may have a title and a heading."""
     lines = [(n, words) for n, line in file.without(_COMMENT).without(_BULLET).lines() if (words := _words(line))]
     for index, (_, words) in enumerate(lines):
@@ -188,7 +182,7 @@ def _words(line: str) -> list[str]:
 
 
 def _account(file: ListFile, line: int, cell: str) -> str | None:
-    if is_group(cell):
+    if _is_group(cell):
         return cell
     try:
         account = identifier(cell) if cell.startswith("did:") else handle(cell)
@@ -201,23 +195,3 @@ def _account(file: ListFile, line: int, cell: str) -> str | None:
             "Write one account a line, and start comments with #.",
         )
     return account
-
-
-def read_columns(
-    path: str, wanted: Mapping[str, Sequence[str]], encoding: str | None = None, optional: Collection[str] = ()
-) -> dict[str, list[str]]:
-    """Like `table_columns`, but also for a folder, an archive or a compressed file."""
-    parts, workbooks = [], set()
-    with files.scratch_folder() as scratch:
-        for file in expand([path], scratch):
-            if file.workbook and file.among in workbooks:
-                continue
-            workbooks.add(file.among)
-            try:
-                data = b"".join(content.chunks(file.path, file.name, content.compression_of(file.path)))
-                if file.damage:
-                    raise BrokenOff(file.damage)
-            except BrokenOff as damage:
-                raise EarshotError(f"{file.name}: {damage}.") from None
-            parts.append(table_columns(data, file.name, wanted, None if file.workbook else encoding, optional))
-    return {key: [cell for part in parts for cell in part[key]] for key in wanted if all(key in part for part in parts)}

@@ -12,16 +12,17 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import IO, Any
 
 import pyarrow.parquet as pq
 
-from pipeline.inputs import content
 from pipeline.store import files
 from policy_state.errors import EarshotError
-from transforms.parse import tables
+from transforms.parse.compression import bounded, parts
+from transforms.parse.containers import OLD_WORKBOOK, ONE_ACCOUNT, InputFile, is_workbook, sheets_as_csv
 from transforms.parse.platforms import feeds
 from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, BrokenOff, Unusable, room_for_posts
 from transforms.posts import POSTS
@@ -35,22 +36,12 @@ _PERSONAL_ARCHIVES = {"data/account.js": "X (Twitter)", "actor.json": "Mastodon"
 _MAX_ARCHIVE_DEPTH = 2
 _FEED_HEAD = 2048  # bytes, within which a feed says what it is
 
-
-@dataclass(frozen=True)
-class File:
-    path: str
-    name: str  # as shown to users
-    size: int
-    damage: str | None = None  # to the archive that held it, met at this file's end
-    among: str | None = None  # the folder, glob, archive or workbook in which it was found
-    workbook: bool = False  # it is a sheet of one, as CSV
-    row_bytes: int = 1  # of Parquet, the mean size of a row once it is read
-    room: int = sys.maxsize  # the bytes that its posts may take
+_file = partial(InputFile, opener=files.open_bytes)
 
 
-def expand(paths: Iterable[str], scratch: str) -> list[File]:
+def expand(paths: Iterable[str], scratch: str) -> list[InputFile]:
     """Every file that the paths stand for. Those that had to be unpacked are in `scratch`."""
-    found: list[tuple[File, float]] = []  # each with its share of what the user's file takes on the disk
+    found: list[tuple[InputFile, float]] = []  # each with its share of what the user's file takes on the disk
     for file in (file for path in paths for file in _named(str(path), scratch)):
         members = _unpacked(file, scratch)
         packing = file.size / max(1, sum(member.size for member in members))
@@ -58,17 +49,18 @@ def expand(paths: Iterable[str], scratch: str) -> list[File]:
     return [replace(member, room=room_for_posts(size, len(found))) for member, size in found]
 
 
-def _named(path: str, scratch: str) -> list[File]:
+def _named(path: str, scratch: str) -> list[InputFile]:
+    """The files that one path names. A pipe is copied, as it can be read only once."""
     if path == "-":
         if sys.stdin.isatty():
             raise EarshotError("- means standard input, but nothing is piped in.")
-        return [_spool(content.parts(sys.stdin.buffer), "standard input", scratch)]
+        return [_spool(parts(sys.stdin.buffer), "standard input", scratch)]
     if os.path.exists(path := os.path.expanduser(path)) and not (os.path.isfile(path) or os.path.isdir(path)):
         with open(path, "rb") as pipe:
-            return [_spool(content.parts(pipe), path, scratch)]
+            return [_spool(parts(pipe), path, scratch)]
     with files.located(path) as (system, inner):
         if system.isfile(inner):
-            return [File(path, path, system.size(inner))]
+            return [_file(path, path, system.size(inner))]
         if run := _run_at(path):
             return [_stored_posts(run, path, scratch)]
         matches = [inner] if system.isdir(inner) else system.glob(inner)
@@ -86,13 +78,13 @@ def _named(path: str, scratch: str) -> list[File]:
     raise EarshotError(f"{path} holds no files with data.")
 
 
-def _listed(system: Any, entry: dict[str, Any], typed: str) -> File | None:
+def _listed(system: Any, entry: dict[str, Any], typed: str) -> InputFile | None:
     """A file that fsspec found, named by URL or by relative path as the user did. None for a link to no file."""
     if files.is_remote(typed):
         url = system.unstrip_protocol(entry["name"])
-        return File(url, url, entry["size"])
+        return _file(url, url, entry["size"])
     path = entry["name"] if os.path.isabs(typed) else os.path.relpath(entry["name"])
-    return File(path, path, os.path.getsize(path)) if os.path.isfile(path) else None
+    return _file(path, path, os.path.getsize(path)) if os.path.isfile(path) else None
 
 
 def _run_at(path: str) -> str | None:
@@ -104,7 +96,7 @@ def _run_at(path: str) -> str | None:
     return None
 
 
-def _stored_posts(path: str, name: str, scratch: str) -> File:
+def _stored_posts(path: str, name: str, scratch: str) -> InputFile:
     """Copy a run's posts as the store gives them, which is without those that were deleted or forgotten."""
     from pipeline.store.run import RunDirectory, batches  # only now, as the store loads every classifier
 
@@ -112,7 +104,7 @@ def _stored_posts(path: str, name: str, scratch: str) -> File:
     with _scratch_file(name, scratch) as copy, pq.ParquetWriter(copy.name, POSTS) as writer:
         for posts in batches(run, run.summary(), "posts", POSTS.names):
             writer.write_table(posts.cast(POSTS))
-    return File(copy.name, name, os.path.getsize(copy.name))
+    return _file(copy.name, name, os.path.getsize(copy.name))
 
 
 def _hidden(path: str) -> bool:
@@ -124,12 +116,11 @@ def _refuse_personal_archive(name: str, members: Iterable[str]) -> None:
     for member in members:
         for mark, platform in _PERSONAL_ARCHIVES.items():
             if f"/{member}".endswith(f"/{mark}"):
-                raise EarshotError(
-                    f"{name} cannot be read: it is a personal archive from {platform}. {tables.ONE_ACCOUNT}"
-                )
+                raise EarshotError(f"{name} cannot be read: it is a personal archive from {platform}. {ONE_ACCOUNT}")
 
 
-def _data_among(found: Iterable[File], among: str, scratch: str) -> list[File]:
+def _data_among(found: Iterable[InputFile], among: str, scratch: str) -> list[InputFile]:
+    """Those of a folder's or an archive's files that may hold posts."""
     kept = []
     for file in found:
         name = PurePosixPath(file.name.lower())
@@ -140,7 +131,7 @@ def _data_among(found: Iterable[File], among: str, scratch: str) -> list[File]:
     return [replace(file, among=among) for file in _as_pages(kept, scratch)]
 
 
-def _as_pages(found: list[File], scratch: str) -> list[File]:
+def _as_pages(found: list[InputFile], scratch: str) -> list[InputFile]:
     """academictwitteR saves each of X's pages in two files, data_N.json and users_N.json. Join them again."""
     by_name, joined, used = {file.name: file for file in found}, {}, set()
     for file in found:
@@ -162,31 +153,27 @@ def _scratch_file(name: str, scratch: str) -> IO[bytes]:
     return tempfile.NamedTemporaryFile(dir=scratch, prefix="input-", delete=False)
 
 
-def _spool(parts: Iterable[bytes], name: str, scratch: str) -> File:
+def _spool(chunks: Iterable[bytes], name: str, scratch: str) -> InputFile:
     damage = None
     with _scratch_file(name, scratch) as copy:
         try:
-            for part in parts:
-                copy.write(part)
+            copy.writelines(chunks)
         except (BrokenOff, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             damage = f"the archive is damaged or cut off from here on ({error})"
-        return File(copy.name, name, copy.tell(), damage)
+        return _file(copy.name, name, copy.tell(), damage=damage)
 
 
-def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
-    compression, start = content.compression_of(file.path), b""
-    with suppress(BrokenOff):
-        for chunk in content.chunks(file.path, file.name, compression):
-            if len(start := start + chunk) > _FEED_HEAD:
-                break
+def _unpacked(file: InputFile, scratch: str, depth: int = 0) -> list[InputFile]:
+    """The files in an archive, the sheets of a workbook, or else the file itself."""
+    start = file.head(_FEED_HEAD)[:_FEED_HEAD]
     is_zip, is_tar = start.startswith(b"PK\3\4"), start[257:263] in (b"ustar\0", b"ustar ")
-    is_old_workbook = start.startswith(tables.OLD_WORKBOOK)
-    if compression and (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")):  # read out of order
-        file = replace(_spool(content.chunks(file.path, file.name, compression), file.name, scratch), among=file.among)
+    is_old_workbook = start.startswith(OLD_WORKBOOK)
+    if file.compression and (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")):  # read out of order
+        file = replace(_spool(file.chunks(), file.name, scratch), among=file.among)
     if not (is_zip or is_tar or is_old_workbook):
-        return [_feed_items(file, compression, scratch) if feeds.is_feed(start[:_FEED_HEAD]) else file]
-    with files.open_bytes(file.path) as stream:
-        if tables.is_workbook(stream, file.name):  # which also refuses a zip file that expands too far
+        return [_feed_items(file, scratch) if feeds.is_feed(start) else file]
+    with file.open() as stream:
+        if is_workbook(stream, file.name):  # which also refuses a zip file that expands too far
             return _sheets(file, scratch)
         if depth == _MAX_ARCHIVE_DEPTH:
             raise EarshotError(f"{file.name}: archives are nested too deeply. Unpack them first.")
@@ -198,11 +185,11 @@ def _unpacked(file: File, scratch: str, depth: int = 0) -> list[File]:
     return [inner for member in members for inner in _unpacked(member, scratch, depth + 1)]
 
 
-def _feed_items(file: File, compression: str | None, scratch: str) -> File:
+def _feed_items(file: InputFile, scratch: str) -> InputFile:
     """A saved feed, as a file of Earshot's own records."""
     body = b""
     try:
-        for chunk in content.chunks(file.path, file.name, compression):
+        for chunk in file.chunks():
             if len(body := body + chunk) > MAX_RECORD_BYTES:
                 raise Unusable(f"it is over {MAX_RECORD_BYTES // MEGABYTE} MB, the limit for a feed")
         records = feeds.saved_records(body, PurePosixPath(file.name).name)
@@ -211,14 +198,14 @@ def _feed_items(file: File, compression: str | None, scratch: str) -> File:
     return replace(_spool((record + b"\n" for record in records), file.name, scratch), among=file.among)
 
 
-def _sheets(file: File, scratch: str) -> list[File]:
-    sheets = tables.sheets_as_csv(files.read(file.path), file.name)
+def _sheets(file: InputFile, scratch: str) -> list[InputFile]:
+    sheets = sheets_as_csv(files.read(file.path), file.name)
     names = [f"{file.name}/{sheet}" for sheet in sheets] if len(sheets) > 1 else [file.name]
     copies = (_spool([data], name, scratch) for data, name in zip(sheets.values(), names, strict=True))
     return [replace(copy, among=file.name, workbook=True) for copy in copies]
 
 
-def _zip_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
+def _zip_members(file: InputFile, stream: IO[bytes], scratch: str) -> list[InputFile]:
     """Copy each member. fsspec's view of a zip file has only one of the members that share a name."""
     try:
         with zipfile.ZipFile(stream) as archive:
@@ -227,23 +214,22 @@ def _zip_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
             members = []
             for each in wanted:
                 name = f"{file.name}/{each.filename}"
-                data = content.bounded(content.parts(archive.open(each)), name, lambda: file.size)
+                data = bounded(parts(archive.open(each)), name, lambda: file.size)
                 members.append(_spool(data, name, scratch))
             return members
     except (zipfile.BadZipFile, OSError, ValueError, RuntimeError) as error:  # the last for a password
         raise EarshotError(f"{file.name} cannot be unzipped; it may be cut off, damaged or locked: {error}.") from None
 
 
-def _tar_members(file: File, stream: IO[bytes], scratch: str) -> list[File]:
+def _tar_members(file: InputFile, stream: IO[bytes], scratch: str) -> list[InputFile]:
     """Copy each member by its position, since fsspec and tarfile withhold the readable part of a cut-off archive."""
-    members: list[File] = []
+    members: list[InputFile] = []
     try:
         with tarfile.open(fileobj=stream, mode="r:") as archive:
             for member in archive:
                 _refuse_personal_archive(file.name, [member.name])
                 if member.isfile() and not _hidden(member.name):
-                    start, stop = member.offset_data, member.offset_data + member.size
-                    data = content.chunks(file.path, file.name, None, start, stop)
+                    data = file.chunks(member.offset_data, member.offset_data + member.size)
                     members.append(_spool(data, f"{file.name}/{member.name}", scratch))
     except tarfile.TarError as error:
         members[-1:] = [replace(last, damage=f"the archive is damaged or cut off ({error})") for last in members[-1:]]

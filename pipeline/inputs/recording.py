@@ -19,7 +19,6 @@ import pyarrow.compute as pc
 from pipeline.config.settings import ReplayOptions
 from pipeline.inputs.inspection import FileCount
 from pipeline.inputs.pieces import Piece, plan, read_piece
-from pipeline.store import files
 from pipeline.store.manifest import Input
 from pipeline.wording import counted, moment
 from policy_state.errors import EarshotError
@@ -72,7 +71,7 @@ class Recording:
     @property
     def buckets(self) -> int:
         """How many groups the ids are split into, so that one group's posts fit in memory."""
-        packed = (piece.size for piece in self.pieces if piece.opened.compression or piece.format == "parquet")
+        packed = (piece.size for piece in self.pieces if piece.file.compression or piece.format == "parquet")
         return min(MAX_BUCKETS, 1 + (self.size + (_PACKING - 1) * sum(packed)) // _BYTES_PER_BUCKET)
 
     def read(self, index: int, seeds: Sequence[str] = ()) -> Iterator[tuple[pa.Table, Rest]]:
@@ -86,11 +85,11 @@ class Recording:
                 posts = labelled(posts, ids)
             (counts := FileCount()).add(block)
             outside, rest = len(block.posts) - len(posts), replace(block, posts=POSTS.empty_table())
-            yield posts, Rest(f"{index:06d}-{number:06d}", piece.name, counts, outside, rest)
+            yield posts, Rest(f"{index:06d}-{number:06d}", piece.file.name, counts, outside, rest)
 
     def check_files(self, briefs: Iterable[tuple[str, str, FileCount]]) -> list[str]:
         """Refuse the recording if one of its files held nothing usable. Otherwise, return what to warn of."""
-        totals = {piece.name: FileCount() for piece in self.pieces}
+        totals = {piece.file.name: FileCount() for piece in self.pieces}
         for _, file, counts in sorted(briefs, key=lambda brief: brief[0]):
             totals[file].merge(counts)
         return [f"{file}: {warning}" for file, total in totals.items() for warning in total.check(file)]
@@ -126,10 +125,10 @@ class Recording:
     def inputs(self) -> list[Input]:
         """Each file's name, format and checksum."""
         inputs = []
-        for piece in {piece.path: piece for piece in self.pieces}.values():
-            with files.open_bytes(piece.path) as file:
+        for piece in {piece.file.path: piece for piece in self.pieces}.values():
+            with piece.file.open() as file:
                 digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
-            inputs.append(Input(name=piece.name, format=piece.format, sha256=digest.hexdigest()))
+            inputs.append(Input(name=piece.file.name, format=piece.format, sha256=digest.hexdigest()))
         return sorted(inputs, key=lambda entry: entry.name)
 
 

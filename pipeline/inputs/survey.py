@@ -14,7 +14,6 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import numpy as np
 
 from pipeline.config.settings import ReadOptions
-from pipeline.inputs.containers import Entry, InputFile
 from pipeline.inputs.roles import (
     CANONICAL_ROLES,
     NoTexts,
@@ -27,6 +26,7 @@ from pipeline.inputs.roles import (
 )
 from policy_state.errors import EarshotError
 from transforms.parse.columns import USUAL_NAMES, Cells, matching, plain, tool_of
+from transforms.parse.containers import Entry, InputFile
 from transforms.parse.layout import FLAG_WORDS, Layout, Row, chat_of, word
 from transforms.parse.platforms import Item
 from transforms.parse.problems import NOT_UTF8, Unusable, quoted
@@ -84,14 +84,14 @@ class Rebuilt:
 class Survey:
     """What is known of one table, while its questions are being settled."""
 
-    opened: InputFile
+    file: InputFile
     layout: Layout
     notes: list[str] = field(default_factory=list)  # what the user should know about how it is read
     numbered: bool = False  # its ids only count its rows, and say nothing of the posts
     short_ids: bool = False  # so they may count the messages of one chat, and another's may be the same
 
     def note(self, text: str) -> None:
-        self.notes.append(f"{self.opened.file.name}: {text}")
+        self.notes.append(f"{self.file.name}: {text}")
 
     def drop(self, role: str) -> None:
         self.layout = replace(self.layout, columns={r: name for r, name in self.layout.columns.items() if r != role})
@@ -102,7 +102,7 @@ class Survey:
         self.short_ids = False
 
     def rows(self) -> Iterator[tuple[int, Cells]]:
-        entries = self.opened.rows(self.layout.needed)
+        entries = self.file.rows(self.layout.needed)
         return ((position, self.layout.cells(row)) for position, row, _ in entries if isinstance(row, dict))
 
 
@@ -115,14 +115,14 @@ def check_options(options: ReadOptions) -> tzinfo:
         raise EarshotError(f"--timezone {options.timezone!r} is unknown. Give one such as Europe/Paris.") from None
 
 
-def as_platform(opened: InputFile, options: ReadOptions) -> Rebuilt | None:
+def as_platform(file: InputFile, options: ReadOptions) -> Rebuilt | None:
     """How to read a table as a platform's records, if that is what it was flattened from."""
-    if options.columns or tool_of(opened.columns, is_text_file=opened.container == "delimited"):
+    if options.columns or tool_of(file.columns, is_text_file=file.container == "delimited"):
         return None
     for platform, marks in _MARKS.items():
-        if all(any(re.fullmatch(mark, name) for name in opened.columns) for mark in marks.split()):
-            found = Rebuilt(platform, list(opened.columns))
-            rows = (row for _, row, _ in _first(opened.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict))
+        if all(any(re.fullmatch(mark, name) for name in file.columns) for mark in marks.split()):
+            found = Rebuilt(platform, list(file.columns))
+            rows = (row for _, row, _ in _first(file.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict))
             return found if _are_sound([item for row in rows for item in found.items(row)]) else None
     return None
 
@@ -137,15 +137,15 @@ def _are_sound(items: list[Item]) -> bool:
     return len(posts) > 9 * len(problems) and not is_rounded
 
 
-def survey(opened: InputFile, options: ReadOptions) -> Survey:
+def survey(file: InputFile, options: ReadOptions) -> Survey:
     """Work out how one table is to be read."""
-    names, sample = _sample(opened, options)
-    tool = tool_of(names, is_text_file=opened.container == "delimited")
-    layout = assign(opened.file.name, names, sample, options.columns, tool)
+    names, sample = _sample(file, options)
+    tool = tool_of(names, is_text_file=file.container == "delimited")
+    layout = assign(file.name, names, sample, options.columns, tool)
     columns = dict(layout.columns)
-    if layout.canonical and not opened.columns:  # JSON may leave out what is null
+    if layout.canonical and not file.columns:  # JSON may leave out what is null
         columns = {role: role for role in POSTS.names if role not in options.columns} | columns
-    found = Survey(opened, replace(layout, columns=columns, date_order=options.date_order, zone=check_options(options)))
+    found = Survey(file, replace(layout, columns=columns, date_order=options.date_order, zone=check_options(options)))
     _settle_rounding(found, sample)
     cells = [found.layout.cells(row) for row in sample]
     if options.date_order is None and any(readings(row["time"]) for row in cells):
@@ -262,26 +262,26 @@ def _first(entries: Iterator[Entry], most: int) -> Iterator[Entry]:
             return
 
 
-def _sample(opened: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
+def _sample(file: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
     """A table's columns, and its first rows."""
     wishes = [name for usual in USUAL_NAMES.values() for name in usual] + list(options.columns.values())
-    if tool := tool_of(opened.columns, is_text_file=True):
-        wishes += tool.columns(opened.columns).values()
-    wishes += [name for name in opened.columns if may_be_kind(name) or _names_another(name)]
-    wishes += filter(_OF_AN_AUTHOR.fullmatch, opened.columns)
-    entries = opened.rows(matching(opened.columns, filter(None, wishes)) if opened.columns else None)
+    if tool := tool_of(file.columns, is_text_file=True):
+        wishes += tool.columns(file.columns).values()
+    wishes += [name for name in file.columns if may_be_kind(name) or _names_another(name)]
+    wishes += filter(_OF_AN_AUTHOR.fullmatch, file.columns)
+    entries = file.rows(matching(file.columns, filter(None, wishes)) if file.columns else None)
     head = list(_first(entries, _SAMPLE_ROWS))
     sample: list[Row] = [row for _, row, _ in head if isinstance(row, dict)]
     problems = [(position, str(row)) for position, row, _ in head if isinstance(row, Unusable)]
     # A few stray bytes cost their rows; when most accents are wrong, the encoding is.
     garbled = [position for position, reason in problems if reason == NOT_UTF8]
     if len(garbled) > 1 and len(garbled) > sum(not str(row).isascii() for row in sample):
-        raise EarshotError(f"{opened.place(garbled[0])}: {NOT_UTF8}.")
-    if opened.columns:
-        return list(opened.columns), sample
+        raise EarshotError(f"{file.place(garbled[0])}: {NOT_UTF8}.")
+    if file.columns:
+        return list(file.columns), sample
     if not sample:
-        reason = f" {opened.place(problems[0][0])}: {problems[0][1]}." if problems else ""
-        raise (EarshotError if problems else NoTexts)(f"{opened.file.name} holds no posts.{reason}")
+        reason = f" {file.place(problems[0][0])}: {problems[0][1]}." if problems else ""
+        raise (EarshotError if problems else NoTexts)(f"{file.name} holds no posts.{reason}")
     names = dict.fromkeys(name for row in sample for name in row)
     if not names.keys() >= set(CANONICAL_ROLES):
         for _, row, _ in entries:  # a field may first appear at the first reply
@@ -300,7 +300,7 @@ def _settle_rounding(found: Survey, sample: list[Row]) -> None:
         fact = f"the ids in column {columns[role]!r} were rounded (one reads {quoted(example)})"
         if role == "author" or (role == "author_id" and "author" not in columns):
             raise EarshotError(
-                f"{found.opened.file.name}: {fact}, as spreadsheets do, so accounts cannot be told apart. "
+                f"{found.file.name}: {fact}, as spreadsheets do, so accounts cannot be told apart. "
                 "Export the data with that column as text, or name a column of handles with --columns author=NAME."
             )
         if role == "author_id":
@@ -344,13 +344,13 @@ def _date_order(found: Survey) -> DateOrder | None:
         if days and not possible <= days.keys():
             if possible.isdisjoint(days):
                 raise EarshotError(
-                    f"The dates are not all in one order: {witness} but {found.opened.place(position)} has "
+                    f"The dates are not all in one order: {witness} but {found.file.place(position)} has "
                     f"{quoted(cell)}. A spreadsheet may have rewritten some. Mend them, or choose with --date-order."
                 )
             possible &= days.keys()
-            witness = f"{found.opened.place(position)} has {quoted(cell)}"
+            witness = f"{found.file.place(position)} has {quoted(cell)}"
         if not doubtful and len(set(days.values())) > 1:
-            doubtful = f"{found.opened.place(position)}: the date {quoted(cell)}"
+            doubtful = f"{found.file.place(position)}: the date {quoted(cell)}"
     if len(possible) > 1 and doubtful:
         raise EarshotError(
             f"{doubtful} can be read in more than one way, and no other date in the file settles it. "

@@ -42,7 +42,7 @@ def replay(
     with files.scratch_folder() as scratch:
         recording = Recording.open(paths, reading, scratch)
         # The pieces of an archive or of a run's own posts are copies, so the paths as given are checked too.
-        found = [piece.path for piece in recording.pieces]
+        found = [piece.file.path for piece in recording.pieces]
         _refuse_input_inside(run, [*paths, *found, *filter(None, [settings.pilot])])
         pilot = prime(loop, settings, reading)
         summary = new_summary(settings, "replay", run.path.rstrip("/").rpartition("/")[2])

@@ -16,6 +16,7 @@ from transforms.parse.problems import MAX_RECORD_BYTES, NOT_UTF8, TOO_LONG, Unus
 _TITLE_ROWS = 30
 _SAMPLE_LINES = 2000
 _LINES_IN_A_CELL = 20_000
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as surrogateescape decodes one
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,9 @@ class Dialect:
     row_names: bool = False  # R's write.table leaves the first column out of the header
 
 
-def lines_of(data: bytes) -> list[tuple[int, bytes]]:
-    """Each line with its length, as `rows` takes them."""
-    return [(len(line), line) for line in data.splitlines(keepends=True)]
-
-
 def find_dialect(head: bytes, familiarity: Callable[[Sequence[str]], int]) -> Dialect:
     """The separator and header row that give the most familiar names, then the quoting that fits the most rows."""
-    sample = lines_of(head)[:_SAMPLE_LINES]
+    sample = head.splitlines(keepends=True)[:_SAMPLE_LINES]
     returns = bool(re.match(rb"[^\r\n]*\r(?!\r*\n)", head))
     headers = [
         replace(plain, header=_names(cells), header_line=line, padded=all(c[:1] == " " for c in cells[1:] or "x"))
@@ -60,7 +56,7 @@ def _names(cells: list[str]) -> tuple[str, ...]:
     return tuple(cell.strip('\ufeff \t\xa0"') for cell in cells)
 
 
-def _misfits(sample: list[tuple[int, bytes]], dialect: Dialect) -> float:
+def _misfits(sample: list[bytes], dialect: Dialect) -> float:
     width = len(dialect.header) + dialect.row_names
     found = [cells for line, cells, _ in _split(sample, dialect) if line > dialect.header_line and cells]
     wrong = sum(isinstance(cells, Unusable) or len(cells) != width for cells in found)
@@ -69,13 +65,11 @@ def _misfits(sample: list[tuple[int, bytes]], dialect: Dialect) -> float:
     if dialect.quoting == "nothing":
         # A doubled quote, or a quoted header, says that quotes do mean something and the errors are the rows' own.
         wrong += sum('""' in cell for cells in found if isinstance(cells, list) for cell in cells if cell[:1] == '"')
-        wrong += len(found) * (b'"' in sample[dialect.header_line - 1][1])
+        wrong += len(found) * (b'"' in sample[dialect.header_line - 1])
     return wrong
 
 
-def rows(
-    lines: Iterable[tuple[int, bytes]], dialect: Dialect
-) -> Iterator[tuple[int, dict[str, str] | Unusable | None, str]]:
+def rows(lines: Iterable[bytes], dialect: Dialect) -> Iterator[tuple[int, dict[str, str] | Unusable | None, str]]:
     """Each row's line, its cells by name (None if empty, a repeated header or a code fence) and its text."""
     header = dialect.header
     for line, cells, text in _split(lines, dialect):
@@ -91,31 +85,23 @@ def rows(
         # Some writers leave out empty cells at a row's end, but a short last line was cut off.
         if "".join(cells[len(header) :]).strip() or (len(cells) < len(header) and not text.endswith(("\n", "\r"))):
             yield line, Unusable(f"the row has {len(cells)} cells and the header has {len(header)}"), text
-        elif not text.isascii() and not _is_unicode(text):
+        elif not text.isascii() and _STRAY_BYTE.search(text):
             yield line, Unusable(NOT_UTF8), text
         else:
             yield line, dict(zip(header, cells, strict=False)), text
 
 
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
-def _ended_by_line_feeds(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
-    held, total = [], 0
-    for length, line in lines:
-        total += length
-        if total <= MAX_RECORD_BYTES:
-            held.append(line)
+def _ended_by_line_feeds(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Join each line that ends in a lone carriage return to the next."""
+    held = bytearray()
+    for line in lines:
+        if len(held) <= MAX_RECORD_BYTES:
+            held += line
         if not line.endswith(b"\r"):
-            yield total, b"".join(held)
-            held, total = [], 0
-    if total:
-        yield total, b"".join(held)
+            yield bytes(held)
+            held.clear()
+    if held:
+        yield bytes(held)
 
 
 def _escaped(line: str, dialect: Dialect) -> str:
@@ -127,7 +113,7 @@ def _escaped(line: str, dialect: Dialect) -> str:
     return escaped + (line[len(body) :] or "\n")
 
 
-def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
+def _split(lines: Iterable[bytes], dialect: Dialect) -> Iterator[tuple[int, list[str] | Unusable, str]]:
     """Each row's line, cells and text. An unclosed quote costs only its line: those it swallowed are read again.
 
     Blank lines that follow each other are one empty row.
@@ -144,10 +130,10 @@ def _split(lines: Iterable[tuple[int, bytes]], dialect: Dialect) -> Iterator[tup
             if again:
                 length, text = len(again[0]), again.popleft()
             elif found := next(remaining, None):
-                if not used and text in ("\n", "\r\n", "\r") and found[1] in (b"\n", b"\r\n", b"\r"):
+                if not used and text in ("\n", "\r\n", "\r") and found in (b"\n", b"\r\n", b"\r"):
                     line += 1
                     continue
-                length, text = found[0], found[1].decode(errors="surrogateescape").removeprefix("\ufeff")
+                length, text = len(found), found.decode(errors="surrogateescape").removeprefix("\ufeff")
             else:
                 return
             used.append(text)

@@ -7,22 +7,22 @@ line, since there is nowhere to count it.
 import io
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import fsspec
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from policy_state.errors import EarshotError
-from transforms.parse import delimited, json_text, tables
+from transforms.parse import delimited
 from transforms.parse.columns import listed, matching
-from transforms.parse.problems import MEGABYTE, BrokenOff, Unusable, check_expansion, weight
-from transforms.parse.values import flattened
+from transforms.parse.containers import InputFile, is_workbook, sheets_as_csv
+from transforms.parse.problems import MEGABYTE, Unusable, check_expansion, weight
 
 Line = tuple[int, str]  # a line or a cell, after the number of its line
 
+COMMA = re.compile("[,\uff0c\u3001\u060c]")  # also as Chinese, Japanese and Arabic write it
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "gesamt", "summe", "totale", "totaal"}
 _NOT_TEXT = (b"PK\3\4", b"PAR1", b"\x1f\x8b", b"{\\rtf")
 
@@ -89,7 +89,8 @@ class ListFile:
         """The table under the most familiar header; None unless that is familiar and has several columns."""
         data = self.text.encode() + b"\n"
         dialect = delimited.find_dialect(data, familiarity)
-        return _table(self.name, data, dialect) if len(dialect.header) > 1 and familiarity(dialect.header) else None
+        is_table = len(dialect.header) > 1 and familiarity(dialect.header)
+        return _table(InputFile.in_memory(self.name, data).split_by(dialect)) if is_table else None
 
     def error(self, line: int, reason: str) -> EarshotError:
         return EarshotError(f"{self.name}, line {line}: {reason}")
@@ -100,71 +101,169 @@ def says_total(cell: str) -> bool:
     return cell.strip(" :").casefold() in _TOTALS
 
 
-def table_columns(
-    data: bytes,
-    name: str,
+def _first_sheet(data: bytes, name: str) -> bytes | None:
+    return next(iter(sheets_as_csv(data, name).values())) if is_workbook(io.BytesIO(data), name) else None
+
+
+def _table(file: InputFile, columns: Sequence[str] | None = None) -> ListTable:
+    """The rows that are not empty, unless one is broken."""
+    rows = []
+    for line, row, _ in file.rows(columns):
+        if isinstance(row, Unusable):
+            raise EarshotError(f"{file.place(line)}: {row}.")
+        rows += [(line, row)] if row else []
+    header = list(file.columns or {column: None for _, row in rows for column in row})
+    return ListTable(file.dialect.header_line, header, rows)
+
+
+# Keywords
+
+_SURE_HEADER = re.compile(r"(?:key|search)[ _-]?(?:word|term|phrase)s?", re.IGNORECASE)
+_HEADER = re.compile(rf"{_SURE_HEADER.pattern}|(?:hashtag|term|phrase|word|tag)s?|query|queries", re.IGNORECASE)
+_EXCLUSIONS = re.compile(r"(?i)exclu|negat|^(?:not|include|use|active)$")
+_KEYWORD_COMMENT = re.compile(r"(?:^|\s)(?<!#)#++(?:\s.*|$)|^\s*+//.*|^sep=.$|^```.*")
+_KEYWORD_BULLET = re.compile(r"^\s*+[*\u2022]\s+")
+_NUMBERING = re.compile(r"^\s*+\(?(\d{1,4})(?:[.):]\s*+|\s++)(?=\D)")
+_LABEL = re.compile(rf"^\s*+(?:{_HEADER.pattern}):", re.IGNORECASE)
+_JSON = re.compile(r"\s*+(?:\{|\[\s*+[\"'{\[\]])")
+_CODE = re.compile(r"^\w++\s*+=\s*+[\[\"]|[\[(][\"']|[\"'][\])]$")
+_NUMBER = re.compile(r"[\d.]+")
+
+
+def keyword_entries(file: ListFile) -> Iterator[Line]:
+    """What a list, a table with a header, or JSON gives as keywords. Whether each is one is for the caller to say."""
+    if "\ufffd" in file.text:
+        raise EarshotError(f"{file.name} is not UTF-8 text. Save it as UTF-8.")
+    file = file.without(_KEYWORD_COMMENT)
+    for line, entry in _in_json(file) if _JSON.match(file.text) else _in_lines(file):
+        if entry == "#NAME?":
+            raise file.error(line, "a spreadsheet took -word for a formula and saved #NAME?. Type '-word there.")
+        if re.search(r"\w:$", entry):
+            raise file.error(line, f"{entry!r} looks like a heading. Put # and a space before it.")
+        if _CODE.search(entry):
+            raise file.error(line, "this looks like code. Write only the keywords, one a line.")
+        yield line, entry
+
+
+def _in_json(file: ListFile) -> Iterator[Line]:
+    try:
+        items = json.loads(file.text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise file.error(getattr(error, "lineno", 1), "not valid JSON. Write one keyword a line.") from None
+    if isinstance(items, dict) and len(items) == 1:
+        [items] = items.values()
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise file.error(1, 'JSON must be one list of keywords, as in ["flood", "storm surge"].')
+    for item in dict.fromkeys(items):
+        yield file.text.count("\n", 0, max(0, file.text.find(item))) + 1, item
+
+
+def _in_lines(file: ListFile) -> Iterator[Line]:
+    for number, line in _unnumbered(_without_header(file)):
+        for part in COMMA.split(_LABEL.sub("", _KEYWORD_BULLET.sub("", line)).rstrip("; \t")):
+            if part.strip().strip('"'):
+                yield number, part.strip()
+
+
+def _unnumbered(lines: list[Line]) -> list[Line]:
+    """Numbers are dropped if they count the lines from 1. A lone "1. Mai" or "2024 election" is a keyword."""
+    numbers = [int(found[1]) for _, line in lines if (found := _NUMBERING.match(line))]
+    if len(numbers) > 1 and numbers[0] == 1 and 2 * len(numbers) > len(lines):
+        return [(number, _NUMBERING.sub("", line)) for number, line in lines]
+    return lines
+
+
+def _without_header(file: ListFile) -> list[Line]:
+    """The column that a table's header calls keywords, or else every line."""
+    lines = file.lines()
+    for index, (number, line) in enumerate(lines[:10]):
+        cells = [cell.strip(' "') for cell in re.split(r"[,;\t|]", line)]
+        if index and any(map(_SURE_HEADER.fullmatch, cells)):
+            raise file.error(number, "this looks like a header. Put # and a space before each line above it.")
+        # On a file's only line, "tags" or "term" is a keyword.
+        if not index and any(map((_HEADER if lines[1:] else _SURE_HEADER).fullmatch, cells)):
+            table = file.table(lambda header: any(map(_HEADER.fullmatch, header))) if cells[1:] else None
+            return _keyword_column(file, table) if table else lines[1:]
+    _refuse_unnamed_table(file, lines)
+    return lines
+
+
+def _keyword_column(file: ListFile, table: ListTable) -> list[Line]:
+    first, *others = (name for name in table.header if _HEADER.fullmatch(name) or _EXCLUSIONS.search(name))
+    if others:
+        raise file.error(
+            table.line,
+            f"the columns {first!r} and {others[0]!r} both bear on the keywords. "
+            "Keep one column of them, with - before each that excludes.",
+        )
+    found = [(number, part) for number, cell in table.column(first) for part in cell.splitlines()]
+    # It may as well be the oil company, so it is not dropped in silence either.
+    if found[1:] and says_total(found[-1][1]) and any(re.match(r"\s*[\d=]", c) for c in table.rows[-1][1].values()):
+        raise file.error(found[-1][0], "this looks like a total. Remove it or, if it is a keyword, move it up.")
+    return found
+
+
+def _refuse_unnamed_table(file: ListFile, lines: list[Line]) -> None:
+    """Lines of several keywords are a table if they are equally long, and a column holds numbers or repeats itself."""
+    rows = [[cell.strip() for cell in line.rstrip(", \t").split(",")] for _, line in lines]
+    if len(rows) < 2 or len(rows[0]) < 2 or len({len(row) for row in rows}) > 1:
+        return
+    for column in zip(*dict.fromkeys(map(tuple, rows)), strict=True):
+        if len(set(column)) < len(column) or (column[1:] and all(map(_NUMBER.fullmatch, column[1:]))):
+            raise file.error(lines[0][0], "this looks like a table. Name one column keyword in a header.")
+
+
+# Labelled texts
+
+TEXT_COLUMNS = ["text", "tweet", "post", "message", "content"]
+LABEL_COLUMNS = ["label", "class", "category", "topic", "on_topic"]
+
+
+def open_table(path: str, if_absent: str) -> InputFile:
+    """One file for `read_columns`; of a workbook, its first sheet."""
+    sheet = _first_sheet(data := read_file(path, if_absent, unpack=True), path)
+    return replace(InputFile.in_memory(path, sheet or data), workbook=bool(sheet))
+
+
+def read_columns(
+    files: Iterable[InputFile],
     wanted: Mapping[str, Sequence[str]],
     encoding: str | None = None,
     optional: Collection[str] = (),
 ) -> dict[str, list[str]]:
-    """For each key of `wanted`, the cells of a table's first column that has one of its names. An empty cell is "".
+    """For each key of `wanted`, the cells of each table's first column that has one of its names. An empty one is "".
 
-    The table may also be JSON or Parquet. A key in `optional` is left out if there is no such column.
+    A key in `optional` is left out if a table has no such column. Only a workbook's first sheet is read.
+
+    >>> read_columns([InputFile.in_memory("a.csv", b"Tweet,n\\nhi,1\\n")], {"text": ["tweet"]})
+    {'text': ['hi']}
     """
-    table = _any_table(data, name, wanted, encoding)
-    columns: dict[str, str] = {}
-    for key, usual in wanted.items():
-        candidates = [column for column in matching(table.header, [*usual, key]) if column not in columns.values()]
+    books = groupby(files, lambda file: file.among if file.workbook else file)
+    parts = [_columns(next(sheets), wanted, encoding, optional) for _, sheets in books]
+    return {key: [cell for part in parts for cell in part[key]] for key in wanted if all(key in part for part in parts)}
+
+
+def _columns(
+    file: InputFile, wanted: Mapping[str, Sequence[str]], encoding: str | None, optional: Collection[str]
+) -> dict[str, list[str]]:
+    if file.damage:
+        raise EarshotError(f"{file.name}: {file.damage}.")
+    names = {key: [*usual, key] for key, usual in wanted.items()}
+    file = file.recognised(encoding, lambda cells: sum(bool(matching(cells, usual)) for usual in names.values()))
+    table, columns = _table(file, matching(file.columns, chain(*names.values())) or None), dict[str, str]()
+    for key, usual in names.items():
+        candidates = [column for column in matching(table.header, usual) if column not in columns.values()]
         if candidates and table.header.count(candidates[0]) > 1:
-            raise EarshotError(f"{name} has two columns named {candidates[0]!r}. Rename or remove one.")
+            raise EarshotError(f"{file.name} has two columns named {candidates[0]!r}. Rename or remove one.")
         if candidates:
             columns[key] = candidates[0]
         elif key not in optional:
             raise EarshotError(
-                f"{name} has no column for {key}. Its columns are: {listed(table.header) or 'none'}. "
-                f"Name one of them {' or '.join(list(usual)[:3] or [key])}."
+                f"{file.name} has no column for {key}. Its columns are: {listed(table.header) or 'none'}. "
+                f"Name one of them {' or '.join(wanted[key][:3] or [key])}."
             )
-    found = [[_one_value(row, column, f"{name}, line {n}") for column in columns.values()] for n, row in table.rows]
+    found = [[_one_value(row, column, file.place(n)) for column in columns.values()] for n, row in table.rows]
     return {key: [cells[index] for cells in found if any(cells)] for index, key in enumerate(columns)}
-
-
-def _first_sheet(data: bytes, name: str) -> bytes | None:
-    return next(iter(tables.sheets_as_csv(data, name).values())) if tables.is_workbook(io.BytesIO(data), name) else None
-
-
-def _any_table(data: bytes, name: str, wanted: Mapping[str, Sequence[str]], encoding: str | None) -> ListTable:
-    def familiarity(cells: Sequence[str]) -> int:
-        return sum(bool(matching(cells, [*wanted[key], key])) for key in wanted)
-
-    try:
-        if data.startswith(b"PAR1"):
-            tables.parquet_bytes(io.BytesIO(data), name)
-            records = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False).to_pylist()
-            rows = list(enumerate(map(flattened, records), 1))
-        else:
-            codec = tables.text_encoding(data, encoding)
-            data = _first_sheet(data, name) or data.decode(codec, "surrogateescape").encode(errors="surrogateescape")
-            if tables.text_container(head := data[: tables.HEAD_BYTES], name) == "delimited":
-                return _table(name, data, delimited.find_dialect(head, familiarity))
-            rows = _sound(name, json_text.rows(json_text.values([data])))
-    except (BrokenOff, UnicodeError, pa.ArrowException, OSError) as error:
-        raise EarshotError(f"{name} cannot be read: {error}.") from None
-    return ListTable(0, list({column: None for _, row in rows for column in row}), rows)
-
-
-def _table(name: str, data: bytes, dialect: delimited.Dialect) -> ListTable:
-    rows = _sound(name, delimited.rows(delimited.lines_of(data), dialect))
-    return ListTable(dialect.header_line, list(dialect.header), rows)
-
-
-def _sound(name: str, entries: Iterator[tuple[int, Any, object]]) -> list[tuple[int, dict[str, Any]]]:
-    """The rows that are not empty, unless one is broken."""
-    rows = []
-    for line, row, _ in entries:
-        if isinstance(row, Unusable):
-            raise EarshotError(f"{name}, line {line}: {row}.")
-        rows += [(line, row)] if row else []
-    return rows
 
 
 def _one_value(row: Mapping[str, Any], column: str, place: str) -> str:
@@ -174,6 +273,4 @@ def _one_value(row: Mapping[str, Any], column: str, place: str) -> str:
         raise EarshotError(f"{place}: {column!r} holds a list or an object, where one value is needed.")
     if cell is None or cell != cell:
         return ""
-    if isinstance(cell, bytes):
-        return cell.decode(errors="replace").strip()
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()

@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from pipeline.inputs import content
-from pipeline.inputs.lists import read_accounts, read_columns
+from pipeline.inputs.lists import read_accounts
 from policy_state.errors import EarshotError
 from tests.pipeline.inputs.test_pieces import LINES, zipped
-from tests.transforms.parse.samples import NOON, read, save
+from tests.transforms.parse.samples import NOON, columns_of, read, save
 from transforms.parse import problems
+from transforms.parse.compression import CHUNK_BYTES
+from transforms.parse.containers import InputFile
 from transforms.parse.lists import read_file
 
 ROWS = 3000
@@ -65,7 +66,7 @@ def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path, monkeypatc
     monkeypatch.setattr(problems, "FREE_KEPT_BYTES", 4 * problems.MEGABYTE)
     path = save(tmp_path, SMALL_BUT_HUGE[case]())
     assert path.stat().st_size < 100_000
-    for reader in (read, lambda path: read_columns(str(path), {"text": [], "label": []})):
+    for reader in (read, lambda path: columns_of(path, {"text": [], "label": []})):
         with pytest.raises(EarshotError, match=r"expands to over|MB of memory"):
             reader(path)
 
@@ -115,6 +116,6 @@ def test_one_long_text_among_short_ones_is_no_reason_to_refuse(tmp_path):
     assert len(read(save(tmp_path, parquet(pa.array(["a" * 2**20] + ["b"] * ROWS)))).posts) == ROWS + 1
 
 
-def test_what_is_unpacked_comes_a_little_at_a_time(tmp_path):
-    path = str(save(tmp_path, gzip.compress(b"a" * 20 * problems.MEGABYTE)))
-    assert max(map(len, content.chunks(path, path, "gzip"))) == content.CHUNK_BYTES
+def test_what_is_unpacked_comes_a_little_at_a_time():
+    file = InputFile.in_memory("data", gzip.compress(b"a" * 20 * problems.MEGABYTE))
+    assert max(map(len, file.chunks())) == CHUNK_BYTES

@@ -16,12 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.config.settings import ReadOptions
-from pipeline.inputs import containers, content, pieces
+from pipeline.inputs import pieces
 from pipeline.inputs.pieces import read_piece
 from policy_state.errors import EarshotError
 from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ids_of, read, save
-from transforms.parse import json_text, problems
+from transforms.parse import containers, json_text, problems
 from transforms.parse.problems import MAX_RECORD_BYTES
 from transforms.parse.records import read_items
 from transforms.posts import Parsed, Post, Profile, latest_profiles, post_table, profile_table
@@ -171,7 +171,7 @@ def test_an_indented_array_is_resumed_after_a_broken_record(tmp_path):
 
 def test_a_page_over_the_record_limit_streams(tmp_path, monkeypatch):
     monkeypatch.setattr(json_text, "MAX_RECORD_BYTES", 1000)
-    monkeypatch.setattr(content, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(containers, "CHUNK_BYTES", 100)
     block = read(save(tmp_path, json.dumps({"tweets": TWEETS}, indent=1)))
     assert (ids_of(block), block.rejected) == (IDS, [])
 
@@ -184,7 +184,8 @@ def split(data, size):
 @given(st.text("ab\r\n", max_size=20), st.integers(1, 5))
 def test_lines_do_not_depend_on_the_chunks(text, size):
     expected = [(len(line), line) for line in text.encode().splitlines(keepends=True)]
-    assert list(content.lines(split(text.encode(), size))) == expected
+    found = containers.line_batches(split(text.encode(), size))
+    assert [pair for lengths, lines in found for pair in zip(lengths, lines, strict=True)] == expected
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 from pipeline.config.settings import Settings
-from pipeline.inputs.lists import read_accounts, read_columns, read_seeds
+from pipeline.inputs.lists import read_accounts, read_seeds
 from policy_state.errors import EarshotError
-from tests.transforms.parse.samples import save
+from tests.transforms.parse.samples import columns_of, save
 
 
 def workbook(frame):
@@ -125,8 +125,8 @@ FRAME = pd.DataFrame({"n": [1, 2, 3], "Topic": [1, None, 0], "Tweet": ["a, b\nc"
 )
 def test_the_wanted_columns_of_any_table(tmp_path, content):
     expected = {"text": ["a, b\nc", "d", "é"], "label": ["1", "", "0"]}
-    assert read_columns(str(save(tmp_path, content)), WANTED) == expected
-    assert read_columns(str(tmp_path / "data"), WANTED | {"weight": []}, optional=["weight"]) == expected
+    assert columns_of(save(tmp_path, content), WANTED) == expected
+    assert columns_of(tmp_path / "data", WANTED | {"weight": []}, optional=["weight"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -140,4 +140,4 @@ def test_the_wanted_columns_of_any_table(tmp_path, content):
 )
 def test_a_table_that_cannot_be_used(tmp_path, content, cause):
     with pytest.raises(EarshotError, match=cause):
-        read_columns(str(save(tmp_path, content)), WANTED)
+        columns_of(save(tmp_path, content), WANTED)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from pipeline.config.settings import ReplayOptions
+from pipeline.inputs.paths import expand
 from pipeline.inputs.recording import Recording
 from pipeline.store.files import scratch_folder
+from transforms.parse.lists import read_columns
 from transforms.posts import Parsed, Post
 
 NOON = 1_709_294_400_000_000  # 2024-03-01 12:00 UTC
@@ -74,6 +76,12 @@ def read(*paths, **options):
         found = [each for index in range(len(recording.pieces)) for each in recording.read(index)]
     recording.check_files(rest.brief() for _, rest in found)
     return Parsed.join(replace(rest.block, posts=posts) for posts, rest in found)
+
+
+def columns_of(path, wanted, **options):
+    """What `earshot train` finds in a table of labels."""
+    with scratch_folder() as scratch:
+        return read_columns(expand([str(path)], scratch), wanted, **options)
 
 
 def posts_of(block):

@@ -1,11 +1,9 @@
-"""A file's content as a stream of UTF-8 chunks or lines, whatever its compression and encoding.
+"""Decompress a stream, keeping all that lies before any damage, and refusing one that expands without end.
 
 The libraries' file objects read bzip2 and xz. Gzip and zstd are what collectors write while they run, so these two
 are read piece by piece, to keep everything that lies before the place where a collector died.
 """
 
-import codecs
-import io
 import lzma
 import re
 import zlib
@@ -16,8 +14,7 @@ from typing import Any, BinaryIO
 import zstandard
 from fsspec.compression import compr
 
-from pipeline.store import files
-from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, BrokenOff, check_expansion, weight
+from transforms.parse.problems import MEGABYTE, BrokenOff, check_expansion, weight
 
 CHUNK_BYTES = MEGABYTE
 _MAGIC = {
@@ -32,34 +29,27 @@ _GZIP_STEP = 32 * 1024  # which can expand to 32 MB at most
 _GZIP_LOOKAHEAD = 8 * _GZIP_STEP
 
 
-def compression_of(path: str) -> str | None:
-    with files.open_bytes(path) as file:
-        start = file.read(8)
+def compression_of(file: BinaryIO) -> str | None:
+    start = file.read(8)
     return next((name for name, magic in _MAGIC.items() if start.startswith(magic)), None)
 
 
-def chunks(path: str, name: str, compression: str | None, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-    """Everything up to the end or to the damage, where it raises `BrokenOff`. Only plain files take a range."""
-    with files.open_bytes(path) as file:
-        if compression is None:
-            file.seek(start)
-            while chunk := file.read(CHUNK_BYTES if stop is None else min(CHUNK_BYTES, stop - file.tell())):
-                yield chunk
-            return
-        readers = {"gzip": _gzip, "zstd": _zstd}
-        try:
-            found = readers[compression](file) if compression in readers else parts(compr[compression](file))
-            yield from bounded(found, name, file.tell)
-        except EOFError:
-            raise BrokenOff(f"the {compression} data ends early: the file was cut off or never closed") from None
-        except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            if isinstance(error, OSError) and error.errno is not None:
-                raise  # the disk or the network, not the data
-            raise BrokenOff(f"the {compression} data is damaged from here on ({error})") from None
+def decompressed(file: BinaryIO, name: str, compression: str) -> Iterator[bytes]:
+    """Everything up to the end or to the damage, where it raises `BrokenOff`."""
+    readers = {"gzip": _gzip, "zstd": _zstd}
+    try:
+        found = readers[compression](file) if compression in readers else parts(compr[compression](file))
+        yield from bounded(found, name, file.tell)
+    except EOFError:
+        raise BrokenOff(f"the {compression} data ends early: the file was cut off or never closed") from None
+    except (OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        if isinstance(error, OSError) and error.errno is not None:
+            raise  # the disk or the network, not the data
+        raise BrokenOff(f"the {compression} data is damaged from here on ({error})") from None
 
 
 def bounded(unpacked: Iterable[bytes], name: str, consumed: Callable[[], int]) -> Iterator[bytes]:
-    """What a decompressor gives, in chunks of the usual size, until that is far more than it has `consumed`."""
+    """Pass on a decompressor's output in small chunks. Refuse it once it is far more than the bytes `consumed`."""
     produced = 0
     for output in unpacked:
         packed = consumed()
@@ -147,48 +137,3 @@ def _zstd(file: BinaryIO) -> Iterator[bytes]:
             data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame is not None:
         raise EOFError
-
-
-def as_utf8(stream: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    try:
-        for text in codecs.iterdecode(stream, encoding, "surrogateescape"):
-            yield text.encode(errors="surrogateescape")
-    except UnicodeError:
-        raise BrokenOff(f"the text is not {encoding} from about here on") from None
-
-
-def lines(stream: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[int, bytes]]:
-    """Each line's length, and the line with its ending. Of a line over the limit only the start is kept.
-
-    The line that damage interrupts is given only if `unfinished`: half a row of CSV can look whole.
-    """
-    for lengths, found in line_batches(stream, unfinished=unfinished):
-        yield from zip(lengths, found, strict=True)
-
-
-def line_batches(stream: Iterable[bytes], *, unfinished: bool = True) -> Iterator[tuple[list[int], list[bytes]]]:
-    """Like `lines`, but a chunk's worth at a time."""
-    held: list[bytes] = []  # the parts of a line that may go on
-    length = 0
-    try:
-        for chunk in filter(None, stream):
-            # `readlines` is faster, but knows only line feeds.
-            *whole, last = chunk.splitlines(keepends=True) if b"\r" in chunk else io.BytesIO(chunk).readlines()
-            if held and held[-1].endswith((b"\n", b"\r")) and not (held[-1].endswith(b"\r") and chunk[:1] == b"\n"):
-                yield [length], [b"".join(held)]
-                held, length = [], 0
-            if whole:
-                lengths = list(map(len, whole))
-                lengths[0], whole[0] = length + lengths[0], b"".join([*held, whole[0]])
-                yield lengths, whole
-                held, length = [], 0
-            if length > MAX_RECORD_BYTES:
-                del held[1:]
-            held.append(last)
-            length += len(last)
-    except BrokenOff:
-        if length and (unfinished or held[-1].endswith((b"\n", b"\r"))):
-            yield [length], [b"".join(held)]
-        raise
-    if length:
-        yield [length], [b"".join(held)]
