@@ -15,10 +15,9 @@ from policy_state.arrays import Bools, Floats, Hashes, Ints, no_hashes, no_rows
 from policy_state.feedback import Choice, Observation, Pilot, Steering
 from policy_state.listener import DAY, Listener
 from policy_state.rules import Rules
-from transforms import messages as rewards
 from transforms.classify.analyser import Analyser
 from transforms.classify.words import items_of
-from transforms.messages import Messages
+from transforms.messages import Messages, novelty_rewards, rewards_of, sum_per_account
 from transforms.polling import Backlog, Request, answers_of
 from transforms.posts import MICROSECONDS, topic_text
 from transforms.searches import Hit, Search
@@ -30,7 +29,7 @@ _FOUND_AS = {"active": "active", "interactions": "interaction", "topic": "topic"
 
 
 class Loop:
-    """A listener, with what it asked for last and what it has captured so far."""
+    """All that a study remembers between windows: the policy's `listener`, the open follow set, and the rest."""
 
     def __init__(self, listener: Listener, topic: str = "") -> None:
         self.listener = listener
@@ -101,14 +100,14 @@ class Loop:
         scanning = self.rules.discover == "topic"
         matched = matched[messages.on_topic(matched, analyser)] if scanning and matched is not None else no_rows()
         on_topic = messages.on_topic(visible, analyser)
-        sums = rewards.sum_per_account(messages, visible, on_topic, matched)
+        sums = sum_per_account(messages, visible, on_topic, matched)
         watched = set(followed)
         is_followed = np.array([account in watched for account in sums.accounts], bool)
         finders, items = self._items(messages, visible[on_topic], sums.authors[on_topic])
         if self.rules.reward == "novelty":
-            earned = rewards.novelty_rewards(finders, items, is_followed, self.captured_items)
+            earned = novelty_rewards(finders, items, is_followed, self.captured_items)
         else:
-            earned = rewards.rewards_of(sums, self.rules.reward, self.listener.policy.setup.weights)
+            earned = rewards_of(sums, self.rules.reward, self.listener.policy.setup.weights)
         # Only accounts seen in full have a context, so the others' texts need no inference.
         seen_in_full = np.ones_like(is_followed) if sample_rate else is_followed
         return Observation(
@@ -142,17 +141,15 @@ class Loop:
         found = [each for order in due if order.search for each in self.search(order.search, window)]
         return found + self.open(window, steering_for(due, window, self.listener.pinned))
 
-    def advance(self, seen: Observation, steering: Steering) -> Found:
-        """Learn from a window and open the next."""
-        return self.learn(seen) + self.open(seen.window + 1, steering)
-
     def learn(self, seen: Observation) -> Found:
+        """Show the policy a window, as `summarise` gave it."""
         found = [(account, _FOUND_AS[self.rules.discover]) for account in self.listener.observe(seen)]
         if self.rules.reward == "novelty":
             self.captured_items.update(seen.items.tolist())
         return found
 
     def steer(self, steering: Steering) -> Found:
+        """Take seeds, pins and exclusions. An excluded account also leaves the set that is open."""
         found = [(account, "seed") for account in self.listener.steer(steering)]
         if self.choice is not None and steering.excluded:
             kept = np.flatnonzero(~np.isin(hash_texts(self.choice.accounts), self.listener.excluded))
@@ -180,7 +177,7 @@ class Loop:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         header, arrays = snapshot.unpack(data)
-        loop = cls(Listener.from_bytes(arrays["listener"].tobytes()), header["topic"])
+        loop = cls(Listener.from_bytes(arrays.pop("listener").tobytes()), header["topic"])
         if choice := header["choice"]:
             loop.choice = Choice(**choice | {"scores": np.array(choice["scores"], float)})
         loop.captured_items = set(arrays["captured_items"].tolist())

@@ -1,4 +1,7 @@
-"""Featurised posts as arrays of small integers, so that a window costs microseconds to select and sum."""
+"""Count each account's messages in a window, and turn the counts into rewards.
+
+Accounts and kinds are held as arrays of small integers, so that a window takes microseconds to select and sum.
+"""
 
 import math
 from collections.abc import Sequence, Set
@@ -15,9 +18,13 @@ from transforms.classify.analyser import Analyser
 from transforms.delivery import Parties
 from transforms.posts import KINDS, topic_text
 
+_OWN_TO_RECEIVED = 2  # a repost, column 1 for its author, is column 3 for its target
+_NOVELTY_WEIGHT = 0.1
+_NONE = no_rows()
+
 
 class Messages(Parties):
-    """Posts in time order, with their `accounts` sorted. Methods take and give positions in it."""
+    """A table of classified posts in time order. Methods take and give positions of its rows; `accounts` is sorted."""
 
     def __init__(self, table: pa.Table) -> None:
         self.table = table.combine_chunks()
@@ -45,7 +52,7 @@ class Messages(Parties):
         return names
 
     def on_topic(self, positions: Ints, analyser: Analyser) -> Bools:
-        """Classifies, once, any that featurising left open."""
+        """Whether each message is on topic. A costly topic is asked only now, and once for each message."""
         if len(pending := positions[self._unsettled[positions]]):
             self._on_topic[pending] = analyser.analyse(topic_text(self.table.take(pending)))[0]
             self._unsettled[pending] = False
@@ -66,12 +73,9 @@ def _codes(values: pa.ChunkedArray, choices: pa.Array) -> Ints:
     return codes
 
 
-_OWN_TO_RECEIVED = 2  # a repost, column 1 for its author, is column 3 for its target
-_NOVELTY_WEIGHT = 0.1
-_NONE = no_rows()
-
-
 class Sums(NamedTuple):
+    """Some messages, counted for each account that wrote or received one."""
+
     accounts: list[str]  # sorted
     messages: Ints  # accounts x MESSAGE_KINDS
     on_topic: Ints

@@ -36,7 +36,7 @@ def producer(kafka: KafkaSettings, **overrides: Any) -> KafkaProducer:
     options = {
         "compression_type": None if kafka.compression == "none" else kafka.compression,
         "max_request_size": kafka.max_message_bytes,
-        "batch_size": min(256 * 1024, kafka.max_message_bytes // 2),
+        "batch_size": min(1 << 20, kafka.max_message_bytes // 2),
         "linger_ms": 5,
         "delivery_timeout_ms": OUTAGE_SECONDS * 1000,
         "max_block_ms": OUTAGE_SECONDS * 1000,

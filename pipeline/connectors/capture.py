@@ -301,19 +301,19 @@ class Capture:
         if self._searcher:
             self._searcher.overhear(self._window, (matches[position] for position in sorted(matches)))
             matches = matches if rules.discover == "topic" else {}
-        concerned = {account for payload in stored for account in payload.parties()}
+        written = list(stored)
         positions = (position for position, payload in enumerate(payloads) if payload.accounts)
         for position, followed, heard in zip(positions, is_followed.tolist(), is_heard.tolist(), strict=True):
             if heard or position in matches:
                 payload = matches.get(position) or payloads[position]
                 self._write(payload, ("followed" if followed else "sampled") if heard else "matched")
-                concerned.update(payload.parties())
+                written.append(payload)
                 if heard or self._settings.keep_matches:
                     stored.append(payload)
         for profile in self._source.describe(stored):
             self._write(Payload(self._now, as_record(profile)), "notice")
         if self._captured:
-            self._captured.remember(concerned)
+            self._captured.remember({account for payload in written for account in payload.parties()})
         for notice in (payload for payload in payloads if not payload.accounts):
             if not (self._captured and notice.subject) or self._captured.remembers(notice.subject):
                 self._write(notice, "notice")

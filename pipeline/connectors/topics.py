@@ -24,7 +24,9 @@ from transforms.windows.orders import Order, in_run
 from transforms.windows.wire import Control, RecordKey, Seal
 
 _UNACKNOWLEDGED_RECORDS = 20_000
-_RECORDS_PER_PARTITION_TURN = 2000  # runs of records on one partition batch and compress better
+# Runs of records on one partition batch and compress better. A run should fit one batch, since kafka-python wakes its
+# sender for every record that it adds to a second.
+_RECORDS_PER_PARTITION_TURN = 1000
 _LINGER_MS = 250  # a seal flushes, so this delays no follow set, and few large requests cost less than many
 _DELIVERED = ("followed", "sampled", "late", "oversize")
 
@@ -121,8 +123,10 @@ class PostsWriter:
     def write(self, value: bytes, **key: Any) -> None:
         self._serial += 1
         self.count += 1
-        partition = self._serial // _RECORDS_PER_PARTITION_TURN % self._kafka.partitions
-        self._send(partition, RecordKey(serial=self._serial, **key), value, self._stamp())
+        turn, place = divmod(self._serial, _RECORDS_PER_PARTITION_TURN)
+        self._send(turn % self._kafka.partitions, RecordKey(serial=self._serial, **key), value, self._stamp())
+        if not place:
+            self._sent = [sent for sent in self._sent if not sent.succeeded()]
         if len(self._sent) >= _UNACKNOWLEDGED_RECORDS:
             self.flush()
 

@@ -136,7 +136,7 @@ def parse_arrivals(records: Iterable[tuple[bytes | None, bytes | None]]) -> Arri
         ("clock", [key.time for key in keys], pa.int64()),
         ("why", [key.why for key in keys], pa.string()),
         ("late", [key.late or key.why == "late" for key in keys], pa.bool_()),
-        ("raw", [payloads[position].decode(errors="backslashreplace") for position in builder.origins], pa.string()),
+        ("raw", _texts([payloads[position] for position in builder.origins]), pa.string()),
         ("has_profiles", np.isin(builder.origins, builder.with_profiles), pa.bool_()),
     ]:
         posts = posts.append_column(name, pa.array(values, kind))
@@ -145,6 +145,13 @@ def parse_arrivals(records: Iterable[tuple[bytes | None, bytes | None]]) -> Arri
 
 def reject(place: str, reason: object, raw: bytes) -> Rejected:
     return rejected(place, reason, raw, _KEPT_OF_A_REJECT)
+
+
+def _texts(payloads: list[bytes]) -> pa.Array:
+    try:
+        return pa.array(payloads, pa.binary()).cast(pa.string())
+    except pa.ArrowInvalid:  # a field that no reader decodes may hold anything
+        return pa.array([raw.decode(errors="backslashreplace") for raw in payloads])
 
 
 def _items(key: RecordKey, raw: bytes) -> Sequence[Item]:

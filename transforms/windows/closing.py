@@ -48,7 +48,7 @@ class ClosedWindow:
         delivered = np.flatnonzero(~self.is_match)
         stored = np.flatnonzero(~self.is_match | on_topic) if keep_matches else delivered
         ledger = Ledger(self.length)
-        ledger.note_window(self.choice, self.step.seen, on_topic[stored], self.requests or self.seconds)
+        ledger.note_window(self.choice, self.step.seen, on_topic[stored], self.seconds, self.requests or ())
         ledger.note_found(window + 1, found)
         tables, gaps = ledger.tables(), rows_of(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps])
         tables |= {

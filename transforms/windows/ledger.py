@@ -49,14 +49,14 @@ class Ledger:
         choice: Choice,
         seen: Observation,
         on_topic: Bools,
-        seconds: Mapping[str, float] | float | Sequence[Request],
+        seconds: Mapping[str, float] | float,
+        requests: Sequence[Request],
     ) -> None:
         """`on_topic` covers the messages stored. `seconds` is each account's time watched, or the whole choice's.
 
-        Where sources are polled, give the window's requests in its place.
+        Where sources are polled, an account counts as watched for the time that its request covered.
         """
-        requests = seconds if isinstance(seconds, Sequence) else ()
-        seconds = {each.account: each.seconds for each in requests} if isinstance(seconds, Sequence) else seconds
+        seconds = {each.account: each.seconds for each in requests} or seconds
         left_over = sorted(seconds.keys() - set(choice.accounts)) if isinstance(seconds, Mapping) else []
         accounts = choice.accounts + left_over
         position = dict(zip(seen.heard, range(len(seen.heard)), strict=True))
@@ -120,11 +120,11 @@ class Ledger:
 
 
 def stored_posts(messages: Messages, positions: Ints, why: pa.Array, analyser: Analyser, length: int) -> pa.Table:
-    """The `posts` rows of some messages, in windows of `length` seconds."""
-    posts, on_topic = messages.table.take(positions), messages.on_topic(positions, analyser)
+    """The `posts` rows of the messages at some ascending positions, in windows of `length` seconds."""
+    posts = messages.table if len(positions) == len(messages) else messages.table.take(positions)
     columns = {
         "window_start": pc.multiply(posts["window"], length * MICROSECONDS),
-        "on_topic": on_topic,
+        "on_topic": messages.on_topic(positions, analyser),
         "why": why,
         "late": posts["late"] if "late" in posts.column_names else pa.repeat(False, len(posts)),
     } | analyser.stored_columns(posts)

@@ -188,9 +188,8 @@ class RecordedChooser:
         ledger.note_found(windows.start, found)
         for window in played:
             stored = np.concatenate([window.visible, window.matched]) if self._keep_matches else window.visible
-            ledger.note_window(
-                window.choice, window.seen, messages.on_topic(stored, analyser), window.requests or window.seconds
-            )
+            on_topic = messages.on_topic(stored, analyser)
+            ledger.note_window(window.choice, window.seen, on_topic, window.seconds, window.requests)
             ledger.note_found(window.seen.window + 1, window.found)
 
         visible = np.concatenate([window.visible for window in played])

@@ -1,6 +1,6 @@
 """Where a chooser keeps its state between blocks: three cells that Beam provides, or plain lists without it.
 
-The loop is stored as a snapshot, cut into pieces of bounded size, plus the steps that it has taken since.
+The loop is stored as a snapshot, cut into compressed pieces of bounded size, plus the steps that it has taken since.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import zstandard
 
 from policy_state import snapshot
 from policy_state.arrays import Bools, Hashes
@@ -22,6 +23,7 @@ from transforms.classify.analyser import Analyser
 from transforms.loop import Found, Loop
 
 _PIECE_BYTES = 2 << 20
+_FAST_LEVEL = -3  # of Zstandard
 _ORDER_BYTES = 8  # bags are unordered, so each piece starts with its blob's number and its own
 _RECENT_IDS = 250_000  # so that a post delivered again earns nothing. The archiver catches older ones
 
@@ -155,15 +157,17 @@ def require_topic(loop: Loop, analyser: Analyser) -> None:
 
 
 def _append(state: State, version: Version, blob: bytes) -> Version:
-    number = version.steps + 1
+    """Add a snapshot or a step. Most accounts have never been followed, so their rows compress to almost nothing."""
+    number, digest = version.steps + 1, sha256(version.digest.encode())
+    compress = zstandard.ZstdCompressor(_FAST_LEVEL).compress
     for index, start in enumerate(range(0, len(blob), _PIECE_BYTES)):
-        state.loop.add(number.to_bytes(4) + index.to_bytes(4) + blob[start : start + _PIECE_BYTES])
-    digest = sha256(version.digest.encode())
-    digest.update(blob)
+        piece = compress(memoryview(blob)[start : start + _PIECE_BYTES])
+        state.loop.add(number.to_bytes(4) + index.to_bytes(4) + piece)
+        digest.update(piece)
     return Version(digest.hexdigest(), number)
 
 
 def _blobs(pieces: Iterable[bytes]) -> Iterator[bytes]:
     ordered = sorted(pieces, key=lambda piece: piece[:_ORDER_BYTES])
     for _, group in groupby(ordered, key=lambda piece: piece[:4]):
-        yield b"".join(memoryview(piece)[_ORDER_BYTES:] for piece in group)
+        yield b"".join(zstandard.decompress(piece[_ORDER_BYTES:]) for piece in group)

@@ -157,6 +157,13 @@ def test_a_window_that_stays_short_closes_as_incomplete(tmp_path):
     assert ["after its window had closed" in row["reason"] for row in job.rows("rejected")] == [False, True]
 
 
+def test_a_payload_is_stored_whole_though_an_unread_field_is_not_utf8(tmp_path):
+    tweet = b'{"id_str": "7", "text": "flood", "created_at": 1680000000, "user": {"id_str": "1"}, "source": "%b"}'
+    records = [(payload(0, 0)[0], tweet % b"\xff"), payload(0, 1)]
+    job = Job(tmp_path).feed([*OPENING, *records, *seals(0, 2)])
+    assert {row["raw"].encode() for row in job.rows("posts")} == {tweet % rb"\xff", records[1][1]}
+
+
 @pytest.mark.parametrize("mark", [{"late": True}, {"why": "late"}], ids=["as today", "as 0.2.0 wrote it"])
 def test_a_late_or_redelivered_post_earns_nothing(mark, tmp_path):
     clock = FIRST * LENGTH * SECOND
