@@ -68,7 +68,6 @@ def forget(
     ],
 ) -> None:
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
-    from pipeline.experiments.labelling import forget_answers
     from pipeline.results.kafka_copy import erase_kafka_copy
     from pipeline.results.lookup import open_run, plain_name
     from pipeline.results.report.page import write_report
@@ -85,11 +84,10 @@ def forget(
         lines.append(f"Rows removed: {removed or 'none'}. Edited {counted(erasure.edited, 'post')} by others.")
     else:
         lines.append("No table held anything of it. If you expected some, check the spelling or give its id.")
+    lines += [f"Removed {counted(count, 'answer')} from {path}." for path, count in erasure.answers.items()]
     if opened.summary.mode == "live":
         lines.append(f"It leaves the follow set too. {_when(opened)}")
         lines.append(erase_kafka_copy(opened.run, opened.study))
-        for path, count in forget_answers(opened, {*names, *erasure.names}).items():
-            lines.append(f"Removed {counted(count, 'answer')} from {path}. `earshot amend` has the topic unlearn it.")
         lines.append("Flink's checkpoints, your study and seeds files, and earlier exports keep their copies.")
     elif opened.summary.mode == "export":
         lines.append("This is an export: the run that it was made from, and other exports, keep their copies.")

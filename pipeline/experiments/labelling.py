@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -11,12 +11,10 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from pipeline.config.keys import from_keys, known_keys
 from pipeline.config.study import Study
 from pipeline.connectors.registry import context_of, open_source
 from pipeline.connectors.source import Finished, Interrupted, Payload
 from pipeline.experiments.preview import Preview, shown_to_topic, write_answers
-from pipeline.results.lookup import Opened
 from pipeline.store import files
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import Analyser
@@ -91,15 +89,6 @@ def _is_ours(path: str) -> bool:
         return False
     header = files.read(path).partition(b"\n")[0].decode(errors="replace") if files.exists(path) else ""
     return set(re.findall(r"\w+", header.lower())) <= {*Answer._fields, "format_version"}
-
-
-def forget_answers(opened: Opened, names: Collection[str]) -> dict[str, int]:
-    """Take these authors' posts out of the examples that `earshot label` wrote for a study. How many, by file."""
-    topic = opened.study.topic if opened.study else from_keys(TopicSpec, known_keys(TopicSpec, opened.summary.settings))
-    named = (each.examples for each in (topic, *topic.topics.values()))
-    paths = [path for path in named if path and files.exists(path) and _is_ours(path)]
-    removed = {path: Lesson(TopicSpec(), path).remove(lambda row: row.author in names) for path in paths}
-    return {path: count for path, count in removed.items() if count}
 
 
 class Agreement(NamedTuple):

@@ -21,9 +21,10 @@ from transforms.classify.analyser import Analyser
 from transforms.classify.answers import FORMAT_VERSION, GROUPS, Answer, are_unseen
 from transforms.classify.keywords import Keywords
 from transforms.classify.suggestions import Suggestion, suggest
-from transforms.posts import POSTS, topic_text
+from transforms.posts import POSTS, credit, topic_text
 
 _POSTS_FOR_SUGGESTIONS = 50_000
+_OWNERS = ["id", "author", "kind", "target", "original", "quoted", "attached_from"]
 _LABELS = {True: "yes", False: "no", None: ""}
 _FORMULA = re.compile(r"\A(?=\s*+[=+\-@'\uff1d\uff0b\uff0d\uff20])")
 
@@ -40,8 +41,8 @@ def sample_posts(paths: Sequence[str], options: ReadOptions, limit: int) -> tupl
 
 
 def shown_to_topic(posts: pa.Table) -> pa.Table:
-    """Each post's `id` and `author`, and as `text` all that a topic is shown of it."""
-    return pa.table({"id": posts["id"], "author": posts["author"], "text": topic_text(posts)})
+    """As `text`, all that a topic is shown of each post, with the columns that say whose words those are."""
+    return posts.select(_OWNERS).append_column("text", topic_text(posts))
 
 
 class KeywordCount(NamedTuple):
@@ -118,7 +119,10 @@ class Preview:
         ]
 
     def question(self, row: int) -> Answer:
-        return Answer(None, *(self._posts[name][row].as_py() for name in ("text", "id", "author")))
+        [post] = self._posts.slice(row, 1).to_pylist()
+        reposted = post["target"] if post["kind"] == "repost" else None
+        credits = credit(post["original"], reposted, [post["quoted"], *(post["attached_from"] or ())])
+        return Answer(None, post["text"], post["id"], post["author"], credits="\n".join(credits or ()))
 
 
 def write_answers(path: str, answers: Iterable[Answer]) -> None:
@@ -126,9 +130,9 @@ def write_answers(path: str, answers: Iterable[Answer]) -> None:
     sheet = io.StringIO()
     writer = csv.writer(sheet)
     writer.writerow([*Answer._fields, "format_version"])
-    for label, text, id_, author, *rest in answers:
+    for label, text, id_, author, *rest, credits in answers:
         # A spreadsheet would round a long number, or run a text as a formula, unless an apostrophe comes first.
-        names = [name and f"'{name}" for name in (id_, author)]
+        id_, author, credits = (name and f"'{name}" for name in (id_, author, credits))
         text, *rest = (_FORMULA.sub("'", cell) for cell in (text, *rest))
-        writer.writerow([_LABELS[label], text, *names, *rest, FORMAT_VERSION])
+        writer.writerow([_LABELS[label], text, id_, author, *rest, credits, FORMAT_VERSION])
     files.write(path, sheet.getvalue().encode("utf-8-sig"))  # Excel needs the mark to know UTF-8

@@ -1,12 +1,7 @@
 """Change a live study's settings through its log, and tell how a study file differs from the study as it stands."""
 
-import hashlib
 import math
-import os
-import subprocess
-import sys
 from collections.abc import Collection
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -21,20 +16,22 @@ from pipeline.config.study import Study
 from pipeline.connectors.registry import as_heard
 from pipeline.results.lookup import Opened
 from pipeline.results.steering import next_choice, pinned_accounts
-from pipeline.store import files, upgrade
+from pipeline.store import upgrade
+from pipeline.store.changes import changing
 from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.manifest import Summary
 from pipeline.store.names import erased
 from pipeline.store.orders import file_order, forgotten_in, read_orders
 from pipeline.store.run import RunDirectory
+from pipeline.store.topics import as_taught, kept_topic
 from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from policy_state.rules import Rules
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.classify.lists import check_new_keywords
-from transforms.classify.spec import FITTED, TopicSpec
+from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
-from transforms.windows.orders import AMENDABLE, TOPIC_FILES, Order, amendments_from, in_run
+from transforms.windows.orders import AMENDABLE, Order, amendments_from, in_run
 
 _LAST_YEAR = 2200
 _TOPIC_CHANGED = "the topic or its model has changed"
@@ -58,7 +55,7 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
             "The study has not begun, so there is nothing to amend. `earshot up` uses the file as it is."
         )
     stored = stored_state(study)
-    keep_starting_topic(study, stored)
+    upgrade.topics_to_today(run, study.topic, stored)
     wanted, window = _wanted(study, stored), _first_window(run, since)
     in_force, later = amendments_from(read_orders(run.path).values(), window)
     check_new_keywords(study.topic, upgrade.topic_under(run.summary(), in_force))
@@ -68,7 +65,7 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
     if not (changes or withdrawn):
         return Amendment([], None)
     _require_room(study, run, wanted)
-    topic = kept_topic(study.topic, run)
+    topic = kept_topic(study.topic, run.path)
     with run.lock():
         order = Order(
             time=datetime.now(UTC),
@@ -82,6 +79,7 @@ def amend(study: Study, since: datetime | None = None) -> Amendment:
         if len(msgspec.json.encode(order)) > study.kafka.max_payload_bytes:
             raise EarshotError("These keywords do not fit in one message to Kafka. Use fewer.")
         file_order(run.path, order)
+        _note_examples(run, study.topic)
     starts = None if since is None else datetime.fromtimestamp(order.window * study.rules.window_seconds, UTC)
     return Amendment([*changes.values(), *withdrawn], starts)
 
@@ -100,9 +98,11 @@ def require_unchanged(study: Study, stored: Loop) -> None:
     """Refuse to resume with a study file that differs from the study as amended."""
     run = RunDirectory(study.out)
     filed = [order for order in read_orders(run.path).values() if order.action == "amend"]
-    changes = _changes(study, stored, filed[-1] if filed else None)
-    if not filed and upgrade.predates(run.summary(), "daily_posts", study.stated):
-        changes.pop("daily_posts", None)  # it was the source's own affair, and stays so until it is amended
+    latest = filed[-1] if filed else None
+    taught = as_taught(study.topic, in_run(upgrade.topic_under(run.summary(), latest), run.path))
+    changes = _changes(replace(study, topic=taught), stored, latest)
+    for setting in upgrade.unrecorded(run.summary(), study.stated, is_amended=bool(filed)):
+        changes.pop(setting, None)
     _refuse_fixed(changes, run)
     if changes:
         raise EarshotError(
@@ -145,51 +145,21 @@ def as_started(study: Study) -> Study:
     return replace(study.but(**known_keys(Settings, summary.settings)), topic=topic)
 
 
-def kept_topic(spec: TopicSpec, run: RunDirectory) -> TopicSpec:
-    """The topic in a form that later edits cannot change: its keywords written in, and its files copied to the run."""
-    topic = frozen(spec)
-    named = {name: kept_topic(each, run) for name, each in topic.topics.items()}
-    kept = replace(topic, model=topic.model and _copy(topic.model, run), topics=named)
-    if topic.examples and (meaning := load_analyser(topic).meaning):
-        # What was learned from them is enough, and the examples are people's words, which a run must be able to erase.
-        kept = replace(kept, examples=_copy(topic.examples + FITTED, run, msgspec.json.encode(meaning.fit)))
-    script, _, function = (topic.scorer or "").rpartition(":")
-    if script.endswith(".py") and not files.is_remote(run.path):
-        alone = replace(kept, scorer=f"{_copy(script, run)}:{function}")
-        # One that needs the files beside it stays with them. The pipeline then refuses to run an edited version.
-        return alone if _works_in_a_new_process(alone) else kept
-    return kept
-
-
-def keep_starting_topic(study: Study, stored: Loop) -> None:
-    """Bring an older run's topic up to date. One from before amendments gets a copy, while that can be found."""
-    run = RunDirectory(study.out)
-    upgrade.note_new_judge(run, stored)
-    if run.summary().topic:
-        return
-    began = upgrade.topic_under(run.summary())
-    for spec in (study.topic, began):
-        if _fingerprint(spec) == upgrade.fingerprint_today(stored.topic, began, run.path):
-            topic = kept_topic(spec, run)
-            with run.lock():
-                summary = run.summary()
-                summary.topic = msgspec.to_builtins(topic)
-                run.write_summary(summary)
-            return
-    raise EarshotError(
-        f"{run.path} keeps no copy of its topic, and the topic's file has changed. Set the file back and run "
-        "`earshot amend`, which takes a copy. Then change it, and amend again."
-    )
-
-
 def _wanted(study: Study, stored: Loop) -> Loop:
     """A new loop from the study file, less what the stored one could not have taken from it."""
     run = RunDirectory(study.out)
-    if upgrade.predates(run.summary(), "hears", study.stated):
-        study = study.but(hears=stored.rules.hears)  # the run began before sources said what they hear
+    if "hears" in upgrade.unrecorded(run.summary(), study.stated):
+        study = study.but(hears=stored.rules.hears)
     else:
         study = as_heard(study)
     return new_loop(study.but(set=erased(study.rules.params, forgotten_in(run.path))))
+
+
+def _note_examples(run: RunDirectory, topic: TopicSpec) -> None:
+    """The order names only what was learned from them, and a removal must find the files themselves."""
+    if examples := {each.examples for each in (topic, *topic.topics.values()) if each.examples}:
+        with changing(run.path) as change:
+            change.summary.later_examples = sorted({*change.summary.later_examples, *examples})
 
 
 def _refuse_fixed(changes: dict[str, str], run: RunDirectory) -> None:
@@ -236,28 +206,3 @@ def _comparable(rules: Rules) -> dict[str, Any]:
 
 def _shown(value: object) -> str:
     return "not set" if value is None else str(value)
-
-
-def _fingerprint(spec: TopicSpec) -> str | None:
-    with suppress(EarshotError):
-        return load_analyser(spec).fingerprint
-    return None
-
-
-def _copy(path: str, run: RunDirectory, content: bytes | None = None) -> str:
-    """Copy a file, or put this content under its name, in a place that is named by the content."""
-    content = content or files.read(path)
-    copy = run.file(TOPIC_FILES, hashlib.sha256(content).hexdigest()[:16], os.path.basename(path))
-    if not files.exists(copy):
-        files.write(copy, content)
-    return copy
-
-
-def _works_in_a_new_process(topic: TopicSpec) -> bool:
-    """This process has already imported whatever lay beside the original, so it cannot tell."""
-    trial = (
-        "import sys, pyarrow; from transforms.classify.scorer import Scorer;"
-        "Scorer(sys.argv[1]).scores(pyarrow.array(['a trial']))"
-    )
-    command = [sys.executable, "-P", "-B", "-c", trial, str(topic.scorer)]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0

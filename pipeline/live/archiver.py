@@ -19,12 +19,12 @@ import pyarrow.compute as pc
 from pipeline.store import files, index
 from pipeline.store.changes import OUTBOX, Change, changing
 from pipeline.store.checkpoints import prune_checkpoints
-from pipeline.store.deletions import apply_pending, record_deletions, store_deletions, without_deleted
-from pipeline.store.erasure import signed, without_forgotten
-from pipeline.store.forgetting import Sweeper, finish_forgetting, share_orders
+from pipeline.store.deletions import apply_pending, erase_in_sheets, record_deletions, store_rows
+from pipeline.store.erasure import signed
+from pipeline.store.forgetting import finish_forgetting, share_orders
 from pipeline.store.manifest import Damaged, Summary
-from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory, add_up
+from pipeline.store.sweeping import Sweeper
 from pipeline.store.tables import TABLES, conform, lost_windows, table_of
 from pipeline.store.upgrade import with_new_columns
 from pipeline.store.verifying import mend_copy
@@ -80,7 +80,7 @@ class Archiver:
     def __init__(self, run: RunDirectory, sink: Sink | None = None) -> None:
         self._run, self._sink = run, sink
         self._waiting: dict[int, _Arriving] = {}
-        self._sweeper = Sweeper(run)
+        self._sweeper = Sweeper(run.path)
         self._may_forget = True
         self._stuck_since: float | None = None
         if run.summary().mode != "live":
@@ -90,6 +90,7 @@ class Archiver:
         share_orders(run)
         with changing(run.path) as change:
             apply_pending(change)
+            erase_in_sheets(change)
         assert change.summary.progress is not None
         self._last_window, self._window_seconds = change.summary.last_window, change.summary.window_seconds
         self.offset = change.summary.progress.results_offset
@@ -208,15 +209,7 @@ class Archiver:
         lost = lost_windows(missing, self._window_seconds, "the window's result never reached the archiver")
         tables = _joined([{"gaps": lost}, *_without_repeats(change, [window.tables for window in windows.values()])])
         add_up(change.summary, {name: rows for name, rows in tables.items() if name != "deletions"})
-        captured = len(tables.get("posts", ()))
-        tables = without_forgotten(tables, forgotten_in(self._run.path))
-        tables = {name: without_deleted(change, name, rows) for name, rows in tables.items()}
-        counts.withheld += captured - len(tables.get("posts", ()))
-        deletions = tables.pop("deletions", None)
-        for name, rows in tables.items():
-            change.extend(name, rows, first)
-        if deletions:
-            store_deletions(change, deletions, first)
+        counts.withheld += store_rows(change, tables, first).withheld
 
     def _advance(self, summary: Summary, outcomes: list[WindowStats], first: int, last: int) -> None:
         progress = summary.progress

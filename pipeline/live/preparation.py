@@ -19,7 +19,7 @@ from pipeline.connectors.registry import as_heard, settings_in, source_of
 from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, Tail, in_pieces, read_tail
 from pipeline.inputs.lists import read_seeds
 from pipeline.inputs.pilot import PilotPosts, prime
-from pipeline.live.amending import differences, keep_starting_topic, kept_topic, require_unchanged, stored_state
+from pipeline.live.amending import differences, require_unchanged, stored_state
 from pipeline.results.kafka_copy import unforgotten
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
@@ -27,6 +27,8 @@ from pipeline.store.manifest import LiveProgress
 from pipeline.store.orders import forgotten_in, give_order, read_orders
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import table_of
+from pipeline.store.topics import kept_topic
+from pipeline.store.upgrade import topics_to_today
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
 from policy_state.rules import Changes, changeable
@@ -61,7 +63,7 @@ def prepare_run(study: Study, kafka: KafkaSettings) -> Loop:
     run, loop = RunDirectory(study.out), starting_state(study)
     check_history(study, kafka)
     if run.has_summary():
-        keep_starting_topic(study, loop)
+        topics_to_today(run, study.topic, loop)
         _rewind_archive(study, kafka)
         profiles = _order_seeds(study, run)
     else:
@@ -95,7 +97,7 @@ def check_history(study: Study, kafka: KafkaSettings) -> None:
 def _create(run: RunDirectory, study: Study, loop: Loop, pilot: PilotPosts | None) -> None:
     # The seeds go into the state, or the first follow set would depend on whether they reached the log before its seal.
     loop.orders.add(piece for order in read_orders(run.path).values() for piece in in_pieces(order))
-    loop.orders.topic = kept_topic(study.topic, run)
+    loop.orders.topic = kept_topic(study.topic, run.path)
     summary = new_summary(study, "live", study.name)
     summary.progress, summary.topic = LiveProgress(), msgspec.to_builtins(loop.orders.topic)
     if pilot:

@@ -25,6 +25,7 @@ WITHHELD = "[withheld]"
 
 _TIE = ["account", "handle", "fetched"]
 _NAME = re.compile(r"[a-z0-9]+(?:[.:%-]+[a-z0-9]+)*", re.IGNORECASE | re.ASCII)
+_ADDRESS = re.compile(r"(?<![\w.-])[\w.-]+@[a-z0-9-]+(?:\.[a-z0-9-]+)+", re.IGNORECASE | re.ASCII)  # name@server
 
 
 class Named(NamedTuple):
@@ -125,7 +126,7 @@ class Withheld:
         def shown(word: re.Match[str]) -> str:
             return WITHHELD if word[0].lower() in self or word[0].lower() in self.handles else word[0]
 
-        return _NAME.sub(shown, text) if self else text
+        return _NAME.sub(shown, _ADDRESS.sub(shown, text)) if self else text
 
 
 def profiles_of(run: RunDirectory, summary: Summary) -> Profiles:

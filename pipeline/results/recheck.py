@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -15,12 +15,14 @@ from pipeline.connectors.source import Findings, SourceSettings
 from pipeline.results.lookup import Opened
 from pipeline.results.report.page import write_report
 from pipeline.store.changes import changing
-from pipeline.store.deletions import record_deletions
+from pipeline.store.deletions import erase_in_sheets, record_deletions
 from pipeline.store.erasure import distinct, words_in
 from pipeline.store.payloads import post_in
 from pipeline.store.run import accounts_heard, batches
+from pipeline.store.sheets import sheets_of
 from pipeline.store.tables import table_of
 from policy_state.errors import EarshotError
+from transforms.parse.completion import LONG_ID
 from transforms.posts import Deletion, Profile, profile_table
 
 _log = logging.getLogger(__name__)
@@ -69,9 +71,9 @@ def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
             for findings in platform.recheck(list({*distinct(due["id"]), *carried}), folder):
                 _act_on(findings, due, opened, options, counts)
                 store(findings.profiles)
-        for rejected in () if options.dry_run else batches(run, opened.summary, "rejected", ["record"]):
-            ids = {post_in(record) for record in distinct(rejected["record"])}
+        for ids in () if options.dry_run else _other_posts(opened):
             for findings in platform.recheck(list(filter(None, ids)), folder):
+                store(findings.profiles)
                 if findings.gone:
                     counts.removed += record_deletions(run, table_of("deletions", findings.gone))
         if not options.dry_run:  # the authors of recent posts too, and those who were only answered or followed
@@ -84,13 +86,25 @@ def recheck(opened: Opened, options: RecheckOptions) -> RecheckCounts:
         raise EarshotError(f"The check stopped: {str(error).rstrip('.')}. {done}.") from None
     finally:
         if (counts.asked or described) and not options.dry_run:
-            with changing(run.path) as change:  # for the Methods paragraph
-                change.summary.counts.rechecked += counts.removed
+            with changing(run.path) as change:
+                erase_in_sheets(change)
+                change.summary.counts.rechecked += counts.removed  # for the Methods paragraph
                 change.summary.rechecked = (counts.asked and ended) or change.summary.rechecked
             write_report(run)
     if counts.stored > counts.too_recent and not counts.asked:
         raise EarshotError("None of the run's posts has an id of that platform. Check --source.")
     return counts
+
+
+def _other_posts(opened: Opened) -> Iterator[set[str | None]]:
+    """The ids of posts whose words are kept outside `posts`: in rejected records, and in sheets of answers."""
+    for rejected in batches(opened.run, opened.summary, "rejected", ["record"]):
+        yield {post_in(record) for record in distinct(rejected["record"])}
+    for sheet in sheets_of(opened.run.path, opened.summary):
+        # A short id is from some other table, and the platform would say that its post is gone.
+        named = [*sheet.column("id"), *"\n".join(sheet.column("credits")).splitlines()]
+        ids = {name for name in named if len(name) >= LONG_ID and name[0] != "@"}
+        yield {*ids.difference(opened.run.posts_by_id(ids)["id"].to_pylist())}
 
 
 def _act_on(findings: Findings, due: pa.Table, opened: Opened, options: RecheckOptions, counts: RecheckCounts) -> None:

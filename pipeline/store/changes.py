@@ -88,6 +88,7 @@ class Change:
         self.run, self.manifest = run, manifest
         manifest.moves, manifest.removals = {}, []
         self.until_committed = ExitStack()
+        self.removed_texts: list[str] = []  # of posts other than reposts
         self._touched: list[str] = []  # ids of posts
 
     @property
@@ -165,6 +166,7 @@ class Change:
             self._store(part.path, after, None, replacing=part)
             if part.table == "posts":
                 self._touched += removed["id"].to_pylist() + edited["id"].to_pylist()
+                self.removed_texts += removed.filter(pc.field("kind") != "repost")["text"].drop_null().to_pylist()
         return removed, len(edited)
 
     def reindex(self, part: Part) -> None:

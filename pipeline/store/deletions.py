@@ -1,25 +1,29 @@
-"""Honour the platform's deletions: in the posts that are stored, and for good in those still to come."""
+"""Honour the platform's deletions: in the posts that are stored, and for good in those still to come.
+
+New rows pass through here, so that nothing is stored which has already been deleted or forgotten.
+"""
 
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import compress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.store import files, index
+from pipeline.store import files, index, sheets, upgrade
 from pipeline.store.changes import Change, changing
 from pipeline.store.erasure import Deleted, distinct, signed, without_forgotten, words_in
 from pipeline.store.index import Role
-from pipeline.store.manifest import SET_ASIDE, Damaged, Manifest, Part, scan
+from pipeline.store.manifest import SET_ASIDE, Damaged, Manifest, Part, read_part, scan
 from pipeline.store.orders import digests_of, forgotten_in
 from pipeline.store.tables import TABLES, conform, table_of
 from policy_state.arrays import Hashes
+from transforms.posts import NOT_IN_PUBLIC, latest_profiles
 
 if TYPE_CHECKING:
     from pipeline.store.run import RunDirectory
@@ -30,11 +34,31 @@ WITH_WORDS = ("posts", "rejected", "profiles")  # the tables that a deletion cha
 _QUOTED = re.compile(r'data-post="([0-9a-f]{16})"')
 
 
+class Removed(NamedTuple):
+    """Counts of posts."""
+
+    withheld: int  # among the new rows
+    deleted: int  # among the stored ones
+
+
+def store_rows(change: Change, tables: Mapping[str, pa.Table], window: int | None = None) -> Removed:
+    """Add what may be stored of new rows to their tables, and act on the deletions and opt-outs among them."""
+    kept = without_forgotten({name: conform(name, rows) for name, rows in tables.items()}, forgotten_in(change.run))
+    kept = {name: without_deleted(change, name, rows) for name, rows in kept.items()}
+    deletions = kept.pop("deletions", None)
+    for name, rows in kept.items():
+        change.extend(name, rows, window)
+    deleted = _store_deletions(change, deletions, window) if deletions else 0
+    if (opting_out := _opted_out_in(kept["profiles"]) if "profiles" in kept else set()) or deletions:
+        erase_in_sheets(change, opting_out)
+    return Removed(len(tables.get("posts", ())) - len(kept.get("posts", ())), deleted)
+
+
 def record_deletions(run: "RunDirectory", deletions: pa.Table) -> int:
     """Add rows to deletions/ and apply them, in a running or a stopped run. Returns how many posts went."""
     with changing(run.path) as change:
         apply_pending(change)
-        return store_deletions(change, without_forgotten({"deletions": deletions}, forgotten_in(run.path))["deletions"])
+        return store_rows(change, {"deletions": deletions}).deleted
 
 
 def apply_deletions(run: "RunDirectory", deletions: pa.Table) -> None:
@@ -44,9 +68,9 @@ def apply_deletions(run: "RunDirectory", deletions: pa.Table) -> None:
             _apply(change, _with_their_posts(change, Deleted.named_in(deletions)))
 
 
-def store_deletions(change: Change, deletions: pa.Table, window: int | None = None) -> int:
+def _store_deletions(change: Change, deletions: pa.Table, window: int | None) -> int:
     """Record and apply those that are new. Returns how many posts went."""
-    rows = zip(*conform("deletions", deletions).to_pydict().values(), strict=True)
+    rows = zip(*deletions.to_pydict().values(), strict=True)
     recorded = _recorded(change, Deleted.named_in(deletions))
     new = table_of("deletions", [row for row in rows if recorded.add(*row)])
     deleted = _with_their_posts(change, Deleted.named_in(new))
@@ -72,14 +96,53 @@ def without_deleted(change: Change, table: str, rows: pa.Table) -> pa.Table:
         named.copies.update(distinct(rows["id"]))
         named.rows.update(distinct(signed(rows["id"], rows["author"]), signed(rows["original"], rows["target"])))
     deleted = _recorded(change, named)
-    if table == "posts" and deleted.copies:
-        deleted.rows |= _recorded(change, Deleted(rows=deleted.signatures_in(rows))).rows
+    if deleted.copies:
+        deleted.rows |= _recorded(change, Deleted(rows=deleted.signatures_in(table, rows))).rows
     return deleted.removed_from(rows, table)
+
+
+def erase_in_sheets(change: Change, opting_out: Collection[str] = ()) -> dict[str, int]:
+    """Take what has been deleted or forgotten, or asks not to be shown, out of the run's sheets of answers.
+
+    `opting_out` have just been found to ask that. Returns the number of rows removed, by the sheet's path.
+    """
+
+    def cleaned(posts: pa.Table) -> pa.Table:
+        posts = without_forgotten({"posts": posts}, forgotten_in(change.run))["posts"]
+        return Deleted(accounts=shy()).removed_from(without_deleted(change, "posts", posts))
+
+    @cache
+    def shy() -> set[str]:
+        return opted_out(change.run, change.manifest)
+
+    @cache
+    def removed_texts() -> list[str]:
+        own = _posts_by(change, set(opting_out), ["text", "kind"])
+        return [*change.removed_texts, *(row["text"] for row in own if row["kind"] != "repost")]
+
+    found = sheets.sheets_of(change.run, change.summary)
+    return {sheet.path: count for sheet in found if (count := sheets.erase_in(sheet, cleaned, removed_texts))}
+
+
+def opted_out(run: str, manifest: Manifest) -> set[str]:
+    """The accounts that, by their latest labels, ask not to be shown in public."""
+    columns = ["account", "labels", "fetched"]
+    labelled = [TABLES["profiles"].empty_table().select(columns)]
+    for part in manifest.tables["profiles"]:
+        with suppress(Damaged):  # an export, which must know, refuses such a run
+            labelled.append(read_part(run, manifest, part, columns).filter(pc.field("labels").is_valid()))
+    return _opted_out_in(latest_profiles(pa.concat_tables(labelled)))
+
+
+def _opted_out_in(profiles: pa.Table) -> set[str]:
+    labels = profiles["labels"].combine_chunks()
+    rows = pc.list_parent_indices(labels).filter(pc.equal(labels.flatten(), NOT_IN_PUBLIC))
+    return set(profiles["account"].take(rows).to_pylist())
 
 
 def pending(run: str, manifest: Manifest) -> Deleted | None:
     """The deletions that the tables may not reflect: in an older format, or if a damaged file was in the way."""
-    if not manifest.deletions_pending:
+    if not (manifest.deletions_pending or upgrade.missed_deleted_words(manifest)):
         return None
     return Deleted.named_in(pa.concat_tables([TABLES["deletions"].empty_table(), *scan(run, manifest, "deletions")]))
 
@@ -107,12 +170,15 @@ def _recorded(change: Change, named: Deleted) -> Deleted:
 
 def _with_their_posts(change: Change, deleted: Deleted) -> Deleted:
     """Add what the deleted accounts wrote."""
-    for part in _files_touched(change, "posts", index.keys(Role.ACCOUNT, deleted.accounts)):
-        with suppress(Damaged):  # `_apply` meets it too
-            posts = change.read(part, ["id", "author"])
-            for row in posts.filter(pc.field("author").isin(deleted.accounts)).to_pylist():
-                deleted.add_post(row["id"], row["author"])
+    for row in _posts_by(change, deleted.accounts, ["id"]):
+        deleted.add_post(row["id"], row["author"])
     return deleted
+
+
+def _posts_by(change: Change, accounts: set[str], columns: list[str]) -> Iterator[dict[str, str]]:
+    for part in _files_touched(change, "posts", index.keys(Role.ACCOUNT, accounts)):
+        with suppress(Damaged):  # `_apply` meets it too
+            yield from change.read(part, ["author", *columns]).filter(pc.field("author").isin(accounts)).to_pylist()
 
 
 def _apply(change: Change, deleted: Deleted) -> int:

@@ -4,33 +4,25 @@ There are two strengths. `Deleted` takes away words: posts, and every copy of th
 takes away accounts' names, as forgetting and exports need.
 """
 
-import functools
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.store import files, payloads
-from pipeline.store.manifest import Damaged, Manifest, read_manifest, read_part
+from pipeline.store import payloads
 from pipeline.store.names import ERASED, Names, recognise
-from pipeline.store.orders import forgetting_orders, read_order
-from pipeline.store.tables import TABLES, conform, holding, with_values
+from pipeline.store.tables import conform, holding, with_values
 from policy_state.arrays import Bools
 from transforms.parse.completion import LONG_ID
 from transforms.posts import NOT_IN_PUBLIC, TEXTS, Holds
-from transforms.windows.orders import forgotten
 
-TYPED = ".forgetting.json"  # the names as they were given, kept only for as long as the tables still hold them
-_ACCOUNTS = (Holds.OWNER, Holds.ACCOUNT)
+ACCOUNTS = (Holds.OWNER, Holds.ACCOUNT)
 _REFERENCES = [name for name in holding("posts", Holds.POST) if name not in ("id", "original")]
-_TEXTS = tuple(kind for kind in Holds if kind not in (Holds.NOTHING, *_ACCOUNTS))
+PROSE = tuple(kind for kind in Holds if kind not in (Holds.NOTHING, *ACCOUNTS))
 
 
 @dataclass
@@ -78,14 +70,37 @@ class Deleted:
             return self._profiles_without(rows)
         if table == "posts":
             rows = rows.filter(~self._is_gone(rows))
-            quotes = self._is_among(credits := credits_of(rows))
-            quotes[quotes] = [self._is_credited(names) for names in credits.filter(quotes).to_pylist()]
+            quotes = self._are_credited(credits_of(rows))
             rows = blanked(rows, holding(table, Holds.QUOTATION, Holds.CREDITS, Holds.PAYLOAD), quotes)
         for name in _present(rows, holding(table, Holds.PAYLOAD)):
-            rows = blanked(rows, [name], self._is_among(payloads.carried(rows[name])))
+            rows = blanked(rows, [name], self._are_credited(payloads.carried(rows[name])))
         for name in holding(table, Holds.UNPARSED):
-            rows = rows.filter(~self._is_among(payloads.named(rows[name])))
+            named = self._is_among(payloads.named(rows[name]))
+            named[named] = [self._is_named_in(record) for record in rows[name].filter(named).to_pylist()]
+            rows = rows.filter(~named)
         return rows
+
+    def unreferenced(self, posts: pa.Table) -> pa.Table:
+        """What `removed_from` has left of some posts, without the ids of the deleted ones that they answer or quote."""
+        for name in _REFERENCES:
+            is_meant = _is_in(posts[name], self.copies)
+            if name == "quoted":  # one that has kept its credits quotes another author's post
+                is_meant &= ~_any_signed(credits_of(posts))
+            for row in np.flatnonzero(is_meant).tolist() if name == "parent" else ():
+                is_meant[row] = self._may_be(posts[name][row].as_py(), posts["target"][row].as_py())
+            posts = blanked(posts, [name], is_meant | _is_in(posts[name], self.posts))
+        return posts
+
+    def signatures_in(self, table: str, rows: pa.Table) -> set[str]:
+        """All by which `removed_from` may ask whether one of `copies` is meant in these rows."""
+        pairs = [pair for _, pair in self._namesakes(rows)] if table == "posts" else []
+        lists = [credits_of(rows)] if table == "posts" else []
+        for credits in lists + [payloads.carried(rows[name]) for name in _present(rows, holding(table, Holds.PAYLOAD))]:
+            for names in credits.filter(self._is_among(credits)).to_pylist():
+                pairs += product(*_posts_and_accounts(names))
+        for name in holding(table, Holds.UNPARSED):
+            pairs += filter(None, map(payloads.signed_post_in, distinct(rows[name])))
+        return {signature for pair in pairs for signature in signatures(*pair)}
 
     def _is_gone(self, posts: pa.Table) -> Bools:
         reposted = pc.if_else(pc.equal(posts["kind"], "repost"), posts["target"], None)
@@ -108,20 +123,30 @@ class Deleted:
             for row in np.flatnonzero(_is_in(ids, self.copies)).tolist():
                 yield row, (ids[row].as_py(), authors[row].as_py() or "")
 
-    def _is_credited(self, credits: list[str | None]) -> bool:
-        """Given credits that name something deleted: False if that is only the id of another author's post."""
-        posts, accounts = _posts_and_accounts(credits)
-        if len(accounts) < len(posts) or posts & self.posts or accounts & self.accounts or not posts & self.copies:
-            return True
-        return any(not self.rows.isdisjoint(signatures(*pair)) for pair in product(posts, accounts))
+    def _may_be(self, post: str, author: str | None) -> bool:
+        """Given one of `copies`: False if this author's post only shares its id."""
+        return not author or not self.rows.isdisjoint(signatures(post, author))
 
-    def signatures_in(self, posts: pa.Table) -> set[str]:
-        """All by which `removed_from` may ask whether one of `copies` is meant in these rows."""
-        pairs = [pair for _, pair in self._namesakes(posts)]
-        credits = credits_of(posts)
-        for names in credits.filter(self._is_among(credits)).to_pylist():
-            pairs += product(*_posts_and_accounts(names))
-        return {signature for pair in pairs for signature in signatures(*pair)}
+    def _are_credited(self, lists: pa.Array) -> Bools:
+        """Which lists of credits name something deleted, and not only another author's post with the same id."""
+
+        def is_credited(credits: list[str | None]) -> bool:
+            posts, accounts = _posts_and_accounts(credits)
+            if len(accounts) < len(posts) or posts & self.posts or accounts & self.accounts or not posts & self.copies:
+                return True
+            return any(self._may_be(*pair) for pair in product(posts & self.copies, accounts))
+
+        found = self._is_among(lists)
+        found[found] = [is_credited(credits) for credits in lists.filter(found).to_pylist()]
+        return found
+
+    def _is_named_in(self, record: str) -> bool:
+        """Given a record that has a deleted id: False if that is only its own, and it is plainly by another author."""
+        post, author = payloads.signed_post_in(record) or ("", None)
+        if post in self.posts or self._may_be(post, author):
+            return True
+        named = [name for name in payloads.named(pa.chunked_array([[record]]))[0].as_py() if name != post]
+        return bool(self._is_among(pa.array([named], TEXTS))[0])
 
     def _is_among(self, credits: pa.Array) -> Bools:
         """Which of the lists of credits name a deleted post or account."""
@@ -198,8 +223,8 @@ def without_forgotten(tables: Mapping[str, pa.Table], digests: Collection[int]) 
     """Clean rows that are about to be stored, when only the hashes of the forgotten names are left."""
     if not digests:
         return dict(tables)
-    accounts = _values(tables, _ACCOUNTS)
-    found = recognise(digests, _values(tables, _TEXTS), accounts)
+    accounts = values_in(tables, ACCOUNTS)
+    found = recognise(digests, values_in(tables, PROSE), accounts)
     if not found:
         return dict(tables)
     names = Names(found, accounts - found)
@@ -224,99 +249,6 @@ def blanked(rows: pa.Table, columns: Iterable[str], where: pa.Array | Bools) -> 
     for name in _present(rows, columns) if pc.any(where).as_py() else ():
         rows = with_values(rows, name, pc.if_else(where, None, rows[name]))
     return rows
-
-
-@dataclass(frozen=True)
-class Forgetting:
-    """What orders to forget take from a run. `earshot forget` rewrites the tables by it, and until then readers do."""
-
-    names: Names  # with the other ids and handles of the same accounts
-    accounts: frozenset[str]  # those of the names that are accounts' ids
-    written: Deleted  # their posts, since others' rows may carry one without saying whose it is
-    texts: pa.Array
-
-    def removed_from(self, table: str, rows: pa.Table) -> pa.Table:
-        if table == "posts":
-            unsigned = pc.field("kind").isin(["repost"]) & pc.field("target").is_null()
-            rows = self.written.removed_from(rows.filter(~(unsigned & pc.field("text").isin(self.texts))))
-            for name in _REFERENCES:
-                rows = blanked(rows, [name], _is_in(rows[name], self.written.posts | self.written.copies))
-        elif holding(table, Holds.UNPARSED):
-            rows = self.written.removed_from(rows, table)
-        return without(table, rows, self.names)
-
-
-def unfinished_orders(run: str, manifest: Manifest) -> tuple[str, ...]:
-    return tuple(name for name in forgetting_orders(run) if name not in manifest.forgotten)
-
-
-def typed_names(run: str) -> set[str]:
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        return msgspec.json.decode(files.read(files.join(run, TYPED)), type=set[str])
-    return set()
-
-
-def pending(run: str, manifest: Manifest) -> Forgetting | None:
-    """What a reader must leave out."""
-    orders = unfinished_orders(run, manifest)
-    return _remembered(run, orders) if orders else None
-
-
-@functools.lru_cache(maxsize=1)
-def _remembered(run: str, orders: tuple[str, ...]) -> Forgetting | None:
-    return survey(run, read_manifest(run), orders)
-
-
-def survey(run: str, manifest: Manifest, orders: Sequence[str]) -> Forgetting | None:
-    """Find the accounts that the orders name, their other names and their posts. None if there is no trace."""
-    scan, known = partial(_readable, run, manifest), set[str]()
-    digests = forgotten(read_order(files.join(run, "steering", name)) for name in orders)
-    names = recognise(digests, (), typed := typed_names(run))
-    for table in TABLES:
-        if columns := holding(table, *_ACCOUNTS):
-            known.update(value for rows in scan(table, columns) for value in distinct(*rows.columns))
-        if not typed and (columns := holding(table, *_TEXTS)):  # the orders have come from another copy of the run
-            names.update(*(recognise(digests, _values({table: rows}, _TEXTS)) for rows in scan(table, columns)))
-    if not (names := names | recognise(digests, (), known)):
-        return None
-
-    # Handles lead to ids, and those to the handles that the account had at other times.
-    ids = {one for handle, (one, *more) in holders_of(run, manifest, names).items() if handle in names and not more}
-    accounts = frozenset(ids | (names & known))
-    names |= ids
-    handles = {handle for handle, holders in holders_of(run, manifest, names).items() if holders & names}
-    if others := handles - names:  # one that somebody else has had too would take their mentions and profile with it
-        holders = holders_of(run, manifest, others)
-        names |= {handle for handle in others if holders[handle] <= names}
-
-    written, texts = Deleted(), set()
-    is_own = pc.field("author").isin(list(names)) & (pc.field("kind") != "repost")
-    for rows in scan("posts", ["id", "text", "author", "kind"]):
-        for row in rows.filter(is_own).to_pylist():
-            written.add_post(row["id"], row["author"])
-            texts.add(row["text"] or None)
-    return Forgetting(Names(names, known - names), accounts, written, pa.array(texts - {None}, pa.string()))
-
-
-def holders_of(run: str, manifest: Manifest, names: Collection[str]) -> dict[str, set[str]]:
-    """The ids to which the platform has tied each handle, wherever the handle or the id is one of these names."""
-    pairs, named = set[tuple[str, str]](), Names(names)
-    for rows in _readable(run, manifest, "profiles", ["account", "handle"]):
-        pairs.update((row["account"], row["handle"].lower()) for row in rows.drop_null().to_pylist())
-    for rows in _readable(run, manifest, "posts", ["raw"]):
-        pairs.update(*map(payloads.vouched_handles, rows["raw"].filter(named.may_be_in(rows["raw"])).to_pylist()))
-    holders = defaultdict(set)
-    for account, handle in pairs:
-        # A handle of digits could have been chosen to pass for another account's id.
-        if handle != payloads.NO_HANDLE and not handle.isdecimal() and (account in names or handle in names):
-            holders[handle].add(account)
-    return holders
-
-
-def _readable(run: str, manifest: Manifest, table: str, columns: list[str]) -> Iterator[pa.Table]:
-    for part in manifest.tables[table]:
-        with suppress(Damaged):  # whoever reads or rewrites that file names it
-            yield read_part(run, manifest, part, columns)
 
 
 def _posts_without(posts: pa.Table, names: Names) -> pa.Table:
@@ -407,6 +339,7 @@ def _present(rows: pa.Table, columns: Iterable[str]) -> list[str]:
     return [name for name in columns if name in rows.column_names]
 
 
-def _values(tables: Mapping[str, pa.Table], kinds: Sequence[Holds]) -> set[str]:
+def values_in(tables: Mapping[str, pa.Table], kinds: Sequence[Holds]) -> set[str]:
+    """The distinct texts in the columns of these kinds."""
     found = (rows[name] for table, rows in tables.items() for name in _present(rows, holding(table, *kinds)))
     return set(distinct(*(pc.list_flatten(each) if pa.types.is_list(each.type) else each for each in found)))

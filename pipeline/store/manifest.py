@@ -3,6 +3,7 @@
 summary.json says what the run was and how far it has got. files.json, the manifest, lists the files of its tables.
 """
 
+import os
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -91,6 +92,7 @@ class Summary(msgspec.Struct, kw_only=True):
     pilot: list[Input] = []
     reading: dict[str, Any] = {}  # the options with which the inputs were read
     topic: dict[str, Any] = {}  # as it was at the start, with a keywords file's content written in
+    later_examples: list[str] = []  # the files of examples that amendments have named
     model_checksum: str | None = None
     judges: list[Judge] = []  # the models that scored the topic at the start
     topic_words: list[list[str]] = []
@@ -150,6 +152,11 @@ class Manifest(msgspec.Struct, kw_only=True):
     forgotten: dict[str, Order] = {}  # a copy of each order to forget that has been carried out, by its name
     deletions_pending: bool = False  # whether a table may hold something that deletions/ names
 
+    @property
+    def is_stored(self) -> bool:
+        """Otherwise the run has no files.json, and this only lists the files that are there."""
+        return self.format_version > 1
+
 
 _Stored = TypeVar("_Stored", Summary, Manifest)
 
@@ -172,13 +179,26 @@ def read_summary(run: str) -> Summary:
 
 def read_manifest(run: str) -> Manifest:
     with suppress(FileNotFoundError):
-        manifest = _decoded(run, MANIFEST, Manifest)
-        manifest.deletions_pending |= manifest.format_version < 3  # until then, they missed some copies of the words
-        return manifest
+        return _decoded(run, MANIFEST, Manifest)
     summary = read_summary(run)
     if summary.format_version > 1:
         raise Damaged(run, MANIFEST, "is missing")
     return listed_manifest(run, summary)
+
+
+def study_folder(run: str, summary: Summary) -> str | None:
+    """The folder of a live run's study, which may have moved with the run. A copy of the run elsewhere has none."""
+    folder, out = summary.settings.get("folder"), summary.settings.get("out")
+    if not (summary.mode == "live" and folder and out):
+        return None
+    if files.is_remote(run) or files.is_remote(out):
+        is_its_run = run.rstrip("/") == out.rstrip("/")
+    else:
+        here, within = os.path.abspath(run), os.path.relpath(out, folder)
+        if not (is_its_run := os.path.realpath(out) == os.path.realpath(here)):
+            folder = here.removesuffix(f"/{within}")
+            is_its_run = any(name.endswith(".toml") for name in files.names(folder)) and folder != here
+    return folder if is_its_run and os.path.isdir(folder) else None
 
 
 def has_rows(run: str) -> bool:

@@ -31,6 +31,7 @@ _ADDRESS = [re.compile(rf'"{key}"\s*:\s*"([^"]+)') for key in ("did", "collectio
 _OWN_ID = re.compile(
     r'\s*\{(?:\s*"data"\s*:\s*\{)?[^{]*?"(?:id|uri)"\s*:\s*"?([\w.:%~/-]+)'
 )  # before any object within
+_SERVER = re.compile(r"https?://([^/]+)")
 _ESCAPE = re.compile(r"\\[nrt]")
 
 
@@ -52,9 +53,15 @@ def post_in(record: str) -> str | None:
     return found[1] if (found := _OWN_ID.match(record)) else None
 
 
+def signed_post_in(record: str) -> tuple[str, str] | None:
+    """The same with its author, if the record is whole enough to tell."""
+    author = (post := post_in(record)) and author_of(post, record)
+    return (post, author) if post and author else None
+
+
 def author_of(post: str, payload: str) -> str | None:
     """The author of a post that the payload includes."""
-    return next(filter(None, (_id(_first(each, _AUTHORS)) for each in _objects(payload) if _id(each) == post)), None)
+    return next(filter(None, (_author(each) for each in _objects(payload) if _id(each) == post)), None)
 
 
 def vouched_handles(payload: str) -> set[tuple[str, str]]:
@@ -85,9 +92,19 @@ def _for_each(texts: pa.ChunkedArray, credits_in: Callable[[str], Iterable[str]]
 def _carried(payload: str) -> Iterator[str]:
     for each in _objects(payload):
         if (name := _id(each)) and _first(each, _POST_PARTS):
-            yield from credit(name, _id(_first(each, _AUTHORS))) or ()
+            yield from credit(name, _author(each)) or ()
         elif name and _first(each, _HANDLES) and "description" in each:
             yield f"@{name}"
+
+
+def _author(post: dict[str, Any]) -> str | None:
+    """As the run names it. On Mastodon that is name@server, since each server has its own numbers."""
+    author = _first(post, _AUTHORS)
+    if isinstance(author, dict) and isinstance(name := author.get("acct"), str):
+        server = _SERVER.match(str(author.get("url") or _first(post, ("uri", "url"))))
+        if "@" in name or server:
+            return (name if "@" in name or not server else f"{name}@{server[1]}").lower()
+    return _id(author)
 
 
 def _id(value: Any) -> str | None:

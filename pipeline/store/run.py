@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 from pipeline.config.keys import as_keys
 from pipeline.config.rules import rules_for
 from pipeline.config.settings import Settings
-from pipeline.store import deletions, erasure, files, index, upgrade
+from pipeline.store import deletions, erasure, files, forgetting, index, upgrade
 from pipeline.store.changes import OUTBOX, changing, locked
 from pipeline.store.erasure import without_forgotten
 from pipeline.store.manifest import (
     FORMAT_VERSION,
     MANIFEST,
+    NOTE,
     SCHEMA_FILE,
     SET_ASIDE,
     STAGED,
@@ -31,30 +32,13 @@ from pipeline.store.manifest import (
     read_summary,
 )
 from pipeline.store.orders import forgotten_in
+from pipeline.store.sweeping import FILES, TYPED
 from pipeline.store.tables import TABLES, conform
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.posts import MICROSECONDS, TIMESTAMP
-from transforms.windows.orders import TOPIC_FILES
 
-# Every file that a run may hold, with what keeps people's words and names out of it once they have been removed.
-ERASURE = {
-    **{f"{table}/*.parquet": "each column is erased by what it holds" for table in TABLES},
-    **{f"{table}/{SCHEMA_FILE}": "has no rows" for table in TABLES},
-    **dict.fromkeys([SUMMARY, MANIFEST], "holds no words; `forget` erases names"),
-    **dict.fromkeys(
-        ["state/*.npz", "state/*.sign", "steering/*.json", "connector/*.json"],
-        "holds no words; a `Sweeper` erases names",
-    ),
-    **dict.fromkeys(["index/*.keys", "connector/heard-*.v1", "connector/seeds.sha256"], "holds only hashes"),
-    "connector/cursors/*.msgpack": "holds hashes, and what a server needs in order to say what is new",
-    "state/*.running": "holds a time",
-    f"{TOPIC_FILES}/*/*": "is the user's own topic, in which weights stand for the examples",
-    "report.html": "is written again",
-    f"{OUTBOX}/*.json": "holds only ids, until they are published",
-    f"{SET_ASIDE}/*": "is deleted if it may hold the words",
-}
-ENTRIES = {pattern.partition("/")[0] for pattern in ERASURE}
+ENTRIES = {name for pattern in FILES if (name := pattern.partition("/")[0])[0] != "."} - {NOTE}
 _LITTER = {"desktop.ini", "Thumbs.db"}  # which file managers leave in any folder
 _TOKENS_KEPT = 1000
 _ROWS_AT_ONCE = {"posts": 100_000, "rejected": 10_000}
@@ -103,7 +87,7 @@ class RunDirectory:
 
     def remove(self) -> None:
         # The summary goes last, so that a removal that was interrupted can be done again.
-        for name in [STAGED, erasure.TYPED, *(ENTRIES - {SUMMARY}), SUMMARY]:
+        for name in [STAGED, TYPED, *(ENTRIES - {SUMMARY}), SUMMARY]:
             files.delete(self.file(name))
 
     def lock(self, purpose: Literal["files", "report"] = "files") -> AbstractContextManager[object]:
@@ -123,7 +107,8 @@ class RunDirectory:
     def append(self, part: str, tables: Mapping[str, pa.Table]) -> None:
         """Store each table's rows as a file named `part`. Doing it again replaces those files."""
         with changing(self.path) as change:
-            for table, rows in self._storable(tables).items():
+            whole = {table: conform(table, rows) for table, rows in tables.items()}
+            for table, rows in without_forgotten(whole, forgotten_in(self.path)).items():
                 if len(rows):
                     change.put(table, part, rows)
 
@@ -132,10 +117,8 @@ class RunDirectory:
         with changing(self.path) as change:
             if token not in change.manifest.appended:
                 change.manifest.appended = [*change.manifest.appended[-_TOKENS_KEPT:], token]
-                storable = self._storable(tables)
-                for table, rows in storable.items():
-                    change.extend(table, deletions.without_deleted(change, table, rows))
-                add_up(change.summary, storable)
+                deletions.store_rows(change, tables)
+                add_up(change.summary, {name: rows for name, rows in tables.items() if name != "deletions"})
 
     def summary(self) -> Summary:
         return read_summary(self.path)
@@ -174,7 +157,7 @@ class RunDirectory:
         self, manifest: Manifest, table: str, parts: list[Part], columns: Sequence[str] | None
     ) -> Iterator[pa.Table]:
         deleted = deletions.pending(self.path, manifest) if table in deletions.WITH_WORDS else None
-        forgotten = erasure.pending(self.path, manifest)
+        forgotten = forgetting.pending(self.path, manifest)
         for part in parts:
             if not (deleted or forgotten) and manifest.format_version == FORMAT_VERSION:
                 yield read_part(self.path, manifest, part, columns)
@@ -183,10 +166,6 @@ class RunDirectory:
             rows = deleted.removed_from(rows, table) if deleted else rows
             rows = forgotten.removed_from(table, rows) if forgotten else rows
             yield rows if columns is None else rows.select(columns)
-
-    def _storable(self, tables: Mapping[str, pa.Table]) -> dict[str, pa.Table]:
-        whole = {table: conform(table, rows) for table, rows in tables.items()}
-        return without_forgotten(whole, forgotten_in(self.path))
 
 
 def _overlaps(part: Part, windows: range) -> bool:

@@ -2,7 +2,8 @@
 
 A reader gets an old run's rows as they would be today, and changes nothing. The first writer rewrites the run.
 
-Format 1 had a file for each window and no manifest. Format 2 did not record whose words `attached` holds.
+Format 1 had a file for each window and no manifest. Format 2 did not record whose words `attached` holds, and kept
+copies of a topic's examples.
 """
 
 import functools
@@ -13,6 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -27,17 +29,22 @@ from pipeline.store.manifest import (
     Summary,
     read_manifest,
     read_part,
+    read_summary,
 )
-from pipeline.store.tables import TABLES, table_of, with_values
+from pipeline.store.orders import forgetting_orders, read_orders
+from pipeline.store.tables import TABLES, table_of, window_numbers, with_values
+from pipeline.store.topics import kept_topic
+from policy_state.errors import EarshotError
+from transforms.classify.analyser import load_analyser
+from transforms.classify.meaning import Examples
 from transforms.classify.spec import TopicSpec
 from transforms.posts import MICROSECONDS, TEXTS, credit
-from transforms.windows.orders import Order, in_run
+from transforms.windows.orders import TOPIC_FILES, Order, fit_of_copy, in_run
 from transforms.windows.wire import BUDGET_SPENT
 
 if TYPE_CHECKING:
     from pipeline.store.changes import Change
     from pipeline.store.run import RunDirectory
-    from transforms.classify.analyser import Analyser
     from transforms.loop import Loop
 
 _log = logging.getLogger(__name__)
@@ -70,7 +77,7 @@ def rows_today(run: str, manifest: Manifest, part: Part) -> pa.Table:
 def to_today(change: "Change") -> None:
     """Rewrite a run's files in today's format, in one commit. Those that will not open are left for a repair."""
     old = Manifest(format_version=change.manifest.format_version, summary=change.summary, tables=change.manifest.tables)
-    change.manifest.format_version = FORMAT_VERSION
+    change.manifest.format_version, change.manifest.deletions_pending = FORMAT_VERSION, True
     change.write_schemas()
     if old.format_version == 1:
         _join_small_files(change, old)
@@ -79,6 +86,37 @@ def to_today(change: "Change") -> None:
             for part, rows in _readable(change.run, old, parts):
                 change.replace(part, rows)
     change.commit()
+    try:
+        replace_examples(change.run)
+    except EarshotError as error:  # `forget` tries again, and so does a study that resumes
+        _log.warning("%s", error)
+
+
+def missed_deleted_words(manifest: Manifest) -> bool:
+    """Whether the run is from when a deletion left some copies of a post's words."""
+    return manifest.format_version < 3
+
+
+def absent_windows(run: "RunDirectory", summary: Summary) -> dict[str, list[range]]:
+    """By table, the windows that a run of format 1 lacks. With no manifest, nothing else shows a missing file."""
+    if summary.first_window is None or summary.last_window is None or not (summary.finished or summary.progress):
+        return {}
+
+    def windows_in(table: str, counting: str | None = None) -> np.ndarray:
+        rows = run.read(table, ["window_start", counting] if counting else ["window_start"])
+        windows = window_numbers(rows, summary.window_seconds)
+        return windows[rows[counting].to_numpy() > 0] if counting else windows
+
+    expected = {"windows": np.arange(summary.first_window, summary.last_window + 1)}
+    if not forgetting_orders(run.path):  # which would explain it
+        expected["exposure"] = windows_in("windows", "followed")
+        if not summary.counts.deletions and len(run.read("posts", ["id"])) < summary.counts.posts:
+            expected["posts"] = windows_in("windows", "posts")
+    lacking = {table: np.setdiff1d(windows, windows_in(table)) for table, windows in expected.items()}
+    runs = {
+        table: np.split(each, np.flatnonzero(np.diff(each) > 1) + 1) for table, each in lacking.items() if len(each)
+    }
+    return {table: [range(span[0], span[-1] + 1) for span in spans] for table, spans in runs.items()}
 
 
 def source_today(table: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -94,9 +132,13 @@ def hears_of(settings: dict[str, Any]) -> str:
     return str(settings.get("hears", usual))
 
 
-def predates(summary: Summary, setting: str, stated: Collection[str]) -> bool:
-    """Whether a run began before there was such a setting, and its study file still does not state it."""
-    return setting not in summary.settings and setting not in stated
+def unrecorded(summary: Summary, stated: Collection[str], *, is_amended: bool = False) -> list[str]:
+    """The rules that a run began without, and that its study file still does not state. They stay as in its state.
+
+    What a source hears was once assumed. The budget was the source's own affair, and is until an amendment sets it.
+    """
+    rules = ["hears"] if is_amended else ["hears", "daily_posts"]
+    return [name for name in rules if name not in summary.settings and name not in stated]
 
 
 def topic_under(summary: Summary, amendment: Order | None = None) -> TopicSpec:
@@ -109,26 +151,64 @@ def fingerprint_today(stored: str, topic: TopicSpec, run: str) -> str:
     """A topic's stored fingerprint, or a new one if it is by meaning and 0.2.0 judged it with other models."""
     if not (topic.describe or topic.examples):
         return stored
-    analyser = _analyser(topic, run)
+    analyser = load_analyser(in_run(topic, run))
     return analyser.fingerprint if analyser.is_known_as(stored) else stored
 
 
-def note_new_judge(run: "RunDirectory", stored: "Loop") -> None:
-    """Record it as an amendment when such a topic is first judged in today's way."""
+def topics_to_today(run: "RunDirectory", given: TopicSpec, stored: "Loop") -> None:
+    """Bring an older run's topics up to date, before its study goes on. `given` is the study file's."""
+    _note_new_judge(run, stored)
+    replace_examples(run.path)
+    if run.summary().topic:
+        return
+    began = topic_under(run.summary())  # format 1 kept no copy, so one is taken while the topic can still be found
+    for spec in (given, began):
+        if _fingerprint(spec) == fingerprint_today(stored.topic, began, run.path):
+            topic = kept_topic(spec, run.path)
+            with run.lock():
+                summary = run.summary()
+                summary.topic = msgspec.to_builtins(topic)
+                run.write_summary(summary)
+            return
+    raise EarshotError(
+        f"{run.path} keeps no copy of its topic, and the topic's file has changed. Set the file back and run "
+        "`earshot amend`, which takes a copy. Then change it, and amend again."
+    )
+
+
+def replace_examples(run: str) -> None:
+    """Put what was learned from them in place of the copies of examples in state/topics. `in_run` then names that."""
+    if not files.names(files.join(run, TOPIC_FILES)):
+        return
+    wholes = [topic_under(read_summary(run)), *(order.topic for order in read_orders(run).values() if order.topic)]
+    topics = [in_run(each, run) for whole in wholes for each in (whole, *whole.topics.values())]
+    copied = [each for each in topics if f"/{TOPIC_FILES}/" in (each.examples or "") and not each.is_fitted]
+    for topic in copied:
+        try:
+            learned = Examples(topic).topic().fit
+        except EarshotError as error:
+            raise EarshotError(f"{topic.examples} holds posts, and cannot yet give way to weights. {error}") from None
+        files.write(fit_of_copy(topic), msgspec.json.encode(learned))
+    for topic in copied:  # only now, as two descriptions may share one file
+        files.delete(str(topic.examples))
+
+
+def _note_new_judge(run: "RunDirectory", stored: "Loop") -> None:
+    """Record it as an amendment when a topic by meaning is first judged in today's way."""
     summary = run.summary()
     topic = stored.orders.topic or topic_under(summary)
     if fingerprint_today(stored.topic, topic, run.path) != stored.topic and summary.last_window is not None:
-        [judge] = _analyser(topic, run.path).judges()
+        [judge] = load_analyser(in_run(topic, run.path)).judges()
         start = (summary.last_window + 1) * summary.window_seconds * MICROSECONDS
         after = f"{judge.model} (SHA-256 {judge.checksum}), with a new scale of scores"
         row = (start, "embedding_model", json.dumps(topic.embedding_model), json.dumps(after))
         run.append_once("new-judge", {"amendments": table_of("amendments", [row])})
 
 
-def _analyser(topic: TopicSpec, run: str) -> "Analyser":
-    from transforms.classify.analyser import load_analyser  # which is slow to import
-
-    return load_analyser(in_run(topic, run))
+def _fingerprint(spec: TopicSpec) -> str | None:
+    with suppress(EarshotError):
+        return load_analyser(spec).fingerprint
+    return None
 
 
 def _join_small_files(change: "Change", old: Manifest) -> None:

@@ -11,7 +11,6 @@ from functools import partial
 from hashlib import sha256
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -43,7 +42,7 @@ from pipeline.store.manifest import (
 from pipeline.store.orders import file_order, forgotten_in, order_names, read_order
 from pipeline.store.run import RunDirectory, add_up
 from pipeline.store.tables import TABLES, conform, holding, lost_windows, window_numbers
-from pipeline.store.upgrade import with_new_columns
+from pipeline.store.upgrade import absent_windows, with_new_columns
 from transforms.posts import MICROSECONDS, Holds
 
 _STRAY = "is no part of the run, but pandas would read it with the table"
@@ -55,8 +54,7 @@ _CAPTURE = ("posts", "exposure")  # without these, a window is as good as not ca
 class Verification:
     checked: int = 0  # files
     faults: list[Damaged] = field(default_factory=list)
-    # Format 1 kept no manifest, so a missing file shows only as windows that a table lacks.
-    absent: dict[str, list[range]] = field(default_factory=dict)
+    absent: dict[str, list[range]] = field(default_factory=dict)  # as `absent_windows` gives them
 
     def check(self, test: Callable[[], object]) -> None:
         self.checked += 1
@@ -77,7 +75,7 @@ def verify(run: RunDirectory) -> Verification:
     found.check(partial(_check_moment, run))
     manifest = _best_manifest(run)
     for table, parts in manifest.tables.items():
-        if manifest.format_version > 1:
+        if manifest.is_stored:
             found.check(partial(_check_schema, run, manifest, table))
         for part in parts:
             found.check(partial(_check_part, run, manifest, part))
@@ -85,7 +83,7 @@ def verify(run: RunDirectory) -> Verification:
                 found.check(partial(_check_sum, run, manifest, part.index))
         ours = {part.path for part in parts} | {f"{table}/{SCHEMA_FILE}", *manifest.removals}
         for name in present[table]:
-            is_uncommitted = manifest.format_version == 1 and name.endswith(".parquet")
+            is_uncommitted = not manifest.is_stored and name.endswith(".parquet")
             if f"{table}/{name}" not in ours and not (name.startswith("_") or is_uncommitted):
                 found.faults.append(Damaged(run.path, f"{table}/{name}", _STRAY))
     for name in sorted({*orders, *manifest.orders}):
@@ -95,8 +93,8 @@ def verify(run: RunDirectory) -> Verification:
         for name in files.names(run.file(folder)):
             if name.endswith(".json"):
                 found.check(partial(_check_json, run.file(folder, name)))
-    if manifest.format_version == 1 and not found.faults:
-        found.absent = _absent_windows(run, manifest)
+    if not (manifest.is_stored or found.faults):
+        found.absent = absent_windows(run, manifest.summary)
     return found
 
 
@@ -223,28 +221,6 @@ def _check_state(run: RunDirectory, summary: Summary, found: Verification) -> No
             found.check(partial(read_checkpoint, path))
     if not paths and (summary.mode == "live" or (summary.mode == "replay" and summary.finished)):
         found.faults.append(Damaged(run.path, "state/", "has lost the policy's state"))
-
-
-def _absent_windows(run: RunDirectory, manifest: Manifest) -> dict[str, list[range]]:
-    summary = manifest.summary
-    if summary.first_window is None or summary.last_window is None or not (summary.finished or summary.progress):
-        return {}
-
-    def windows_in(table: str, counting: str | None = None) -> np.ndarray:
-        rows = run.read(table, ["window_start", counting] if counting else ["window_start"])
-        windows = window_numbers(rows, summary.window_seconds)
-        return windows[rows[counting].to_numpy() > 0] if counting else windows
-
-    expected = {"windows": np.arange(summary.first_window, summary.last_window + 1)}
-    if not any(name.endswith("-forget.json") for name in order_names(run.path)):  # which would explain it
-        expected["exposure"] = windows_in("windows", "followed")
-        if not summary.counts.deletions and len(run.read("posts", ["id"])) < summary.counts.posts:
-            expected["posts"] = windows_in("windows", "posts")
-    lacking = {table: np.setdiff1d(windows, windows_in(table)) for table, windows in expected.items()}
-    runs = {
-        table: np.split(each, np.flatnonzero(np.diff(each) > 1) + 1) for table, each in lacking.items() if len(each)
-    }
-    return {table: [range(span[0], span[-1] + 1) for span in spans] for table, spans in runs.items()}
 
 
 @dataclass

@@ -22,7 +22,7 @@ from transforms.classify.keywords import Keywords
 from transforms.classify.lists import read_keywords
 from transforms.classify.meaning import Examples, load_fit
 from transforms.classify.scorer import Remembered, Scorer, Scoring, Sieved, digest
-from transforms.classify.spec import FITTED, Judge, TopicSpec, naming_topic
+from transforms.classify.spec import Judge, TopicSpec, naming_topic
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 from transforms.posts import TEXTS, topic_text
 
@@ -43,11 +43,10 @@ class Analyser:
         self._contexts = model.contexts
         self._vocabulary = Vocabulary(model)
         self.keywords = Keywords(spec.keywords, loose=spec.match == "loose") if spec.keywords else None
-        is_fitted = (spec.examples or "").endswith(FITTED)
-        self.examples = Examples(spec) if (spec.describe or spec.examples) and not is_fitted else None
+        self.examples = Examples(spec) if (spec.describe or spec.examples) and not spec.is_fitted else None
         self.warnings: list[str] = self.examples.warnings if self.examples else []
         learned = self.examples.topic() if self.examples else None
-        self.meaning = load_fit(str(spec.examples)) if is_fitted else learned
+        self.meaning = load_fit(str(spec.examples)) if spec.is_fitted else learned
         self._scored = scored = self.meaning or _scored_topic(spec, model, self._vocabulary)
         self._spec = spec
         self._topic: Scoring | None = (

@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     use: str = ""  # "test" for one that is never learned from
     drawn_from: str = ""  # one of GROUPS, for a post that was drawn at random
     out_of: str = ""  # the size of that group
+    credits: str = ""  # the other posts whose words it holds, and their authors: what `credit` gives, one a line
 
     @property
     def is_test(self) -> bool:

@@ -52,6 +52,12 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
     doubt: tuple[float, float]  # the values of `fast` for which `full` is asked
     threshold: float
     is_log_odds: bool  # else the lines give cosines
+    taught: list[str] = []  # `mark_of` each answer
+
+
+def mark_of(text: str, label: bool) -> str:
+    """A short hash of an answer, which tells a file that has only lost answers from one that was changed."""
+    return digest(text, str(label))[:8]
 
 
 class Meaning:
@@ -160,6 +166,7 @@ def _embedder_for(model: str, description: str, yes: Sequence[str]) -> Embedder:
 def fit_topic(embedder: Embedder, description: str, yes: Sequence[str], no: Sequence[str]) -> Fit:
     """Fit a topic to a description, to answers, or to both. The order of the texts must be fixed."""
     fingerprint = digest("meaning", embedder.checksum, description, digest(*yes), digest(*no))
+    taught = sorted(mark_of(text, label) for texts, label in [(yes, True), (no, False)] for text in texts)
     described = [readable(description)] if description else []
     yes, no = ([text for text in map(readable, texts) if text and not embedder.is_foreign(text)] for texts in (yes, no))
     if not any([*described, *yes]):
@@ -185,6 +192,7 @@ def fit_topic(embedder: Embedder, description: str, yes: Sequence[str], no: Sequ
         doubt=_DOUBT if no else (guess.threshold / 2, guess.threshold + 4 * spread),
         threshold=0.5 if no else round(guess.threshold, 3),
         is_log_odds=bool(no),
+        taught=taught,
     )
     if embedder.fast is None:
         return fit

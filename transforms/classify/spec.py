@@ -61,6 +61,11 @@ class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         return msgspec.structs.replace(own, model=own.model or (own.topic and self.model))
 
     @property
+    def is_fitted(self) -> bool:
+        """Whether `examples` names what a run learned from some, and not a table."""
+        return (self.examples or "").endswith(FITTED)
+
+    @property
     def looks_like_a_file(self) -> bool:
         """Whether the only keyword may be a path that was meant for --keywords-file."""
         return len(self.keywords) == 1 and self.keywords[0].endswith((".txt", ".csv"))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal
 
+import fsspec
 from msgspec import Meta, Struct, convert
 from msgspec.structs import asdict, replace
 
@@ -12,7 +13,8 @@ from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from policy_state.feedback import Steering
 from policy_state.rules import Changes, Rules, changeable
-from transforms.classify.spec import PATH_FIELDS, Judge, TopicSpec
+from transforms.classify.scorer import digest
+from transforms.classify.spec import FITTED, PATH_FIELDS, Judge, TopicSpec
 from transforms.searches import Search
 
 Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend", "search"]
@@ -111,7 +113,16 @@ def in_run(topic: TopicSpec, run: str) -> TopicSpec:
     """The topic with its copied files named where the run is now, since a study's folder may have been moved."""
     paths = {name: str(getattr(topic, name)).rpartition(f"/{TOPIC_FILES}/") for name in PATH_FIELDS}
     moved = {name: run.rstrip("/") + folder + rest for name, (_, folder, rest) in paths.items() if folder}
-    return replace(topic, **moved, topics={name: in_run(each, run) for name, each in topic.topics.items()})
+    topic = replace(topic, **moved, topics={name: in_run(each, run) for name, each in topic.topics.items()})
+    if "examples" in moved and not topic.is_fitted:  # 0.2.0 copied them, and an upgrade puts weights in their place
+        system, path = fsspec.url_to_fs(topic.examples, use_listings_cache=False)
+        return topic if system.exists(path) else replace(topic, examples=fit_of_copy(topic))
+    return topic
+
+
+def fit_of_copy(topic: TopicSpec) -> str:
+    """Where a run keeps what a topic learned from its copy of some examples."""
+    return f"{topic.examples}.{digest(topic.describe or '', topic.embedding_model)}{FITTED}"
 
 
 def forgotten(orders: Iterable[Order]) -> list[int]:

@@ -9,13 +9,15 @@ import pytest
 
 import earshot
 from pipeline.connectors.registry import load_study
+from pipeline.experiments.preview import write_answers
 from pipeline.live.preparation import starting_state
 from pipeline.store.orders import read_orders
 from policy_state.errors import EarshotError
 from tests import support
-from tests.pipeline.runs import Live, Page, files_holding
+from tests.pipeline.runs import Live, Page, files_holding, post
 from tests.pipeline.studies import edit, rows_of
-from transforms.classify.analyser import load_analyser
+from transforms.classify.analyser import forget_analysers, load_analyser
+from transforms.classify.answers import Answer, load_answers
 from transforms.classify.spec import TopicSpec
 
 pytest.importorskip("onnxruntime", reason="needs the embeddings extra")
@@ -81,6 +83,35 @@ def test_a_run_keeps_what_was_learned_from_examples_and_not_their_words(tmp_path
         earshot.topic(examples=kept)
 
 
+def test_a_study_resumes_as_it_was_taught_after_its_answers_were_erased(tmp_path, caplog):
+    (folder := tmp_path / "study").mkdir()
+    live, elsewhere = Live(folder).window([post("1", "ann", FLOOD)]), tmp_path / "answers.csv"
+    answers = [Answer(True, FLOOD, "1", "ann"), Answer(False, f"@ann {SOUP}", "2", "bob"), Answer(False, "Salt", "3")]
+    write_answers(str(elsewhere), answers)
+    edit(live.study, 'keywords = ["climate"]', 'examples = "../answers.csv"')
+    support.earshot("amend", live.study)
+    [order] = read_orders(live.run.path).values()
+    support.earshot("forget", live.path, "ann")
+    assert files_holding(tmp_path, FLOOD.lower()) == files_holding(tmp_path, "@ann") == []
+
+    forget_analysers()
+    starting_state(load_study(str(live.study)))
+    assert f"the study judges as it was taught, by {order.topic.examples}." in caplog.text
+    assert load_analyser(TopicSpec(examples=order.topic.examples)).fingerprint == order.fingerprint  # for a replay
+    write_answers(str(elsewhere), [*answers[2:], Answer(True, "The weir overflowed")])
+    with pytest.raises(EarshotError, match="the topic or its model has changed"):
+        starting_state(load_study(str(live.study)))
+
+
+def test_ones_own_table_outside_the_studys_folder_is_named_and_never_rewritten(tmp_path):
+    (folder := tmp_path / "study").mkdir()
+    (mine := tmp_path / "mine.csv").write_text(content := f"text,label\nThe weir overflowed,yes\n{FLOOD},yes\n")
+    live = Live(folder, keywords=[], examples=mine).window([post("1", "ann", FLOOD)])
+    said = support.earshot("forget", live.path, "ann").stderr
+    assert f"{mine} is your own table, so remove these examples of erased posts yourself: 2." in said
+    assert mine.read_text() == content
+
+
 def stopped_by_meaning(folder):
     """As 0.2.0 left it, with a description and examples."""
     with zipfile.ZipFile(support.ROOT / "tests" / "stored" / "stopped-by-meaning-2.zip") as archive:
@@ -94,6 +125,16 @@ def test_a_study_of_an_earlier_release_still_notices_a_changed_topic(tmp_path):
     edit(study, '"Floods"', '"Storms"')
     with pytest.raises(EarshotError, match="the topic or its model has changed"):
         starting_state(load_study(str(study)))
+
+
+def test_forget_puts_weights_in_place_of_the_examples_that_an_earlier_release_copied(tmp_path):
+    study, run = stopped_by_meaning(tmp_path), tmp_path / "run"
+    [copy] = run.glob("state/topics/*/*")
+    texts = [row.text.lower() for row in load_answers(str(copy))]
+    support.earshot("forget", run, "ann")
+    assert [files_holding(run, text) for text in texts] == [[]] * len(texts) != []
+    forget_analysers()
+    starting_state(load_study(str(study)))
 
 
 @pytest.mark.kafka

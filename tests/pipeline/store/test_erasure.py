@@ -1,9 +1,7 @@
 """A removal finds every copy of the words, by the record of whose they are, and takes nothing else."""
 
 import json
-import re
 import shutil
-from pathlib import PurePath
 from typing import Annotated
 
 import pyarrow as pa
@@ -11,12 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.results.status import leave_sign
+from pipeline.store import files
 from pipeline.store.deletions import record_deletions
 from pipeline.store.erasure import without
 from pipeline.store.names import Names
 from pipeline.store.orders import file_order
 from pipeline.store.payloads import post_in
-from pipeline.store.run import ERASURE
+from pipeline.store.sweeping import has_rule
 from pipeline.store.tables import TABLES, conform, holding, table_of
 from tests.pipeline.runs import FIRST, Live, at, command, files_holding, gap, post, watch
 from tests.pipeline.studies import rows_of
@@ -63,23 +62,17 @@ def test_a_forgotten_name_leaves_every_column_that_can_hold_it(table):
 
 
 def without_a_rule(paths):
-    """Of a run's files, less the hidden ones, which are locks."""
-    shown = (path for path in map(PurePath, paths) if not path.name.startswith("."))
-    return [str(path) for path in shown if not any(("/" / path).match(f"/{pattern}") for pattern in ERASURE)]
+    return [str(path) for path in paths if not has_rule(str(path))]
 
 
-def test_no_file_can_be_added_to_a_run_without_a_rule_of_erasure(tmp_path):
-    source = "".join(path.read_text() for path in (ROOT / "pipeline").rglob("*.py"))
-    named = {"/".join(found) for found in re.findall(r'"(connector|state|steering)", f?"([^"]+)"\)', source)}
-    assert {"connector/bluesky.json", "state/{part}.sign"} < named
-    assert without_a_rule(named) == ["connector/cursors"]  # a folder, whose files come next
-    polled = ROOT / "tests" / "stored" / "polled-1"
+def test_no_file_can_be_added_to_a_run_without_a_rule_of_erasure(tmp_path, without_a_rule_of_erasure):
     live = Live(tmp_path, ["ann"]).window([post("1", "ann")], deletions=[{"id": "2"}])
-    shutil.copytree(polled, live.path / "connector", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests" / "stored" / "polled-1", live.path / "connector", dirs_exist_ok=True)
     command("report", live.path)
-    (live.path / "state" / "notes.txt").write_text(SECRET)
+    files.write(live.run.file("state", "notes.txt"), SECRET.encode())
     stored = (path.relative_to(live.path) for path in live.path.rglob("*") if path.is_file())
-    assert without_a_rule(stored) == ["state/notes.txt"]
+    assert without_a_rule(stored) == without_a_rule_of_erasure == ["state/notes.txt"]
+    without_a_rule_of_erasure.clear()
 
 
 def test_a_forgotten_name_leaves_searches_failures_gaps_and_signs_of_life(tmp_path):
@@ -201,6 +194,31 @@ def test_a_deletion_spares_another_authors_post_however_long_the_id_that_they_sh
         (f"r{bob}", "cat", None),
         (f"q{bob}", "cat", "words"),
     }
+
+
+@pytest.mark.parametrize("how", ["stored", "arriving later", "forget"])
+def test_payloads_rejected_records_and_replies_that_share_only_a_number_with_it_are_spared(tmp_path, how):
+    def status(number, name, **more):
+        account = {"id": "5", "acct": name, "url": f"https://{name}.example/@{name}"}
+        return {"id": number, "account": account, "content": f"the words of {name}"} | more
+
+    def of(name):
+        author, raw = f"{name}@{name}.example", json.dumps(status("18", "cat", reblog=status("17", name)))
+        reply = post(f"to {name}", "cat@cat.example", kind="reply", parent="17", target=author, raw=raw)
+        return [post("17", author), reply], {"reason": "no time", "record": json.dumps(status("17", name))}
+
+    (hers, her_record), (his, his_record) = of("ann"), of("bob")
+    live, rows = Live(tmp_path, ["cat"]), {"posts": hers + his, "rejected": [her_record, his_record]}
+    live.window(**{} if how == "arriving later" else rows)
+    remove(live, "forget" if how == "forget" else "post", "17", "ann@ann.example")
+    live.window(**rows if how == "arriving later" else {})
+    assert files_holding(live.path, "the words of ann") == []
+    assert [row["record"] for row in rows_of(live.path, "rejected")] == [his_record["record"]]
+    assert [(row["parent"], row["raw"]) for row in rows_of(live.path, "posts")] == [
+        (None if how == "forget" else "17", None),
+        (None, None),
+        ("17", his[1]["raw"]),
+    ]
 
 
 @pytest.mark.parametrize("is_before", [True, False], ids=["stored", "arriving later"])
