@@ -119,7 +119,7 @@ def live(path: str, folder: str) -> None:
         network.fill(authors, len(authors), network.saying)
         addresses = f"hosts = {json.dumps(network.settings()['hosts'])}\napi = {network.api.url!r}\n"
         study.write_text(study.read_text().replace("[kafka]", f"{addresses}[kafka]"))
-        with running("up", study) as process:
+        with running("up", study, afresh=True) as process:
             wait_for(lambda: windows_archived(run) >= 1 and network.subscriptions(), "the study to start")
             spent, began = cpu_of(process.pid), time.time()
             for start in range(0, len(texts), BURST):

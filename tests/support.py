@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from policy_state.errors import EarshotError
+from tests.forking import Fork
 
 ROOT = Path(__file__).resolve().parent.parent
 EARSHOT = [sys.executable, "-m", "pipeline"]
@@ -36,12 +37,15 @@ def fetched(fetch):
 def earshot(*arguments, expect=0, cwd=".", process=False, **options):
     """Run a command as a user would type it.
 
-    It runs in this process, which saves seconds of imports, unless it is a live one, or `process` or options for
-    `subprocess.run` are given.
+    To save seconds of imports it runs in this process or, if it is a live one, in a fork. With `process`, or options
+    for `subprocess.run`, it is started afresh.
     """
     words = [*map(str, arguments)]
-    if process or options or words[0] in LIVE_COMMANDS or "--live" in words:
+    if process or options:
         done = subprocess.run([*EARSHOT, *words], capture_output=True, text=True, cwd=cwd, **options)
+    elif words[0] in LIVE_COMMANDS or "--live" in words:
+        with Fork([*EARSHOT, *words], cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as fork:
+            done = subprocess.CompletedProcess(words, fork.wait(), *fork.communicate())
     else:
         done = _in_this_process(words, cwd)
     assert done.returncode == expect, done.stdout + done.stderr

@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import closing, contextmanager
 
 import msgspec
+import psutil
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from kafka.record import MemoryRecords
@@ -17,6 +18,7 @@ from kafka.record import MemoryRecords
 from pipeline.broker import clients
 from pipeline.broker.clients import read_until
 from pipeline.broker.topics import Topics
+from tests.forking import Fork
 from tests.support import EARSHOT, ROOT, earshot, real_data
 from transforms import ipc
 from transforms.windows.wire import Result
@@ -94,7 +96,7 @@ def follow_sets(run):
 
 def read_topic(broker, topic):
     records = []
-    with closing(clients.consumer(broker, topic)) as reader:
+    with closing(clients.consumer(broker, topic, fetch_max_wait_ms=1)) as reader:
         for partition, end in reader.end_offsets(list(reader.assignment())).items():
             reader.assign([partition])
             reader.seek_to_beginning(partition)
@@ -131,11 +133,26 @@ def control_sets(broker, study, without=None):
 
 
 def wait_for(condition, what, seconds=180):
-    deadline = time.monotonic() + seconds
+    """The condition's first true value. A costly one is tried less often, so that it takes little of a core."""
+    deadline, spent = time.monotonic() + seconds, time.thread_time()
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(min(0.05 + 20 * (time.thread_time() - spent), 0.5))
+        spent = time.thread_time()
     return result
+
+
+def part_of(study, role):
+    """The process of this study in a role, whoever its parent is."""
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or []
+        if role in arguments and any(argument.startswith(f"{study.parent}/") for argument in arguments):
+            return process
+    return None
+
+
+def processes_of(study):
+    return [part_of(study, role) for role in ("up", "capture", "run", "archive")]
 
 
 def windows_archived(run):
@@ -143,9 +160,9 @@ def windows_archived(run):
 
 
 @contextmanager
-def running(*arguments, **options):
-    """An `earshot` command in the background, stopped as a service manager would stop it."""
-    with subprocess.Popen([*EARSHOT, *map(str, arguments)], **options) as process:
+def running(*arguments, afresh=False, **options):
+    """An `earshot` command in the background, stopped as a service manager would. It is a fork, unless `afresh`."""
+    with (subprocess.Popen if afresh else Fork)([*EARSHOT, *map(str, arguments)], **options) as process:
         try:
             yield process
         finally:

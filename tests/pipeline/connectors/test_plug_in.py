@@ -60,7 +60,7 @@ def test_the_manuals_package_can_do_all_that_earshots_own_sources_do(broker, tmp
     command("init", study, "--source", "chirps", "--keywords", "flood", "--k", 1, "--window", "1s")
     text = study.read_text().replace("[kafka]\n", f'[kafka]\nservers = "{broker.servers}"\n')
     study.write_text(f'name = "test-{uuid.uuid4().hex[:8]}"\nout = "run"\n{text}')
-    with running("up", study) as process:
+    with running("up", study, afresh=True) as process:
         run = tmp_path / "run"
         wait_for(
             lambda: chirp() or process.poll() or (windows_archived(run) and summary_of(run)["total_reward"]),

@@ -8,7 +8,6 @@ from collections import Counter
 from contextlib import closing, contextmanager
 
 import pandas as pd
-import psutil
 import pytest
 
 from pipeline.broker.jvm import free_ports
@@ -16,7 +15,7 @@ from pipeline.store.run import RunDirectory
 from tests.pipeline.connectors.asking import item, rss
 from tests.pipeline.connectors.fediverse import Fediverse
 from tests.pipeline.runs import files_holding
-from tests.pipeline.studies import running, wait_for, windows_archived
+from tests.pipeline.studies import processes_of, running, wait_for, windows_archived
 from tests.support import earshot
 from tests.wheel import program
 
@@ -136,7 +135,7 @@ def test_feeds(broker, tmp_path):
             study.until(lambda: any(row["account"] for row in study.rows("gaps")), "what scrolled off")
 
             # Killed just after an answer, when its item is most likely in the log and its cursor is not stored.
-            family = [process, *psutil.Process(process.pid).children(recursive=True)]
+            family = processes_of(study.path)
             answered = [line[:2] for line in nginx.log()].count(["200", "/news"])
             nginx.publish("news", "flood before the kill")
             wait_for(lambda: [line[:2] for line in nginx.log()].count(["200", "/news"]) > answered, "an answer")

@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager
 
 import msgspec
 import pandas as pd
-import psutil
 import pyarrow.parquet as pq
 import pytest
 
@@ -25,6 +24,8 @@ from tests.pipeline.connectors.xapi import STREAM, TOKEN, XApi, user
 from tests.pipeline.studies import (
     control_sets,
     follow_sets,
+    part_of,
+    processes_of,
     read_topic,
     rows_of,
     running,
@@ -113,11 +114,6 @@ class Study(Sealed):
             assert spans[account][0][0] >= min(window for window in sets if account in sets[window]) * WINDOW * 10**6
 
 
-def connector_of(up):
-    (connector,) = [child for child in psutil.Process(up.pid).children() if "capture" in child.cmdline()]
-    return connector
-
-
 def everything_stored(folder, broker, study):
     """Parquet and Kafka compress, so their contents are read out."""
     for path in (path for path in folder.rglob("*") if path.is_file()):
@@ -139,7 +135,7 @@ def test_bluesky(broker, tmp_path):
                 if status:
                     host.drop()
 
-        with study.up() as process:
+        with study.up():
             study.wait_until_well()
             deleted = [network.create(account, text="flood, in error") for account in accounts]
             for uri in deleted:
@@ -153,7 +149,7 @@ def test_bluesky(broker, tmp_path):
             silent.stalled = False
             assert f"{silent.url} sent nothing for 2s" in study.log.read_text()
 
-            connector = connector_of(process)
+            connector = part_of(study.path, "capture")
             connector.suspend()  # for longer than catch_up, as a closed laptop is
             for host in network.hosts:
                 host.drop()
@@ -231,7 +227,7 @@ def test_a_bluesky_study_from_a_topic_to_named_sources(broker, tmp_path):
             path.write_text(path.read_text().replace('["flood"]', '["flood", "surge"]').replace("k = 3", "k = 4"))
             earshot("amend", path)
             until(lambda: any(len(chosen) == 4 for chosen in control_sets(broker, path).values()), "the amended set")
-            for each in [process, *psutil.Process(process.pid).children(recursive=True)]:
+            for each in processes_of(path):
                 each.kill()
         before = control_sets(broker, path)
 
@@ -313,9 +309,9 @@ def test_a_topic(broker, tmp_path):
         source = feed.settings(max_silence=2.0)
         source["kafka.servers"] = source.pop("kafka")["servers"]
         study = Study(tmp_path, broker, source, accounts)
-        with study.up() as process:
+        with study.up():
             study.wait_until_well()
-            connector_of(process).kill()
+            part_of(study.path, "capture").kill()
             study.wait_until_well()
             assert not study.gaps("was not running")
             feed.talkers = []

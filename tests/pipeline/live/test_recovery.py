@@ -34,6 +34,7 @@ from tests.pipeline.studies import (
     control_sets,
     edit,
     follow_sets,
+    part_of,
     read_topic,
     replay,
     rows_of,
@@ -54,15 +55,6 @@ pytestmark = pytest.mark.kafka
 SETTINGS = {"keywords": ["covid", "court", "vote"], "k": 100, "policy": "cucbv", "discover": "active"}
 PINNED = "senatedems"
 WINDOW = timedelta(seconds=WINDOW_SECONDS)
-
-
-def part_of(study, role):
-    """The process of this study in a role, whoever its parent is by now."""
-    for process in psutil.process_iter(["cmdline"]):
-        arguments = process.info["cmdline"] or []
-        if role in arguments and any(argument.startswith(f"{study.parent}/") for argument in arguments):
-            return process
-    return None
 
 
 def kill(process):
@@ -130,7 +122,7 @@ def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_p
     study = write_study(tmp_path, None, source, name="faults", **SETTINGS)
     with a_reader(run):
         for number in range(rounds):
-            with running("up", study, preexec_fn=in_the_background) as up:
+            with running("up", study, afresh=True, preexec_fn=in_the_background) as up:
                 wait_until_in_charge(up, study)
                 wait_until_capturing(run, now())
                 if number == 0:

@@ -221,7 +221,7 @@ def test_a_wrong_clock_is_named_and_waited_out(broker, network, inbox, tmp_path,
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     study = Study(tmp_path, broker, network, inbox, tmp_path / "up.log")
     fast.touch()
-    with study.up():
+    with study.up(afresh=True):
         for when in ("at the first start", "in mid-study"):
             since = len(network.published)
             fast.touch()
