@@ -32,10 +32,11 @@ def replay(
     paths, beam_options = _split(arguments)
     from pipeline.replay import launch
     from pipeline.results.status import closing_lines
+    from pipeline.runners.local import cores, spare_workers
     from pipeline.store.run import RunDirectory
 
     run = RunDirectory(out)
-    with progress_bars("reading", "playing") as show:
+    with spare_workers(reading.workers or cores()), progress_bars("reading", "playing") as show:
         launch.replay(paths, settings, reading, run, overwrite=overwrite, beam_options=beam_options, show=show)
     warn(*run.summary().warnings)
     say(*closing_lines(run))

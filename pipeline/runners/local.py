@@ -1,13 +1,17 @@
 """Beam's FnApiRunner, in this process or in a few beside it."""
 
+import gc
 import json
+import logging
+import multiprocessing
 import os
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, nullcontext, suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, Self
 
 import apache_beam as beam
 import grpc
@@ -17,6 +21,7 @@ from apache_beam.runners.portability.fn_api_runner import fn_runner
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcWorkerHandler, WorkerHandler
 from apache_beam.runners.worker import sdk_worker_main
 from apache_beam.transforms.environments import Environment, python_sdk_capabilities
+from threadpoolctl import threadpool_limits
 
 from pipeline.broker.jvm import LOOPBACK
 from pipeline.config.kafka import KafkaSettings
@@ -30,6 +35,7 @@ _PROGRAM = (
     "from pipeline.config.allocation import tune_allocation; tune_allocation(); "
     f"from {__name__} import serve; serve()"
 )
+_COMMAND = [sys.executable, "-P", "-c", _PROGRAM]
 _URN = "earshot:env:worker:v1"
 
 
@@ -53,6 +59,58 @@ def serve() -> None:
     """The life of a worker process."""
     with base.intercepted():
         sdk_worker_main.main([])
+
+
+class _Spare:
+    """A fork of this process, which waits to be made a worker. It is watched and ended as a `Popen` is."""
+
+    def __init__(self) -> None:
+        self._inbox, self._outbox = multiprocessing.Pipe(duplex=False)
+        self._process = multiprocessing.get_context("fork").Process(target=self._await_work)
+        self._process.start()
+        self.kill = self._process.kill
+
+    def employ(self, variables: dict[str, str]) -> Self:
+        self._outbox.send(variables)
+        return self
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        self._process.join(timeout)
+        return self._process.exitcode
+
+    def _await_work(self) -> None:
+        os.setsid()
+        gc.freeze()  # or a collection would copy every page that it shares with its parent
+        self._outbox.close()
+        with suppress(EOFError):  # its parent was killed
+            os.environ.update(self._inbox.recv())
+            logging.disable(logging.WARNING)
+            threadpool_limits(1)
+            serve()
+
+
+_spares: list[_Spare] = []
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def spare_workers(count: int) -> Iterator[None]:
+    """Fork the workers that a job may need, which saves each of them the seconds that Beam takes to import.
+
+    A fork lacks its parent's other threads, so call this before a model is loaded or a job has run. Where forking is
+    not safe, workers start afresh.
+    """
+    if count > 1 and sys.platform == "linux" and threading.active_count() == 1:
+        _spares.extend(_Spare() for _ in range(count))
+    try:
+        yield
+    finally:
+        while _spares:
+            (unused := _spares.pop()).kill()
+            unused.wait()
 
 
 class _Requests:
@@ -100,8 +158,11 @@ class _Worker(GrpcWorkerHandler):
             "PIPELINE_OPTIONS": self._options_json,
             "WORKER_ID": self.worker_id,
         }
-        command = [sys.executable, "-P", "-c", _PROGRAM]
-        self._process = subprocess.Popen(command, env=os.environ | variables, start_new_session=True)
+        self._process = (
+            _spares.pop().employ(variables)
+            if _spares
+            else subprocess.Popen(_COMMAND, env=os.environ | variables, start_new_session=True)
+        )
         threading.Thread(target=self._fail_requests_once_dead, daemon=True).start()
 
     def close(self) -> None:
@@ -114,10 +175,9 @@ class _Worker(GrpcWorkerHandler):
         self._closed = True
 
     def stop_worker(self) -> None:
-        try:
+        with suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
+        self._process.kill()
 
     def _fail_requests_once_dead(self) -> None:
         status = self._process.wait()

@@ -96,6 +96,34 @@ def test_ctrl_c_does_not_wait_for_busy_workers(capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
+WITH_SPARE_WORKERS = """
+import os, signal, sys
+import psutil, pytest, threadpoolctl
+from pipeline.runners.local import spare_workers
+from policy_state.errors import EarshotError
+from tests.pipeline.runners.test_runners import run_batch
+
+def note(_):
+    threads = {library["num_threads"] for library in threadpoolctl.threadpool_info()}
+    os.write(1, f"{os.getpid() in spares} {threads}\\n".encode())
+
+with spare_workers(5):
+    spares = [child.pid for child in psutil.Process().children()]
+    run_batch(note, workers=2)
+    with pytest.raises(EarshotError, match="A worker process ended with status -9"):
+        run_batch(lambda _: os.kill(os.getpid(), signal.SIGKILL), workers=2)
+print(len(spares), psutil.Process().children())
+with spare_workers(2):  # Beam has left threads behind
+    print(psutil.Process().children())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks its workers.")
+def test_forked_workers_serve_and_fail_as_others_do_and_none_is_left():
+    printed = subprocess.check_output([sys.executable, "-c", WITH_SPARE_WORKERS], cwd=ROOT, text=True, timeout=200)
+    assert printed.splitlines() == ["True {1}", "5 []", "[]"]
+
+
 INTERRUPT_EACH_THREAD_START = """
 import contextlib, itertools, threading
 from tests.pipeline.runners.test_runners import run_batch
