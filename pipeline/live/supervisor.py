@@ -7,8 +7,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from pipeline.broker.lease import hold
 from pipeline.broker.local import LocalBroker
@@ -22,7 +22,7 @@ from pipeline.live.monitoring import Alerts
 from pipeline.live.preparation import connect, prepare_run, seeds_of, starting_state
 from pipeline.live.roles import STOP_SECONDS, SUPERVISED
 from pipeline.live.service import Stop, in_charge, mark_finished, withdraw_stop
-from pipeline.results.kafka_copy import drop_log_ahead_of, erase_kafka_copy
+from pipeline.results.kafka_copy import Scrubber, drop_log_ahead_of, erase_kafka_copy
 from pipeline.results.report.page import write_report
 from pipeline.results.status import full_disk, leave_sign
 from pipeline.store.run import RunDirectory
@@ -45,9 +45,9 @@ class _Child:
         self._command = [sys.executable, "-P", "-m", "pipeline", role, *arguments]
         self._back_off = BackOff(1, _LONGEST_PAUSE)
         self._restart_at: float | None = None
-        self._start()
+        self.start()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         # In a session of its own, so that Ctrl-C reaches only us, and we stop the parts in order.
         # Nothing is written to its input. That closes if we are killed, which tells the part to stop too.
         self.process = subprocess.Popen(
@@ -73,7 +73,7 @@ class _Child:
             self._restart_at = now + pause
             return f"`earshot {self.role}` ended with status {status}"
         if now >= self._restart_at:
-            self._start()
+            self.start()
         return None
 
     def stop(self) -> None:
@@ -112,6 +112,22 @@ class _Keeper:
                 self._excused_at = time.monotonic()  # the study has been capturing, so its settings are sound
             self._sign(part.keep_running(self._excused_at))
 
+    @contextmanager
+    def pausing(self, readers: Sequence[_Child]) -> Iterator[None]:
+        """Stop the broker and the parts that read its log, for the length of the block. A connector waits for it."""
+        assert self._broker is not None
+        for part in reversed(readers):
+            part.stop()
+        self._broker.stop()
+        try:
+            yield
+        finally:
+            with suppress(EarshotError, OSError):  # `keep` tries again, and says why
+                self._broker.start()
+            for part in readers:
+                part.start()
+            self._excused_at = time.monotonic()
+
     def _restart_broker(self) -> None:
         if self._broker is None or time.monotonic() < self._broker_at:
             return
@@ -133,10 +149,11 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
     """Run the study until it is stopped or its source ends, and then archive what is left."""
     withdraw_stop(study)
     # These find most mistakes, and take less time than starting a broker.
+    is_new = not RunDirectory(study.out).has_summary()  # otherwise the run has its own copy of the topic
     starting_state(study)
     seeds_of(study)
     source_of(study).close()
-    for warning in load_analyser(study.topic).warnings:
+    for warning in load_analyser(study.topic).warnings if is_new else ():
         _log.warning("%s", warning)
     stop, run, alerts = Stop(), RunDirectory(study.out), Alerts(study)
     with ExitStack() as until_the_end:
@@ -151,7 +168,7 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
             prepare_run(study, kafka)
             until_the_end.enter_context(alerts.watching())
             until_the_end.enter_context(in_charge(study, stop))
-            keeper, downstream = _Keeper(study, stop, alerts, broker), []
+            keeper, scrubber, downstream = _Keeper(study, stop, alerts, broker), Scrubber(study), list[_Child]()
             for role, arguments in (("archive", [path]), ("run", [path, *beam_options])):
                 downstream.append(_Child(role, arguments))
                 stack.callback(downstream[-1].stop)
@@ -161,6 +178,8 @@ def up(path: str, study: Study, beam_options: Sequence[str]) -> None:
                 # A connector ends with 0 when its source has no more to give.
                 while not (stop.wait(0.2) or any(part.process.poll() == 0 for part in connectors)):
                     keeper.keep([*downstream, *connectors])
+                    if broker:
+                        scrubber.scrub_if_due(lambda: keeper.pausing(downstream))
             finally:
                 for connector in connectors:
                     connector.stop()

@@ -5,9 +5,11 @@ sends its results again. Only the built-in broker is trimmed; a user's own clust
 """
 
 import itertools
+import logging
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -25,24 +27,32 @@ from pipeline.config.study import Study
 from pipeline.store import files
 from pipeline.store.changes import OUTBOX, changing
 from pipeline.store.checkpoints import resume_point
-from pipeline.store.deletions import without_deleted
+from pipeline.store.deletions import record_deletions, without_deleted
 from pipeline.store.erasure import without_forgotten
+from pipeline.store.names import erased
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
+from pipeline.store.sweeping import order_without
 from pipeline.store.tables import conform, table_of
-from pipeline.wording import duration, moment
+from pipeline.wording import moment
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import Post
 from transforms.windows.arrivals import parse_arrivals
+from transforms.windows.orders import Order
 from transforms.windows.wire import RecordKey
+
+_log = logging.getLogger(__name__)
 
 TRIM_SECONDS = 900  # between two calls of `trim`
 _HOUR_MS = 3_600_000
 _RECORDS_AT_ONCE = 20_000
+# A post can wait this long in the posts topic, and as long again in the results, and that is still under a day.
+_SCRUB_SECONDS = 9 * 3600
 
 _Replacements = Iterator[tuple[int, segments.KeyValue]]
+_Edits = dict[Path, tuple[int | None, dict[int, segments.KeyValue]]]  # by partition, what `segments.rewrite` takes
 
 
 def trim(kafka: KafkaSettings, topics: Topics, run: RunDirectory, margin_ms: int = _HOUR_MS) -> None:
@@ -70,6 +80,42 @@ def trim(kafka: KafkaSettings, topics: Topics, run: RunDirectory, margin_ms: int
             clients.confirm(kafka, writer, sent)
 
 
+class Scrubber:
+    """Erases in a running built-in broker what `trim` cannot drop, because a window is long or its source is silent.
+
+    Kafka cannot change a record, so the broker is stopped for the moment that it takes to rewrite its files.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self._folder, self._topics, self._run = Path(study.broker_folder), Topics(study.name), RunDirectory(study.out)
+        self._looked_at = self._scrubbed_at = 0.0
+
+    def scrub_if_due(self, paused: Callable[[], AbstractContextManager[object]]) -> None:
+        """Call this often. Within `paused`, the broker is stopped, and after it the pipeline must start afresh."""
+        if abs((now := time.time()) - self._looked_at) < TRIM_SECONDS:
+            return
+        self._looked_at = now
+        try:
+            if now - max(self._oldest(now), self._scrubbed_at) < _SCRUB_SECONDS:
+                return
+            edits = _edits_of_posts(self._folder, self._topics, self._run)  # which is most of the work
+            if self._run.summary().counts.deletions or forgotten_in(self._run.path):
+                _log.info("Pausing Kafka for a moment, to erase removed posts in its files.")
+                with paused(), local.at_rest(self._folder) as is_at_rest:
+                    if is_at_rest:
+                        _erase(self._folder, self._topics, self._run, edits)
+            self._scrubbed_at = now
+        except (EarshotError, OSError) as error:  # such as a segment that Kafka has just deleted
+            _log.warning("Removed posts could not yet be erased in Kafka's files: %s", error)
+
+    def _oldest(self, now: float) -> float:
+        """When the first record that is still on the disk was written."""
+        topics = (self._topics.posts, self._topics.results)
+        partitions = (each for topic in topics for each in segments.partition_folders(self._folder, topic))
+        firsts = (next(segments.records(partition), None) for partition in partitions)
+        return min((record.timestamp / 1000 for record in firsts if record), default=now)
+
+
 def erase_kafka_copy(run: RunDirectory, study: Study | None = None) -> str:
     """Take out of a stopped built-in broker all that a live run has archived, deleted or forgotten.
 
@@ -87,10 +133,9 @@ def erase_kafka_copy(run: RunDirectory, study: Study | None = None) -> str:
         return f"No {summary.name}.kafka was found. If the study has one, give the study file in place of the run."
     with local.at_rest(folder) as is_at_rest:
         if is_at_rest:
-            _erase(folder, topics, run)
+            _erase(folder, topics, run, _edits_of_posts(folder, topics, run))
             return "Kafka's copy is gone too."
-    longest = max(timedelta(hours=8), 2 * window + timedelta(hours=1))
-    return f"Kafka's copy goes within {duration(longest.total_seconds())}, or when the study is stopped."
+    return "Kafka's copy goes within a day, or when the study is stopped."
 
 
 def drop_log_ahead_of(run: RunDirectory, study: Study) -> None:
@@ -131,18 +176,34 @@ def _when_retention_ends(kafka: KafkaSettings, topics: Topics, window: timedelta
     return f"Kafka at {kafka.servers} deletes its last copy by {moment(datetime.now(UTC) + window + stay)}."
 
 
-def _erase(folder: Path, topics: Topics, run: RunDirectory) -> None:
-    forgotten = forgotten_in(run.path)
+def _edits_of_posts(folder: Path, topics: Topics, run: RunDirectory) -> _Edits:
+    """How to rewrite the posts topic. Deletions that still wait in it for their window's end are applied first."""
     learned_until, since = resume_point(run.path) or (0, 0)
+    partitions, edits = segments.partition_folders(folder, topics.posts), _Edits()
+
+    def needed(partition: Path) -> Iterator[list[Any]]:
+        records = segments.records(partition, since)
+        return iter(lambda: list(itertools.islice(records, _RECORDS_AT_ONCE)), [])
+
+    for records in (records for partition in partitions for records in needed(partition)):
+        notes = parse_arrivals((record.key, record.value) for record in records).notices.notes
+        if deletions := [deletion for note in notes for deletion in note.deletions]:
+            record_deletions(run, table_of("deletions", deletions))
+    for partition in partitions:
+        for records in needed(partition):
+            _, replacements = edits.setdefault(partition, (records[0].offset, {}))
+            replacements.update(_cleaned_posts(records, run, learned_until))
+    return edits
+
+
+def _erase(folder: Path, topics: Topics, run: RunDirectory, edits: _Edits) -> None:
+    forgotten, (_, since) = forgotten_in(run.path), resume_point(run.path) or (0, 0)
     for partition in segments.partition_folders(folder, topics.results):
         segments.rewrite(partition, None, {})
     for partition in segments.partition_folders(folder, topics.posts):
-        needed, start = segments.records(partition, since), None
-        replacements: dict[int, segments.KeyValue] = {}
-        while records := list(itertools.islice(needed, _RECORDS_AT_ONCE)):
-            start = records[0].offset if start is None else start
-            replacements.update(_cleaned_posts(records, run, learned_until))
-        segments.rewrite(partition, start, replacements)
+        # One that had nothing to keep may have been written to since the edits were made.
+        first = None if partition in edits else next(segments.records(partition, since), None)
+        segments.rewrite(partition, *edits.get(partition, (first and first.offset, {})))
     for partition in segments.partition_folders(folder, topics.control):
         segments.rewrite(partition, 0, dict(_without_names(segments.records(partition), forgotten)))
     for partition in segments.partition_folders(folder, topics.events):
@@ -197,11 +258,13 @@ def _rows(posts: pa.Table) -> list[dict[str, Any]]:
 
 
 def _without_names(records: Iterable[Any], forgotten: Collection[int]) -> _Replacements:
-    """Seals, follow sets and orders, with the forgotten taken out of their lists of accounts."""
+    """Seals, follow sets and orders, without the forgotten accounts."""
 
-    def cleaned(value: Any) -> Any:
+    def cleaned(value: Any, key: str = "") -> Any:
+        if key in ("cause", "failure"):
+            return erased(value, forgotten)
         if isinstance(value, dict):
-            return {key: cleaned(each) for key, each in value.items()}
+            return {key: cleaned(each, key) for key, each in value.items()}
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             return unforgotten(value, forgotten)
         if isinstance(value, list):  # a seal's requests each name one account
@@ -212,7 +275,9 @@ def _without_names(records: Iterable[Any], forgotten: Collection[int]) -> _Repla
 
     for record in records if forgotten else ():
         with suppress(msgspec.DecodeError, UnicodeError):
-            if (kept := cleaned(message := msgspec.json.decode(record.value or b""))) != message:
+            is_order = _key_of(record).type == "order"
+            message = msgspec.json.decode(record.value or b"", type=Order if is_order else Any)
+            if (kept := order_without(message, forgotten) if is_order else cleaned(message)) != message:
                 yield record.offset, (record.key, msgspec.json.encode(kept))
 
 

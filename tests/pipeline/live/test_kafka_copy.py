@@ -71,7 +71,7 @@ def test_forgetting_in_a_crashed_study_reaches_every_topic_and_costs_others_noth
             send(kafka, study, 103, {"deleted": {"id": "3"}})
             wait_for(lambda: len(read_topic(kafka, topics_of(study).events)) >= 2, "the events")
             wait_for(lambda: windows_archived(run) == 3, "the windows")
-            assert "within 8 h" in erase_kafka_copy(RunDirectory(str(run)))
+            assert "within a day" in erase_kafka_copy(RunDirectory(str(run)))
         repost = post("6", "bob", "RT @ann ann-waiting", kind="repost", target="ann", original="4")
         reply = post("7", "bob", "bob-replied", kind="reply", target="ann", parent="4")
         profile = {"profile": {"account": "ann", "description": "ann-profile"}}
