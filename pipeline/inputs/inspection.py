@@ -1,4 +1,4 @@
-"""Read files whole, for `earshot inspect` and `earshot convert`: drop duplicates and account for every record.
+"""Read files whole, as `earshot inspect`, `earshot convert` and a pilot do: drop duplicates, and count every record.
 
 The posts wait on disk, so memory grows only by a few numbers for each, and by the accounts.
 """
@@ -10,37 +10,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
-from typing import BinaryIO
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from pipeline.config.settings import ReadOptions
 from pipeline.inputs.pieces import Piece, plan, read_piece, warn
 from pipeline.store import files
 from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of
+from policy_state.arrays import Bools, Ints
 from policy_state.errors import EarshotError
-from transforms.parse.completion import (
-    LENT,
-    completed,
-    cut_warnings,
-    first_copies,
-    is_by_handle,
-    is_cut,
-    lender_of,
-    unambiguous,
-)
+from transforms.parse import completion
 from transforms.parse.problems import quoted
 from transforms.posts import KINDS, POSTS, Deletion, Parsed, Rejected
 
 logger = logging.getLogger(__name__)
 
+ShowProgress = Callable[[dict[str, float]], None]  # given the share done of each stage
+
 _REJECTS_TO_EXPLAIN = 20
+_REJECTS_TO_SHOW = 5
 _TEXTS_TRIED = 1000  # of each block, for letters that were lost on the way
 _ACCENTED_TRIED = 100
 _ESCAPED = (
@@ -129,11 +122,6 @@ class FileCount:
         return f" At {place.removeprefix(f'{name}, ')}: {reason}."
 
 
-ShowProgress = Callable[[dict[str, float]], None]  # given the share done of each stage
-
-_EXAMPLES = 5
-
-
 def _is_garbled(text: str) -> bool:
     from ftfy import fix_encoding  # only now, as it is slow to import and plain English never needs it
 
@@ -155,12 +143,14 @@ class FileReport(msgspec.Struct):
     layout: str | None = None  # for a table, the tool that wrote it or the platform whose records it flattens
 
 
-class Example(msgspec.Struct):
+class Rejection(msgspec.Struct):
     place: str
     reason: str
 
 
 class Inspection(msgspec.Struct):
+    """What some files hold, as `earshot inspect --json` prints it."""
+
     format_version: int = 1
     format: str = ""  # several are joined by commas
     posts: int = 0  # distinct
@@ -177,7 +167,7 @@ class Inspection(msgspec.Struct):
     deleted_posts: int = 0  # of `posts`, those that a deletion names, and reposts of them
     losses: int = 0
     skipped: int = 0
-    first_rejected: list[Example] = []
+    first_rejected: list[Rejection] = []
     files: list[FileReport] = []
 
 
@@ -191,7 +181,7 @@ def inspect(paths: Sequence[str], options: ReadOptions, show: ShowProgress = lam
 def distinct_posts(paths: Sequence[str], options: ReadOptions) -> Iterator[pa.Table]:
     """The posts that `convert` would write."""
     report = Inspection()
-    yield from (posts for posts, _ in _distinct(paths, options, report, lambda done: None))
+    yield from (posts for posts, _ in _distinct(paths, options, report))
     if report.duplicates or report.rejected:
         left_out = f"{report.duplicates:,} duplicates and {report.rejected:,} unusable records"
         logger.warning("Left out %s; see `earshot inspect`.", left_out)
@@ -213,44 +203,58 @@ def convert(
     report = Inspection()
     tables = (left if drop_deleted else posts for posts, left in _distinct(paths, options, report, show))
     with files.replacing(out) as file:
-        (_write_parquet if out.lower().endswith(".parquet") else _write_lines)(tables, file)
+        if out.lower().endswith(".jsonl"):
+            file.writelines(msgspec.json.Encoder().encode_lines(table.to_pylist()) for table in tables)
+        else:
+            with pq.ParquetWriter(file, POSTS, compression="zstd") as writer:
+                for table in tables:
+                    writer.write_table(table)
     return report
 
 
 def _distinct(
-    paths: Sequence[str], options: ReadOptions, report: Inspection, show: ShowProgress
+    paths: Sequence[str], options: ReadOptions, report: Inspection, show: ShowProgress = lambda done: None
 ) -> Iterator[tuple[pa.Table, pa.Table]]:
-    """The earliest copy of each post, with and without the deleted ones. Fills in `report` on the way."""
+    with files.scratch_folder() as scratch:
+        yield from read_whole(plan(paths, options, scratch), scratch, report, show)
+
+
+def read_whole(
+    pieces: Sequence[Piece], scratch: str, report: Inspection, show: ShowProgress = lambda done: None
+) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """The earliest copy of each post, with what other posts lend it, and counted in `report` on the way.
+
+    Each block comes twice: with the deleted posts, and without them.
+    """
     keys, wanted, named = [], [], set()
     deletions: list[Deletion] = []
-    with files.scratch_folder() as scratch:
-        spill = os.path.join(scratch, "posts.arrow")
-        with pa.ipc.new_stream(spill, POSTS) as writer:
-            for block in _counted(plan(paths, options, scratch), report, show):
-                writer.write_table(block.posts.combine_chunks())
-                keys.append(_keys(block.posts))
-                wanted.append(lender_of(block.posts).drop_null().unique())
-                named.update(block.profiles["account"].to_pylist())
-                deletions += block.deletions
-        keep = _earliest(keys)
-        report.duplicates, report.profiles = int(len(keep) - keep.sum()), len(named)
-        deleted = Deleted.named_in(table_of("deletions", deletions))
-        lenders = _lenders(_kept(spill, keep), pa.concat_arrays(wanted).unique())
-        authors: set[str] = set()
-        ends, cut = np.cumsum([file.posts for file in report.files]), [0] * len(report.files)
-        for start, posts in _kept(spill, keep):
-            posts = completed(posts, lenders.take(pc.index_in(lender_of(posts), lenders["id"].combine_chunks())))
-            left = deleted.removed_from(posts)
-            authors.update(posts["author"].unique().to_pylist())
-            cut[np.searchsorted(ends, start, "right")] += is_cut(posts).true_count
-            _add_up(report, posts, left)
-            yield posts, left
-        report.accounts, report.cut_texts = len(authors), sum(cut)
-        for file, count in zip(report.files, cut, strict=True):
-            file.notes += _warned(file.name, cut_warnings(count, file.posts))
+    with pa.ipc.new_stream(spill := os.path.join(scratch, "posts.arrow"), POSTS) as writer:
+        for block in _counted(pieces, report, show):
+            writer.write_table(block.posts.combine_chunks())
+            keys.append(_keys(block.posts))
+            wanted.append(completion.lender_of(block.posts).drop_null().unique())
+            named.update(block.profiles["account"].to_pylist())
+            deletions += block.deletions
+    keep = _earliest(keys)
+    report.duplicates, report.profiles = int(len(keep) - keep.sum()), len(named)
+    deleted = Deleted.named_in(table_of("deletions", deletions))
+    lenders = _lenders(_kept(spill, keep), pa.concat_arrays(wanted).unique())
+    authors: set[str] = set()
+    ends, cut = np.cumsum([file.posts for file in report.files]), [0] * len(report.files)
+    for start, posts in _kept(spill, keep):
+        rows = pc.index_in(completion.lender_of(posts), lenders["id"].combine_chunks())
+        posts = completion.completed(posts, lenders.take(rows))
+        left = deleted.removed_from(posts)
+        authors.update(posts["author"].unique().to_pylist())
+        cut[np.searchsorted(ends, start, "right")] += completion.is_cut(posts).true_count
+        _add_up(report, posts, left)
+        yield posts, left
+    report.accounts, report.cut_texts = len(authors), sum(cut)
+    for file, count in zip(report.files, cut, strict=True):
+        file.notes += _warned(file.name, completion.cut_warnings(count, file.posts))
 
 
-def _kept(spill: str, keep: NDArray[np.bool_]) -> Iterator[tuple[int, pa.Table]]:
+def _kept(spill: str, keep: Bools) -> Iterator[tuple[int, pa.Table]]:
     """The posts to keep of each block that has any, after the place in the input at which the block began."""
     start = 0
     with pa.OSFile(spill) as file:
@@ -264,7 +268,7 @@ def _lenders(blocks: Iterator[tuple[int, pa.Table]], ids: pa.Array) -> pa.Table:
     """Those of the posts that others need something from."""
     named = (posts.filter(pc.is_in(posts["id"], ids)) for _, posts in (blocks if len(ids) else ()))
     found = (posts.filter(pc.not_equal(posts["kind"], "repost")) for posts in named)
-    return unambiguous(pa.concat_tables([POSTS.empty_table(), *found]).select(LENT))
+    return completion.unambiguous(pa.concat_tables([POSTS.empty_table(), *found]).select(completion.LENT))
 
 
 def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) -> Iterator[Parsed]:
@@ -286,11 +290,11 @@ def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) ->
         report.deletions += counts["deletions"]
         report.losses += counts["losses"]
         report.skipped += counts["skipped"]
-        room = _EXAMPLES - len(report.first_rejected)
-        report.first_rejected += [Example(record.place, record.reason) for record in count.examples[:room]]
+        room = _REJECTS_TO_SHOW - len(report.first_rejected)
+        report.first_rejected += [Rejection(record.place, record.reason) for record in count.examples[:room]]
 
 
-def _keys(posts: pa.Table) -> NDArray[np.int64]:
+def _keys(posts: pa.Table) -> Ints:
     """For each post: its rank among its copies, a hash of its id, one of its author, and `is_by_handle`."""
     authors = posts["author"].combine_chunks().dictionary_encode()
     ids, names = (
@@ -300,14 +304,15 @@ def _keys(posts: pa.Table) -> NDArray[np.int64]:
     # Of copies with one time, the one that says most about whom it answers or reposts comes first.
     says_less = np.asarray(pc.equal(posts["kind"], "post")).astype(np.int64) + np.asarray(posts["target"].is_null())
     ranks = 4 * posts["time"].cast(pa.int64()).to_numpy() + says_less
-    return np.vstack([ranks, ids, names[authors.indices.to_numpy()], is_by_handle(posts)])
+    return np.vstack([ranks, ids, names[authors.indices.to_numpy()], completion.is_by_handle(posts)])
 
 
-def _earliest(parts: list[NDArray[np.int64]]) -> NDArray[np.bool_]:
+def _earliest(parts: list[Ints]) -> Bools:
+    """Which posts to keep, given each block's `_keys`."""
     ranks, ids, authors, by_handle = np.hstack(parts)
     parts.clear()
     order, keep = np.argsort(ranks, kind="stable"), np.empty(len(ranks), bool)
-    keep[order] = first_copies(ids[order], authors[order], by_handle[order] > 0)
+    keep[order] = completion.first_copies(ids[order], authors[order], by_handle[order] > 0)
     return keep
 
 
@@ -320,15 +325,3 @@ def _add_up(report: Inspection, posts: pa.Table, undeleted: pa.Table) -> None:
     span = pc.min_max(posts["time"]).as_py()
     report.first = min(report.first or span["min"], span["min"])
     report.last = max(report.last or span["max"], span["max"])
-
-
-def _write_parquet(tables: Iterator[pa.Table], file: BinaryIO) -> None:
-    with pq.ParquetWriter(file, POSTS, compression="zstd") as writer:
-        for table in tables:
-            writer.write_table(table)
-
-
-def _write_lines(tables: Iterator[pa.Table], file: BinaryIO) -> None:
-    encoder = msgspec.json.Encoder()
-    for table in tables:
-        file.write(encoder.encode_lines(table.to_pylist()))

@@ -101,7 +101,7 @@ def _stored_posts(path: str, name: str, scratch: str) -> InputFile:
     from pipeline.store.run import RunDirectory, batches  # only now, as the store loads every classifier
 
     run = RunDirectory(path)
-    with _scratch_file(name, scratch) as copy, pq.ParquetWriter(copy.name, POSTS) as writer:
+    with _scratch_file(scratch) as copy, pq.ParquetWriter(copy.name, POSTS) as writer:
         for posts in batches(run, run.summary(), "posts", POSTS.names):
             writer.write_table(posts.cast(POSTS))
     return _file(copy.name, name, os.path.getsize(copy.name))
@@ -146,21 +146,25 @@ def _as_pages(found: list[InputFile], scratch: str) -> list[InputFile]:
     return [joined.get(file, file) for file in found if file not in used]
 
 
-def _scratch_file(name: str, scratch: str) -> IO[bytes]:
-    if files.is_remote(scratch):
-        raise EarshotError(f"{name} needs unpacking to a local folder; save it as a plain or gzipped file.")
-    os.makedirs(scratch, exist_ok=True)
+def _scratch_file(scratch: str) -> IO[bytes]:
     return tempfile.NamedTemporaryFile(dir=scratch, prefix="input-", delete=False)
 
 
 def _spool(chunks: Iterable[bytes], name: str, scratch: str) -> InputFile:
+    """Copy a stream to a scratch file, as far as any damage."""
     damage = None
-    with _scratch_file(name, scratch) as copy:
+    with _scratch_file(scratch) as copy:
         try:
             copy.writelines(chunks)
         except (BrokenOff, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
             damage = f"the archive is damaged or cut off from here on ({error})"
         return _file(copy.name, name, copy.tell(), damage=damage)
+
+
+def _rewritten(file: InputFile, chunks: Iterable[bytes], scratch: str) -> InputFile:
+    """The same file in another form."""
+    copy = _spool(chunks, file.name, scratch)
+    return replace(copy, among=file.among, damage=copy.damage or file.damage)
 
 
 def _unpacked(file: InputFile, scratch: str, depth: int = 0) -> list[InputFile]:
@@ -169,7 +173,7 @@ def _unpacked(file: InputFile, scratch: str, depth: int = 0) -> list[InputFile]:
     is_zip, is_tar = start.startswith(b"PK\3\4"), start[257:263] in (b"ustar\0", b"ustar ")
     is_old_workbook = start.startswith(OLD_WORKBOOK)
     if file.compression and (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")):  # read out of order
-        file = replace(_spool(file.chunks(), file.name, scratch), among=file.among)
+        file = _rewritten(file, file.chunks(), scratch)
     if not (is_zip or is_tar or is_old_workbook):
         return [_feed_items(file, scratch) if feeds.is_feed(start) else file]
     with file.open() as stream:
@@ -181,8 +185,8 @@ def _unpacked(file: InputFile, scratch: str, depth: int = 0) -> list[InputFile]:
         found = (_zip_members if is_zip else _tar_members)(file, stream, scratch)
     if not (members := _data_among(found, file.name, scratch)):
         raise EarshotError(f"{file.name} is an archive that holds no files with data.")
-    members[-1] = replace(members[-1], damage=members[-1].damage or file.damage)
-    return [inner for member in members for inner in _unpacked(member, scratch, depth + 1)]
+    *others, last = (inner for member in members for inner in _unpacked(member, scratch, depth + 1))
+    return [*others, replace(last, damage=last.damage or found[-1].damage or file.damage)]
 
 
 def _feed_items(file: InputFile, scratch: str) -> InputFile:
@@ -195,7 +199,7 @@ def _feed_items(file: InputFile, scratch: str) -> InputFile:
         records = feeds.saved_records(body, PurePosixPath(file.name).name)
     except (BrokenOff, Unusable) as problem:
         raise EarshotError(f"{file.name} cannot be read: {problem}.") from None
-    return replace(_spool((record + b"\n" for record in records), file.name, scratch), among=file.among)
+    return _rewritten(file, (record + b"\n" for record in records), scratch)
 
 
 def _sheets(file: InputFile, scratch: str) -> list[InputFile]:
@@ -231,6 +235,9 @@ def _tar_members(file: InputFile, stream: IO[bytes], scratch: str) -> list[Input
                 if member.isfile() and not _hidden(member.name):
                     data = file.chunks(member.offset_data, member.offset_data + member.size)
                     members.append(_spool(data, f"{file.name}/{member.name}", scratch))
+            stream.seek(archive.offset)
+            if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end
+                raise tarfile.ReadError("it lacks its end mark")
     except tarfile.TarError as error:
         members[-1:] = [replace(last, damage=f"the archive is damaged or cut off ({error})") for last in members[-1:]]
     return members

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.config.settings import ReadOptions
 from pipeline.inputs.paths import expand
 from pipeline.inputs.roles import NoPosts, NoTexts, familiarity
-from pipeline.inputs.survey import Rebuilt, Survey, as_platform, check_options, reconcile, survey
+from pipeline.inputs.survey import FlattenedLayout, Survey, as_platform, check_options, settle_across, survey
 from policy_state.errors import EarshotError
 from transforms.parse import parquet
 from transforms.parse.containers import InputFile, refuse_by_name
@@ -35,7 +35,7 @@ class Piece:
 
     file: InputFile
     format: str  # the platform whose records it holds, or else its table's container
-    layout: Layout | Rebuilt | None = None  # tables have one
+    layout: Layout | FlattenedLayout | None = None  # tables have one
     notes: Sequence[str] = ()
     start: int = 0  # a byte of JSON lines, or a row group of Parquet
     stop: int | None = None
@@ -46,7 +46,7 @@ def plan(paths: Sequence[str], options: ReadOptions, scratch: str) -> list[Piece
     """Recognise every file and cut the large ones. Keep `scratch` until the pieces are read."""
     check_options(options)
     found, passed_over = _recognise_all(expand(paths, scratch), options)
-    reconcile([each for each in found if isinstance(each, Survey)])
+    settle_across([each for each in found if isinstance(each, Survey)])
     wholes = [Piece(it.file, it.file.format, it.layout, it.notes) if isinstance(it, Survey) else it for it in found]
     wholes[:1] = [replace(first, notes=[*passed_over, *first.notes]) for first in wholes[:1]]
     warn([note for whole in wholes for note in whole.notes])
@@ -78,7 +78,8 @@ def _recognise_all(inputs: Sequence[InputFile], options: ReadOptions) -> tuple[l
         notes.append(f"Passing over {sheet}" if file.workbook else f"Passing over a file: {reason}")
     # Spark and a run's own folder may have parts with no rows.
     filled = [it for it in found if it.file.container != "parquet" or next(it.file.rows(it.file.columns[:1]), None)]
-    return filled or found, notes
+    kept = {it.file.path for it in filled or found}  # the others' damage would not be counted
+    return filled or found, notes + [f"{it.name}: {it.damage}." for it in inputs if it.damage and it.path not in kept]
 
 
 def _recognise(file: InputFile, options: ReadOptions) -> Piece | Survey:
@@ -87,7 +88,7 @@ def _recognise(file: InputFile, options: ReadOptions) -> Piece | Survey:
     try:
         if platform := _platform(file, options):
             return Piece(file, platform)
-        return Piece(file, file.format, rebuilt) if (rebuilt := as_platform(file, options)) else survey(file, options)
+        return Piece(file, file.format, layout) if (layout := as_platform(file, options)) else survey(file, options)
     except EarshotError:
         refuse_by_name(file.head(), file.name)
         raise
@@ -147,11 +148,11 @@ def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Parsed]:
         yield Parsed(rejected=[Rejected(f"{file.name}, the end", file.damage, "")])
 
 
-def _row_items(layout: Layout | Rebuilt, row: dict[str, object] | Unusable | None) -> Sequence[Item]:
+def _row_items(layout: Layout | FlattenedLayout, row: dict[str, object] | Unusable | None) -> Sequence[Item]:
     return layout.items(row) if isinstance(row, dict) else [row] if row else []
 
 
-def _table_blocks(piece: Piece, layout: Layout | Rebuilt, block_rows: int) -> Iterator[Parsed]:
+def _table_blocks(piece: Piece, layout: Layout | FlattenedLayout, block_rows: int) -> Iterator[Parsed]:
     builder = BlockBuilder()
     for position, row, shown in piece.file.rows(layout.needed, piece.start, piece.stop):
         builder.add(position, _row_items(layout, row), shown)

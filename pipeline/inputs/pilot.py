@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from pipeline.config.settings import ReplayOptions, Settings
+from pipeline.inputs.inspection import Inspection, read_whole
 from pipeline.inputs.recording import Recording
 from pipeline.store import files
 from pipeline.store.manifest import Input
@@ -18,9 +19,8 @@ from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.loop import Loop
 from transforms.messages import Messages
-from transforms.parse.completion import cut_warnings, is_cut
 from transforms.posts import MICROSECONDS
-from transforms.windows.sorting import distinct, with_windows
+from transforms.windows.sorting import in_time_order, with_windows
 
 _EVIDENCE = ["id", "author", "time", "kind", "target", "on_topic"]  # texts are dropped once they are classified
 
@@ -40,20 +40,15 @@ def read_pilot(settings: Settings, reading: ReplayOptions) -> PilotPosts | None:
     """The study's pilot, judged by the study's topic; None if it has none."""
     if settings.pilot is None:
         return None
-    how, blocks, rests, rejected, cut = Classification(topic=frozen(settings.topic)), [], [], 0, 0
+    how, report = Classification(topic=frozen(settings.topic)), Inspection()
     with files.scratch_folder() as scratch:
         recording = _opened(settings.pilot, reading, scratch)
-        for index in range(len(recording.pieces)):
-            for posts, rest in recording.read(index):
-                blocks.append(classify_posts(posts, how).select(_EVIDENCE))
-                rests.append(rest.brief())
-                cut += is_cut(posts).true_count
-                rejected += len(rest.block.rejected)
-        warnings = recording.check_files(rests)
+        blocks = read_whole(recording.pieces, scratch, report)
+        posts = in_time_order(pa.concat_tables(classify_posts(posts, how).select(_EVIDENCE) for posts, _ in blocks))
         inputs = recording.inputs()
-    posts = distinct(pa.concat_tables(blocks))
-    warnings += [f"In the pilot, {warning}" for warning in cut_warnings(cut, sum(map(len, blocks)))]
-    warnings += [f"{counted(rejected, 'record')} of the pilot could not be used."] if rejected else []
+    notes = ((file.name, note.removeprefix(f"{file.name}: ")) for file in report.files for note in file.notes)
+    warnings = [f"In the pilot, {name}: {note}" for name, note in notes]
+    warnings += [f"{counted(report.rejected, 'record')} of the pilot could not be used."] if report.rejected else []
     if load_analyser(how.topic).has_topic and not pc.any(posts["on_topic"]).as_py():
         warnings.append("No post of the pilot is on topic, so it gives little more than names.")
     return PilotPosts(posts, inputs, warnings)

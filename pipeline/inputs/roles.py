@@ -10,7 +10,7 @@ from cachetools import FIFOCache
 
 from policy_state.errors import EarshotError
 from transforms.parse import json_text
-from transforms.parse.columns import ID_ROLES, RANKED_NAMES, USUAL_NAMES, Tool, listed, matching, plain, tool_of
+from transforms.parse.columns import ID_ROLE_OF, RANKED_NAMES, USUAL_NAMES, Tool, listed, matching, plain, tool_of
 from transforms.parse.layout import FLAG_WORDS, Layout, Row, kind_word, word
 from transforms.parse.platforms import Item
 from transforms.parse.platforms.canonical import NOTICES
@@ -39,6 +39,9 @@ _FREE_ROLES |= {"card_title", "card_description", "alt_text", "name", "descripti
 _ROWS_COMPARED = 200
 _MINUTE = 60 * MICROSECONDS
 _ANOTHER_ZONE = timezone(timedelta(hours=1))
+_LAYOUTS_KEPT = 1000
+_USUAL = frozenset(plain(name) for names in USUAL_NAMES.values() for name in names)
+_TEXTS = frozenset(plain(name) for role, names in USUAL_NAMES.items() if "text" in role for name in names)
 
 
 class NoPosts(EarshotError):
@@ -66,8 +69,16 @@ def cells_of(sample: Sequence[Row], column: str) -> list[Any]:
     return [cell for row in sample if (cell := filled(row.get(column))) is not None]
 
 
-def assign(file: str, names: list[str], sample: Sequence[Row], given: Mapping[str, str], tool: Tool | None) -> Layout:
-    """Find the column for each role that has one. `given` is --columns."""
+def find_layout(
+    file: str, names: list[str], sample: Sequence[Row], given: Mapping[str, str], *, is_csv: bool
+) -> Layout:
+    """Find the column for each role that has one, from a table's column names and first rows. `given` is --columns.
+
+    >>> row = {"Screen Name": "ann", "Tweet": "hi", "date": "2024-03-01", "likes": "3"}
+    >>> find_layout("posts.csv", list(row), [row], {}, is_csv=True).columns
+    {'author': 'Screen Name', 'text': 'Tweet', 'time': 'date'}
+    """
+    tool = tool_of(names, is_csv=is_csv)
     stated = _stated(file, names, given, tool)
     has_own_names = all(plain(stated.get(role, "")) == role for role in CANONICAL_ROLES)
     canonical = has_own_names and given.keys() <= set(POSTS.names)
@@ -82,7 +93,7 @@ def assign(file: str, names: list[str], sample: Sequence[Row], given: Mapping[st
     if canonical:
         _require_main_roles(file, names, columns)
         return Layout(columns, tool=tool if tool and tool.canonical else None, canonical=True)
-    _sort_out(columns, sample, given)
+    _correct_by_cells(columns, sample, given)
     _require_main_roles(file, names, columns)
     # Beside ids, a handle only names the account. A clock and a date are no rivals.
     decisive = ["id", "text", "author_id" if "author_id" in columns else "author"]
@@ -127,8 +138,8 @@ def _stated(file: str, names: list[str], given: Mapping[str, str], tool: Tool | 
 
 
 def _require_main_roles(file: str, names: list[str], columns: Mapping[str, str]) -> None:
-    missing = [role for role in ("author", "text", "time") if role not in columns and ID_ROLES.get(role) not in columns]
-    if missing:
+    present = {*columns, "author"} if "author_id" in columns else columns
+    if missing := [role for role in ("author", "text", "time") if role not in present]:
         raise (NoTexts if "text" in missing else NoPosts)(
             f"{file} holds no posts that Earshot recognises: it has no column for {' or '.join(missing)}. "
             f"Its columns are: {listed(names)}. "
@@ -159,7 +170,7 @@ def _could_hold(role: str, cells: list[Any]) -> bool:
         return not all(word(cell) in FLAG_WORDS for cell in cells)
     if "text" in role:
         return not (cells and all(isinstance(cell, list) for cell in cells)) and not _mostly(_COUNT, cells)
-    if _mostly(_SURE_TYPE if role in ID_ROLES else _TYPE, cells):
+    if _mostly(_SURE_TYPE if role in ID_ROLE_OF else _TYPE, cells):
         return False
     return not _mostly(_LIST, cells) and (role in ("author", "id") or not _mostly(_SENTENCE, cells))
 
@@ -188,6 +199,7 @@ def _times(cell: object, zone: tzinfo = UTC) -> list[int]:
 
 
 def _has_clock(cell: object) -> bool:
+    """Whether a time is more than a bare date."""
     return len(str(cell)) > 10 or str(cell).isdigit()
 
 
@@ -278,13 +290,13 @@ def _join_date_and_clock(
         columns.pop("offset", None)
 
 
-def _sort_out(columns: dict[str, str], sample: Sequence[Row], given: Mapping[str, str]) -> None:
+def _correct_by_cells(columns: dict[str, str], sample: Sequence[Row], given: Mapping[str, str]) -> None:
     """Correct the roles that a name alone gets wrong."""
 
     def values(*roles: str) -> set[str]:
         return {word(cell) for role in roles for cell in cells_of(sample, columns.get(role, ""))}
 
-    for role, preferred in [*ID_ROLES.items(), ("text", "long_text"), ("text", "title"), ("text", "selftext")]:
+    for role, preferred in [*ID_ROLE_OF.items(), ("text", "long_text"), ("text", "title"), ("text", "selftext")]:
         if role in given and preferred not in given:
             columns.pop(preferred, None)  # the user's choice is not to be overruled
     for role, main in [("title", "text"), ("name", "author")]:
@@ -306,18 +318,13 @@ def _sort_out(columns: dict[str, str], sample: Sequence[Row], given: Mapping[str
             columns["parent"] = columns["replied"]
         elif len(replied & values("id")) > len(replied & values("author", "author_id")):
             columns["parent"] = columns.pop("replied")
-    for role, id_role in ID_ROLES.items():  # a column called `author` or `to` may hold ids rather than handles
+    for role, id_role in ID_ROLE_OF.items():  # a column called `author` or `to` may hold ids rather than handles
         if role in columns and id_role not in columns and _mostly(_ACCOUNT_ID, cells_of(sample, columns[role])):
             columns[id_role] = columns.pop(role)
 
 
-_LAYOUTS_KEPT = 1000
-_USUAL = frozenset(plain(name) for names in USUAL_NAMES.values() for name in names)
-_TEXTS = frozenset(plain(name) for role, names in USUAL_NAMES.items() if "text" in role for name in names)
-
-
 class RecordReader:
-    """Like `parse_record`, but an object of no known platform is read as a table's row.
+    """Reads a stream's JSON records one by one: a platform's as `parse_record` does, and any other as a table's row.
 
     `columns` is as --columns, and may name nested fields, as in {"author": "by.name"}.
     """
@@ -329,10 +336,9 @@ class RecordReader:
 
     def __call__(self, raw: bytes, time: int | None = None) -> list[Post | Deletion | Loss | Profile]:
         """`time`, in microseconds, is for an object that has no field for one. Raises `Unusable` with the reason."""
-        return usable(self.items(raw, time))
+        return usable(self._items(raw, time))
 
-    def items(self, raw: bytes, time: int | None = None) -> list[Item]:
-        """Everything in a record, its failures and profiles included."""
+    def _items(self, raw: bytes, time: int | None) -> list[Item]:
         if len(raw) > MAX_RECORD_BYTES:
             return [Unusable(TOO_LONG)]
         if not self._given:
@@ -348,7 +354,7 @@ class RecordReader:
         return [item for row in rows for item in (self._row_items(row, time) if isinstance(row, dict) else [row])]
 
     def _row_items(self, row: dict[str, Any], time: int | None) -> list[Item]:
-        shape = tuple((name, _kind_of(name, cell)) for name, cell in row.items())
+        shape = tuple((name, _shape_of(name, cell)) for name, cell in row.items())
         if (layout := self._layouts.get(shape)) is None:
             try:
                 layout = self._layout(row, has_fallback=time is not None)
@@ -362,7 +368,7 @@ class RecordReader:
         names = [*row, *(name for name in self._given.values() if name and not matching(list(row), [name]))]
         if has_fallback and not self._given.get("time") and not matching(names, USUAL_NAMES["time"]):
             names.append("time")
-        return assign("the record", names, [row], self._given, tool_of(names, is_text_file=False))
+        return find_layout("the record", names, [row], self._given, is_csv=False)
 
 
 def _is_notice(rows: list[Any]) -> bool:
@@ -370,8 +376,8 @@ def _is_notice(rows: list[Any]) -> bool:
     return all(isinstance(row, dict) and {name.partition(".")[0] for name in row} <= NOTICES for row in rows)
 
 
-def _kind_of(name: str, cell: Any) -> object:
-    """As much about a cell as can decide which role its column has."""
+def _shape_of(name: str, cell: Any) -> object:
+    """All about a cell that can decide its column's role. Rows that agree in this share a layout."""
     if filled(cell) is None:
         return None
     text = word(cell)[:40]

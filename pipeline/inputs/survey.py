@@ -1,4 +1,8 @@
-"""Settle, before a table is read, the questions that no single row can answer."""
+"""Look over tables before they are read, to settle what no single row shows.
+
+For one table, that is whether its ids were rounded, the order of its dates, and whether its columns make sense as a
+whole. Across tables, it is whether their ids clash, and which handle belongs to which id.
+"""
 
 import json
 import re
@@ -18,16 +22,16 @@ from pipeline.inputs.roles import (
     CANONICAL_ROLES,
     NoTexts,
     are_display_names,
-    assign,
     cells_of,
     check_roles,
+    find_layout,
     kinds_in,
     may_be_kind,
 )
 from policy_state.errors import EarshotError
 from transforms.parse.columns import USUAL_NAMES, Cells, matching, plain, tool_of
 from transforms.parse.containers import Entry, InputFile
-from transforms.parse.layout import FLAG_WORDS, Layout, Row, chat_of, word
+from transforms.parse.layout import FLAG_WORDS, NO_ID, Layout, Row, chat_of, word
 from transforms.parse.platforms import Item
 from transforms.parse.problems import NOT_UTF8, Unusable, quoted
 from transforms.parse.records import read_items
@@ -38,14 +42,14 @@ from transforms.posts import POSTS, Post
 _SAMPLE_ROWS = 2000
 _SAMPLE_CHARACTERS = 32_000_000
 _MAX_COLUMNS = 5000
-_ID_ROLES = "id author_id author original target target_id reposted_id replied_id parent root quoted".split()  # noqa: SIM905
+_ROLES_OF_IDS = "id author_id author original target target_id reposted_id replied_id parent root quoted".split()  # noqa: SIM905
 _BY_CONTENT = "so rows are told apart by their author, time and text"
 _SHORT_NUMBER = re.compile(r"\d{1,10}(\.0)?", re.ASCII)  # a platform that numbers all its posts has longer ids
 _OWN_ID = re.compile(r"\d{15,}|at://\S+|https?://\S+/(status(es)?|post|comments)/\S+")
 # What the name of a column that has no role may suggest, once it is plain.
 _OF_ANOTHER_POST = re.compile(r"repl(y|ied)|parent|inresponse|retweet|repost|reblog|forward|fwd|^is(comment|rt|share)")
 _SAYS_A_RELATION = re.compile(r"(?i)repl[yi]|comment|answer|respon|re-?(tweet|post|blog)|boost|share|forward|^rt$")
-_NOTHING = {"0", "0.0", "-1", "[]", "{}", "list()"} | {spelling for spelling, yes in FLAG_WORDS.items() if not yes}
+_NOTHING = NO_ID | {spelling for spelling, yes in FLAG_WORDS.items() if not yes}
 _NAMES_ONE = re.compile(r"^is|parent|(to|of|from|by|id)$")
 _NOT_A_RELATION = re.compile(r"(?<!ac)count|num|total|setting|allow|^can|abled|restrict|markup|forwards|replies|quote")
 _OF_AN_AUTHOR = re.compile(r"(.*_)?(user|author|sender|from|poster|owner|by)(_?(id|name|username|handle))?", re.I)
@@ -61,7 +65,7 @@ _MARKS = {
 
 
 @dataclass(frozen=True)
-class Rebuilt:
+class FlattenedLayout:
     """Reads a flattened table in place of a `Layout`, by giving each row back to its platform's reader."""
 
     platform: str
@@ -82,11 +86,11 @@ class Rebuilt:
 
 @dataclass
 class Survey:
-    """What is known of one table, while its questions are being settled."""
+    """A table's layout so far, which each check may amend, and what its user should be told."""
 
     file: InputFile
     layout: Layout
-    notes: list[str] = field(default_factory=list)  # what the user should know about how it is read
+    notes: list[str] = field(default_factory=list)
     numbered: bool = False  # its ids only count its rows, and say nothing of the posts
     short_ids: bool = False  # so they may count the messages of one chat, and another's may be the same
 
@@ -115,13 +119,13 @@ def check_options(options: ReadOptions) -> tzinfo:
         raise EarshotError(f"--timezone {options.timezone!r} is unknown. Give one such as Europe/Paris.") from None
 
 
-def as_platform(file: InputFile, options: ReadOptions) -> Rebuilt | None:
+def as_platform(file: InputFile, options: ReadOptions) -> FlattenedLayout | None:
     """How to read a table as a platform's records, if that is what it was flattened from."""
-    if options.columns or tool_of(file.columns, is_text_file=file.container == "delimited"):
+    if options.columns or tool_of(file.columns, is_csv=file.container == "delimited"):
         return None
     for platform, marks in _MARKS.items():
         if all(any(re.fullmatch(mark, name) for name in file.columns) for mark in marks.split()):
-            found = Rebuilt(platform, list(file.columns))
+            found = FlattenedLayout(platform, list(file.columns))
             rows = (row for _, row, _ in _first(file.rows(), _SAMPLE_ROWS // 4) if isinstance(row, dict))
             return found if _are_sound([item for row in rows for item in found.items(row)]) else None
     return None
@@ -140,8 +144,7 @@ def _are_sound(items: list[Item]) -> bool:
 def survey(file: InputFile, options: ReadOptions) -> Survey:
     """Work out how one table is to be read."""
     names, sample = _sample(file, options)
-    tool = tool_of(names, is_text_file=file.container == "delimited")
-    layout = assign(file.name, names, sample, options.columns, tool)
+    layout = find_layout(file.name, names, sample, options.columns, is_csv=file.container == "delimited")
     columns = dict(layout.columns)
     if layout.canonical and not file.columns:  # JSON may leave out what is null
         columns = {role: role for role in POSTS.names if role not in options.columns} | columns
@@ -170,7 +173,7 @@ def _check_zones(found: Survey, cells: list[Cells], options: ReadOptions) -> Non
 
 
 def _check_authors(found: Survey, cells: list[Cells], sample: list[Row], unused: list[str]) -> None:
-    """Read the authors as a whole: they are not rows' numbers, nor posts' ids, nor one chat that many write in."""
+    """Distrust authors that are rows' numbers, posts' ids, display names, or one chat that many write in."""
     columns = found.layout.columns
     role = "author_id" if "author_id" in columns else "author"
     authors, handles = _texts(cells, role), set(_texts(cells, "author")) if role == "author_id" else set()
@@ -202,7 +205,7 @@ def _check_authors(found: Survey, cells: list[Cells], sample: list[Row], unused:
 
 
 def _check_kinds(found: Survey, cells: list[Cells], sample: list[Row], unused: list[str], options: ReadOptions) -> None:
-    """Name a column that has no role, but says that a post is a reply or a repost, or of whom."""
+    """Warn of a column that has no role, but says that a post is a reply or a repost, or of whom."""
     posts, unaddressed = [], []
     for row, by_role in zip(sample, cells, strict=True):
         with suppress(Unusable):
@@ -250,6 +253,7 @@ def _texts(rows: Sequence[Row], column: str) -> list[str]:
 
 
 def _counts_rows(ids: list[str], starts: Sequence[int] = (0, 1)) -> bool:
+    """Whether ids go up by one from row to row."""
     return any(ids == [str(start + n) for n in range(len(ids))] for start in starts)
 
 
@@ -265,7 +269,7 @@ def _first(entries: Iterator[Entry], most: int) -> Iterator[Entry]:
 def _sample(file: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]]:
     """A table's columns, and its first rows."""
     wishes = [name for usual in USUAL_NAMES.values() for name in usual] + list(options.columns.values())
-    if tool := tool_of(file.columns, is_text_file=True):
+    if tool := tool_of(file.columns, is_csv=True):
         wishes += tool.columns(file.columns).values()
     wishes += [name for name in file.columns if may_be_kind(name) or _names_another(name)]
     wishes += filter(_OF_AN_AUTHOR.fullmatch, file.columns)
@@ -294,7 +298,7 @@ def _sample(file: InputFile, options: ReadOptions) -> tuple[list[str], list[Row]
 def _settle_rounding(found: Survey, sample: list[Row]) -> None:
     """Do without the ids that a spreadsheet rounded, or refuse the table if its authors are among them."""
     columns = found.layout.columns
-    for role in _ID_ROLES:
+    for role in _ROLES_OF_IDS:
         if role not in columns or (example := rounded_example(cells_of(sample, columns[role]))) is None:
             continue
         fact = f"the ids in column {columns[role]!r} were rounded (one reads {quoted(example)})"
@@ -359,8 +363,8 @@ def _date_order(found: Survey) -> DateOrder | None:
     return possible.pop() if len(possible) == 1 else None
 
 
-def reconcile(surveys: Sequence[Survey]) -> None:
-    """Settle the questions that span tables."""
+def settle_across(surveys: Sequence[Survey]) -> None:
+    """Amend the tables' layouts by what they show together."""
     if len(numbered := [found for found in surveys if found.numbered]) > 1:
         for found in numbered:
             found.distrust_ids("numbers the rows, as another file's does")
@@ -428,6 +432,7 @@ def _link_accounts(surveys: Sequence[Survey]) -> None:
 
 
 def _has_addresses(found: Survey) -> bool:
+    """Whether a table gives its authors' ids only within the at:// addresses of their posts."""
     return "author_id" not in found.layout.columns and any(
         owner_of(row.get("id")) for _, row in islice(found.rows(), 5)
     )

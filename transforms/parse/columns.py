@@ -88,7 +88,7 @@ RANKED_NAMES = {role: [rank.split() for rank in names.split("|")] for role, name
 USUAL_NAMES = {role: names.replace("|", " ").split() for role, names in _NAMES.items()}
 
 # Each role that holds handles, and the one that holds the same accounts' ids.
-ID_ROLES = {"author": "author_id", "target": "target_id", "reposted": "reposted_id", "replied": "replied_id"}
+ID_ROLE_OF = {"author": "author_id", "target": "target_id", "reposted": "reposted_id", "replied": "replied_id"}
 
 
 @lru_cache(maxsize=4096)
@@ -154,12 +154,12 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return {role: columns[0] for role, columns in found.items() if columns}
 
 
-def tool_of(names: Sequence[str], *, is_text_file: bool) -> Tool | None:
+def tool_of(names: Sequence[str], *, is_csv: bool) -> Tool | None:
     """The first tool whose marks are among a table's columns."""
     present = set(map(plain, names))
     for tool in _tools():
         marked = any(present.issuperset(map(plain, marks.split())) for marks in tool.marks.split("|"))
-        if marked and (is_text_file or not tool.only_text_files) and present.isdisjoint(tool.lacks.split()):
+        if marked and (is_csv or not tool.only_text_files) and present.isdisjoint(tool.lacks.split()):
             return tool
     return None
 

@@ -55,7 +55,7 @@ _REFERENCE_ROLES = {"retweeted": "original", "replied_to": "parent", "quoted": "
 # A handle may go on as @name@server or @name.example.org.
 _LEADING = re.compile(r"\s*(RT ?)?@(\w+(?:@[\w.-]*\w|(?:-\w+)*(?:\.[a-z0-9-]+)*\.[a-z]{2,}\b)?)")
 # Where an id is optional, databases, `fillna` and R put these for none.
-_NO_ID = frozenset(["0", "0.0", "-1", "-1.0", "[]", "{}", "list()", "False", "FALSE", "false"])
+NO_ID = frozenset(["0", "0.0", "-1", "-1.0", "[]", "{}", "list()", "False", "FALSE", "false"])
 _OPTIONAL_IDS = ("original", "parent", "reposted_id", "replied_id", "root", "quoted")
 # The fields to take where a cell holds a whole account or post.
 _ID_FIELDS = ("id_str", "id", "did", "user_id", "channel_id", "chat_id")
@@ -96,7 +96,7 @@ class Layout:
         if "date" in cells:
             cells["time"] = f"{cells['date']} {cells['time']}"
         if not self.canonical:
-            cells.update({role: None for role in _OPTIONAL_IDS if role in cells and str(cells[role]) in _NO_ID})
+            cells.update({role: None for role in _OPTIONAL_IDS if role in cells and str(cells[role]) in NO_ID})
         return cells
 
     def items(self, row: Row) -> list[Item]:

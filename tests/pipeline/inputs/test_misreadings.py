@@ -1,13 +1,16 @@
 """Ordinary files that could be misread in silence, by the kind of mistake."""
 
 import json
+import re
+from itertools import chain
 
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.config.settings import ReadOptions
+from pipeline.config.settings import ReadOptions, ReplayOptions, Settings
 from pipeline.inputs import inspection
+from pipeline.inputs.pilot import read_pilot
 from policy_state.errors import EarshotError
 from tests.pipeline.inputs.test_layouts import CUT, LONG, SECOND, converted
 from tests.support import earshot
@@ -151,92 +154,119 @@ def test_ids_that_never_clash_stay_as_they_are(tmp_path):
     assert [(post.id, post.target) for post in converted(tmp_path)] == [("41", None), ("42", "ann")]
 
 
-def replayed(path, seeds):
-    """A replay of every post, and its summary."""
-    listed, run = save(path.parent.parent, seeds, f"{path.parent.name}.txt"), path.parent.with_suffix(".run")
-    earshot("replay", path.parent, "--keywords", "hi", "--seeds", listed, "--window", "1m", "--out", run)
-    return run, json.loads((run / "summary.json").read_text())
+def replayed(folder, files, seeds):
+    """One replay of several cases' files, since each replay takes a second. Gives the run and its warnings."""
+    (posts := folder / "posts").mkdir()
+    for number, content in enumerate(files):
+        saved(posts, content, str(number))
+    seeds, run = save(folder, "\n".join(seeds), "seeds"), folder / "run"
+    earshot("replay", posts, "--keywords", "hi", "--seeds", seeds, "--window", "1m", "--out", run)
+    return run, str(json.loads((run / "summary.json").read_text())["warnings"])
 
 
-def both_ways(path, seeds):
-    """The posts that `convert` keeps, which a replay must agree with."""
-    found = sorted((post.id, post.author, post.kind, post.target) for post in converted(path.parent))
-    played = pq.read_table(replayed(path, seeds)[0] / "posts", columns=["id", "author", "kind", "target"])
-    assert sorted(tuple(row.values()) for row in played.to_pylist()) == found
-    return found
+def on_mastodon(number, acct, server):
+    return {"id": number, "acct": acct, "url": f"https://{server}/@{acct.partition('@')[0]}"}
 
 
-def test_one_id_with_two_authors_is_two_posts_and_names_neither(tmp_path):
-    posts = [s.canonical(7), s.canonical(7, author="ben"), s.canonical(7), s.canonical(8, kind="reply", parent="7")]
-    assert both_ways(saved(tmp_path, posts), "ann\nben") == [
-        ("7", "ann", "post", None),
-        ("7", "ben", "post", None),
-        ("8", "ann", "reply", None),
-    ]
+def edges(header, id):
+    named = [("cy", "Mentions"), ("ann", "Replies to"), ("al", "Mentions")]
+    return header + "".join(f"\nben,{other},{edge},hi,NOON,{id}" for other, edge in named)
 
 
-def test_a_tweet_is_one_post_whether_a_file_names_its_author_by_id_or_by_handle(tmp_path):
-    long = "1205247203268341761"
-    saved(tmp_path, f"id,user,date,text\n{long},Ann,NOON,hi", "a.csv")
-    assert both_ways(saved(tmp_path, [s.tweet(long)], "b.jsonl"), "10") == [(long, "10", "post", None)]
+def cut_retweet(original):
+    return f"id,user,date,text,retweeted_id\n21,ann,NOON,{LONG},\n22,ben,NOON,{CUT},{original}"
 
 
-@pytest.mark.parametrize(
-    "header",
-    [
-        "Vertex 1,Vertex 2,Relationship,Tweet,Tweet Date (UTC),Imported ID",
-        "user,target,edge_type,text,date,id",
-    ],
-)
-def test_a_row_for_each_edge_of_a_post_is_one_post(tmp_path, header):
-    edges = [("cy", "Mentions"), ("ann", "Replies to"), ("al", "Mentions")]
-    rows = "".join(f"\nben,{other},{edge},hi,NOON,5" for other, edge in edges)
-    assert both_ways(saved(tmp_path, header + rows), "ben") == [("5", "ben", "reply", "ann")]
+LONG_ID = "1205247203268341761"
+AT_HOME, ABROAD = on_mastodon("1", "Ann", "a.example"), on_mastodon("2", "Ann@a.example", "a.example")
+LOCAL = on_mastodon("1", "ben", "b.example")
+# Each case's files, and the posts that they hold.
+COPIES = {
+    "one id with two authors is two posts, and names neither": (
+        [[s.canonical(7), s.canonical(7, author="ben"), s.canonical(7), s.canonical(8, kind="reply", parent="7")]],
+        [("7", "ann", "post", None), ("7", "ben", "post", None), ("8", "ann", "reply", None)],
+    ),
+    "a tweet is one post, whether a file names its author by id or by handle": (
+        [f"id,user,date,text\n{LONG_ID},Dee,NOON,hi", [s.tweet(LONG_ID, user={"id": 10, "screen_name": "Dee"})]],
+        [(LONG_ID, "10", "post", None)],
+    ),
+    "NodeXL's row for each edge of a post is one post": (
+        [edges("Vertex 1,Vertex 2,Relationship,Tweet,Tweet Date (UTC),Imported ID", 5)],
+        [("5", "ben", "reply", "ann")],
+    ),
+    "so is any other table's": ([edges("user,target,edge_type,text,date,id", 6)], [("6", "ben", "reply", "ann")]),
+    "two Mastodon servers' numbers never meet": (
+        [
+            [s.status(1, account=AT_HOME), s.status(2, account=AT_HOME, in_reply_to_account_id="1")],
+            [
+                s.status(1, account=LOCAL),
+                s.status(3, account=LOCAL, in_reply_to_id="9", in_reply_to_account_id="2", mentions=[ABROAD]),
+                s.status(4, account=LOCAL, reblog=s.status(9, account=ABROAD)),
+            ],
+        ],
+        [
+            ("1", "ann@a.example", "post", None),
+            ("1", "ben@b.example", "post", None),
+            ("2", "ann@a.example", "reply", "ann@a.example"),
+            ("3", "ben@b.example", "reply", "ann@a.example"),
+            ("4", "ben@b.example", "repost", "ann@a.example"),
+        ],
+    ),
+    "a cut retweet without its original": (
+        [cut_retweet(29)],
+        [("21", "ann", "post", None), ("22", "ben", "repost", "ann")],
+    ),
+}
 
 
-def test_two_mastodon_servers_numbers_never_meet(tmp_path):
-    def account(number, acct, server):
-        return {"id": number, "acct": acct, "url": f"https://{server}/@{acct.partition('@')[0]}"}
-
-    ann, ben = account("1", "Ann", "a.example"), account("1", "ben", "b.example")
-    ann_abroad = account("2", "Ann@a.example", "a.example")
-    saved(tmp_path, [s.status(1, account=ann), s.status(2, account=ann, in_reply_to_account_id="1")], "a")
-    theirs = [
-        s.status(1, account=ben),
-        s.status(3, account=ben, in_reply_to_id="9", in_reply_to_account_id="2", mentions=[ann_abroad]),
-        s.status(4, account=ben, reblog=s.status(9, account=ann_abroad)),
-    ]
-    assert both_ways(saved(tmp_path, theirs, "b"), "https://a.example/@Ann\n@ben@b.example") == [
-        ("1", "ann@a.example", "post", None),
-        ("1", "ben@b.example", "post", None),
-        ("2", "ann@a.example", "reply", "ann@a.example"),
-        ("3", "ben@b.example", "reply", "ann@a.example"),
-        ("4", "ben@b.example", "repost", "ann@a.example"),
-    ]
+@pytest.mark.parametrize("case", COPIES)
+def test_which_records_are_one_post(tmp_path, case):
+    files, posts = COPIES[case]
+    for number, content in enumerate(files):
+        saved(tmp_path, content, str(number))
+    assert sorted((post.id, post.author, post.kind, post.target) for post in converted(tmp_path)) == posts
 
 
-@pytest.mark.parametrize(
-    ("posts", "seed", "account"),
-    [
-        ("id,user_id,screen_name,date,text\n5,10,Ann,NOON,hi", "@ANN", "10"),
-        ([s.tweet()], "https://x.com/ann", "10"),
-        ([s.tweet(user={"id": 20}, retweeted_status=s.tweet(2))], "ann", "10"),
-        ([s.canonical(author="u/Ann")], "/u/ann", "u/Ann"),
-        ([s.canonical(author="@Ann")], "ann", "@Ann"),
-        ("id,user,date,text\n5,WeirNews,NOON,hi", "https://t.me/s/weirnews", "weirnews"),
-    ],
-)
-def test_a_seed_finds_its_account_however_the_posts_name_it(tmp_path, posts, seed, account):
-    run, summary = replayed(saved(tmp_path, posts), seed)
-    assert [row["account"] for row in pq.read_table(run / "accounts").to_pylist() if row["how"] == "seed"] == [account]
-    assert "never appear" not in str(summary["warnings"])
+def test_a_replay_finds_the_same_posts_and_warns_of_the_cut_one(tmp_path):
+    files, posts = (list(chain(*parts)) for parts in zip(*COPIES.values(), strict=True))
+    seeds = ["https://a.example/@Ann", "@ben@b.example", "ben", "ann", "10"]
+    run, warnings = replayed(tmp_path, files, seeds)
+    played = pq.read_table(run / "posts", columns=["id", "author", "kind", "target"])
+    assert sorted(tuple(row.values()) for row in played.to_pylist()) == sorted(posts)
+    assert re.search(r"1 of \d+ texts were cut", warnings)
 
 
-@pytest.mark.parametrize(("original", "warned"), [("1", False), ("9", True)])
+# A file, the seed as it is typed, and the account that it must find there.
+SEEDS = [
+    ("id,user_id,screen_name,date,text\n5,11,Al,NOON,hi", "@AL", "11"),
+    ([s.tweet(user={"id": 12, "screen_name": "Bo"})], "https://x.com/bo", "12"),
+    ([s.tweet(3, user={"id": 20}, retweeted_status=s.tweet(2, user={"id": 13, "screen_name": "Cy"}))], "cy", "13"),
+    ([s.canonical(6, author="u/Dee")], "/u/dee", "u/Dee"),
+    ([s.canonical(7, author="@Eve")], "eve", "@Eve"),
+    ("id,user,date,text\n8,WeirNews,NOON,hi", "https://t.me/s/weirnews", "weirnews"),
+]
+
+
+def test_a_replay_finds_each_seed_however_the_posts_name_it_and_a_cut_texts_original(tmp_path):
+    files, seeds, accounts = zip(*SEEDS, strict=True)
+    run, warnings = replayed(tmp_path, [*files, cut_retweet(21)], seeds)
+    found = [row["account"] for row in pq.read_table(run / "accounts").to_pylist() if row["how"] == "seed"]
+    assert sorted(found) == sorted(accounts)
+    assert "never appear" not in warnings
+    assert "were cut" not in warnings
+
+
+@pytest.mark.parametrize(("original", "warned"), [(21, False), (29, True)])
 def test_only_texts_that_stay_cut_are_warned_of(tmp_path, original, warned):
-    path = saved(tmp_path, f"id,user,date,text,retweeted_id\n1,ann,NOON,{LONG},\n2,ben,NOON,{CUT},{original}")
-    assert ("1 of 2 texts were cut" in str(notes(path))) == warned
-    assert ("1 of 2 texts were cut" in str(replayed(path, "ann")[1]["warnings"])) == warned
+    assert ("1 of 2 texts were cut" in str(notes(saved(tmp_path, cut_retweet(original))))) == warned
+
+
+def test_a_pilots_posts_complete_each_other_as_a_replays_do(tmp_path):
+    rows = f"1,ann,NOON,{LONG} flood,,\n2,ben,NOON,{CUT},1,\n3,cy,NOON,a flood?,,1"
+    path = saved(tmp_path, f"id,user,date,text,retweeted_id,parent_id\n{rows}")
+    pilot = read_pilot(Settings.of(keywords=["flood"], pilot=str(path)), ReplayOptions())
+    found = [(post["kind"], post["target"], post["on_topic"]) for post in pilot.posts.sort_by("id").to_pylist()]
+    assert (found, pilot.warnings) == ([("post", None, True), ("repost", "ann", True), ("reply", "ann", True)], [])
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from pipeline.inputs.pieces import read_piece
 from policy_state.errors import EarshotError
 from tests.transforms.parse import samples as s
 from tests.transforms.parse.samples import ids_of, read, save
+from tests.transforms.parse.test_feeds import RSS
 from transforms.parse import containers, json_text, problems
 from transforms.parse.problems import MAX_RECORD_BYTES
 from transforms.parse.records import read_items
@@ -40,11 +41,12 @@ def zipped(**members):
     return buffer.getvalue()
 
 
-def tarred(data):
-    buffer, member = io.BytesIO(), tarfile.TarInfo("./posts")
-    member.size = len(data)
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        archive.addfile(member, io.BytesIO(data))
+def tarred(data, **others):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for name, content in {"./posts": data, **others}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
 
 
@@ -102,6 +104,21 @@ def test_a_cut_off_file_is_read_up_to_the_damage(tmp_path, compress):
     assert len(block.posts) > 600
     assert ids_of(block) == list(map(str, range(len(block.posts))))
     assert "cut off" in block.rejected[-1].reason
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("name", "data"), [("README.md", b"x"), ("query", b"flood\n"), ("feed.xml", RSS)], ids=["readme", "query", "feed"]
+)
+def test_a_cut_archive_is_never_taken_for_a_whole_one(tmp_path, caplog, pack, name, data):
+    whole = tarred(LINES, **{name: data, ".hidden": b"x" * 2000, "lost": LINES})
+    hidden, lost = whole.index(b".hidden"), whole.index(b"lost\0")
+    for cut in (hidden + 1000, lost, lost + 100):  # in a file, between two, and in a header
+        caplog.clear()
+        block = read(save(tmp_path, pack(whole[:cut])))
+        assert ids_of(block)[:30] == IDS
+        assert "cut off" in str(block.rejected) + caplog.text
+    assert "cut off" not in str(read(save(tmp_path, pack(whole))).rejected)
 
 
 def noisy_lines(ids):
@@ -176,6 +193,10 @@ def test_a_page_over_the_record_limit_streams(tmp_path, monkeypatch):
     assert (ids_of(block), block.rejected) == (IDS, [])
 
 
+# Letters of each length in UTF-8, and all that marks JSON's structure.
+AWKWARD = st.text(st.sampled_from('a é洪😀"\\[]{},:\n\0\x1e\ufeff\u2028'))
+
+
 def split(data, size):
     return [data[start : start + size] for start in range(0, len(data), size)]
 
@@ -189,7 +210,7 @@ def test_lines_do_not_depend_on_the_chunks(text, size):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.dictionaries(st.text(max_size=3), st.text() | st.integers() | st.none())), st.integers(1, 9))
+@given(st.lists(st.dictionaries(AWKWARD, AWKWARD | st.integers() | st.none())), st.integers(1, 9))
 def test_values_do_not_depend_on_the_chunks(records, size):
     found = json_text.values(split(json.dumps(records, ensure_ascii=False, indent=1).encode(), size))
     assert [json.loads(raw) for _, raw, _ in found] == records

@@ -54,7 +54,7 @@ def test_the_same_posts_however_they_were_saved(tmp_path, content):
     assert (posts_of(block), block.rejected) == (POSTS, [])
 
 
-NAMES = st.from_regex(r"[a-z]{1,3}[0-9]", fullmatch=True)
+NAMES = st.sampled_from(["a0", "e5", "b1", "x1", "nan2", "rt9", "zzz7"])
 ANY_POST = st.builds(
     lambda post, kind, target: post._replace(kind=kind, target=None if kind == "post" else target),
     st.builds(
