@@ -12,6 +12,8 @@ import pyarrow as pa
 
 from pipeline.config.settings import Settings
 from pipeline.results.export.exporting import export
+from pipeline.results.export.tables import Exported
+from pipeline.results.snapshot import Snapshot
 from pipeline.store.run import RunDirectory, new_summary
 from transforms.posts import NOT_IN_PUBLIC
 
@@ -35,7 +37,7 @@ def seconds_to_export(opted_out: int, posts: int, folder: str) -> float:
     run.create(new_summary(Settings.of(keywords=["flood"]), "replay", "withholding"))
     run.append("rows", {"posts": pa.table(rows), "profiles": pa.table(profiles)})
     began = time.process_time()
-    export(run, "csv", f"{folder}/out", table=None, key=None, overwrite=False)
+    export(Exported(Snapshot.of(run)), "csv", f"{folder}/out")
     return time.process_time() - began
 
 

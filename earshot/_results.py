@@ -32,42 +32,32 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        from pipeline.results.snapshot import Snapshot
         from pipeline.store.run import RunDirectory
         from pipeline.store.tables import TABLES
 
         given = os.path.expanduser(path)
         self.path = given if "://" in given else os.path.abspath(given)  # a notebook may change its folder
-        self._directory = RunDirectory(self.path)
-        self._summary = self._directory.summary()
+        self._snapshot = Snapshot.of(RunDirectory(self.path))
         self._schemas = TABLES
-        self.summary: dict[str, Any] = msgspec.to_builtins(self._summary)
+        self.summary: dict[str, Any] = msgspec.to_builtins(self._snapshot.summary)
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> "pd.DataFrame":
         """Read a table afresh, or only some of its columns, which spares memory on a long study."""
-        import pyarrow as pa
-
-        from pipeline.store.run import batches
-
         if name not in self._schemas:
             raise EarshotError(f"A run has no table {name!r}. It has: {', '.join(self._schemas)}.")
-        empty = self._schemas[name].empty_table()
-        if unknown := set(columns or ()) - set(empty.column_names):
-            raise EarshotError(f"{name} has no column {min(unknown)!r}. It has: {', '.join(empty.column_names)}.")
-        parts = list(batches(self._directory, self._summary, name, columns)) or [
-            empty.select(columns or empty.column_names)
-        ]
-        frame: pd.DataFrame = pa.concat_tables(parts).to_pandas()
+        names = self._schemas[name].names
+        if unknown := set(columns or ()) - set(names):
+            raise EarshotError(f"{name} has no column {min(unknown)!r}. It has: {', '.join(names)}.")
+        frame: pd.DataFrame = self._snapshot.rows(name, columns).to_pandas()
         return frame
 
     @cached_property
     def sources(self) -> "pd.DataFrame":
         """The accounts followed, ranked as by `earshot sources`, and like it without those who ask not to be shown."""
-        from pipeline.results.profiles import profiles_of, withheld_in
         from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
 
-        profiles = profiles_of(self._directory, self._summary)
-        withheld = withheld_in(self._directory, self._summary, profiles)
-        shown = without_withheld(ranking_of(self._directory, self._summary, profiles), withheld)
+        shown = without_withheld(ranking_of(self._snapshot), self._snapshot.withheld())
         frame: pd.DataFrame = shown.select(list(RANKING_COLUMNS)).to_pandas()
         return frame
 
@@ -81,14 +71,14 @@ class Run:
         return [*super().__dir__(), *self._schemas]
 
     def __repr__(self) -> str:
-        counts = self._summary.counts
+        counts = self._snapshot.summary.counts
         return f"<earshot.Run {self.path!r}: {counts.posts:,} posts, {counts.on_topic:,} on topic>"
 
     def _repr_html_(self) -> str:
         """Jupyter shows the report. In a frame of its own, its styles leave the notebook's alone."""
         from pipeline.results.report.page import report_page
 
-        page = html.escape(report_page(self._directory))
+        page = html.escape(report_page(self._snapshot.run))
         return (
             f'<iframe title="Earshot report" srcdoc="{page}" sandbox="allow-popups allow-popups-to-escape-sandbox" '
             'style="width: 100%; height: 800px; border: 0"></iframe>'

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 
 import earshot as api
 from pipeline.connectors.registry import load_study
-from pipeline.results.methods import protocol_of, replay_command
+from pipeline.results.methods import repeating
+from pipeline.results.protocol import protocol_of
+from pipeline.results.snapshot import Snapshot
 from pipeline.store.orders import file_order, read_orders
 from pipeline.store.run import RunDirectory
 from policy_state import EarshotError, Listener, Rules
@@ -121,9 +123,20 @@ def test_every_command_shows_or_selects_each(folder, tmp_path):
     assert earshot(*preview, "--only", "floods").stdout.startswith("On topic: 120 ")
 
 
+def test_an_export_keeps_its_topics_and_that_a_model_judged_one(tmp_path):
+    (tmp_path / "mine.py").write_text("score = lambda texts: ['flood' in text for text in texts]\n")
+    topics = {"football": {"keywords": "goal"}, "floods": {"scorer": f"{tmp_path}/mine.py:score"}}
+    run = api.replay(write_posts(tmp_path / "posts.jsonl"), out=tmp_path / "run", topics=topics, **SETTINGS).path
+    earshot("export", run, "--format", "parquet", "--out", shared := tmp_path / "shared")
+    assert earshot("sources", shared, "--only", "floods").stdout == earshot("sources", run, "--only", "floods").stdout
+    for each in (run, shared):
+        assert re.search(r"(?s)\d on floods.* of the posts that the model accepted", earshot("status", each).stdout)
+    assert "Caught against accepted" in Page(shared).text
+
+
 def test_the_command_in_the_note_plays_it_again(folder):
-    run = RunDirectory(str(folder / "run"))
-    earshot(*shlex.split(replay_command(protocol_of(run, run.summary())))[1:], cwd=folder)
+    [command] = repeating(protocol_of(Snapshot.of(RunDirectory(str(folder / "run")))))
+    earshot(*shlex.split(command)[1:], cwd=folder)
     assert rows_of(folder / "again", "posts") == rows_of(folder / "run", "posts")
 
 

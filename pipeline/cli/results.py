@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from datetime import timedelta
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -66,13 +67,13 @@ def status(
 
 
 def _status_of(path: str, grace: float | None, following: bool) -> "Status":
+    from pipeline.results.coverage import polling_of
     from pipeline.results.lookup import open_run
-    from pipeline.results.requests import polling_of
     from pipeline.results.status import status_of
 
     opened = open_run(path)
-    found = status_of(opened.run, opened.summary, grace)
-    found.polling = polling_of(opened.run, opened.summary, last_seconds=_POLLING_DAYS * 86400)
+    found = status_of(opened, grace)
+    found.polling = polling_of(opened, last=timedelta(days=_POLLING_DAYS))
     try:
         opened.run.require_whole()
     except EarshotError as damage:
@@ -110,18 +111,16 @@ def sources(
     include_withheld: IncludeWithheld = False,
 ) -> None:
     """Rank the accounts followed by on-topic posts per hour watched, with a 95% interval."""
+    from pipeline.results.coverage import polling_of
     from pipeline.results.lookup import open_run
-    from pipeline.results.profiles import Withheld, profiles_of, withheld_in
+    from pipeline.results.profiles import Withheld
     from pipeline.results.ranking import RANKING_COLUMNS, never_followed, ranking_of, without_withheld
-    from pipeline.results.requests import polling_of
-    from pipeline.results.snapshot import require_topic_name
 
     opened = open_run(run, whole=True)
-    profiles = profiles_of(opened.run, opened.summary)
-    require_topic_name(opened.run, opened.summary, only)
-    ranked = ranking_of(opened.run, opened.summary, profiles, only)
-    withheld = Withheld() if include_withheld else withheld_in(opened.run, opened.summary, profiles)
-    others = never_followed(opened.run, opened.summary, profiles, ranked, only)
+    opened.require_topic(only)
+    ranked = ranking_of(opened, only)
+    withheld = Withheld() if include_withheld else opened.withheld()
+    others = never_followed(opened, ranked, only)
     rows = without_withheld(ranked, withheld).select(list(RANKING_COLUMNS)).to_pylist()
     unranked = [dict.fromkeys(RANKING_COLUMNS) | row for row in others.to_pylist() if row["account"] not in withheld]
     shown = (rows + unranked if everyone else rows)[: top or (None if as_json or everyone else 20)]
@@ -139,7 +138,7 @@ def sources(
         if unranked:
             hint = "" if everyone else " --all lists everyone."
             say(f"{counted(len(unranked), 'more account')} wrote on topic without being followed.{hint}")
-        polling = polling_of(opened.run, opened.summary)
+        polling = polling_of(opened)
         if polling and (failing := [each for each in polling.failing if each.account not in withheld]):
             say("", f"The last request to {counted(len(failing), 'source')} failed:")
             say(*(f"  {each.account}  {each.cause}" for each in failing[: top or (None if everyone else 20)]))
@@ -174,7 +173,7 @@ def why(
     from pipeline.results.why import story_of
 
     opened = open_run(run, whole=True)
-    story = story_of(opened.run, opened.summary, account_named(opened, account))
+    story = story_of(opened, account_named(opened, account))
     if as_json:
         _print_json(story)
     else:
@@ -204,18 +203,16 @@ def export(
 ) -> None:
     """Copy a run's tables for other tools, with a note of its methods and a data dictionary."""
     from pipeline.results.export import exporting
-    from pipeline.results.export.tables import read_key
+    from pipeline.results.export.tables import Exported, read_key
     from pipeline.results.lookup import open_run
 
     opened, extension = open_run(run, whole=True), out.rpartition(".")[2].lower()
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))
-    key = read_key(key_file) if pseudonyms or key_file else None
-    written, note, left_out = exporting.export(
-        opened.run, chosen, out, table=table, only=only, key=key, overwrite=overwrite, include_withheld=include_withheld
-    )
+    exported = Exported(opened, read_key(key_file) if pseudonyms or key_file else None, include_withheld, only)
+    written, note = exporting.export(exported, chosen, out, table=table, overwrite=overwrite)
     lines = [f"{note.with_name(file.name)}: {file.holds}" for file in written]
     say(*lines, f"{note}: provenance and data dictionary")
-    _tell_of_withheld(left_out)
+    _tell_of_withheld(exported.left_out)
     if not opened.summary.counts.posts:
         warn("the run has captured no posts. `earshot status` and `earshot report` say why.")
 
@@ -299,7 +296,8 @@ def _status_lines(found: "Status") -> list[tuple[str, str]]:
     if found.topics:
         lines.append(("Topics", ", ".join(f"{count:,} on {name}" for name, count in found.topics.items())))
     if found.recall is not None:
-        lines.append(("Recall", f"following caught {percent(found.recall)} of the on-topic posts in the stream"))
+        posts = "posts that the model accepted" if found.scored else "on-topic posts in the stream"
+        lines.append(("Recall", f"following caught {percent(found.recall)} of the {posts}"))
     if found.polling:
         (label, spent), *others = found.polling.lines()
         lines += [(label, f"{spent}, in the last {_POLLING_DAYS} days"), *others]

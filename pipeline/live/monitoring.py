@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from pipeline.config.keys import seconds_in
 from pipeline.config.study import Study
+from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import Status, folders_of, full_disk, read_sign, status_of
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
@@ -73,7 +74,7 @@ class Alerts:
         now = time.monotonic() if now is None else now
         try:
             summary = self._run.summary()
-            status, is_full = status_of(self._run, summary), full_disk(folders_of(self._run, summary))
+            status, is_full = status_of(Snapshot(self._run, summary)), full_disk(folders_of(self._run, summary))
         except (EarshotError, OSError) as error:  # the pings stop, which says so
             _log.warning("The study's state cannot be read: %s", error)
             return

@@ -1,5 +1,6 @@
-"""What a run missed: its gaps, and its recall, which is counted where it saw the whole stream and otherwise estimated.
+"""What a run missed: its gaps, what scrolled off its polled sources, and its recall.
 
+Recall is counted where the run saw the whole stream, and otherwise estimated.
 The estimate comes from the random slots. A message heard in a slot drawn with chance p stands for 1/p - 1 unheard ones
 (Horvitz and Thompson, 1952). That is unbiased however the policy chooses, because each draw is uniform given the past.
 But hits are rare and come in bursts, so the estimate is skewed and a normal interval is too short on its upper side.
@@ -7,6 +8,7 @@ The interval is the gamma interval of Fay and Feuer (1997), whose upper end allo
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -17,16 +19,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from pipeline.results.snapshot import rows_of, stored_windows
-from pipeline.store.manifest import Summary
-from pipeline.store.run import RunDirectory, add_groups, batches
+from pipeline.config.keys import seconds_in
+from pipeline.results.protocol import protocol_of
+from pipeline.results.snapshot import Snapshot, grouped, once
 from pipeline.store.tables import window_numbers
 from pipeline.wording import counted, duration, percent
 from policy_state.arrays import Floats, Ints
+from transforms.posts import MICROSECONDS
 from transforms.windows.ledger import TRUTH_KEYS
 
 _WORTH_SKIPPING = 2000  # windows without a gap, whose exposure need not be read
-_EXPOSURE_COLUMNS = ["window_start", "seconds", "reward", "reason"]
+_CAUSES_SHOWN = 5
 LEVEL = 0.95
 FEWEST_HITS = 5  # with fewer, a point figure would be mostly noise, and only the interval is given
 _FEWEST_DAYS = 5  # for a correlation
@@ -34,6 +37,8 @@ _TRUTH_SUMS = {"on_topic": "sum", "caught": "sum"}
 
 
 class Interruption(msgspec.Struct):
+    """One gap, however many windows it spans."""
+
     start: datetime | None  # a platform may report a loss without saying when
     end: datetime | None
     cause: str
@@ -61,12 +66,13 @@ class Gaps:
         return (said if self.faults else "no gaps") + (paused if self.pauses else "")
 
 
-def gaps_of(run: RunDirectory, summary: Summary) -> Gaps:
-    gaps = rows_of(run, summary, "gaps", where=pc.field("account").is_null())  # not those of single polled sources
+@once
+def gaps_of(snapshot: Snapshot) -> Gaps:
+    gaps = snapshot.rows("gaps", where=pc.field("account").is_null())  # not those of single polled sources
     whole = _joined([Interruption(**row) for row in gaps.drop_columns("account").to_pylist()])
     faults = [gap for gap in whole if not gap.paused]
     pauses = [gap for gap in whole if gap.paused]
-    return Gaps(faults, pauses, _seconds_lost(run, summary, [gap for gap in faults if gap.lost], pauses))
+    return Gaps(faults, pauses, _seconds_lost(snapshot, [gap for gap in faults if gap.lost], pauses))
 
 
 def _joined(pieces: list[Interruption]) -> list[Interruption]:
@@ -83,16 +89,16 @@ def _joined(pieces: list[Interruption]) -> list[Interruption]:
     return whole
 
 
-def _seconds_lost(run: RunDirectory, summary: Summary, losses: list[Interruption], pauses: list[Interruption]) -> float:
+def _seconds_lost(snapshot: Snapshot, losses: list[Interruption], pauses: list[Interruption]) -> float:
     """A gap does not say whom it affected, so each window's loss is capped by what `exposure` shows was unwatched."""
-    windows, length = stored_windows(summary), summary.window_seconds
+    windows, length = snapshot.windows, snapshot.summary.window_seconds
     edges = np.arange(windows.start, windows.stop + 1, dtype=float) * length
     in_gaps = _covered(losses, edges)
     if not len(hit := np.flatnonzero(in_gaps)):
         return 0.0
-    watched = np.zeros(len(windows))
+    watched, columns = np.zeros(len(windows)), ["window_start", "seconds", "reward", "reason"]
     for near in np.split(hit, np.flatnonzero(np.diff(hit) > _WORTH_SKIPPING) + 1):
-        exposure = rows_of(run, summary, "exposure", _EXPOSURE_COLUMNS, windows=windows[near[0] : near[-1] + 1])
+        exposure = snapshot.rows("exposure", columns, windows=windows[near[0] : near[-1] + 1])
         watched += _mean_watched(exposure, windows, length)
     unwatched = length - watched - _covered(pauses, edges)
     return float(np.clip(unwatched, 0, in_gaps).sum())
@@ -115,6 +121,89 @@ def _mean_watched(exposure: pa.Table, windows: range, length: int) -> Floats:
     incomplete = exposure["reward"].is_null().to_numpy() & (2 * seconds >= length)
     asked = np.bincount(places, pc.not_equal(exposure["reason"], "previous").to_numpy(), len(windows))
     return np.bincount(places, np.where(incomplete, 0, seconds), len(windows)) / np.maximum(asked, 1)
+
+
+class Failing(msgspec.Struct):
+    """A source whose latest request failed."""
+
+    account: str
+    cause: str
+    last_answer: datetime | None  # the start of that window
+
+
+class Polling(msgspec.Struct, kw_only=True):
+    """How the requests to polled sources went."""
+
+    requests: int  # slots that were used
+    failed: int
+    median_delay: float | None  # seconds from an on-topic item's own time until it was caught
+    long_delay: float | None  # that nine in ten are within
+    in_time: float | None  # the share of them caught within the deadline
+    overflows: int  # requests whose page did not reach back to the one before
+    seconds_scrolled_off: float
+    failing: list[Failing]  # those that have failed for longest come first
+
+    def lines(self) -> list[tuple[str, str]]:
+        """Labelled phrases, for a terminal or a page."""
+        lines = [("Requests", f"{self.requests:,}, of which {self.failed:,} failed")]
+        if self.median_delay is not None and self.long_delay is not None:
+            delays = f"half within {duration(self.median_delay)}, nine in ten within {duration(self.long_delay)}"
+            in_time = "" if self.in_time is None else f"; {percent(self.in_time)} within the deadline"
+            lines.append(("Delay", f"of the on-topic items caught, {delays}{in_time}"))
+        scrolled = f"{duration(self.seconds_scrolled_off)} scrolled off, at {counted(self.overflows, 'request')}"
+        lines.append(("Missed", scrolled if self.overflows else "nothing scrolled off"))
+        causes = Counter(each.cause for each in self.failing).most_common(_CAUSES_SHOWN)
+        for place, (cause, count) in enumerate(causes):
+            lines.append(("" if place else "Failing", f"{counted(count, 'source')}: {cause}"))
+        return lines
+
+
+def polling_of(snapshot: Snapshot, *, account: str | None = None, last: timedelta | None = None) -> Polling | None:
+    """For all sources or one, over the whole run or its `last` days. None unless the run's sources are polled."""
+    if not snapshot.summary.settings.get("page"):
+        return None
+    count = max(1, last // timedelta(seconds=snapshot.summary.window_seconds)) if last else 0
+    windows, began = snapshot.windows[-count:], snapshot.start_of(snapshot.windows.start)
+
+    def of_account(column: str) -> pc.Expression:
+        return pc.field(column).is_valid() if account is None else pc.field(column) == account
+
+    was_asked = of_account("account") & (pc.field("reward").is_valid() | pc.field("failure").is_valid())
+    exposure = snapshot.batches("exposure", ["window_start", "account", "reward", "failure"], windows=windows)
+    requests = (rows.append_column("count", pa.repeat(1, len(rows))).filter(was_asked) for rows in exposure)
+    outcomes = grouped(requests, ["account", "failure"], {"count": "sum", "window_start": "max"})
+    asked = outcomes.sort_by("window_start").to_pylist()
+
+    # What a source wrote before the study began was not waiting to be caught.
+    is_timed = of_account("author") & pc.field("on_topic") & (pc.field("time") >= began)
+    columns = ["window_start", "author", "on_topic", "time", "caught"]
+    posts = snapshot.rows("posts", columns, windows=windows, where=is_timed)
+    delays = _seconds(posts["time"], posts["caught"])
+    deadline = (written := protocol_of(snapshot).settings_now.get("deadline")) and seconds_in(written)
+    gaps = snapshot.rows("gaps", where=of_account("account") & (pc.field("end") >= snapshot.start_of(windows.start)))
+    return Polling(
+        requests=sum(row["count"] for row in asked),
+        failed=sum(row["count"] for row in asked if row["failure"]),
+        median_delay=float(np.median(delays)) if len(delays) else None,
+        long_delay=float(np.quantile(delays, 0.9)) if len(delays) else None,
+        in_time=float(np.mean(delays <= deadline)) if len(delays) and deadline else None,
+        overflows=len(gaps),
+        seconds_scrolled_off=float(_seconds(gaps["start"], gaps["end"]).sum()),
+        failing=_failing(asked),
+    )
+
+
+def _seconds(starts: pa.ChunkedArray, ends: pa.ChunkedArray) -> Floats:
+    lengths: Floats = pc.subtract(ends, starts).cast(pa.int64()).to_numpy() / MICROSECONDS
+    return np.maximum(lengths, 0)
+
+
+def _failing(outcomes: list[dict[str, Any]]) -> list[Failing]:
+    """From the last window of each account's each outcome, in order of time."""
+    latest = {row["account"]: row["failure"] for row in outcomes}
+    answered = {row["account"]: row["window_start"] for row in outcomes if not row["failure"]}
+    failing = [Failing(account, cause, answered.get(account)) for account, cause in latest.items() if cause]
+    return sorted(failing, key=lambda each: (each.last_answer.timestamp() if each.last_answer else 0, each.account))
 
 
 class Share(NamedTuple):
@@ -144,9 +233,7 @@ class Truth:
         """Largest first. By `keyword` or `topic`, a message counts for each one that it matched."""
         once = pc.field("keyword").is_null() & pc.field("topic").is_null()
         rows = self.rows.filter(pc.field(column).is_valid() if column in ("keyword", "topic") else once)
-        sums = add_groups(None, rows, [column], _TRUTH_SUMS).sort_by(
-            [("on_topic", "descending"), (column, "ascending")]
-        )
+        sums = grouped([rows], [column], _TRUTH_SUMS).sort_by([("on_topic", "descending"), (column, "ascending")])
         return [Share(row[column], row["caught"], row["on_topic"]) for row in sums.to_pylist()]
 
     def days(self) -> list[Share]:
@@ -163,12 +250,11 @@ class Truth:
         return float(np.corrcoef(counts)[0, 1]) if varies else None
 
 
-def truth_of(run: RunDirectory, summary: Summary) -> Truth | None:
+@once
+def truth_of(snapshot: Snapshot) -> Truth | None:
     """None if the run did not see the whole stream, or nothing in it was on topic."""
-    sums = None
-    for rows in batches(run, summary, "truth"):
-        sums = add_groups(sums, rows, TRUTH_KEYS, _TRUTH_SUMS)
-    return Truth(sums) if sums is not None and pc.sum(sums["on_topic"]).as_py() else None
+    sums = grouped(snapshot.batches("truth"), TRUTH_KEYS, _TRUTH_SUMS)
+    return Truth(sums) if pc.sum(sums["on_topic"]).as_py() else None
 
 
 class Missed(NamedTuple):
@@ -228,10 +314,13 @@ class RandomSlots:
         return Missed(self.total, math.floor(low), math.ceil(high), self.heard, self.draws, self.hits)
 
 
-def missed_of(run: RunDirectory, summary: Summary) -> Missed | None:
-    """None if no slot was filled at random."""
+@once
+def missed_of(snapshot: Snapshot) -> Missed | None:
+    """None if no slot was filled at random, or if `truth_of` can count what was missed."""
+    if truth_of(snapshot):
+        return None
     slots = RandomSlots()
-    for rows in batches(run, summary, "exposure", ["reward", "on_topic", "chance"]):
+    for rows in snapshot.batches("exposure", ["reward", "on_topic", "chance"]):
         # A slot that was watched for under half of its window does not count as a draw.
         chances = np.where(rows["reward"].is_valid().to_numpy(), rows["chance"].to_numpy(), np.nan)
         slots.add(rows["on_topic"].to_numpy(), chances)

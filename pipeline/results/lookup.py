@@ -10,20 +10,20 @@ from pipeline.config.keys import from_keys
 from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study, platform_of, settings_in, source_of
 from pipeline.connectors.source import SourceSettings
-from pipeline.results.profiles import profiles_of, source_type
+from pipeline.results.profiles import source_type
+from pipeline.results.snapshot import Snapshot
 from pipeline.store import files
 from pipeline.store.forgetting import finish_forgetting
-from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 from transforms.parse.problems import Unusable
 from transforms.parse.values import handle
 
 
-@dataclass(frozen=True)
-class Opened:
-    run: RunDirectory
-    summary: Summary
+@dataclass(frozen=True, eq=False)
+class Opened(Snapshot):
+    """A run as a command was given it."""
+
     study: Study | None = None  # if it was named by its study file
 
     def accounts(self, typed: Sequence[str]) -> list[str]:
@@ -31,7 +31,7 @@ class Opened:
         ids = map(platform_of(source_type(self.summary)).id_of, typed)
         spellings = [(id or text.strip(), id or plain_name(text)) for id, text in zip(ids, typed, strict=True)]
         known = self._known([name.lower() for pair in spellings for name in pair])
-        owners = profiles_of(self.run, self.summary).owners
+        owners = self.profiles.owners
         any_case = owners | {account.lower(): account for account in sorted(known)}
         known.update(owners.values())
         names = [exact if exact in known else any_case.get(plain, plain) for exact, plain in spellings]
@@ -50,7 +50,6 @@ class Opened:
     def _resolved(self, names: list[str]) -> list[str]:
         if self.summary.mode != "live" or not names:
             return names
-
         try:
             study = self.study or from_keys(Study, self.summary.settings)
         except EarshotError:  # `forget` may have erased a part of the stored settings

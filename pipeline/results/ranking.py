@@ -1,17 +1,15 @@
 """Rank the accounts that a run followed by how often they write on its topic."""
 
-from itertools import chain
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.results.coverage import FEWEST_HITS, gamma_interval
-from pipeline.results.profiles import Profiles, Withheld
-from pipeline.results.snapshot import is_on
-from pipeline.store.manifest import Summary
-from pipeline.store.run import RunDirectory, add_groups, batches
-from pipeline.store.tables import TABLES, window_numbers, with_values
+from pipeline.results.profiles import Withheld
+from pipeline.results.snapshot import Snapshot, grouped, is_on
+from pipeline.store.tables import window_numbers, with_values
 from pipeline.wording import rate
 
 RANKING_COLUMNS = {
@@ -29,65 +27,60 @@ RANKING_COLUMNS = {
     "high": "The upper end.",
     "received": "On-topic reposts and replies that it received.",
 }
-EXPOSURE_COLUMNS = ["window_start", "account", "reward", "seconds", "messages", "on_topic", "received"]
 
 _TOTALS = dict.fromkeys(["windows", "seconds", "messages", "on_topic", "squares", "received"], "sum")
 _ORDER = [(name, "descending") for name in ("low", "received", "messages")] + [("account", "ascending")]
 
 
-def ranking_of(run: RunDirectory, summary: Summary, profiles: Profiles, only: str | None = None) -> pa.Table:
+def ranking_of(snapshot: Snapshot, only: str | None = None) -> pa.Table:
     """Best first, with `RANKING_COLUMNS`, `windows` watched and the last window in which it was on topic.
 
     With `only`, just the stored posts on that named topic count as on topic.
     """
-    counts = _counts_on(run, summary, only) if only else None
-    totals = add_exposure(None, TABLES["exposure"].empty_table(), summary.window_seconds)
-    for rows in batches(run, summary, "exposure", EXPOSURE_COLUMNS):
-        if counts is not None:
-            rows = rows.drop_columns(["on_topic", "received"]).join(
-                counts, ["window_start", "account"], use_threads=False
-            )
-            for name in ("on_topic", "received"):
-                rows = with_values(rows, name, rows[name].fill_null(0))
-        totals = add_exposure(totals, rows, summary.window_seconds)
-    ranked = with_rates(totals.filter(pc.field("windows") > 0)).sort_by(_ORDER)
-    return _ranked(_described(ranked, profiles))
+    columns = ["window_start", "account", "reward", "seconds", "messages", "on_topic", "received"]
+    exposure = snapshot.batches("exposure", columns)
+    totals = account_totals(_recounted(exposure, snapshot, only) if only else exposure, snapshot.summary.window_seconds)
+    return _ranked(_described(with_rates(totals.filter(pc.field("windows") > 0)).sort_by(_ORDER), snapshot))
 
 
-def _counts_on(run: RunDirectory, summary: Summary, topic: str) -> pa.Table:
-    """What `exposure` would say of one named topic: each account's `on_topic` and `received` in each window."""
-    columns, totals = ["window_start", "author", "target", "kind", "why", "late", "topics"], None
-    for posts in chain([TABLES["posts"].empty_table()], batches(run, summary, "posts", columns)):
-        posts = posts.filter(is_on(posts, topic)).filter((pc.field("why") != "matched") & ~pc.field("late"))
-        answers = posts.filter((pc.field("kind") != "post") & (pc.field("target") != pc.field("author")))
-        for rows, account, written in [(posts, "author", 1), (answers, "target", 0)]:
-            counts = {"on_topic": np.full(len(rows), written), "received": np.full(len(rows), 1 - written)}
-            rows = pa.table({"window_start": rows["window_start"], "account": rows[account], **counts})
-            totals = add_groups(totals, rows, ["window_start", "account"], dict.fromkeys(counts, "sum"))
-    return totals
+def _recounted(exposure: Iterable[pa.Table], snapshot: Snapshot, topic: str) -> Iterator[pa.Table]:
+    """Rows of `exposure` in which `on_topic` and `received` count only the posts on one named topic."""
+
+    def counted() -> Iterator[pa.Table]:
+        for posts in snapshot.batches("posts", ["window_start", "author", "target", "kind", "why", "late", "topics"]):
+            posts = posts.filter(is_on(posts, topic)).filter((pc.field("why") != "matched") & ~pc.field("late"))
+            answers = posts.filter((pc.field("kind") != "post") & (pc.field("target") != pc.field("author")))
+            for rows, account, written in [(posts, "author", 1), (answers, "target", 0)]:
+                counts = {"on_topic": np.full(len(rows), written), "received": np.full(len(rows), 1 - written)}
+                yield pa.table({"window_start": rows["window_start"], "account": rows[account], **counts})
+
+    keys, sums = ["window_start", "account"], {"on_topic": "sum", "received": "sum"}
+    counts = grouped(counted(), keys, sums)
+    for rows in exposure:
+        rows = rows.drop_columns(list(sums)).join(counts, keys, use_threads=False)
+        for name in sums:
+            rows = with_values(rows, name, rows[name].fill_null(0))
+        yield rows
 
 
-def never_followed(
-    run: RunDirectory, summary: Summary, profiles: Profiles, ranked: pa.Table, only: str | None = None
-) -> pa.Table:
+def never_followed(snapshot: Snapshot, ranked: pa.Table, only: str | None = None) -> pa.Table:
     """The authors of stored on-topic posts who are not among the ranked, with the most such posts first.
 
     They have no rank and no rate. Their `messages` and `on_topic` count what the run holds by them.
     """
-    sums, totals = {"messages": "sum", "on_topic": "sum"}, None
-    for posts in chain(
-        [TABLES["posts"].empty_table()], batches(run, summary, "posts", ["author", "on_topic", "topics"])
-    ):
-        on_topic = is_on(posts, only) if only else posts["on_topic"]
-        counts = {"messages": np.ones(len(posts), np.int64), "on_topic": on_topic.cast(pa.int64())}
-        totals = add_groups(totals, pa.table({"account": posts["author"], **counts}), ["account"], sums)
-    assert totals is not None
+
+    def counted(posts: pa.Table) -> pa.Table:
+        on_topic = (is_on(posts, only) if only else posts["on_topic"]).cast(pa.int64())
+        return pa.table({"account": posts["author"], "messages": pa.repeat(1, len(posts)), "on_topic": on_topic})
+
+    posts = snapshot.batches("posts", ["author", "on_topic", "topics"])
+    totals = grouped(map(counted, posts), ["account"], {"messages": "sum", "on_topic": "sum"})
     authors = totals.filter((pc.field("on_topic") > 0) & ~pc.field("account").isin(ranked["account"].combine_chunks()))
-    return _described(authors.sort_by([("on_topic", "descending"), ("account", "ascending")]), profiles)
+    return _described(authors.sort_by([("on_topic", "descending"), ("account", "ascending")]), snapshot)
 
 
-def _described(rows: pa.Table, profiles: Profiles) -> pa.Table:
-    about = profiles.of(rows["account"])
+def _described(rows: pa.Table, snapshot: Snapshot) -> pa.Table:
+    about = snapshot.profiles.of(rows["account"])
     for name in ("handle", "name", "followers", "url"):
         rows = rows.append_column(name, about[name])
     return rows
@@ -109,15 +102,18 @@ def rate_phrase(on_topic: int, per_hour: float, low: float, high: float) -> str:
     return f"{rate(per_hour)} an hour ({interval})" if on_topic >= FEWEST_HITS else f"{interval} an hour"
 
 
-def add_exposure(totals: pa.Table | None, rows: pa.Table, window_seconds: int) -> pa.Table:
-    """Fold rows of `exposure` into each account's totals. `windows` counts those watched for at least half."""
-    is_watched = rows["seconds"].to_numpy() > 0
-    rows = rows if is_watched.all() else rows.filter(is_watched)
-    on_topic = rows["on_topic"].to_numpy()
-    rows = rows.append_column("windows", rows["reward"].is_valid().cast(pa.int64()))
-    rows = rows.append_column("squares", pa.array(on_topic**2))
-    rows = rows.append_column("last_on_topic", pa.array(window_numbers(rows, window_seconds), mask=on_topic == 0))
-    return add_groups(totals, rows, ["account"], _TOTALS | {"last_on_topic": "max"})
+def account_totals(exposure: Iterable[pa.Table], window_seconds: int) -> pa.Table:
+    """Add up each account's rows of `exposure`. `windows` counts those in which it was watched for at least half."""
+
+    def extended(rows: pa.Table) -> pa.Table:
+        is_watched = rows["seconds"].to_numpy() > 0
+        rows = rows if is_watched.all() else rows.filter(is_watched)
+        on_topic = rows["on_topic"].to_numpy()
+        rows = rows.append_column("windows", rows["reward"].is_valid().cast(pa.int64()))
+        rows = rows.append_column("squares", pa.array(on_topic**2))
+        return rows.append_column("last_on_topic", pa.array(window_numbers(rows, window_seconds), mask=on_topic == 0))
+
+    return grouped(map(extended, exposure), ["account"], _TOTALS | {"last_on_topic": "max"})
 
 
 def with_rates(totals: pa.Table) -> pa.Table:

@@ -1,11 +1,13 @@
 """Say in a few lines whether a capture is alive and what it has caught.
 
-Windows are sealed even when nobody posts, which is what tells quiet from broken.
+Windows are sealed even when nobody posts, which is what tells quiet from broken. What windows cannot tell, such as
+why a process ended or what is holding it up, the process leaves as a `Sign` in the run's state/.
 """
 
 import os
 import shutil
 import socket
+from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -13,14 +15,13 @@ from typing import Any, Literal
 
 import msgspec
 import psutil
-import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 from rich.filesize import decimal
 
-from pipeline.results.coverage import Gaps, Interruption, gaps_of, truth_of
-from pipeline.results.methods import protocol_of
-from pipeline.results.requests import Polling
-from pipeline.results.snapshot import posts_by_topic, rows_of, stored_windows
+from pipeline.results.coverage import Gaps, Interruption, Polling, gaps_of, truth_of
+from pipeline.results.protocol import protocol_of
+from pipeline.results.snapshot import Snapshot
 from pipeline.store import files
 from pipeline.store.manifest import Counts, Summary
 from pipeline.store.run import RunDirectory
@@ -29,12 +30,21 @@ from policy_state.errors import EarshotError
 
 # The study's sign is that of `up`, or of a connector that runs by itself. It stands until a stop on purpose.
 Part = Literal["study", "source"]
+State = Literal[
+    "starting", "capturing", "quiet", "paused", "broken", "stale", "interrupted", "stopped", "finished", "unfinished"
+]
 
+_RECENT_WINDOWS = 12
+_GRACE_SECONDS = (30, 300)  # within these bounds, one window
+_STARTING_SECONDS = 180
+_RESUME = "`earshot up` resumes it, and `earshot stop` marks it as stopped on purpose."
 _FULL_BYTES = 1 << 20
-_FEW_DAYS = 3
+_FEW_DAYS = 3  # of room on the disk
 
 
 class Sign(msgspec.Struct, frozen=True, kw_only=True):
+    """What a process last said of itself. It never names an account."""
+
     format_version: Literal[1] = 1
     time: datetime
     host: str
@@ -98,7 +108,7 @@ class Disk(msgspec.Struct):
         return f"{decimal(self.used_bytes)} used and {decimal(self.free_bytes)} free{lasting}"
 
 
-def disk_of(run: RunDirectory, summary: Summary) -> Disk | None:
+def _disk_of(run: RunDirectory, summary: Summary) -> Disk | None:
     """None for a run that is not on this machine."""
     if files.is_remote(run.path):
         return None
@@ -130,16 +140,6 @@ def _size(path: Path) -> int:
     return 0
 
 
-State = Literal[
-    "starting", "capturing", "quiet", "paused", "broken", "stale", "interrupted", "stopped", "finished", "unfinished"
-]
-
-_RECENT_WINDOWS = 12
-_GRACE_SECONDS = (30, 300)  # within these bounds, one window
-_STARTING_SECONDS = 180
-_RESUME = "`earshot up` resumes it, and `earshot stop` marks it as stopped on purpose."
-
-
 class Yield(msgspec.Struct):
     windows: int = 0
     posts: int = 0
@@ -161,6 +161,8 @@ class FollowSet(msgspec.Struct):
 
 
 class Status(msgspec.Struct, kw_only=True):
+    """What `earshot status --json` prints."""
+
     format_version: Literal[1] = 1
     name: str
     mode: str
@@ -180,6 +182,7 @@ class Status(msgspec.Struct, kw_only=True):
     counts: Counts
     total_reward: float
     recall: float | None  # where the run sees every on-topic message
+    scored: bool  # a model judged the posts, so `recall` is a share of those that it accepted
     recent: Yield
     topics: dict[str, int]  # the stored posts on each named topic
     disk: Disk | None  # of a live study on this machine
@@ -187,15 +190,11 @@ class Status(msgspec.Struct, kw_only=True):
     following: FollowSet | None = None  # only if asked for
 
 
-def status_of(
-    run: RunDirectory,
-    summary: Summary,
-    grace: float | None = None,
-    now: datetime | None = None,
-    gaps: Gaps | None = None,
-) -> Status:
-    progress, gaps, truth = summary.progress, gaps or gaps_of(run, summary), truth_of(run, summary)
-    recent = rows_of(run, summary, "windows", windows=stored_windows(summary)[-_RECENT_WINDOWS:]).to_pylist()
+def status_of(snapshot: Snapshot, grace: float | None = None, now: datetime | None = None) -> Status:
+    """`grace` is how many seconds late a window may be."""
+    run, summary = snapshot.run, snapshot.summary
+    progress, gaps, truth = summary.progress, gaps_of(snapshot), truth_of(snapshot)
+    recent = snapshot.rows("windows", windows=snapshot.windows[-_RECENT_WINDOWS:]).to_pylist()
     lag = disk = None
     state: State
     if progress is None:
@@ -211,7 +210,7 @@ def status_of(
             or _judge_clock(run, summary, grace, now)
             or _judge_windows(summary, recent, gaps)
         )
-        disk = disk_of(run, summary)
+        disk = _disk_of(run, summary)
         if progress.sealed_at and progress.archived_at and state not in ("stopped", "interrupted"):
             overdue = (now - progress.sealed_at).total_seconds() - summary.window_seconds
             lag = round(max(0.0, overdue, (progress.archived_at - progress.sealed_at).total_seconds()), 1)
@@ -234,16 +233,19 @@ def status_of(
         last_gap=gaps.faults[-1] if gaps.faults else None,
         counts=replace(summary.counts, gaps=len(gaps.faults)),  # the summary counts the table's rows
         recall=truth.total.recall if truth else None,
+        scored=protocol_of(snapshot).is_scored,
         total_reward=summary.total_reward,
         disk=disk,
-        topics=posts_by_topic(run, summary),
-        recent=Yield(
-            windows=len(recent),
-            posts=sum(window["posts"] for window in recent),
-            on_topic=sum(window["on_topic"] for window in recent),
-            reward=sum(window["reward"] for window in recent),
-        ),
+        topics=_posts_by_topic(snapshot),
+        recent=Yield(len(recent), *(sum(window[name] for window in recent) for name in Yield.__struct_fields__[1:])),
     )
+
+
+def _posts_by_topic(snapshot: Snapshot) -> dict[str, int]:
+    counts = Counter(dict.fromkeys(snapshot.topic_names(), 0))
+    for posts in snapshot.batches("posts", ["topics"]) if counts else ():
+        counts.update({each["values"]: each["counts"] for each in pc.list_flatten(posts[0]).value_counts().to_pylist()})
+    return dict(counts)
 
 
 def progress_line(summary: Summary) -> str:
@@ -256,16 +258,16 @@ def progress_line(summary: Summary) -> str:
 
 def closing_lines(run: RunDirectory) -> list[str]:
     """What `replay` and `up` print when they end."""
-    summary = run.summary()
-    counts, truth = summary.counts, truth_of(run, summary)
-    protocol = protocol_of(run, summary)
+    snapshot = Snapshot.of(run)
+    summary, counts = snapshot.summary, snapshot.summary.counts
+    truth, protocol = truth_of(snapshot), protocol_of(snapshot)
     windows, k = counted(counts.windows, "window"), protocol.settings_now["k"]
     done = f"Played {counted(counts.read, 'post')} in {windows}" if summary.mode == "replay" else f"Ran for {windows}"
     # Fewer than k are known at the end if few were found, or if orders have since excluded them.
     among = f"{k:,} of {counted(counts.accounts, 'known account')}" if counts.accounts >= k else counted(k, "account")
     lines = [
         f"{done}; {counted(counts.duplicates, 'duplicate')} dropped, {counted(counts.rejected, 'record')} rejected, "
-        f"{gaps_of(run, summary)}.",
+        f"{gaps_of(snapshot)}.",
         f"Following up to {among}, {summary.settings['policy']} "
         f"captured {counted(counts.posts, 'post')}, {counts.on_topic:,} of them on topic.",
     ]
@@ -276,11 +278,6 @@ def closing_lines(run: RunDirectory) -> list[str]:
             f"{'that the model accepted' if protocol.is_scored else 'in the stream'}, or {percent(total.recall)}."
         )
     return [*lines, f"The run is in {run.path}"]
-
-
-def last_follow_set(run: RunDirectory, summary: Summary) -> pa.Table:
-    """The `exposure` rows of the last stored window."""
-    return rows_of(run, summary, "exposure", windows=stored_windows(summary)[-1:])
 
 
 def _judge_signs(run: RunDirectory, summary: Summary) -> tuple[State, str] | None:

@@ -21,19 +21,16 @@ from pipeline.config.kafka import KafkaSettings
 from pipeline.connectors.topics import ControlReader
 from pipeline.results.kafka_copy import study_of
 from pipeline.results.lookup import Opened
-from pipeline.results.profiles import Profiles, profiles_of
-from pipeline.results.snapshot import readable, rows_of, stored_windows
-from pipeline.results.status import Followed, FollowSet, last_follow_set
+from pipeline.results.snapshot import Snapshot
+from pipeline.results.status import Followed, FollowSet
 from pipeline.store.erasure import without_forgotten
-from pipeline.store.manifest import Summary
 from pipeline.store.orders import forgotten_in, read_orders
-from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, conform
 from pipeline.store.upgrade import topic_under
-from pipeline.wording import window_start
 from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts
+from transforms.classify.words import one_line
 from transforms.windows.arrivals import parse_arrivals
 from transforms.windows.orders import in_run
 
@@ -46,7 +43,9 @@ _COLUMNS = ["id", "author", "time", "kind", "on_topic", "text", "attached", "ori
 _NO_POSTS = TABLES["posts"].empty_table().select(_COLUMNS)
 
 
-class Captured(msgspec.Struct):
+class ShownPost(msgspec.Struct):
+    """A line of `earshot tail`."""
+
     id: str
     author: str
     handle: str | None
@@ -60,52 +59,47 @@ class Captured(msgspec.Struct):
     def __str__(self) -> str:
         who = f"@{self.handle}" if self.handle else self.author
         kind = "" if self.kind == "post" else f" ({self.kind})"
-        attached = f" [{readable(self.attached)}]" if self.attached else ""
+        attached = f" [{one_line(self.attached)}]" if self.attached else ""
         mark = "*" if self.on_topic else " "
-        return f"{self.time:%Y-%m-%d %H:%M:%S} {mark} {who}{kind}: {readable(self.text)}{attached}"
+        return f"{self.time:%Y-%m-%d %H:%M:%S} {mark} {who}{kind}: {one_line(self.text)}{attached}"
 
 
 def follow_set_of(opened: Opened) -> FollowSet:
     """The newest set that the pipeline has chosen, or else that of the last stored window."""
-    run, summary = opened.run, opened.summary
-    window = next(iter(stored_windows(summary)[-1:]), None)
-    accounts = last_follow_set(run, summary).filter(pc.field("reason") != "previous")["account"].to_pylist()
+    name, window = opened.summary.name, next(iter(opened.windows[-1:]), None)
+    accounts = opened.last_follow_set().filter(pc.field("reason") != "previous")["account"].to_pylist()
     if kafka := _broker(opened):
         try:
-            with closing(ControlReader(kafka, Topics(summary.name).control, summary.name)) as control:
+            with closing(ControlReader(kafka, Topics(name).control, name)) as control:
                 if control.newest:
                     window, accounts = control.newest.window, control.newest.accounts
         except EarshotError as error:
             _log.warning("Showing the last stored set, since the current one is out of reach: %s", error)
-    profiles, forgotten = profiles_of(run, summary), forgotten_in(run.path)
-    kept = [
-        each for each, digest in zip(accounts, hash_texts(accounts).tolist(), strict=True) if digest not in forgotten
-    ]
+    profiles, forgotten = opened.profiles, forgotten_in(opened.run.path)
+    kept = [each for each, key in zip(accounts, hash_texts(accounts).tolist(), strict=True) if key not in forgotten]
     about = profiles.of(pa.array(kept, pa.string())).select(["account", "handle", "name", "url"]).to_pylist()
     return FollowSet(
-        None if window is None else window_start(window, summary.window_seconds),
+        None if window is None else opened.start_of(window),
         [Followed(**each, withheld=each["account"] in profiles.opted_out) for each in about],
     )
 
 
-def captured(opened: Opened, backlog: int, *, on_topic: bool) -> Iterator[Captured]:
+def captured(opened: Opened, backlog: int, *, on_topic: bool) -> Iterator[ShownPost]:
     """The last `backlog` stored posts, and then each new one, once, until the run ends."""
-    run, summary = opened.run, opened.summary
-    wanted, profiles = pc.field("on_topic") if on_topic else pc.scalar(True), profiles_of(run, summary)
-    stored = _latest(run, summary, backlog, wanted)
-    yield from _shown(stored[max(0, len(stored) - backlog) :], profiles)
+    wanted = pc.field("on_topic") if on_topic else pc.scalar(True)
+    snapshot, stored = Snapshot(opened.run, opened.summary), _latest(opened, backlog, wanted)
+    yield from _shown(stored[max(0, len(stored) - backlog) :], snapshot)
     seen = dict.fromkeys(stored["id"].to_pylist())  # in order, so that the oldest can be dropped
     for posts in _arriving(opened):
-        before, summary = stored_windows(summary), run.summary()
-        if (now := stored_windows(summary)) != before:
-            recent = now[max(0, len(before) - _LATE_WINDOWS) :]
-            posts = pa.concat_tables([rows_of(run, summary, "posts", _COLUMNS, windows=recent), posts])
-            profiles, seen = profiles_of(run, summary), dict.fromkeys(list(seen)[-_IDS_REMEMBERED:])
-        for post in _shown(posts.filter(wanted).sort_by("time"), profiles):
+        if (now := Snapshot.of(opened.run)).windows != snapshot.windows:
+            recent = now.windows[max(0, len(snapshot.windows) - _LATE_WINDOWS) :]
+            posts = pa.concat_tables([now.rows("posts", _COLUMNS, windows=recent), posts])
+            snapshot, seen = now, dict.fromkeys(list(seen)[-_IDS_REMEMBERED:])
+        for post in _shown(posts.filter(wanted).sort_by("time"), snapshot):
             if post.id not in seen:
                 seen[post.id] = None
                 yield post
-        if summary.finished:
+        if now.summary.finished:
             return
 
 
@@ -119,7 +113,7 @@ def _broker(opened: Opened) -> KafkaSettings | None:
 
 def _arriving(opened: Opened) -> Iterator[pa.Table]:
     """About once a second, the posts that have reached Kafka since the last stored window. There may be none."""
-    run, summary = opened.run, opened.summary
+    summary = opened.summary
     if (kafka := _broker(opened)) and summary.progress:
         try:
             with closing(clients.consumer(kafka, Topics(summary.name).posts)) as reader, clients.explained(kafka):
@@ -129,7 +123,7 @@ def _arriving(opened: Opened) -> Iterator[pa.Table]:
                     reader.seek(partition, offset)
                 while True:
                     polled = reader.poll(timeout_ms=1000 * _POLL_SECONDS).values()
-                    yield _parsed(run, summary, [(record.key, record.value) for batch in polled for record in batch])
+                    yield _parsed(opened, [(record.key, record.value) for batch in polled for record in batch])
         except EarshotError as error:
             _log.warning("Posts will appear only as each window ends: %s", error)
     while not summary.finished:
@@ -137,10 +131,11 @@ def _arriving(opened: Opened) -> Iterator[pa.Table]:
         yield _NO_POSTS
 
 
-def _parsed(run: RunDirectory, summary: Summary, records: list[tuple[bytes, bytes]]) -> pa.Table:
+def _parsed(snapshot: Snapshot, records: list[tuple[bytes, bytes]]) -> pa.Table:
     """The posts in records of the posts topic, as far as the run will store them."""
     if not records:
         return _NO_POSTS
+    run, summary = snapshot.run, snapshot.summary
     amended = [order.topic for order in read_orders(run.path).values() if order.topic]
     topic = in_run(amended[-1] if amended else topic_under(summary), run.path)
     posts = classify_posts(parse_arrivals(records).posts, Classification(topic=topic))
@@ -149,17 +144,15 @@ def _parsed(run: RunDirectory, summary: Summary, records: list[tuple[bytes, byte
     return without_forgotten({"posts": posts}, forgotten_in(run.path))["posts"].select(_COLUMNS)
 
 
-def _latest(run: RunDirectory, summary: Summary, count: int, wanted: pc.Expression) -> pa.Table:
+def _latest(snapshot: Snapshot, count: int, wanted: pc.Expression) -> pa.Table:
     """At least `count` posts if there are so many, oldest first. It looks ever further back."""
-    windows, reach = stored_windows(summary), _LATE_WINDOWS
+    windows, reach = snapshot.windows, _LATE_WINDOWS
     while True:
-        posts = rows_of(run, summary, "posts", _COLUMNS, windows=windows[-reach:], where=wanted)
+        posts = snapshot.rows("posts", _COLUMNS, windows=windows[-reach:], where=wanted)
         if len(posts) >= count or reach >= len(windows):
             return posts.sort_by("time")
         reach *= 8
 
 
-def _shown(posts: pa.Table, profiles: Profiles) -> Iterator[Captured]:
-    posts = posts.append_column("handle", profiles.handles(posts["author"]))
-    posts = posts.append_column("url", profiles.post_urls(posts))
-    return (Captured(**post) for post in posts.select(Captured.__struct_fields__).to_pylist())
+def _shown(posts: pa.Table, snapshot: Snapshot) -> Iterator[ShownPost]:
+    return (ShownPost(**post) for post in snapshot.with_links(posts).select(ShownPost.__struct_fields__).to_pylist())

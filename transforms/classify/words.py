@@ -28,8 +28,17 @@ _WORD = re.compile(LETTER + "{2,}")
 
 def clean(text: str) -> str:
     """The text without its links and @mentions, and with HTML entities decoded."""
-    text = _LINK_OR_MENTION.sub(" ", text) if "@" in text or "://" in text else text
+    return unescaped(_LINK_OR_MENTION.sub(" ", text) if "@" in text or "://" in text else text)
+
+
+def unescaped(text: str) -> str:
+    """The text with `&amp;` and its like decoded, as the platform would show it."""
     return ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
+
+
+def one_line(text: str) -> str:
+    """A post's text as a person should see it in a list."""
+    return " ".join(unescaped(text).split())
 
 
 def fold(text: str) -> str:

@@ -17,8 +17,8 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from pipeline.config.keys import as_keys, seconds_in
 from pipeline.config.settings import Settings
 from pipeline.experiments.compare.comparison import BEST_FIXED, CEILING, Comparison, Entry, Trial
-from pipeline.results.methods import topic_phrase
-from pipeline.results.pages import render
+from pipeline.results.protocol import topic_phrase
+from pipeline.results.templates import render
 from pipeline.store import files
 from policy_state.registry import summary_of
 
@@ -108,7 +108,6 @@ def write_files(comparison: Comparison, folder: str) -> None:
         files.write(files.join(folder, "compare.svg"), svg_file(axes).encode())
     usual, (headings, rows) = as_keys(Settings()), table(comparison)
     page = render(
-        "pipeline.experiments.compare",
         "compare.html",
         comparison=comparison,
         topic=topic_phrase(comparison.settings),

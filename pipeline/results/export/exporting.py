@@ -2,27 +2,29 @@
 
 import hashlib
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
+from pipeline.results.coverage import gaps_of
 from pipeline.results.export import formats
-from pipeline.results.export.note import Description, Written, described, note_for
 from pipeline.results.export.tables import Exported
-from pipeline.results.profiles import Withheld
+from pipeline.results.methods import facts_of, files_unchecked, repeating
 from pipeline.results.report.page import write_report
-from pipeline.results.snapshot import stored_windows
+from pipeline.results.templates import render
 from pipeline.store import files
 from pipeline.store.changes import changing
 from pipeline.store.manifest import NOTE, SUMMARY, Manifest, Summary
 from pipeline.store.run import ENTRIES, RunDirectory, window_part
 from pipeline.store.tables import meanings
-from pipeline.wording import counted
+from pipeline.wording import counted, printable
 from policy_state.errors import EarshotError
 
 _RUN_TABLES = ("posts", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth")
@@ -32,47 +34,66 @@ _FORMAT_NAMES = {"ids": "bare ids", "parquet": "Parquet"}
 _SINGLE_FILES = {"ids": "ids.txt", "graphml": "graph.graphml"}
 
 
+class Written(NamedTuple):
+    """A file of an export, or a table of one that is a run."""
+
+    name: str
+    holds: str
+    sha256: str | None  # a run lists those of its files itself
+    columns: dict[str, str]  # each with its meaning
+
+
 def export(
-    run: RunDirectory,
-    form: str,
-    out: str,
-    *,
-    table: str | None,
-    key: bytes | None,
-    overwrite: bool,
-    include_withheld: bool = False,
-    only: str | None = None,
-) -> tuple[list[Written], Path, Withheld]:
+    exported: Exported, form: str, out: str, *, table: str | None = None, overwrite: bool = False
+) -> tuple[list[Written], Path]:
     """A path with an extension gets one table, and any other is a folder. A whole folder of Parquet is a run.
 
-    Returns what was written, its note, and the accounts that were left out.
+    Returns what was written, and the path of its note.
     """
     if table and form in _SINGLE_FILES:
         raise EarshotError(f"--table goes with csv, jsonl and parquet. The format {form} is made from the posts.")
-    if key and form == "ids":
+    if exported.key and form == "ids":
         raise EarshotError("Ids are for fetching the posts again, which pseudonyms would prevent. Choose one.")
     if files.is_remote(out) or out == "-":
         raise EarshotError(f"--out {out}: an export comes with a note, so name a file or a folder on this machine.")
-    require_outside(run, out)
+    require_outside(exported.snapshot.run, out)
+    exported.snapshot.require_topic(exported.only)
     if form == "parquet" and not table and (Path(out).is_dir() or not out.lower().endswith(".parquet")):
-        if only:
+        if exported.only:
             raise EarshotError("A folder of Parquet is a whole run. With --only, name a file or another --format.")
         copy = RunDirectory(out)
         _require_room(copy, overwrite=overwrite)
-        exported = Exported.of(run, key, include_withheld=include_withheld)
-        return _write_run(copy, exported), Path(out, NOTE), exported.left_out
+        return _write_run(copy, exported), Path(out, NOTE)
 
     paths, note = _destinations(form, out, table)
     files.require_free(*map(str, [*paths.values(), note]), overwrite=overwrite)
-    exported = Exported.of(run, key, include_withheld=include_withheld, only=only)
     with ExitStack() as together:
         note_file = together.enter_context(_unnamed_until_whole(note))  # opened first, so named last
         written = [
             _write(together.enter_context(_unnamed_until_whole(path)), path.name, exported, form, name)
             for name, path in paths.items()
         ]
-        note_file.write(note_for(exported, described(exported), written).encode())
-    return written, note, exported.left_out
+        note_file.write(note_for(exported, form, written))
+    return written, note
+
+
+def note_for(exported: Exported, form: str, written: list[Written]) -> bytes:
+    """The export's README.md: how the data was collected, how to repeat that, and what each column means."""
+    protocol = exported.protocol
+    return render(
+        "note.md",
+        edit=printable,
+        exported=exported,
+        form=form,
+        written=written,
+        protocol=protocol,
+        facts=facts_of(protocol),
+        gaps=gaps_of(exported.snapshot),
+        repeating=repeating(protocol),
+        unchecked=files_unchecked(protocol),
+        now=datetime.now(UTC),
+        wrap=textwrap.wrap,
+    ).encode()
 
 
 def require_outside(run: RunDirectory, out: str) -> None:
@@ -118,9 +139,9 @@ def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str)
             sizes.append(len(rows))
             yield rows
 
-    if form == "graphml":
-        network = formats.graph_of(exported)
-        chunks, columns = network.as_graphml(), network.meanings
+    graph = formats.graph_of(exported) if form == "graphml" else None
+    if graph:
+        chunks, columns = graph.as_graphml(), graph.meanings
     else:
         columns = exported.columns(table, raw=form != "csv")  # a payload is too long for a cell
         columns = {"id": columns["id"]} if form == "ids" else columns
@@ -128,12 +149,7 @@ def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str)
     for chunk in chunks:
         digest.update(chunk)
         file.write(chunk)
-    if form == "graphml":
-        holds = (
-            f"{counted(len(network.nodes), 'account')} and {counted(len(network.edges), 'directed edge')} as GraphML"
-        )
-    else:
-        holds = f"{counted(sum(sizes), 'row')} of {table} as {_FORMAT_NAMES.get(form, form.upper())}"
+    holds = str(graph or f"{counted(sum(sizes), 'row')} of {table} as {_FORMAT_NAMES.get(form, form.upper())}")
     return Written(name, holds, digest.hexdigest(), columns)
 
 
@@ -149,9 +165,9 @@ def _require_room(copy: RunDirectory, *, overwrite: bool) -> None:
 
 def _write_run(copy: RunDirectory, exported: Exported) -> list[Written]:
     """Write a run that appears at one commit. It has no policy's state, and no rejected or deleted records."""
-    description, written = described(exported), []
+    summary, written = _summary(exported), []
     copy.remove()
-    with changing(copy.path, Manifest(summary=_summary(description))) as change:
+    with changing(copy.path, Manifest(summary=summary)) as change:
         change.write_schemas()
         for table in _RUN_TABLES:
             for number, rows in enumerate(filter(len, exported.rows_of_a_run(table))):
@@ -159,22 +175,21 @@ def _write_run(copy: RunDirectory, exported: Exported) -> list[Written]:
             count = sum(part.rows or 0 for part in change.manifest.tables[table])
             change.summary.counts.exported += count if table == "posts" else 0
             written.append(Written(table, f"{counted(count, 'row')} as Parquet", None, meanings(table)))
-        for order in description.protocol.orders:
+        for order in exported.protocol.orders:
             if not order.search:  # its hits are strangers, of whom nothing else is known
                 # A hash would tell whoever guesses a forgotten account that the guess is right.
                 shown = replace(order, accounts=exported.accounts(order.accounts), digests=[])
                 change.write(f"steering/{order.id}.json", msgspec.json.encode(shown))
                 if order.action == "forget":
                     change.manifest.forgotten[f"{order.id}.json"] = shown
-        change.write(NOTE, note_for(exported, description, written).encode())
+        change.write(NOTE, note_for(exported, "parquet", written))
     write_report(copy)
     return written
 
 
-def _summary(description: Description) -> Summary:
+def _summary(exported: Exported) -> Summary:
     """Field by field, so that nothing passes that tells where the study ran."""
-    protocol = description.protocol
-    old, windows = protocol.summary, stored_windows(protocol.summary)
+    protocol, old, windows = exported.protocol, exported.protocol.summary, exported.snapshot.windows
     kept = "name created total_reward recall window_seconds first_window seed versions inputs pilot reading"
     kept += " model_checksum topic_words warnings rechecked"
     return Summary(
@@ -183,6 +198,6 @@ def _summary(description: Description) -> Summary:
         counts=replace(old.counts, exported=0),
         last_window=windows[-1] if windows else old.last_window,
         settings=protocol.settings | ({"source": protocol.source} if protocol.source else {}),
-        methods=description.paragraph,
+        methods=exported.paragraph,
         **{name: getattr(old, name) for name in kept.split()},
     )

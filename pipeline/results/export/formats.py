@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from pipeline.results.export.tables import Exported
 from pipeline.store.run import add_groups
 from pipeline.store.tables import TABLES
-from pipeline.wording import printable
+from pipeline.wording import counted, printable
 
 # What a spreadsheet would run as a formula, or turn into a number or a date. It keeps a short whole number as it is.
 _FORMULA = r"^[\s\p{Z}]*[=+\-@'＝＋－＠]|^[\t\r\n]"  # noqa: RUF001
@@ -118,8 +118,13 @@ def _code(character: re.Match[str]) -> str:
 
 @dataclass(frozen=True)
 class Graph:
+    """Who reposted and replied to whom."""
+
     nodes: pa.Table
     edges: pa.Table
+
+    def __str__(self) -> str:
+        return f"{counted(len(self.nodes), 'account')} and {counted(len(self.edges), 'directed edge')} as GraphML"
 
     @property
     def meanings(self) -> dict[str, str]:
@@ -162,7 +167,7 @@ def graph_of(exported: Exported) -> Graph:
         earned = _nodes(watched["account"], windows=1, reward=watched["reward"].to_numpy())
         nodes = add_groups(nodes, earned, ["account"], node_sums)
     if not exported.pseudonyms:
-        about = exported.profiles.of(nodes["account"])
+        about = exported.snapshot.profiles.of(nodes["account"])
         nodes = nodes.append_column("label", about["handle"]).append_column("url", about["url"])
     return Graph(nodes, edges)
 
@@ -183,7 +188,7 @@ def _edges(answers: pa.Table) -> pa.Table:
 
 
 def _rows(table: pa.Table) -> Iterator[dict[str, Any]]:
-    return (row for batch in table.to_batches(10_000) for row in batch.to_pylist())
+    return (row for batch in table.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
 
 
 def _data(element: str, values: dict[str, Any]) -> str:

@@ -5,23 +5,21 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.results.methods import amendments_of
-from pipeline.results.profiles import Profiles, Withheld, profiles_of, reads_wishes, source_type, withheld_in
+from pipeline.results.methods import methods_paragraph
+from pipeline.results.profiles import Withheld, reads_wishes, source_type
+from pipeline.results.protocol import StudyProtocol, protocol_of
 from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
-from pipeline.results.snapshot import is_on, require_topic_name
+from pipeline.results.snapshot import Snapshot, is_on
 from pipeline.store import files
-from pipeline.store.erasure import distinct, without
-from pipeline.store.manifest import Summary
+from pipeline.store.erasure import without
 from pipeline.store.names import SHORTEST_UNMARKED
-from pipeline.store.run import RunDirectory, accounts_heard, batches
+from pipeline.store.run import accounts_heard
 from pipeline.store.tables import TABLES, conform, holding, meanings, table_of, with_values
 from policy_state.errors import EarshotError
 from transforms.posts import Holds
@@ -151,43 +149,58 @@ _ADDED = {
 class Exported:
     """A run, and how it is to be exported."""
 
-    run: RunDirectory
-    summary: Summary
-    profiles: Profiles
-    withheld: Withheld
-    include_withheld: bool
-    pseudonyms: Pseudonyms | None
-    only: str | None  # the named topic to which the posts and the sources are limited
+    snapshot: Snapshot
+    key: bytes | None = None  # for pseudonyms
+    include_withheld: bool = False
+    only: str | None = None  # the named topic to which the posts and the sources are limited
 
-    @classmethod
-    def of(cls, run: RunDirectory, key: bytes | None, *, include_withheld: bool, only: str | None = None) -> Self:
-        summary = run.summary()
-        require_topic_name(run, summary, only)
-        profiles = profiles_of(run, summary)
-        pseudonyms = Pseudonyms(key, _names_to_hide(run, summary), profiles.owners) if key else None
-        return cls(run, summary, profiles, withheld_in(run, summary, profiles), include_withheld, pseudonyms, only)
+    @cached_property
+    def withheld(self) -> Withheld:
+        return self.snapshot.withheld()
 
-    @property
+    @cached_property
     def left_out(self) -> Withheld:
         return Withheld() if self.include_withheld else self.withheld
 
     @property
     def asks_first(self) -> bool:
         """Whether an account is shown only once its wish is known."""
-        return not self.include_withheld and reads_wishes(self.summary)
+        return not self.include_withheld and reads_wishes(self.snapshot.summary)
+
+    @cached_property
+    def pseudonyms(self) -> Pseudonyms | None:
+        if not self.key:
+            return None
+        distinct = self.snapshot.distinct
+        # An account that was only ever answered is often named by a plain word, like @senate.
+        answered = {name for name in distinct("posts", "target") if not name.isalpha()}
+        names = distinct("accounts", "account") | distinct("posts", "author") | answered
+        return Pseudonyms(self.key, names, self.snapshot.profiles.owners)
+
+    @cached_property
+    def protocol(self) -> StudyProtocol:
+        """The study's, without the names that the export leaves out or hides."""
+        protocol = protocol_of(self.snapshot)
+        if self.key and (parameters := protocol.settings.get("set")):  # a policy's parameters may list accounts
+            protocol = replace(protocol, settings=protocol.settings | {"set": dict.fromkeys(parameters, "[hidden]")})
+        return protocol.with_names_hidden(self.text)
+
+    @cached_property
+    def paragraph(self) -> str:
+        only = self.only and self.text(self.only)
+        return methods_paragraph(
+            self.snapshot, self.protocol, left_out=self.left_out, pseudonyms=self.pseudonyms, only=only
+        )
 
     def columns(self, table: str, *, raw: bool) -> dict[str, str]:
         """Each with its meaning."""
         own = RANKING_COLUMNS if table == "sources" else meanings(table)
-        dropped = {*(IDENTIFYING if self.pseudonyms else ()), *(() if raw and source_type(self.summary) else ["raw"])}
+        dropped = IDENTIFYING if self.key else () if raw and source_type(self.snapshot.summary) else ("raw",)
         return {name: text for name, text in (own | _ADDED.get(table, {})).items() if name not in dropped}
 
     def rows(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
         """At least one batch, which may be empty."""
-        stored = self._stored(table, columns)
-        first = next(stored, None)
-        for rows in chain([TABLES[table].empty_table() if first is None else first], stored):
-            yield self._shown(table, rows, columns)
+        return (self._shown(table, rows, columns) for rows in self._stored(table, columns))
 
     def rows_of_a_run(self, table: str) -> Iterator[pa.Table]:
         """With a run's own columns, and the profile of everyone who appears in it."""
@@ -195,8 +208,9 @@ class Exported:
         columns = [name for name in TABLES[table].names if name not in hidden]
         if table != "profiles":
             return self.rows(table, columns)
-        accounts = accounts_heard(self.run, self.summary) | self._accounts_in("accounts")
-        latest = self.profiles.latest.filter(pc.field("account").isin(pa.array(accounts, pa.string())))
+        snapshot = self.snapshot
+        accounts = accounts_heard(snapshot.run, snapshot.summary) | snapshot.distinct("accounts", "account")
+        latest = snapshot.profiles.latest.filter(pc.field("account").isin(pa.array(accounts, pa.string())))
         return iter([self._shown(table, latest, columns)])
 
     def accounts(self, accounts: Sequence[str]) -> list[str]:
@@ -209,47 +223,27 @@ class Exported:
 
     def _shown(self, table: str, rows: pa.Table, columns: Sequence[str]) -> pa.Table:
         rows = rows.filter(is_on(rows, self.only)) if self.only and table == "posts" else rows
-        kept = without(table, rows, self.left_out.names) if self.left_out and table in TABLES else rows
-        chosen = self._with_added(table, kept, columns).select(columns)
-        return self.pseudonyms.rows(chosen) if self.pseudonyms else chosen
+        rows = without(table, rows, self.left_out.names) if self.left_out and table in TABLES else rows
+        if table == "posts" and "url" in columns:
+            rows = self.snapshot.with_links(rows)
+        elif table == "profiles":
+            asks = [account in self.snapshot.profiles.opted_out for account in rows["account"].to_pylist()]
+            rows = rows.append_column("withheld", pa.array(asks, pa.bool_()))
+        return self.pseudonyms.rows(rows.select(columns)) if self.pseudonyms else rows.select(columns)
 
     def _stored(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+        snapshot, profiles = self.snapshot, self.snapshot.profiles
         if table == "sources":
-            ranked = without_withheld(ranking_of(self.run, self.summary, self.profiles, self.only), self.left_out)
+            ranked = without_withheld(ranking_of(snapshot, self.only), self.left_out)
             yield with_values(ranked, "name", _mapped(ranked["name"].combine_chunks(), self.left_out.unnamed))
         elif table == "profiles":
-            yield self.profiles.of(pa.array(sorted(self._accounts_in("exposure")), pa.string()))
+            yield profiles.of(pa.array(sorted(snapshot.distinct("exposure", "account")), pa.string()))
         elif table == "amendments":  # with files by their names alone
-            changes = amendments_of(self.run, self.summary)
+            changes = protocol_of(snapshot).amendments
             yield table_of(table, [(start, name, *map(_as_json, values)) for start, name, *values in changes])
         elif table == "accounts" and self.asks_first:  # that an account was a candidate can tell what it writes about
-            for rows in batches(self.run, self.summary, table):
-                yield rows.filter(pc.or_(pc.equal(rows["how"], "seed"), self.profiles.have_labels(rows["account"])))
-        elif "raw" in columns or table != "posts":
-            yield from batches(self.run, self.summary, table)
-        else:  # payloads are most of a run's bytes
-            for rows in batches(self.run, self.summary, table, [name for name in TABLES[table].names if name != "raw"]):
-                yield conform(table, rows)
-
-    def _accounts_in(self, table: str) -> set[str]:
-        return {each for rows in batches(self.run, self.summary, table, ["account"]) for each in distinct(rows[0])}
-
-    def _with_added(self, table: str, rows: pa.Table, columns: Sequence[str]) -> pa.Table:
-        if table == "posts" and "url" in columns:
-            rows = rows.append_column("handle", self.profiles.handles(rows["author"]))
-            return rows.append_column("url", self.profiles.post_urls(rows))
-        if table == "profiles":
-            asks = [account in self.profiles.opted_out for account in rows["account"].to_pylist()]
-            return rows.append_column("withheld", pa.array(asks, pa.bool_()))
-        return rows
-
-
-def _names_to_hide(run: RunDirectory, summary: Summary) -> set[str]:
-    """Candidates and authors. An account that was only ever answered is often named by a plain word, like @senate."""
-    names: set[str] = set()
-    for rows in batches(run, summary, "accounts", ["account"]):
-        names.update(rows["account"].to_pylist())
-    for posts in batches(run, summary, "posts", ["author", "target"]):
-        names.update(posts["author"].unique().to_pylist())
-        names.update(name for name in posts["target"].unique().drop_null().to_pylist() if not name.isalpha())
-    return names
+            for rows in snapshot.batches(table):
+                yield rows.filter(pc.or_(pc.equal(rows["how"], "seed"), profiles.have_labels(rows["account"])))
+        else:  # payloads are most of a run's bytes, so they are read only if they are wanted
+            wanted = [name for name in TABLES[table].names if name != "raw" or name in columns]
+            yield from (conform(table, rows) for rows in snapshot.batches(table, wanted))

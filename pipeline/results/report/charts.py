@@ -5,7 +5,7 @@ these to any width and labels them in HTML, so they stay legible on a phone.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import groupby
@@ -15,17 +15,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.config.keys import seconds_in
 from pipeline.results.coverage import Interruption
-from pipeline.store.manifest import Summary
-from pipeline.store.run import RunDirectory, batches
+from pipeline.results.snapshot import Snapshot
 from pipeline.store.tables import window_numbers
-from pipeline.wording import duration, window_start
+from pipeline.wording import window_start
 from policy_state.arrays import Bools, Floats, Ints
 
-SHADES = (0.0, 0.02, 0.1, 0.35, 0.75)  # a cell takes the last shade whose share it exceeds
+_SHADES = (0.0, 0.02, 0.1, 0.35, 0.75)  # a cell takes the last shade whose share it exceeds
 _THINNEST_GAP = 0.003  # of the chart's width
 _MOST_BINS = 150
-_ROUND_SECONDS = (10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400, 172800, 604800)
+_ROUND_SECONDS = [*map(seconds_in, "10s 30s 1m 2m 5m 10m 15m 30m 1h 2h 3h 6h 12h 1d 2d 7d".split())]  # noqa: SIM905
 _SHOWN_ALONE = 24
 _GROUP_GROWTH = 3
 
@@ -47,7 +47,7 @@ class TimeAxis:
 
     @property
     def bins(self) -> int:
-        return math.ceil((self.stop - self.first) / self.per_bin)
+        return math.ceil(self.width)
 
     @property
     def sizes(self) -> Floats:
@@ -55,16 +55,16 @@ class TimeAxis:
         return self.total(np.arange(self.first, self.stop))
 
     @property
-    def bin_length(self) -> str:
-        return duration(self.per_bin * self.window_seconds)
+    def width(self) -> float:
+        """In bins."""
+        return (self.stop - self.first) / self.per_bin
 
-    @property
-    def start(self) -> datetime:
-        return window_start(self.first, self.window_seconds)
-
-    @property
-    def end(self) -> datetime:
-        return window_start(self.stop, self.window_seconds)
+    def labels(self) -> list[str]:
+        """For the start, the middle and the end."""
+        start, end = (window_start(edge, self.window_seconds) for edge in (self.first, self.stop))
+        minutes = (end - start) / timedelta(minutes=1)
+        pattern = "%d %b %Y" if end - start > timedelta(days=20) else "%d %b %H:%M" if minutes > 20 else "%H:%M:%S"
+        return [f"{start + share * (end - start):{pattern}}" for share in (0, 0.5, 1)]
 
     def bin_of(self, windows: Ints) -> Ints:
         return np.clip((windows - self.first) // self.per_bin, 0, self.bins - 1)
@@ -72,9 +72,13 @@ class TimeAxis:
     def total(self, windows: Ints, values: Floats | None = None) -> Floats:
         return np.bincount(self.bin_of(windows), values, self.bins).astype(float)
 
+    def means(self, windows: pa.Table, column: str) -> Floats:
+        """Each bin's mean of a column of the `windows` table."""
+        return self.total(window_numbers(windows, self.window_seconds), windows[column].to_numpy()) / self.sizes
+
     def position(self, time: datetime) -> float:
         """In bins from the start."""
-        return (time - self.start).total_seconds() / (self.per_bin * self.window_seconds)
+        return (time.timestamp() / self.window_seconds - self.first) / self.per_bin
 
 
 class Chart(NamedTuple):
@@ -82,7 +86,7 @@ class Chart(NamedTuple):
     paths: list[str]  # each 100 units high
 
 
-def areas(*series: Floats) -> Chart:
+def areas(*series: Sequence[float] | Floats) -> Chart:
     """Step areas on one scale. Where a value is NaN, nothing is drawn."""
     top = _round_above(max(float(np.nan_to_num(values).max()) for values in series))
     steps = ("".join(f"V{100 - 100 * value / top:.1f}h1" for value in np.nan_to_num(values)) for values in series)
@@ -91,10 +95,10 @@ def areas(*series: Floats) -> Chart:
 
 def picture(rows: Iterable[Floats]) -> list[str]:
     """Rows of shares as shaded cells: one path for each shade."""
-    paths = [""] * len(SHADES)
+    paths = [""] * len(_SHADES)
     for row, shares in enumerate(rows):
         start = 0
-        for shade, cells in groupby(np.searchsorted(SHADES, shares).tolist()):
+        for shade, cells in groupby(np.searchsorted(_SHADES, shares).tolist()):
             length = len(list(cells))
             if shade:
                 paths[shade - 1] += f"M{start} {row}.08h{length}v.84h-{length}z"
@@ -116,13 +120,6 @@ def gap_path(gaps: Iterable[Interruption], timeline: TimeAxis) -> str:
     return "".join(f"M{start:.3f} 0H{end:.3f}V1H{start:.3f}z" for start, end in spans)
 
 
-def time_labels(timeline: TimeAxis) -> list[str]:
-    """Labels for the start, the middle and the end of the axis."""
-    span = timeline.end - timeline.start
-    pattern = "%d %b %Y" if span > timedelta(days=20) else "%d %b %H:%M" if span > timedelta(minutes=20) else "%H:%M:%S"
-    return [f"{timeline.start + share * span:{pattern}}" for share in (0, 0.5, 1)]
-
-
 def _round_above(value: float) -> float:
     if value <= 0:
         return 1.0
@@ -140,24 +137,26 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True)
 class Following:
+    """Who was followed when."""
+
     turnover: Floats  # by bin, the share of slots whose account was not watched in the window before; NaN if none
     mean_turnover: float | None
     bands: list[Band]
 
 
-def following_of(run: RunDirectory, summary: Summary, timeline: TimeAxis, ranking: pa.Table) -> Following:
+def following_of(snapshot: Snapshot, timeline: TimeAxis, ranking: pa.Table) -> Following:
     """`ranking` has a row for each account watched, with its number of `windows`."""
     ranked = ranking.sort_by([("windows", "descending"), ("account", "ascending")])["account"].combine_chunks()
     edges = _band_edges(len(ranked))
     band_of = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
     cells = np.zeros((len(edges) - 1, timeline.bins))
     new, compared, previous = np.zeros(timeline.bins), np.zeros(timeline.bins), None
-    for rows in batches(run, summary, "exposure", ["window_start", "account", "reward"]):
+    for rows in snapshot.batches("exposure", ["window_start", "account", "reward"]):
         ranks = pc.index_in(rows["account"], value_set=ranked)
         watched = pc.and_(rows["reward"].is_valid(), ranks.is_valid()).to_numpy()
         if not watched.any():
             continue
-        pairs = np.stack([ranks.fill_null(0).to_numpy(), window_numbers(rows, summary.window_seconds)])[:, watched]
+        pairs = np.stack([ranks.fill_null(0).to_numpy(), window_numbers(rows, timeline.window_seconds)])[:, watched]
         accounts, windows = pairs
         np.add.at(cells, (band_of[accounts], timeline.bin_of(windows)), 1)
         is_comparable, is_new = _changes(pairs, previous)

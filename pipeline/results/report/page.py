@@ -3,39 +3,36 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import wording
-from pipeline.results import methods
-from pipeline.results.coverage import FEWEST_HITS, Truth, gaps_of, missed_of, truth_of
-from pipeline.results.methods import StudyProtocol
-from pipeline.results.pages import render
-from pipeline.results.profiles import Profiles, Withheld, profiles_of, withheld_in
+from pipeline.results.coverage import FEWEST_HITS, gaps_of, missed_of, polling_of, truth_of
+from pipeline.results.methods import facts_of, methods_paragraph
+from pipeline.results.profiles import Withheld
+from pipeline.results.protocol import StudyProtocol, protocol_of, topic_phrase
 from pipeline.results.ranking import ranking_of, rate_phrase
 from pipeline.results.report import charts
-from pipeline.results.report.charts import following_of
-from pipeline.results.requests import polling_of
-from pipeline.results.snapshot import readable, rows_of, stored_windows
+from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import status_of
+from pipeline.results.templates import render
 from pipeline.store import files
 from pipeline.store.erasure import without
-from pipeline.store.manifest import Summary
 from pipeline.store.run import RunDirectory
 from pipeline.store.tables import TABLES, conform, window_numbers
+from pipeline.wording import printable
 from policy_state.accounts import hash_texts
 from transforms.classify.spec import TopicSpec
 from transforms.classify.suggestions import Suggestion, suggest
+from transforms.classify.words import one_line
 
 _log = logging.getLogger(__name__)
 
-_TOP_ACCOUNTS, _GAPS_LISTED = 10, 15
+_TOP_ACCOUNTS = 10
 _REFRESH_SECONDS, _LONGEST_WAIT = 60, 300
 _RECENT_POSTS = 20_000
 _QUOTE_LENGTH = 280
@@ -74,96 +71,45 @@ class Refresher:
 
 
 def report_page(run: RunDirectory) -> str:
-    summary = run.summary()
-    profiles, protocol = profiles_of(run, summary), methods.protocol_of(run, summary)
-    gaps, truth, ranking = gaps_of(run, summary), truth_of(run, summary), ranking_of(run, summary, profiles)
-    totals = rows_of(run, summary, "windows")
-    recent = _recent_posts(run, summary, totals)
-    withheld = withheld_in(run, summary, profiles, recent)
-    missed = None if truth else missed_of(run, summary)
-    longest = sorted(range(len(gaps.faults)), key=lambda index: -gaps.faults[index].seconds)[:_GAPS_LISTED]
-    values: dict[str, Any] = {
-        "summary": summary,
-        "status": status_of(run, summary, gaps=gaps),
-        "now": datetime.now(UTC),
-        "protocol": protocol,
-        "topic": methods.topic_phrase(protocol.settings_now),
-        "methods": methods.methods_paragraph(protocol, gaps, truth, missed),
-        "facts": methods.facts_of(protocol),
-        "delivered": _delivered(summary, truth),
-        "truth": truth,
-        "by_day": truth and _by_day(truth),
-        "missed": missed,
-        "gaps": gaps,
-        "polling": polling_of(run, summary),
-        "longest_gaps": [gaps.faults[index] for index in sorted(longest)],
-        "named": lambda accounts: withheld.named(profiles, accounts),
-        "withheld": withheld,
-        "followed": len(ranking),
-        "rate_phrase": rate_phrase,
-        "fewest_hits": FEWEST_HITS,
-        "timeline": None,
-        "suggestions": _suggestions(recent, protocol, withheld),
-    }
-    if windows := stored_windows(summary):
-        timeline = charts.TimeAxis(windows.start, windows.stop, summary.window_seconds)
-        quote = partial(_quote, run, summary, profiles, withheld, recent)
-        values |= _over_time(run, summary, timeline, totals, ranking, quote)
-        values |= {
-            "gap_path": charts.gap_path(gaps.faults, timeline),
-            "pause_path": charts.gap_path(gaps.pauses, timeline),
-        }
-    # A withheld account may also be named in a gap's cause, a keyword or a setting.
-    page = render(__package__, "report.html", edit=withheld.unnamed, **values, wording=wording)
-    # Markup is escaped by the template; this is for whoever prints the file, and for marks that reorder a line.
-    return wording.printable(page, keep_lines=True)
-
-
-def _delivered(summary: Summary, truth: Truth | None) -> tuple[int, int]:
-    """The posts that following brought in, and those of them on topic. Kept matches cost no slot and no budget."""
-    posts, on_topic = summary.counts.posts, summary.counts.on_topic
-    if not (truth and summary.settings.get("keep_matches")):
-        return posts, on_topic
-    # The totals are as captured, so the matches are not counted in `posts`, from which deletions take rows.
-    matched = truth.total.on_topic - truth.total.caught
-    return posts - matched, on_topic - matched
-
-
-def _by_day(truth: Truth) -> charts.Chart:
-    days = truth.days()
-    return charts.areas(np.array([day.on_topic for day in days], float), np.array([day.caught for day in days], float))
-
-
-def _over_time(
-    run: RunDirectory,
-    summary: Summary,
-    timeline: charts.TimeAxis,
-    windows: pa.Table,
-    ranking: pa.Table,
-    quote: Callable[[dict[str, Any]], "Quote | None"],
-) -> dict[str, Any]:
-    numbers = window_numbers(windows, summary.window_seconds)
-    posts, on_topic = (
-        timeline.total(numbers, windows[name].to_numpy()) / timeline.sizes for name in ("posts", "on_topic")
-    )
-    values = {
-        "timeline": timeline,
-        "time_labels": charts.time_labels(timeline),
-        "yield_chart": charts.areas(posts, on_topic),
-    }
-    if not len(ranking):
-        return values
-    following = following_of(run, summary, timeline, ranking)
+    snapshot = Snapshot.of(run)
+    protocol, ranking, totals = protocol_of(snapshot), ranking_of(snapshot), snapshot.rows("windows")
+    recent = _recent_posts(snapshot, totals)
+    withheld = snapshot.withheld(recent)
     productive = ranking.filter((pc.field("on_topic") > 0) | (pc.field("received") > 0))
-    top = productive[:_TOP_ACCOUNTS].to_pylist()
-    return values | {
-        "following": following,
-        "picture": charts.picture(band.shares for band in following.bands),
-        "turnover_chart": charts.areas(100 * following.turnover),
-        "concentration": list(_concentration(ranking)),
-        "productive": len(productive),
-        "top": [row | {"quote": quote(row)} for row in top],
-    }
+    top = [row | {"quote": _quote(snapshot, withheld, recent, row)} for row in productive[:_TOP_ACCOUNTS].to_pylist()]
+    windows = snapshot.windows
+    timeline = charts.TimeAxis(windows.start, windows.stop, snapshot.summary.window_seconds) if windows else None
+    page = render(
+        "report.html",
+        edit=withheld.unnamed,  # a withheld account may also be named in a gap's cause, a keyword or a setting
+        summary=snapshot.summary,
+        held=snapshot.posts_held,
+        status=status_of(snapshot),
+        now=datetime.now(UTC),
+        protocol=protocol,
+        topic=topic_phrase(protocol.settings_now),
+        methods=methods_paragraph(snapshot, protocol),
+        facts=facts_of(protocol),
+        truth=truth_of(snapshot),
+        missed=missed_of(snapshot),
+        gaps=gaps_of(snapshot),
+        polling=polling_of(snapshot),
+        withheld=withheld,
+        named=lambda accounts: withheld.named(snapshot.profiles, accounts),
+        followed=len(ranking),
+        productive=len(productive),
+        top=top,
+        rate_phrase=rate_phrase,
+        fewest_hits=FEWEST_HITS,
+        concentration=list(_concentration(ranking)),
+        charts=charts,
+        timeline=timeline,
+        totals=totals,
+        following=timeline and len(ranking) and charts.following_of(snapshot, timeline, ranking),
+        suggestions=_suggestions(recent, protocol, withheld),
+    )
+    # Markup is escaped by the template; this is for whoever prints the file, and for marks that reorder a line.
+    return printable(page, keep_lines=True)
 
 
 def _concentration(ranking: pa.Table) -> Iterator[tuple[int, float, float]]:
@@ -183,23 +129,16 @@ class Quote(NamedTuple):
     mark: str  # the hash of its id, by which a deletion can tell that the page quotes it
 
 
-def _recent_posts(run: RunDirectory, summary: Summary, windows: pa.Table) -> pa.Table:
+def _recent_posts(snapshot: Snapshot, windows: pa.Table) -> pa.Table:
     """The latest posts, as many as are quick to go through. `windows` is the run's table of that name."""
-    numbers = window_numbers(windows, summary.window_seconds)
+    numbers = window_numbers(windows, snapshot.summary.window_seconds)
     later = np.cumsum(windows["posts"].to_numpy()[::-1])
     wanted = numbers[-1 - np.searchsorted(later, _RECENT_POSTS) :]
     span = range(wanted[0], wanted[-1] + 1) if len(wanted) else range(0)
-    return rows_of(run, summary, "posts", _COLUMNS, windows=span)[-_RECENT_POSTS:]
+    return snapshot.rows("posts", _COLUMNS, windows=span)[-_RECENT_POSTS:]
 
 
-def _quote(
-    run: RunDirectory,
-    summary: Summary,
-    profiles: Profiles,
-    withheld: Withheld,
-    recent: pa.Table,
-    row: dict[str, Any],
-) -> Quote | None:
+def _quote(snapshot: Snapshot, withheld: Withheld, recent: pa.Table, row: dict[str, Any]) -> Quote | None:
     """The latest on-topic post in an account's own words. A repost has someone else's."""
     account, last = row["account"], row["last_on_topic"]
     if last is None or account in withheld:
@@ -207,12 +146,11 @@ def _quote(
     its_own = (pc.field("author") == account) & pc.field("on_topic") & (pc.field("kind") != "repost")
     posts = recent.filter(its_own)
     if not len(posts):
-        posts = rows_of(run, summary, "posts", _COLUMNS, windows=range(last, last + 1), where=its_own)
-    posts = posts.sort_by([("time", "descending")])
-    for post in posts.append_column("url", profiles.post_urls(posts)).to_pylist():
+        posts = snapshot.rows("posts", _COLUMNS, windows=range(last, last + 1), where=its_own)
+    for post in snapshot.with_links(posts).sort_by([("time", "descending")]).to_pylist():
         # A link card or an image's description may be all there is; but a quoted post is again someone else's.
         attached = None if post["quoted"] else post["attached"]
-        if text := readable(withheld.unnamed(" — ".join(filter(None, [post["text"], attached])))):
+        if text := one_line(withheld.unnamed(" — ".join(filter(None, [post["text"], attached])))):
             shown = text if len(text) <= _QUOTE_LENGTH else text[:_QUOTE_LENGTH] + "…"
             return Quote(shown, post["time"], post["url"], f"{hash_texts([post['id']])[0]:016x}")
     return None

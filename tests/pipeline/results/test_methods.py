@@ -1,12 +1,10 @@
 """The Methods paragraph describes the study that was run, and leaves out nothing that shaped its data."""
 
-import dataclasses
 import json
 import re
 from contextlib import closing
 from typing import get_args
 
-import msgspec
 import pytest
 from msgspec import inspect as types
 
@@ -14,8 +12,9 @@ from pipeline.config.keys import keys_of
 from pipeline.config.settings import ReplayOptions
 from pipeline.config.study import Study
 from pipeline.connectors.registry import _SOURCES, settings_type
-from pipeline.results.coverage import Gaps
-from pipeline.results.methods import methods_paragraph, protocol_of
+from pipeline.results.methods import methods_paragraph
+from pipeline.results.protocol import protocol_of
+from pipeline.results.snapshot import Snapshot
 from pipeline.store.orders import file_order
 from tests.pipeline.connectors.appview import Api
 from tests.pipeline.connectors.jetstream import did
@@ -48,8 +47,9 @@ def live(tmp_path_factory):
     return Live(folder, sample_rate=0.5).window([], [watch("a")]).window([], [watch("a")])
 
 
-def paragraph(protocol):
-    return methods_paragraph(protocol, Gaps([], [], 0), None, None)
+def paragraph(live, summary):
+    snapshot = Snapshot(live.run, summary)
+    return methods_paragraph(snapshot, protocol_of(snapshot))
 
 
 def values_of(kind):
@@ -82,7 +82,7 @@ def test_every_setting_that_shapes_the_data_changes_the_paragraph(where, name, l
         else:
             del summary.settings["hears"]  # so that it follows from the source
             summary.settings["source"] = {"type": where} | changes
-        return paragraph(protocol_of(live.run, summary))
+        return paragraph(live, summary)
 
     assert any(said(**{name: value}) != said() for value in values_of(keys_of(STRUCTS[where])[name].kind))
 
@@ -90,13 +90,12 @@ def test_every_setting_that_shapes_the_data_changes_the_paragraph(where, name, l
 @pytest.mark.parametrize("action", get_args(Action))
 def test_every_kind_of_order_changes_the_paragraph(action, tmp_path):
     live = Live(tmp_path).window([], [watch("a")])
-    before = paragraph(protocol_of(live.run, live.run.summary()))
+    before = paragraph(live, live.run.summary())
     search = Search(start=FIRST - 1, stop=FIRST, hits=[]) if action == "search" else None
     file_order(live.run.path, Order(time=at(0), window=FIRST, action=action, accounts=["b"], search=search))
     row = {"setting": "k", "before": "3", "after": "4"}
-    protocol = protocol_of(live.window(amendments=[row] if action == "amend" else []).run, live.run.summary())
-    protocol = dataclasses.replace(protocol, summary=msgspec.structs.replace(protocol.summary, last_window=FIRST))
-    assert paragraph(protocol).count(". ") == before.count(". ") + 1
+    live.window(amendments=[row] if action == "amend" else [])
+    assert paragraph(live, live.run.summary()).count(". ") == before.count(". ") + 1
 
 
 def test_a_steered_and_rechecked_study_says_so(tmp_path):

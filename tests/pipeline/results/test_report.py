@@ -14,10 +14,10 @@ import pytest
 from scipy.special import rel_entr
 
 from pipeline.results.coverage import RandomSlots
-from pipeline.results.profiles import profiles_of
 from pipeline.results.ranking import ranking_of
 from pipeline.results.report import page
 from pipeline.results.report.charts import TimeAxis, following_of
+from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import closing_lines, status_of
 from pipeline.results.why import reward_interval
 from pipeline.store import run
@@ -27,12 +27,12 @@ from tests.support import ROOT, earshot, real_data
 
 
 def following_in(live, timeline):
-    summary = live.run.summary()
-    return following_of(live.run, summary, timeline, ranking_of(live.run, summary, profiles_of(live.run, summary)))
+    snapshot = Snapshot.of(live.run)
+    return following_of(snapshot, timeline, ranking_of(snapshot))
 
 
 def state_of(live, **later):
-    return status_of(live.run, live.run.summary(), now=datetime.now(UTC) + timedelta(**later))
+    return status_of(Snapshot.of(live.run), now=datetime.now(UTC) + timedelta(**later))
 
 
 def test_status_tells_quiet_from_broken_from_stale(tmp_path):
