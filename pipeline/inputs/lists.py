@@ -1,9 +1,8 @@
 """What a list of accounts may hold, as people type or save one."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from pipeline.config.settings import Settings
 from policy_state.errors import EarshotError
 from transforms.parse.columns import USUAL_NAMES, listed, matching, plain
 from transforms.parse.lists import Line, ListFile, ListTable, says_total
@@ -38,17 +37,6 @@ _HANDLE_LIKE = re.compile(r"[@_]|\w\.[a-z]|^[a-z]")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
 _BULLET = re.compile(r"^\s*([-*•]|\d{1,4}[.)])\s+")
 _QUOTES = "\"'“”‘’[] \t\xa0"  # noqa: RUF001
-
-
-def read_seeds(settings: Settings, read: Callable[[str], list[str]] | None = None) -> list[str]:
-    """The accounts that a study starts from. A live source may have its own way to `read` their file."""
-    if settings.seeds is None:
-        if settings.rules.discover == "interactions" and not settings.rules.sample_rate and not settings.pilot:
-            raise EarshotError(
-                "Discovery by interactions needs somewhere to start: give seeds (a file of accounts) or a pilot."
-            )
-        return []
-    return (read or read_accounts)(settings.seeds)
 
 
 def _is_group(text: str) -> bool:

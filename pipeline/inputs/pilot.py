@@ -1,5 +1,6 @@
-"""Read a pilot: earlier posts, from files or from a run, that show who writes on the topic."""
+"""Read what a study starts from: its seeds, and its pilot, which is earlier posts that show who writes on the topic."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.inputs.inspection import Inspection, read_whole
+from pipeline.inputs.lists import read_accounts
 from pipeline.inputs.recording import Recording
 from pipeline.store import files
 from pipeline.store.manifest import Input
@@ -23,6 +25,17 @@ from transforms.posts import MICROSECONDS
 from transforms.windows.sorting import in_time_order, with_windows
 
 _EVIDENCE = ["id", "author", "time", "kind", "target", "on_topic"]  # texts are dropped once they are classified
+
+
+def read_seeds(settings: Settings, read: Callable[[str], list[str]] | None = None) -> list[str]:
+    """The accounts that a study starts from. A live source may have its own way to `read` their file."""
+    if settings.seeds is None:
+        if settings.rules.discover == "interactions" and not settings.rules.sample_rate and not settings.pilot:
+            raise EarshotError(
+                "Discovery by interactions needs somewhere to start: give seeds (a file of accounts) or a pilot."
+            )
+        return []
+    return (read or read_accounts)(settings.seeds)
 
 
 class PilotPosts(NamedTuple):

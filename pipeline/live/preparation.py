@@ -17,8 +17,7 @@ from pipeline.config.rules import new_loop
 from pipeline.config.study import Study
 from pipeline.connectors.registry import as_heard, settings_in, source_of
 from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, Tail, in_pieces, read_tail
-from pipeline.inputs.lists import read_seeds
-from pipeline.inputs.pilot import PilotPosts, prime
+from pipeline.inputs.pilot import PilotPosts, prime, read_seeds
 from pipeline.live.amending import differences, require_unchanged, stored_state
 from pipeline.results.kafka_copy import unforgotten
 from pipeline.store import files

@@ -10,8 +10,7 @@ import msgspec
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.inputs.inspection import ShowProgress
-from pipeline.inputs.lists import read_seeds
-from pipeline.inputs.pilot import prime
+from pipeline.inputs.pilot import prime, read_seeds
 from pipeline.inputs.recording import Recording
 from pipeline.replay.graph import Progress, Replay, add_replay
 from pipeline.results.report.page import write_report

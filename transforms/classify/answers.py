@@ -9,8 +9,9 @@ import numpy as np
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
 from transforms.classify.embedder import readable
-from transforms.classify.lists import read_answers
 from transforms.classify.spec import Estimate
+from transforms.parse.layout import FLAG_WORDS
+from transforms.parse.lists import LABEL_COLUMNS, TEXT_COLUMNS, open_table, read_columns
 
 FORMAT_VERSION = 1
 GROUPS = ("matches", "near misses", "the rest")
@@ -35,7 +36,13 @@ class Answer(NamedTuple):
 
 
 def load_answers(path: str, encoding: str | None = None) -> list[Answer]:
-    labels, columns = read_answers(path, encoding, also=(*Answer._fields[2:], "format_version"))
+    file = open_table(path, f"There is no file of labelled texts at {path}.")
+    optional = {name: [name] for name in (*Answer._fields[2:], "format_version")}
+    columns = read_columns([file], {"text": TEXT_COLUMNS, "label": LABEL_COLUMNS} | optional, encoding, optional)
+    for number, label in enumerate(columns["label"], 1):
+        if label and label.lower() not in FLAG_WORDS:
+            raise EarshotError(f"{path}: example {number} has the label {label[:40]!r}. Write yes or no.")
+    labels = [FLAG_WORDS.get(label.lower()) for label in columns["label"]]
     if unknown := set(columns.get("format_version", ())) - {"", str(FORMAT_VERSION)}:
         raise EarshotError(f"{path} is a sample of format {min(unknown)[:20]}. Upgrade Earshot, or draw a new one.")
     rows = zip(labels, *(columns.get(name, [""] * len(labels)) for name in Answer._fields[1:]), strict=True)

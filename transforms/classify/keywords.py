@@ -19,7 +19,6 @@ from transforms.classify.words import fold
 
 MAX_KEYWORDS = 2000
 MAX_KEYWORD_LENGTH = 200
-COMMA = re.compile("[,\uff0c\u3001\u060c]")  # also as Chinese, Japanese and Arabic write it
 
 _WORTH_SIEVING = 150  # texts; Arrow compiles the sieve anew for each batch
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"

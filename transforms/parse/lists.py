@@ -22,7 +22,7 @@ from transforms.parse.problems import MEGABYTE, Unusable, check_expansion, weigh
 
 Line = tuple[int, str]  # a line or a cell, after the number of its line
 
-COMMA = re.compile("[,\uff0c\u3001\u060c]")  # also as Chinese, Japanese and Arabic write it
+_COMMA = re.compile("[,\uff0c\u3001\u060c]")  # also as Chinese, Japanese and Arabic write it
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "average", "gesamt", "summe", "totale", "totaal"}
 _NOT_TEXT = (b"PK\3\4", b"PAR1", b"\x1f\x8b", b"{\\rtf")
 
@@ -160,7 +160,7 @@ def _in_json(file: ListFile) -> Iterator[Line]:
 
 def _in_lines(file: ListFile) -> Iterator[Line]:
     for number, line in _unnumbered(_without_header(file)):
-        for part in COMMA.split(_LABEL.sub("", _KEYWORD_BULLET.sub("", line)).rstrip("; \t")):
+        for part in _COMMA.split(_LABEL.sub("", _KEYWORD_BULLET.sub("", line)).rstrip("; \t")):
             if part.strip().strip('"'):
                 yield number, part.strip()
 

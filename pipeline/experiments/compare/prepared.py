@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.comparison import Trial
-from pipeline.inputs.lists import read_seeds
-from pipeline.inputs.pilot import PilotPosts, read_pilot, refuse_overlap
+from pipeline.inputs.pilot import PilotPosts, read_pilot, read_seeds, refuse_overlap
 from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
 from pipeline.store import files
 from policy_state.arrays import Floats, Ints
