@@ -93,7 +93,7 @@ def from_keys(struct: type[S], values: Mapping[str, Any], spell: Callable[[str],
 
 def from_new_keys(struct: type[S], values: Mapping[str, Any], spell: Callable[[str], str] = "`{}`".format) -> S:
     """`from_keys` for what a user gives now, which must pass checks that a stored study need not."""
-    from transforms.classify.lists import check_new_keywords  # which is slow to import
+    from transforms.classify.keywords import check_new_keywords  # which is slow to import
 
     built = from_keys(struct, values, spell)
     if isinstance(topic := built if isinstance(built, TopicSpec) else getattr(built, "topic", None), TopicSpec):

@@ -154,7 +154,7 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
     def read_seeds(self, path: str) -> list[str]:
         """The names in a study's file of seeds, which `Source.resolve` will turn into ids."""
-        from pipeline.inputs.lists import read_accounts
+        from transforms.parse.lists import read_accounts
 
         return read_accounts(path)
 

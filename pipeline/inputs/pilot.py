@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.inputs.inspection import Inspection, read_whole
-from pipeline.inputs.lists import read_accounts
 from pipeline.inputs.recording import Recording
 from pipeline.store import files
 from pipeline.store.manifest import Input
@@ -21,6 +20,7 @@ from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.loop import Loop
 from transforms.messages import Messages
+from transforms.parse.lists import read_accounts
 from transforms.posts import MICROSECONDS
 from transforms.windows.sorting import in_time_order, with_windows
 

@@ -28,7 +28,7 @@ from policy_state.errors import EarshotError
 from policy_state.registry import read_parameters
 from policy_state.rules import Rules
 from transforms.classify.analyser import frozen, load_analyser
-from transforms.classify.lists import check_new_keywords
+from transforms.classify.keywords import check_new_keywords
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.windows.orders import AMENDABLE, Order, amendments_from, in_run

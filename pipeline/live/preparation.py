@@ -31,7 +31,7 @@ from pipeline.store.upgrade import topics_to_today
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
 from policy_state.rules import Changes, changeable
-from transforms.classify.lists import check_new_keywords
+from transforms.classify.keywords import check_new_keywords
 from transforms.loop import Loop
 from transforms.posts import MICROSECONDS, Profile
 from transforms.windows.wire import Control, Gap, Seal

@@ -22,7 +22,7 @@ from policy_state.rules import Rules, Setup
 from transforms.beam.sorting import SortByWindow
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import Analyser, frozen
-from transforms.classify.lists import check_new_keywords
+from transforms.classify.keywords import check_new_keywords
 from transforms.classify.spec import TopicSpec
 from transforms.loop import Loop
 from transforms.messages import Messages, rewards_of, sum_per_account

@@ -18,8 +18,7 @@ from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
 from transforms.classify.answers import GROUPS, Accuracy, Answer, accuracy_on, are_unseen, wording
 from transforms.classify.embedder import TEXTS_REMEMBERED
-from transforms.classify.keywords import Keywords
-from transforms.classify.lists import read_keywords
+from transforms.classify.keywords import Keywords, read_keywords
 from transforms.classify.meaning import Examples, load_fit
 from transforms.classify.scorer import Remembered, Scorer, Scoring, Sieved, digest
 from transforms.classify.spec import Judge, TopicSpec, naming_topic

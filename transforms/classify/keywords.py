@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,10 @@ import regex
 from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
 from transforms.classify.scorer import digest
+from transforms.classify.spec import TopicSpec, naming_topic
 from transforms.classify.spelling import BREAK, INVISIBLE, LETTER, Spelling, clue_in
 from transforms.classify.words import fold
+from transforms.parse.lists import ListFile, keyword_entries
 
 MAX_KEYWORDS = 2000
 MAX_KEYWORD_LENGTH = 200
@@ -281,3 +283,36 @@ def _tags_apart(keyword: Keyword) -> list[Keyword]:
     if len(tags) > 1 and all(re.match("[#\uff03].", tag) for tag in tags):
         return [Keyword(tag, (tag,), (), keyword.excludes) for tag in tags]
     return [keyword]
+
+
+def check_new_keywords(spec: TopicSpec, earlier: TopicSpec | None = None) -> None:
+    """Refuse what a user gives now and could never match. The keywords of a study's `earlier` topic may stay."""
+    old = [earlier, *earlier.topics.values()] if earlier else []
+    check = partial(check_new_keyword, in_use={keyword for each in old for keyword in each.keywords})
+    for name, each in [("", spec), *spec.topics.items()]:
+        with naming_topic(name):
+            for keyword in each.keywords:
+                check(keyword)
+            if each.keywords_file:
+                read_keywords(each.keywords_file, check)
+
+
+def read_keywords(path: str, check: Callable[[str], object] = parse_keyword) -> list[str]:
+    """The keywords in a list, a table with a header, or JSON, each as it could be given to --keywords."""
+    return list(_keywords_in(ListFile.read(path, "keyword", 2), check))
+
+
+@lru_cache(maxsize=4)
+def _keywords_in(file: ListFile, check: Callable[[str], object]) -> tuple[str, ...]:
+    keywords: dict[str, None] = {}
+    for line, keyword in keyword_entries(file):
+        try:
+            check(keyword)
+            keywords[keyword] = None
+        except EarshotError as error:
+            raise file.error(line, str(error)) from None
+        if len(keywords) > MAX_KEYWORDS:
+            raise file.error(line, f"the limit is {MAX_KEYWORDS:,} keywords.")
+    if not keywords:
+        raise EarshotError(f"{file.name} holds no keywords. Write one a line.")
+    return tuple(keywords)

@@ -118,7 +118,7 @@ follow_hidden = true   # false never follows accounts that ask to be hidden from
         return self.patience / 6
 
     def read_seeds(self, path: str) -> list[str]:
-        from pipeline.inputs.lists import read_accounts
+        from transforms.parse.lists import read_accounts
 
         return read_accounts(path, groups=True)
 

@@ -89,7 +89,7 @@ daily_posts = 1000   # X charges for each post, so the stream stops for the day 
         return self.patience / USUAL_PATIENCE
 
     def read_seeds(self, path: str) -> list[str]:
-        from pipeline.inputs.lists import read_accounts
+        from transforms.parse.lists import read_accounts
 
         return read_accounts(path, groups=True)  # resolving them says why X's lists are not read
 

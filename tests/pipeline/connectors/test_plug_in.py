@@ -15,11 +15,11 @@ from functools import partial
 import pytest
 
 from pipeline.connectors.registry import settings_type
-from pipeline.inputs.lists import read_accounts
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.studies import rows_of, running, summary_of, wait_for, windows_archived
 from tests.support import ROOT, earshot
+from transforms.parse.lists import read_accounts
 
 
 def wheel_of(project, modules, folder):

@@ -5,12 +5,12 @@ from contextlib import closing
 
 import pytest
 
-from pipeline.inputs.lists import read_accounts
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.appview import FEED, HIDDEN, LIST, PACK, Api
 from tests.pipeline.connectors.jetstream import did
 from tests.pipeline.connectors.rig import source_in
 from tests.pipeline.runs import command
+from transforms.parse.lists import read_accounts
 
 OWNER = did("owner")
 MEMBERS = [did(f"member{number}") for number in range(230)]

@@ -11,14 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from pipeline.inputs.lists import read_accounts
 from policy_state.errors import EarshotError
 from tests.pipeline.inputs.test_pieces import LINES, zipped
 from tests.transforms.parse.samples import NOON, columns_of, read, save
 from transforms.parse import problems
 from transforms.parse.compression import CHUNK_BYTES
 from transforms.parse.containers import InputFile
-from transforms.parse.lists import read_file
+from transforms.parse.lists import read_accounts, read_file
 
 ROWS = 3000
 

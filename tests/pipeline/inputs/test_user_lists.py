@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 
 from pipeline.config.settings import Settings
-from pipeline.inputs.lists import read_accounts
 from pipeline.inputs.pilot import read_seeds
 from policy_state.errors import EarshotError
 from tests.transforms.parse.samples import columns_of, save
+from transforms.parse.lists import read_accounts
 
 
 def workbook(frame):
