@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import UTC, datetime
 
+import pyarrow.compute as pc
+
 from pipeline.broker import clients
 from pipeline.broker.lease import Lease, hold, steady_clock
 from pipeline.broker.topics import Topics
@@ -33,12 +35,14 @@ from pipeline.live.preparation import (
 from pipeline.live.service import Stop, in_charge, withdraw_stop
 from pipeline.results.kafka_copy import TRIM_SECONDS, trim, unforgotten
 from pipeline.results.report.page import Refresher
+from pipeline.results.snapshot import rows_of
 from pipeline.results.status import leave_sign, progress_line
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
 from pipeline.wording import duration, moment
 from policy_state.errors import EarshotError
 from transforms.posts import MICROSECONDS
+from transforms.windows.wire import Seal
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +73,7 @@ def _capture(study: Study, kafka: KafkaSettings, lease: Lease, stop: Stop) -> No
     lookout = _Lookout(study, resume_at)
     if not lookout.wait_for_right_clock(stop):
         return
-    in_force = frozenset(unforgotten(last_watched(tail.seal), forgotten_in(run.path)))
+    in_force = set_in_force(run, tail.seal)
     context = context_of(study, resume_at=resume_at, in_force=in_force, holds_lease=lease.is_held)
     source = source_of(study, context)
     with ExitStack() as stack:
@@ -80,6 +84,18 @@ def _capture(study: Study, kafka: KafkaSettings, lease: Lease, stop: Stop) -> No
         orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
         orders.send_new()
         Capture(study, context, source, posts, control, orders.send_new, lookout.note).run(stop)
+
+
+def set_in_force(run: RunDirectory, seal: Seal | None) -> frozenset[str]:
+    """The accounts for which a source makes up the time since the last seal.
+
+    A seal names nobody if the day's budget was spent, or if it stands in for one that Kafka lost. The run then tells.
+    """
+    accounts = last_watched(seal)
+    if seal and not accounts and run.has_summary():
+        last, is_chosen = range(seal.window, seal.window + 1), pc.field("reason") != "previous"
+        accounts = rows_of(run, run.summary(), "exposure", windows=last, where=is_chosen)["account"].to_pylist()
+    return frozenset(unforgotten(accounts, forgotten_in(run.path)))
 
 
 def run(study: Study, beam_options: Sequence[str]) -> None:
@@ -97,6 +113,7 @@ def run(study: Study, beam_options: Sequence[str]) -> None:
         # `up` has prepared the run, and an edit of the study file since then must not keep a part from restarting.
         start = stored_state(study) if SUPERVISED in os.environ else prepare_run(study, kafka)
         add_live_loop(runner, as_started(study), kafka, start)
+        del start  # the pipeline loads its own copy, and this one may hold a gigabyte
         with noting_outages(study, kafka, "pipeline"):
             runner.run()
 

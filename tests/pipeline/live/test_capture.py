@@ -9,11 +9,13 @@ from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.source import Finished, Interrupted, Payload, Source, Tick, Watching, accounts_of
 from pipeline.connectors.topics import Tail
+from pipeline.live.roles import set_in_force
+from tests.pipeline import runs
 from tests.pipeline.connectors.rig import Sealed, context_in, stored_bytes
 from tests.transforms import test_conditions as conditions
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import MICROSECONDS, Deletion, Post
-from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, Seal
+from transforms.windows.wire import MAX_PAYLOAD_BYTES, Control, Seal, Watched
 
 HOUR = 3600 * MICROSECONDS
 START = 20_000 * 24 * HOUR  # a midnight
@@ -173,6 +175,20 @@ def test_the_connector_passes_on_what_a_replay_hears(hears, unit, tmp_path):
     assert first == list(log.sent())[:40]
     watched = [sum(end - start for group in seal.watched for start, end in group.spans) for seal in log.seals[1:]]
     assert [length / MICROSECONDS for length in watched] == [window.seconds for window in windows]
+
+
+def test_the_run_tells_the_set_in_force_if_the_last_seal_names_nobody(tmp_path):
+    live = runs.Live(tmp_path).window([], [runs.watch("ann")])
+    live.window([], [runs.watch("bob"), runs.watch("ann", reason="previous")])
+
+    def in_force(window, *watched):
+        return set_in_force(
+            live.run, Seal(window=window, window_seconds=900, partitions=1, sealed_at=0, watched=watched)
+        )
+
+    assert in_force(runs.FIRST + 1) == {"bob"}
+    assert in_force(runs.FIRST + 1, Watched(["cy"], [(0, 1)])) == {"cy"}
+    assert in_force(runs.FIRST + 2) == set()
 
 
 def test_a_source_that_says_nothing_does_not_keep_the_connector_from_stopping(tmp_path):

@@ -126,7 +126,6 @@ def test_every_kind_of_removal_takes_its_words_and_no_others(tmp_path, monkeypat
             assert all_words(run) == set().union(*planter.words.values())
             assert len(rows_of(run, "rejected")) == len(authors)
             backup = shutil.copytree(run, tmp_path / "backup", copy_function=copy_if_there)
-            backed_up = set(planter.words["kept"])
 
             for uri in planter.posts["post deleted"]:
                 network.delete(uri)
@@ -155,8 +154,7 @@ def test_every_kind_of_removal_takes_its_words_and_no_others(tmp_path, monkeypat
             assert all_words(out) == (set() if form in ("ids", "graphml") else exported), form
         assert words_in(run / "report.html") <= exported
 
-        # The backup is from before every removal, and was made while the study ran.
-        planter.words["kept"] = backed_up  # what came later is lost with the run
+        # The backup is from before every removal, and was made while the study ran. Jetstream brings the rest again.
         shutil.rmtree(run)
         shutil.copytree(backup, run)
         earshot("verify", study, "--repair")
