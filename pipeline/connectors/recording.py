@@ -27,6 +27,7 @@ from pipeline.connectors.source import (
     accounts_of,
 )
 from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
+from pipeline.inputs.servers import by_server
 from pipeline.store import files
 from policy_state.rules import in_methods
 from transforms.parse.platforms.canonical import as_record
@@ -171,9 +172,9 @@ def _payloads(recording: SortedRecording, length: int, since: int) -> Iterator[P
         for post in starmap(Post, _rows(recording.block(span).select(POSTS.names), "time")):
             if post.time >= since:
                 yield Payload(post.time, as_record(post), accounts_of(post), post=post)
-    for rest in recording.rests():
-        notices: list[Deletion | Loss] = [*rest.block.deletions, *rest.block.losses]
-        yield from (Payload(recording.windows.stop * length - 1, as_record(notice)) for notice in notices)
+    deletions = by_server([each for rest in recording.rests() for each in rest.block.deletions], recording.pieces)
+    notices: list[Deletion | Loss] = [*deletions, *(loss for rest in recording.rests() for loss in rest.block.losses)]
+    yield from (Payload(recording.windows.stop * length - 1, as_record(notice)) for notice in notices)
 
 
 def _rows(table: pa.Table, time_column: str) -> Iterator[tuple[Any, ...]]:

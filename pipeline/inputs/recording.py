@@ -172,6 +172,7 @@ class SortedRecording:
     spilled_rests: list[Spilled]
     first_time: int
     scratch: str
+    pieces: list[Piece]
 
     @property
     def windows(self) -> range:
@@ -223,4 +224,4 @@ def put_in_order(
         cut += is_cut(posts).true_count
     for warning in cut_warnings(cut, outline.sizes.total()):
         logger.warning("%s", warning)
-    return SortedRecording(spans, dict(grouped(spilled)), rests, outline.ends[0][0], scratch)
+    return SortedRecording(spans, dict(grouped(spilled)), rests, outline.ends[0][0], scratch, recording.pieces)

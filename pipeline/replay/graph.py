@@ -17,6 +17,7 @@ from apache_beam.pvalue import AsList, AsSingleton
 from pipeline.config.settings import Settings
 from pipeline.inputs.pilot import PilotPosts, refuse_overlap
 from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest, Spilled, grouped, spill
+from pipeline.inputs.servers import by_server
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.deletions import apply_deletions
 from pipeline.store.manifest import Summary
@@ -110,7 +111,7 @@ def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Re
         notices[rest.name] = replace(rest.block, rejected=[], profiles=profiles)
     whole = Parsed.join(notices[name] for name in sorted(notices))
     tables = {
-        "deletions": table_of("deletions", whole.deletions),
+        "deletions": table_of("deletions", by_server(whole.deletions, replay.recording.pieces)),
         "gaps": table_of("gaps", [(loss.time, loss.time, loss.cause, True, False) for loss in whole.losses]),
         "profiles": whole.profiles,
     }

@@ -1,13 +1,15 @@
 """One post is one row for the whole run, and a deletion is for good."""
 
+import json
+
 import pytest
 
 from pipeline.live.archiver import Archiver
 from pipeline.store import changes, manifest
 from pipeline.store.deletions import record_deletions
 from pipeline.store.tables import table_of
-from tests.pipeline.runs import Live, command, files_holding, post, profile, watch
-from tests.pipeline.studies import rows_of
+from tests.pipeline.runs import Live, at, command, files_holding, post, profile, watch
+from tests.pipeline.studies import replay, rows_of
 
 SECRET = "my secret view of the climate"
 
@@ -109,3 +111,23 @@ def test_a_file_restored_after_a_deletion_does_not_bring_the_post_back(live):
     assert live.run.read("posts")["id"].to_pylist() == ["2", "3"]
     Archiver(live.run)
     assert files_holding(live.path, SECRET) == []
+
+
+def test_a_mastodon_servers_deletion_spares_the_posts_of_another_server_with_its_number(tmp_path):
+    def status(number, name, server):
+        account = {"id": "1", "acct": name, "url": f"https://{server}/@{name}"}
+        payload = {"id": number, "account": account, "content": f"{name} {number}", "created_at": at(0).isoformat()}
+        return {"event": "update", "payload": json.dumps(payload)}
+
+    streams = {
+        "a-monday": [status(number, "ann", "a.example") for number in "12"],
+        "a-tuesday": [status("4", "ann", "a.example"), *({"event": "delete", "payload": number} for number in "134")],
+        "b-monday": [status(number, "bob", "b.example") for number in "13"],
+    }
+    (folder := tmp_path / "streams").mkdir()
+    for name, frames in streams.items():
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, frames)))
+    (tmp_path / "seeds.txt").write_text("ann@a.example\nbob@b.example\n")
+    run = replay(folder, tmp_path / "run", keywords=["ann"], k=2, seeds=tmp_path / "seeds.txt")
+    assert sorted(row["text"] for row in rows_of(run, "posts")) == ["ann 2", "bob 1", "bob 3"]
+    assert [row["id"] for row in rows_of(run, "deletions")] == ["1", "a.example/3", "4"]
