@@ -35,7 +35,7 @@ from pipeline.live.preparation import (
 from pipeline.live.service import Stop, in_charge, withdraw_stop
 from pipeline.results.kafka_copy import TRIM_SECONDS, trim, unforgotten
 from pipeline.results.report.page import Refresher
-from pipeline.results.snapshot import rows_of
+from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import leave_sign, progress_line
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
@@ -94,7 +94,7 @@ def set_in_force(run: RunDirectory, seal: Seal | None) -> frozenset[str]:
     accounts = last_watched(seal)
     if seal and not accounts and run.has_summary():
         last, is_chosen = range(seal.window, seal.window + 1), pc.field("reason") != "previous"
-        accounts = rows_of(run, run.summary(), "exposure", windows=last, where=is_chosen)["account"].to_pylist()
+        accounts = Snapshot.of(run).rows("exposure", windows=last, where=is_chosen)["account"].to_pylist()
     return frozenset(unforgotten(accounts, forgotten_in(run.path)))
 
 
