@@ -25,7 +25,7 @@ from pipeline.config.rules import new_loop
 from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.graph import results_of
-from pipeline.results.report.page import Refresher
+from pipeline.results.report import Refresher
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.manifest import LiveProgress
 from pipeline.store.run import RunDirectory, new_summary

@@ -76,7 +76,7 @@ class Run:
 
     def _repr_html_(self) -> str:
         """Jupyter shows the report. In a frame of its own, its styles leave the notebook's alone."""
-        from pipeline.results.report.page import report_page
+        from pipeline.results.report import report_page
 
         page = html.escape(report_page(self._snapshot.run))
         return (

@@ -152,7 +152,7 @@ def report(
     """Write one self-contained page about a run, during or after it."""
     from pipeline.results.export.exporting import require_outside
     from pipeline.results.lookup import open_run
-    from pipeline.results.report.page import report_page, write_report
+    from pipeline.results.report import report_page, write_report
 
     directory = open_run(run, whole=True).run
     if out is None or os.path.abspath(out) == os.path.abspath(directory.file("report.html")):

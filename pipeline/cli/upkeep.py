@@ -70,7 +70,7 @@ def forget(
     """Remove an account from every file of a run, and never follow it again. This cannot be undone."""
     from pipeline.results.kafka_copy import erase_kafka_copy
     from pipeline.results.lookup import open_run, plain_name
-    from pipeline.results.report.page import write_report
+    from pipeline.results.report import write_report
     from pipeline.store.forgetting import forget as erase
     from pipeline.store.forgetting import names_meant
 
@@ -146,7 +146,7 @@ def verify(
 ) -> None:
     """Check every file of a run. Exits with 1 if one is damaged or missing, unless it is repaired."""
     from pipeline.connectors.registry import load_study
-    from pipeline.results.report.page import write_report
+    from pipeline.results.report import write_report
     from pipeline.store import verifying
     from pipeline.store.forgetting import finish_forgetting
     from pipeline.store.run import RunDirectory

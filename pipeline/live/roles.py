@@ -34,7 +34,7 @@ from pipeline.live.preparation import (
 )
 from pipeline.live.service import Stop, in_charge, withdraw_stop
 from pipeline.results.kafka_copy import TRIM_SECONDS, trim, unforgotten
-from pipeline.results.report.page import Refresher
+from pipeline.results.report import Refresher
 from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import leave_sign, progress_line
 from pipeline.store.orders import forgotten_in

@@ -23,7 +23,7 @@ from pipeline.live.preparation import connect, prepare_run, seeds_of, starting_s
 from pipeline.live.roles import STOP_SECONDS, SUPERVISED
 from pipeline.live.service import Stop, in_charge, mark_finished, withdraw_stop
 from pipeline.results.kafka_copy import Scrubber, drop_log_ahead_of, erase_kafka_copy
-from pipeline.results.report.page import write_report
+from pipeline.results.report import write_report
 from pipeline.results.status import full_disk, leave_sign
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError

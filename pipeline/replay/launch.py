@@ -13,7 +13,7 @@ from pipeline.inputs.inspection import ShowProgress
 from pipeline.inputs.pilot import prime, read_seeds
 from pipeline.inputs.recording import Recording
 from pipeline.replay.graph import Progress, Replay, add_replay
-from pipeline.results.report.page import write_report
+from pipeline.results.report import write_report
 from pipeline.runners import Runner, open_runner
 from pipeline.store import files
 from pipeline.store.run import RunDirectory, new_summary

@@ -13,7 +13,7 @@ from pipeline.connectors.registry import settings_in
 from pipeline.connectors.remote import present, span
 from pipeline.connectors.source import Findings, SourceSettings
 from pipeline.results.lookup import Opened
-from pipeline.results.report.page import write_report
+from pipeline.results.report import write_report
 from pipeline.store.changes import changing
 from pipeline.store.deletions import erase_in_sheets, record_deletions
 from pipeline.store.erasure import distinct, words_in

@@ -17,7 +17,7 @@ from pipeline.results.coverage import gaps_of
 from pipeline.results.export import formats
 from pipeline.results.export.tables import Exported
 from pipeline.results.methods import facts_of, files_unchecked, repeating
-from pipeline.results.report.page import write_report
+from pipeline.results.report import write_report
 from pipeline.results.templates import render
 from pipeline.store import files
 from pipeline.store.changes import changing

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from scipy.special import rel_entr
 
+from pipeline.results import report as page
+from pipeline.results.charts import TimeAxis, following_of
 from pipeline.results.coverage import RandomSlots
 from pipeline.results.ranking import ranking_of
-from pipeline.results.report import page
-from pipeline.results.report.charts import TimeAxis, following_of
 from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import closing_lines, status_of
 from pipeline.results.why import reward_interval

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.results import charts
 from pipeline.results.coverage import FEWEST_HITS, gaps_of, missed_of, polling_of, truth_of
 from pipeline.results.methods import facts_of, methods_paragraph
 from pipeline.results.profiles import Withheld
 from pipeline.results.protocol import StudyProtocol, protocol_of, topic_phrase
 from pipeline.results.ranking import ranking_of, rate_phrase
-from pipeline.results.report import charts
 from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import status_of
 from pipeline.results.templates import render
