@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 
 from pipeline.config.settings import ReadOptions
 from pipeline.inputs.pieces import Piece, plan, read_piece, warn
+from pipeline.inputs.servers import by_server
 from pipeline.store import files
 from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of
@@ -179,9 +180,9 @@ def inspect(paths: Sequence[str], options: ReadOptions, show: ShowProgress = lam
 
 
 def distinct_posts(paths: Sequence[str], options: ReadOptions) -> Iterator[pa.Table]:
-    """The posts that `convert` would write."""
+    """The posts that `convert` would write with --drop-deleted."""
     report = Inspection()
-    yield from (posts for posts, _ in _distinct(paths, options, report))
+    yield from (left for _, left in _distinct(paths, options, report))
     if report.duplicates or report.rejected:
         left_out = f"{report.duplicates:,} duplicates and {report.rejected:,} unusable records"
         logger.warning("Left out %s; see `earshot inspect`.", left_out)
@@ -237,7 +238,7 @@ def read_whole(
             deletions += block.deletions
     keep = _earliest(keys)
     report.duplicates, report.profiles = int(len(keep) - keep.sum()), len(named)
-    deleted = Deleted.named_in(table_of("deletions", deletions))
+    deleted = Deleted.named_in(table_of("deletions", by_server(deletions, pieces)))
     lenders = _lenders(_kept(spill, keep), pa.concat_arrays(wanted).unique())
     authors: set[str] = set()
     ends, cut = np.cumsum([file.posts for file in report.files]), [0] * len(report.files)

@@ -20,6 +20,7 @@ from typing import IO, Any
 import pyarrow.parquet as pq
 
 from pipeline.store import files
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms.parse.compression import bounded, parts
 from transforms.parse.containers import OLD_WORKBOOK, ONE_ACCOUNT, InputFile, is_workbook, sheets_as_csv
@@ -97,13 +98,21 @@ def _run_at(path: str) -> str | None:
 
 
 def _stored_posts(path: str, name: str, scratch: str) -> InputFile:
-    """Copy a run's posts as the store gives them, which is without those that were deleted or forgotten."""
-    from pipeline.store.run import RunDirectory, batches  # only now, as the store loads every classifier
+    """Copy a run's posts, less what has been removed and what must not be shown: no copy would know to withhold it."""
+    # Only now, as the store loads every classifier.
+    from pipeline.store.deletions import opted_out
+    from pipeline.store.erasure import Deleted
+    from pipeline.store.manifest import read_manifest
+    from pipeline.store.run import RunDirectory, batches
 
-    run = RunDirectory(path)
+    run, left_out = RunDirectory(path), 0
+    summary, shy = run.summary(), Deleted(accounts=opted_out(path, read_manifest(path)))
     with _scratch_file(scratch) as copy, pq.ParquetWriter(copy.name, POSTS) as writer:
-        for posts in batches(run, run.summary(), "posts", POSTS.names):
-            writer.write_table(posts.cast(POSTS))
+        for posts in batches(run, summary, "posts", POSTS.names):
+            writer.write_table((shown := shy.removed_from(posts)).cast(POSTS))
+            left_out += len(posts) - len(shown)
+    if left_out:
+        logger.warning("%s: left out %s whose authors ask not to be shown in public.", name, counted(left_out, "post"))
     return _file(copy.name, name, os.path.getsize(copy.name))
 
 

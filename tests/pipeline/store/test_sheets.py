@@ -60,6 +60,7 @@ def test_a_removal_reaches_every_sheet_in_the_studys_folder(tmp_path, how):
         "data.csv",
         "other/sample.csv",
     ]
+    assert SECRET not in sample(live.path, tmp_path / "later.csv").read_text()
 
 
 def test_forget_on_a_replay_reaches_the_sheets_beside_it(tmp_path):
@@ -69,6 +70,14 @@ def test_forget_on_a_replay_reaches_the_sheets_beside_it(tmp_path):
     assert ids_in(sheet := sample(recording, tmp_path / "sample.csv")) == list("12345")
     assert f"Removed 3 answers from {sheet}" in command("forget", run, "ann")
     assert ids_in(sheet) == ["4", "5"]
+
+
+def test_no_sample_has_a_post_that_its_recording_says_was_deleted(tmp_path):
+    user = {"id_str": "7", "screen_name": "ann"}
+    tweets = [{"id_str": id, "user": user, "text": f"climate {id}", "created_at": at(0).isoformat()} for id in "12"]
+    deletion = {"delete": {"status": {"id_str": "1", "user_id_str": "7"}}}
+    (recording := tmp_path / "tweets.jsonl").write_text("\n".join(map(json.dumps, [*tweets, deletion])))
+    assert ids_in(sample(recording, tmp_path / "sample.csv")) == ["2"]
 
 
 def test_recheck_asks_about_answered_posts_that_the_run_never_stored(tmp_path):
