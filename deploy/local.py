@@ -22,7 +22,10 @@ def serve(folder: Path, kafka_port: int, flink_port: int) -> None:
         print(f'Kafka is ready. In the study file:  [kafka] servers = "{kafka.settings.servers}"')
         print(f"Flink is ready. Add to up, run or replay:  --runner flink --flink_master {flink.master}")
         print(f"Data and logs are in {folder}. Ctrl-C stops both.", flush=True)
-        while kafka.pid and all(part.process.poll() is None for part in flink.processes.values()):
+        while kafka.pid and flink.processes["jobmanager"].process.poll() is None:
+            if flink.processes["taskmanager"].process.poll() is not None:
+                print("Flink's task manager has ended. Starting it again.", flush=True)
+                flink.start_task_manager()
             time.sleep(1)
         raise EarshotError(f"Kafka or Flink has ended. Their logs are in {folder}.")
 

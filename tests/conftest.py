@@ -18,8 +18,9 @@ def java():
 
     fetched(lambda: jvm.java_command(local.POM, heap_mb=64))
     with pytest.MonkeyPatch.context() as patch:
-        # Short-lived JVMs never earn back the optimising compiler's time.
-        patch.setenv("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
+        # Short-lived JVMs never earn back the optimising compiler's time, and much of the rest goes on loading classes.
+        quick = "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+        patch.setenv("JDK_JAVA_OPTIONS", quick)
         yield
 
 
@@ -28,9 +29,11 @@ def broker(java, tmp_path_factory):
     """The KafkaSettings of a real broker that all tests share, so each names its own study."""
     from pipeline.broker.local import LocalBroker
 
-    # Stored samples bring records that are older than any retention.
-    unexpiring = {"log.initial.task.delay.ms": str(10**9)}
-    with LocalBroker(tmp_path_factory.mktemp("kafka"), login=False, properties=unexpiring) as local:
+    properties = {
+        "log.initial.task.delay.ms": str(10**9),  # stored samples bring records that are older than any retention
+        "metadata.max.idle.interval.ms": "0",  # or it writes to its disk twice a second, even when idle
+    }
+    with LocalBroker(tmp_path_factory.mktemp("kafka"), login=False, properties=properties) as local:
         yield local.settings
 
 

@@ -211,16 +211,10 @@ def assert_needs_its_login(local):
 
 
 @kafka
-def test_an_open_broker_that_was_left_running_is_closed_to_others(java, tmp_path):
-    leave = "import sys; from pipeline.broker.local import LocalBroker; LocalBroker(sys.argv[1], login=False).start()"
-    subprocess.run([sys.executable, "-c", leave, tmp_path / "kafka"], check=True)
-    with LocalBroker(tmp_path / "kafka") as local:
-        assert_needs_its_login(local)
-
-
-@kafka
-def test_a_killed_broker_comes_back_with_its_address_records_and_leases(java, tmp_path):
+def test_a_broker_left_open_gets_a_login_and_when_killed_keeps_its_address_records_and_leases(java, tmp_path):
     folder, topics = tmp_path / "étude 1", Topics("study")
+    leave = "import sys; from pipeline.broker.local import LocalBroker; LocalBroker(sys.argv[1], login=False).start()"
+    subprocess.run([sys.executable, "-c", leave, folder], check=True)
     with LocalBroker(folder) as local:
         settings = local.settings
         ensure_topics(settings, topics)

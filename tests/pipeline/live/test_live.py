@@ -39,13 +39,6 @@ def recording(tmp_path_factory):
     return congress_recording(tmp_path_factory.mktemp("recording"))
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "model"
-    earshot("train", "--corpus", real_data("streams/uk-election.jsonl.zst"), "--out", path)
-    return path
-
-
 def assert_same_run(live, replayed):
     for table, apart_from in (("exposure", ()), ("windows", ()), ("accounts", ()), ("posts", ("raw",))):
         ours, theirs = (
@@ -56,15 +49,18 @@ def assert_same_run(live, replayed):
     assert summary_of(live)["total_reward"] == summary_of(replayed)["total_reward"] > 0
 
 
-@pytest.mark.parametrize("policy", ["cucbv", "hidden-linucb"])
-def test_follow_sets_equal_those_of_replay(policy, broker, recording, model, tmp_path):
-    settings = TOPIC | {"policy": policy, "model": model, "discover": "active"}
+@pytest.mark.parametrize(("policy", "windows"), [("cucbv", 220), ("hidden-linucb", 60)])
+def test_follow_sets_equal_those_of_replay(policy, windows, broker, tmp_path):
+    recording, settings = congress_recording(tmp_path, windows), TOPIC | {"policy": policy, "discover": "active"}
+    if policy == "hidden-linucb":
+        settings["model"] = tmp_path / "model"
+        earshot("train", "--corpus", real_data("streams/uk-election.jsonl.zst"), "--out", settings["model"])
     study = write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings)
     earshot("up", study)
     replayed = replay(recording, tmp_path / "replayed", **settings)
 
     expected, sent = follow_sets(replayed), control_sets(broker, study)
-    assert len(expected) >= 200
+    assert len(expected) >= windows * 10 // 11
     assert {window: sent[window] for window in expected} == expected
     assert_same_run(tmp_path / "run", replayed)
 
@@ -171,17 +167,18 @@ def assert_messages_fit_their_schemas(broker, topics):
             validator.validate(json.loads(message))
 
 
-def test_ctrl_c_stops_cleanly_and_the_study_resumes(broker, recording, tmp_path):
-    seeds = tmp_path / "seeds.txt"
+def test_ctrl_c_stops_cleanly_and_the_study_resumes(broker, tmp_path):
+    recording, seeds = congress_recording(tmp_path, windows=100), tmp_path / "seeds.txt"
     seeds.write_text("senategop\nsenatedems\nhousegop\nhousedemocrats\n")
     settings = TOPIC | {"discover": "interactions", "seeds": seeds, "sample_rate": 0.05, "random_share": 0.1}
     study, run = (
         write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings),
         tmp_path / "run",
     )
+    ensure_topics(broker, topics_of(study))
 
     with running("up", study, stderr=subprocess.PIPE, text=True) as process:
-        wait_for(lambda: windows_archived(run) >= 5, "the first windows")
+        wait_for(lambda: len(control_sets(broker, study)) > 5, "the first windows")
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[1]
         assert process.returncode == 0

@@ -99,7 +99,7 @@ def a_reader(run):
     done = threading.Event()
 
     def read():
-        while not done.wait(0.5):
+        while not done.wait(1):
             if windows_archived(run):
                 for table, key in (("posts", "id"), ("windows", "window_start")):
                     keys = pq.read_table(run / table, columns=[key])[key]

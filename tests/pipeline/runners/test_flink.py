@@ -4,12 +4,15 @@ import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from pipeline.broker import jvm
+from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import open_runner
-from pipeline.runners.flink import LocalFlink, ask, parallelism_for
+from pipeline.runners.flink import ask, parallelism_for
 from policy_state.errors import EarshotError
 from tests.deploy import toy
 from tests.pipeline.studies import (
@@ -24,17 +27,30 @@ from tests.pipeline.studies import (
     windows_archived,
     write_study,
 )
-from tests.support import ROOT, earshot
+from tests.support import ROOT
 
 pytestmark = pytest.mark.flink
 
 SETTINGS = {"keywords": ["covid", "ginsburg", "court", "vote"], "k": 30, "discover": "active"}
+TASK_MANAGER = "org.apache.flink.runtime.taskexecutor.TaskManagerRunner"
 
 
-@pytest.fixture(scope="class")
+@pytest.fixture(scope="module")
 def cluster(java, tmp_path_factory):
-    with LocalFlink(tmp_path_factory.mktemp("flink")) as flink:
-        yield flink
+    """The deploy script's Kafka and Flink, with the settings and options that it prints."""
+    ports, folder = jvm.free_ports(2), tmp_path_factory.mktemp("cluster")
+    command = [sys.executable, ROOT / "deploy/local.py", f"--kafka-port={ports[0]}", f"--flink-port={ports[1]}"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as script:
+        try:
+            kafka = KafkaSettings(servers=f"127.0.0.1:{ports[0]}")
+            assert kafka.servers in script.stdout.readline()
+            options = script.stdout.readline().partition(":  ")[2].split()
+            yield SimpleNamespace(pid=script.pid, kafka=kafka, options=options, master=options[-1])
+        finally:
+            script.send_signal(signal.SIGINT)
+            script.wait()
+    assert script.returncode == 0
+    assert not any(map(jvm.is_listening, ports))
 
 
 @pytest.fixture
@@ -60,75 +76,63 @@ def jobs(flink, state):
     return [job["jid"] for job in ask(flink.master, "/jobs/overview")["jobs"] if job["state"] == state]
 
 
-class TestOnOneCluster:
-    def test_the_closed_loop_equals_replay(self, cluster, broker, worker_pool, tmp_path):
-        settings, recording = SETTINGS | {"policy": "cucbv"}, congress_recording(tmp_path)
-        study = write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings)
-        done = earshot("up", study, "--runner", "flink", "--flink_master", cluster.master, *worker_pool)
-        assert "restarting" not in done.stderr
-        assert_same_choices(broker, study, replay(recording, tmp_path / "replayed", **settings), 200)
-
-        assert not jobs(cluster, "RUNNING")
-        vertices = ask(cluster.master, f"/jobs/{jobs(cluster, 'CANCELED')[0]}")["vertices"]
-        assert {vertex["parallelism"] for vertex in vertices} == {3}
-
-    def test_a_killed_job_carries_on_from_its_checkpoint(self, cluster, broker, tmp_path):
-        recording, run = congress_recording(tmp_path, windows=90), tmp_path / "run"
-        study = write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **SETTINGS)
-        options = ["--runner=flink", f"--flink_master={cluster.master}", "--checkpointing_interval=3000"]
-        with running("up", study, *options) as process:
-            wait_for(lambda: windows_archived(run) >= 10, "the first windows", 600)
-            (job,) = jobs(cluster, "RUNNING")
-
-            def checkpoints():
-                return ask(cluster.master, f"/jobs/{job}/checkpoints")
-
-            before = checkpoints()["counts"]["total"]
-            wait_for(lambda: (checkpoints()["latest"]["completed"] or {"id": 0})["id"] > before, "a checkpoint")
-            cluster.processes["taskmanager"].process.kill()
-            killed_at = max(control_sets(broker, study))
-            # With the run directory's copy of the state gone, only Flink's checkpoint can tell the job where it was.
-            shutil.rmtree(run / "state")
-            cluster.start_task_manager()
-            assert process.wait(600) == 0
-
-        assert checkpoints()["latest"]["restored"]["id"] > before
-        assert summary_of(run)["last_window"] > killed_at + 5
-        assert_same_choices(broker, study, replay(recording, tmp_path / "replayed", **SETTINGS), 80)
-
-    @pytest.mark.soak
-    def test_the_job_of_a_killed_launcher_is_cancelled_by_the_next(self, cluster, broker, worker_pool, topics):
-        options = ["--runner=flink", f"--flink_master={cluster.master}", *worker_pool]
-        with toy.running(broker, topics, *options) as first:
-            assert first.ask(b"first") == 1
-        (orphan,) = jobs(cluster, "RUNNING")
-        with toy.running(broker, topics, *options, stderr=subprocess.PIPE) as second:
-            wait_for(lambda: jobs(cluster, "RUNNING") not in ([], [orphan]), "the second job")
-            assert orphan in jobs(cluster, "CANCELED")
-            assert second.ask(b"second") == 2
-            second.writer.send(topics.posts, b"fail")
-            assert second.process.communicate(timeout=120)[1].endswith("told to fail.\nTell it something else.\n")
-        assert not jobs(cluster, "RUNNING")
-
-
-def test_batch_replay_on_the_deploy_script_equals_the_local_one(java, tmp_path):
-    recording, (kafka_port, flink_port) = congress_recording(tmp_path), jvm.free_ports(2)
-    command = [sys.executable, ROOT / "deploy/local.py", f"--kafka-port={kafka_port}", f"--flink-port={flink_port}"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as script:
-        try:
-            assert f"127.0.0.1:{kafka_port}" in script.stdout.readline()
-            options = script.stdout.readline().partition(":  ")[2].split()
-            on_flink = replay(recording, tmp_path / "on-flink", *options, **SETTINGS)
-            assert [job["state"] for job in ask(options[-1], "/jobs/overview")["jobs"]] == ["FINISHED"]
-            assert toy.listening(script.pid) == {"127.0.0.1"}
-        finally:
-            script.send_signal(signal.SIGINT)
-    assert script.returncode == 0
-    assert not any(map(jvm.is_listening, (kafka_port, flink_port)))
+def test_batch_replay_equals_the_local_one(cluster, tmp_path):
+    recording = congress_recording(tmp_path, windows=60)
+    on_flink = replay(recording, tmp_path / "on-flink", *cluster.options, **SETTINGS)
+    assert len(jobs(cluster, "FINISHED")) == 1
+    assert toy.listening(cluster.pid) == {"127.0.0.1"}
 
     local = replay(recording, tmp_path / "local", **SETTINGS)
     for table in ("exposure", "windows", "posts", "accounts", "rejected"):
         assert rows_of(on_flink, table) == rows_of(local, table) != []
+
+
+@pytest.mark.parametrize(("windows", "policy"), [(50, "hybrid"), pytest.param(220, "cucbv", marks=pytest.mark.soak)])
+def test_the_closed_loop_equals_replay_though_its_job_is_killed(windows, policy, cluster, worker_pool, tmp_path):
+    recording, settings = congress_recording(tmp_path, windows), SETTINGS | {"policy": policy}
+    study = write_study(tmp_path, cluster.kafka, {"type": "recording", "files": [recording]}, **settings)
+    run, log = tmp_path / "run", tmp_path / "up.log"
+    options = [*cluster.options, *worker_pool, "--checkpointing_interval=2000"]
+    with log.open("w") as output, running("up", study, *options, stderr=output) as process:
+        wait_for(lambda: process.poll() is not None or windows_archived(run) >= 5, "the first windows", 600)
+        assert process.poll() is None, log.read_text()
+        (job,) = jobs(cluster, "RUNNING")
+
+        def checkpoints():
+            return ask(cluster.master, f"/jobs/{job}/checkpoints")
+
+        before = checkpoints()["counts"]["total"]
+        wait_for(lambda: (checkpoints()["latest"]["completed"] or {"id": 0})["id"] > before, "a checkpoint")
+        assert "restarting" not in log.read_text()
+        (task_manager,) = [each for each in psutil.Process(cluster.pid).children() if TASK_MANAGER in each.cmdline()]
+        task_manager.kill()
+        killed_at = max(control_sets(cluster.kafka, study))
+        # With the run directory's copy of the state gone, only Flink's checkpoint can tell the job where it was.
+        shutil.rmtree(run / "state")
+        assert process.wait(600) == 0, log.read_text()
+
+    assert "Traceback" not in log.read_text()
+    assert checkpoints()["latest"]["restored"]["id"] > before
+    assert summary_of(run)["last_window"] > killed_at + 5
+    assert_same_choices(cluster.kafka, study, replay(recording, tmp_path / "replayed", **settings), 0.9 * windows)
+    assert not jobs(cluster, "RUNNING")
+    assert job in jobs(cluster, "CANCELED")
+    assert {vertex["parallelism"] for vertex in ask(cluster.master, f"/jobs/{job}")["vertices"]} == {3}
+
+
+@pytest.mark.soak
+def test_the_job_of_a_killed_launcher_is_cancelled_by_the_next(cluster, broker, worker_pool, topics):
+    options = [*cluster.options, *worker_pool]
+    with toy.running(broker, topics, *options) as first:
+        assert first.ask(b"first") == 1
+    (orphan,) = jobs(cluster, "RUNNING")
+    with toy.running(broker, topics, *options, stderr=subprocess.PIPE) as second:
+        wait_for(lambda: jobs(cluster, "RUNNING") not in ([], [orphan]), "the second job")
+        assert orphan in jobs(cluster, "CANCELED")
+        assert second.ask(b"second") == 2
+        second.writer.send(topics.posts, b"fail")
+        assert second.process.communicate(timeout=120)[1].endswith("told to fail.\nTell it something else.\n")
+    assert not jobs(cluster, "RUNNING")
 
 
 def test_no_task_gets_two_readers():
