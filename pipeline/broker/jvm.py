@@ -41,6 +41,7 @@ def java_command(pom: Path, heap_mb: int) -> list[str]:
         java(),
         f"-Xmx{heap_mb}m",
         "-XX:+UseSerialGC",
+        "-XX:MetaspaceSize=128m",  # or loading the classes sets off several full collections
         "-XX:+ExitOnOutOfMemoryError",
         "-Djava.net.preferIPv4Stack=true",
         "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",

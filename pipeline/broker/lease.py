@@ -196,6 +196,8 @@ class Lease:
         while not (self.lost or self._released.is_set()):
             try:
                 next(self._records, None)
+                if self._vouched_at == self._beat_at:  # it has come back, so nothing matters until the next is due
+                    self._released.wait(self._beat_at + HEARTBEAT_SECONDS - steady_clock())
             except KafkaError:
                 self._released.wait(HEARTBEAT_SECONDS)
                 self._records = self._exchange()

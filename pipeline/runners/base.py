@@ -169,7 +169,7 @@ class Runner(ABC):
         Ctrl-C cancels it. That is how a streaming job ends, so this returns. A batch job is left unfinished,
         so there the KeyboardInterrupt goes on.
         """
-        with intercepted() as reported:
+        with intercepted() as reported, patches.state_weighed_alone():
             try:
                 self._execute(reported)
             except (Exception, KeyboardInterrupt) as error:

@@ -47,6 +47,7 @@ _ON_LOOPBACK = dict.fromkeys(
     ],
     jvm.LOOPBACK,
 )
+_FAILURES_SECONDS = 5  # between questions about them, each of which has Flink copy the job's whole graph
 _ENDED = ("CANCELED", "FAILED", "FINISHED")
 
 
@@ -64,7 +65,7 @@ def ask(master: str, path: str, method: str = "GET") -> Any:
 
 @functools.cache
 def _client() -> httpx.Client:
-    """Shared, because a new client loads every trusted certificate, and a job is asked after each second."""
+    """Shared, because a new client loads every trusted certificate, and a job is asked after every few seconds."""
     return httpx.Client(timeout=30, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
@@ -80,11 +81,12 @@ def _cancel_jobs(master: str, name: str) -> None:
         time.sleep(0.2)
 
 
-def last_failure(master: str, name: str) -> tuple[int, str] | None:
+def _last_failure(master: str, name: str) -> tuple[int, str] | None:
     """When a job that has not ended last had to restart, and the innermost cause."""
-    for job in _open_jobs(master, name):
-        for entry in ask(master, f"/jobs/{job['jid']}/exceptions?maxExceptions=1")["exceptionHistory"]["entries"]:
-            return entry["timestamp"], entry["stacktrace"].rpartition("Caused by: ")[2].partition("\n\tat ")[0]
+    with suppress(EarshotError):  # a job manager may be away for a while
+        for job in _open_jobs(master, name):
+            for entry in ask(master, f"/jobs/{job['jid']}/exceptions?maxExceptions=1")["exceptionHistory"]["entries"]:
+                return entry["timestamp"], entry["stacktrace"].rpartition("Caused by: ")[2].partition("\n\tat ")[0]
     return None
 
 
@@ -269,11 +271,14 @@ class FlinkRunner(Runner):
             self._end(name)
 
     def _follow(self, result: beam.runners.runner.PipelineResult, name: str, reported: base.Reported) -> None:
-        told = None
+        told, ask_at = None, 0.0
         # Flink would restart a job again and again over a mistake that only the user can mend.
         while not PipelineState.is_terminal(state := result.state) and reported.message is None:
             time.sleep(1)
-            if self._master and self._job.streaming and (failure := self._last_failure(name)) and failure != told:
+            if not (self._master and self._job.streaming) or time.monotonic() < ask_at:
+                continue
+            ask_at = time.monotonic() + _FAILURES_SECONDS
+            if (failure := _last_failure(self._master, name)) and failure != told:
                 told = failure
                 if cause := base.cause_in(failure[1]):  # from a worker in another process
                     raise EarshotError(cause)
@@ -286,11 +291,6 @@ class FlinkRunner(Runner):
         except RuntimeError as error:
             cause = base.mendable_cause(error) or f"The Flink job ended as {state}: {str(error).split(': ', 1)[-1]}"
             raise EarshotError(cause) from None
-
-    def _last_failure(self, name: str) -> tuple[int, str] | None:
-        with suppress(EarshotError):  # a job manager may be away for a while
-            return last_failure(str(self._master), name)
-        return None
 
     def _end(self, name: str) -> None:
         self._services.close()  # first, or a job that is still being submitted would slip past

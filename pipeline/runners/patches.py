@@ -6,12 +6,13 @@ one, so it fails both when a patch stops working and when it is no longer needed
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import ModuleType
+from functools import partial
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import grpc
 from apache_beam.runners.portability.fn_api_runner import fn_runner
-from apache_beam.runners.worker import sdk_worker, statesampler
+from apache_beam.runners.worker import sdk_worker, statecache, statesampler
 
 from pipeline.broker.jvm import LOOPBACK
 
@@ -32,6 +33,12 @@ def grpc_on_loopback() -> AbstractContextManager[None]:
 def metrics_dropped() -> AbstractContextManager[None]:
     """Keep an endless job's memory flat. Beam's local runner holds every bundle's metrics until the job ends."""
     return _replaced(fn_runner, "consolidate_monitoring_infos", lambda _: [])
+
+
+def state_weighed_alone() -> AbstractContextManager[None]:
+    """Make writing state cheap. To weigh a value for its cache, Beam first lists the globals of every loaded module."""
+    weigh = partial(statecache.objsize.get_deep_size, exclude_modules_globals=False)
+    return _replaced(statecache, "objsize", SimpleNamespace(get_deep_size=weigh))
 
 
 def bundles_untimed() -> AbstractContextManager[None]:

@@ -1,11 +1,13 @@
 """Each patch beside the library's own behaviour. If the second half of a test fails, the patch can go."""
 
+import sys
 import threading
 from contextlib import nullcontext
 
 import apache_beam as beam
 import pytest
 from apache_beam.runners.portability.fn_api_runner import fn_runner, worker_handlers
+from apache_beam.runners.worker import statecache
 from apache_beam.transforms.environments import EmbeddedPythonGrpcEnvironment
 
 from pipeline.runners import patches
@@ -58,6 +60,23 @@ def test_the_local_runner_holds_the_metrics_of_every_bundle_unless_they_are_drop
     with patches.metrics_dropped():
         assert bundles_remembered() == 0
     assert bundles_remembered() == 5
+
+
+def test_beam_looks_at_every_module_to_weigh_a_value_unless_it_is_weighed_alone(monkeypatch):
+    class Module:
+        looks = 0
+
+        @property
+        def __dict__(self):
+            Module.looks += 1
+            return {}
+
+    monkeypatch.setitem(sys.modules, "watched", Module())
+    with patches.state_weighed_alone():
+        weight = statecache.get_deep_size([bytes(1000)])
+    assert Module.looks == 0
+    assert statecache.get_deep_size([bytes(1000)]) == weight > 1000
+    assert Module.looks > 0
 
 
 def test_beam_times_a_bundle_from_a_thread_that_python_waits_for_unless_bundles_are_untimed():
