@@ -1,10 +1,16 @@
 import logging
+import os
 import signal
 import uuid
 
 import pytest
 
-from tests.support import fetched
+from pipeline.config.allocation import tune_allocation
+
+# Before NumPy is imported: idle BLAS threads must not spin, and commands in this process get a real one's settings.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+tune_allocation()
 
 # A shell starts background jobs with Ctrl-C ignored, children inherit that, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -15,6 +21,7 @@ logging.getLogger("kafka").setLevel(logging.ERROR)  # it warns of every login wi
 def java():
     """For tests that start Kafka or Flink."""
     from pipeline.broker import jvm, local
+    from tests.support import fetched
 
     fetched(lambda: jvm.java_command(local.POM, heap_mb=64))
     with pytest.MonkeyPatch.context() as patch:
