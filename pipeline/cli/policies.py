@@ -51,8 +51,9 @@ def simulate(
 ) -> None:
     """Run a published synthetic experiment, and write its table and plots."""
     from pipeline.experiments.simulate import run
+    from pipeline.experiments.simulate.published import find_experiment
 
-    chosen = run.find_experiment(experiment)
+    chosen = find_experiment(experiment)
     files.require_free(*(str(out / name) for name in run.FILES), overwrite=overwrite)
     out.mkdir(parents=True, exist_ok=True)
     seeds = seeds or chosen.seeds

@@ -1,1 +1,1 @@
-"""Work on recordings and simulations: compare, simulate, demo and train."""
+"""What a researcher does before a study, on recordings: preview, label, train, compare, simulate and the demo."""

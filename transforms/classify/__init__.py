@@ -1,1 +1,1 @@
-"""Decide what is on topic, and infer contexts: cleaning, keywords, topics and models."""
+"""Decide what is on topic, by keywords, meaning, a trained model or a user's function; and infer contexts."""

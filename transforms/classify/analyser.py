@@ -19,61 +19,71 @@ from policy_state.errors import EarshotError
 from transforms.classify.answers import GROUPS, Accuracy, Answer, accuracy_on, are_unseen, wording
 from transforms.classify.embedder import TEXTS_REMEMBERED
 from transforms.classify.keywords import Keywords, read_keywords
-from transforms.classify.meaning import Examples, load_fit
-from transforms.classify.scorer import Remembered, Scorer, Scoring, Sieved, digest
+from transforms.classify.meaning import Examples, Meaning, load_fit
+from transforms.classify.scorer import Scorer, digest
 from transforms.classify.spec import Judge, TopicSpec, naming_topic
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 from transforms.posts import TEXTS, topic_text
 
 TERMS = pa.list_(pa.int16())
-_TEXTS_AT_ONCE = TEXTS_REMEMBERED  # bounds the memory that tokens and vectors take
-MAX_TOPICS = 20
+_MAX_TOPICS = 20
 _ONE_CHECK_IN = 7
 _SINCE_FAST_MODEL = "2-"  # begins the fingerprint of a topic by meaning, which up to 0.2.0 was judged another way
 
 
 class Analyser:
-    """Applies a topic and a model to texts. Get one from `load_analyser`, and give it `posts.topic_text`."""
+    """Applies a topic and a model to texts. Get one from `load_analyser`, and give it `posts.topic_text`.
+
+    A topic is keywords, a model that scores texts, both, or several named topics. Where it is both, the keywords are a
+    sieve: only the texts that match one are scored. A score depends on its text alone.
+    """
 
     def __init__(self, spec: TopicSpec) -> None:
         _check(spec)
-        spec = frozen(spec)
+        self._spec = spec = frozen(spec)
         model = load_model(spec.model) if spec.model else Model()
-        self._contexts = model.contexts
-        self._vocabulary = Vocabulary(model)
-        self.keywords = Keywords(spec.keywords, loose=spec.match == "loose") if spec.keywords else None
-        self.examples = Examples(spec) if (spec.describe or spec.examples) and not spec.is_fitted else None
-        self.warnings: list[str] = self.examples.warnings if self.examples else []
-        learned = self.examples.topic() if self.examples else None
-        self.meaning = load_fit(str(spec.examples)) if spec.is_fitted else learned
-        self._scored = scored = self.meaning or _scored_topic(spec, model, self._vocabulary)
-        self._spec = spec
-        self._topic: Scoring | None = (
-            Sieved(self.keywords, scored) if self.keywords and scored else self.keywords or scored
-        )
-        self.named: dict[str, Analyser] = {name: _named(name, each) for name, each in spec.topics.items()}
-        if self.named:
-            self._topic = _AnyOf(self.named)
-            self.warnings = [f"The topic {name}: {text}" for name, each in self.named.items() for text in each.warnings]
-        if self._topic is None and model.classifier and not model.contexts:
-            raise EarshotError(f"{spec.model} only classifies. Say with --topic which of its classes you want.")
-
-        self.has_topic = self._topic is not None
-        self.has_scores = scored is not None  # else keywords alone decide
-        self.sieved = isinstance(self._topic, Sieved)
-        self.costly: bool = self._topic is not None and self._topic.costly
-        self.is_slow: bool = self.costly and not (self.meaning and self.meaning.fit.fast)  # for a whole stream
-        if self.named:
-            self.is_slow = any(each.is_slow and not each.sieved for each in self.named.values())
+        self._contexts, self._vocabulary = model.contexts, Vocabulary(model)
         self.dimensions = model.contexts.dimensions if model.contexts else 0
         self.model_checksum = model.checksum if spec.model else None
-        default = self._topic.threshold if self._topic else 0.0
+
+        self.keywords = Keywords(spec.keywords, loose=spec.match == "loose") if spec.keywords else None
+        self.examples = Examples(spec) if (spec.describe or spec.examples) and not spec.is_fitted else None
+        learned = self.examples.topic() if self.examples else None
+        self.meaning = load_fit(str(spec.examples)) if spec.is_fitted else learned
+        self._scored: Meaning | TrainedTopic | Scorer | None = self.meaning
+        if spec.topic:
+            self._scored = TrainedTopic(model, self._vocabulary, spec.topic)
+        elif spec.scorer:
+            self._scored = Scorer(spec.scorer)
+        self.named: dict[str, Analyser] = {name: _named(name, each) for name, each in spec.topics.items()}
+        self.has_topic = bool(self.keywords or self._scored or self.named)
+        if not self.has_topic and model.classifier and not model.contexts:
+            raise EarshotError(f"{spec.model} only classifies. Say with --topic which of its classes you want.")
+
+        self.has_scores = self._scored is not None  # else keywords alone decide
+        self.sieved = bool(self.keywords and self._scored)
+        self.costly: bool = bool(self.meaning or spec.scorer)  # it is asked only of the posts that a run sees
+        self.is_slow: bool = self.costly and not (self.meaning and self.meaning.fit.fast)  # for a whole live stream
+        self.warnings: list[str] = self.examples.warnings if self.examples else []
+        for name, each in self.named.items():
+            self.costly |= each.costly
+            self.is_slow |= each.is_slow and not each.sieved
+            self.warnings += [f"The topic {name}: {text}" for text in each.warnings]
+        default = decider.threshold if (decider := self._scored or self.keywords) else 0.0
         self.threshold = default if spec.threshold is None else float(spec.threshold)
-        parts = self._topic.fingerprint if self._topic else "", repr(self.threshold), self.model_checksum or ""
-        self.fingerprint: str = (_SINCE_FAST_MODEL if self.meaning else "") + digest(*parts)
+        self.fingerprint: str = self._fingerprint()
+
+    def _fingerprint(self) -> str:
+        """It changes whenever a verdict or a context might. Runs store it, so it must not change otherwise."""
+        parts = [each.fingerprint for each in (self.keywords, self._scored) if each]
+        topic = digest("sieved", *parts) if self.sieved else "".join(parts)
+        if self.named:
+            topic = digest("any of", *(part for name, each in self.named.items() for part in (name, each.fingerprint)))
+        whole = digest(topic, repr(self.threshold), self.model_checksum or "")
+        return _SINCE_FAST_MODEL + whole if self.meaning else whole
 
     def is_known_as(self, fingerprint: str) -> bool:
-        """Whether this is the topic that a run stored with this fingerprint, given that the run supplied the spec."""
+        """Whether a run's fingerprint is this topic's. One by meaning from 0.2.0 cannot be checked, and is trusted."""
         return fingerprint == self.fingerprint or (bool(self.meaning) and not fingerprint.startswith(_SINCE_FAST_MODEL))
 
     def judges(self) -> list[Judge]:
@@ -106,9 +116,8 @@ class Analyser:
         fresh = list(compress(sample, are_unseen((row.text for row in sample), learned)))
         if sample and not fresh:
             raise EarshotError(f"The topic learned from every post in {path}, so they cannot measure it.")
-        found = accuracy_on(
-            fresh, self.scores(pa.array([row.text for row in fresh], pa.string())) >= self.threshold, path
-        )
+        said = self.scores(pa.array([row.text for row in fresh], pa.string())) >= self.threshold
+        found = accuracy_on(fresh, said, path)
         if left_out := len(sample) - len(fresh):
             note = f"{left_out:,} rows are among the topic's own examples, and were left out."
             return dataclasses.replace(found, notes=[note, *found.notes])
@@ -144,10 +153,18 @@ class Analyser:
         return self._contexts.topic_words() if self._contexts else []
 
     def scores(self, texts: pa.Array) -> Floats:
-        """What `analyse` compares with `threshold`."""
-        if self._topic is None:
-            return np.full(len(texts), -np.inf)
-        return np.concatenate([np.empty(0), *map(self._topic.scores, _batches(texts))])
+        """What is compared with `threshold`. Minus infinity is for a text that is not even near."""
+        return np.concatenate([np.empty(0), *map(self._scores, _batches(texts))])
+
+    def _scores(self, texts: pa.Array) -> Floats:
+        if self.named:  # by how much a text passes the threshold that it passes most
+            return np.asarray(np.max([each.scores(texts) - each.threshold for each in self.named.values()], axis=0))
+        if not self.keywords:
+            return self._scored.scores(texts) if self._scored else np.full(len(texts), -np.inf)
+        scores = self.keywords.scores(texts)
+        if self._scored and len(passed := np.flatnonzero(scores > 0)):
+            scores[passed] = self._scored.scores(texts.take(passed))
+        return scores
 
     def stored_columns(self, posts: pa.Table) -> dict[str, pa.Array]:
         """What a run records of each post's verdict besides `on_topic` and `keywords`."""
@@ -202,8 +219,8 @@ class Analyser:
         for batch in _batches(texts):
             words, bags = self._vocabulary.encode(batch)
             found.append(pa.ListArray.from_arrays(bags.offsets, bags.ids.astype(np.int16)))
-            if classify and isinstance(self._topic, TrainedTopic):
-                scores.append(self._topic.scores_of_words(words))
+            if classify and isinstance(self._scored, TrainedTopic) and not self.keywords:
+                scores.append(self._scored.scores_of_words(words))
             elif classify:
                 scores.append(self.scores(batch))
         return np.concatenate(scores) >= self.threshold if classify else None, pa.concat_arrays(found)
@@ -218,20 +235,6 @@ class Analyser:
             ids = terms.flatten().to_numpy()
             contexts[present] = self._contexts.mixtures(documents.repeat(lengths), ids, len(present))
         return contexts
-
-
-class _AnyOf:
-    """Several named topics as one. A text's score is by how much it passes the threshold that it passes most."""
-
-    threshold = 0.0
-
-    def __init__(self, named: dict[str, Analyser]) -> None:
-        self._topics = list(named.values())
-        self.costly = any(each.costly for each in self._topics)
-        self.fingerprint = digest("any of", *(part for name in named for part in (name, named[name].fingerprint)))
-
-    def scores(self, texts: pa.Array) -> Floats:
-        return np.asarray(np.max([each.scores(texts) - each.threshold for each in self._topics], axis=0))
 
 
 def _named(name: str, spec: TopicSpec) -> Analyser:
@@ -285,8 +288,8 @@ def _check(spec: TopicSpec) -> None:
     given = [flag for flag, value in ways.items() if value]
     if spec.topics and spec != TopicSpec(topics=spec.topics, model=spec.model):
         raise EarshotError("With named topics, every setting of a topic but `model` belongs under one of the names.")
-    if len(spec.topics) > MAX_TOPICS:
-        raise EarshotError(f"There are {len(spec.topics):,} named topics, and the limit is {MAX_TOPICS}.")
+    if len(spec.topics) > _MAX_TOPICS:
+        raise EarshotError(f"There are {len(spec.topics):,} named topics, and the limit is {_MAX_TOPICS}.")
     for name, each in spec.topics.items():
         if not re.fullmatch(r"\w[\w -]{0,39}", name) or each.topics:
             raise EarshotError(f"The topic {name!r} needs a name of at most 40 letters, and no topics within it.")
@@ -302,18 +305,11 @@ def _check(spec: TopicSpec) -> None:
         raise EarshotError("--threshold applies only to --topic, --scorer, --describe and --examples.")
 
 
-def _scored_topic(spec: TopicSpec, model: Model, vocabulary: Vocabulary) -> Scoring | None:
-    if spec.topic:
-        return TrainedTopic(model, vocabulary, spec.topic)
-    if spec.scorer:
-        return Remembered(Scorer(spec.scorer))
-    return None
+def _batches(texts: pa.Array | pa.ChunkedArray) -> Iterator[pa.Array]:
+    """These bound the memory that tokens and vectors take, and let named topics share each text's vectors."""
+    for start in range(0, len(texts), TEXTS_REMEMBERED):
+        yield _whole(texts.slice(start, TEXTS_REMEMBERED)).cast(pa.string()).fill_null("")
 
 
 def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-
-
-def _batches(texts: pa.Array | pa.ChunkedArray) -> list[pa.Array]:
-    slices = (_whole(texts.slice(start, _TEXTS_AT_ONCE)) for start in range(0, len(texts), _TEXTS_AT_ONCE))
-    return [batch.cast(pa.string()).fill_null("") for batch in slices]

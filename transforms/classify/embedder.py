@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.metadata
+import json
 import math
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from policy_state.arrays import one_thread
 from policy_state.errors import EarshotError
 from transforms.classify import reference
 from transforms.classify.spec import ENGLISH_MODEL
@@ -20,7 +22,7 @@ from transforms.classify.words import LINK, clean
 
 Vectors = NDArray[np.float32]
 
-MAX_TOKENS = 128
+_MAX_TOKENS = 128
 _LONGEST = 2000  # characters
 TEXTS_REMEMBERED = 32_768
 # A model's network, by preference, with the other files that it needs. The quantised one takes half the time.
@@ -100,7 +102,7 @@ class Embedder:
 
         Such a model finds all texts of another language alike, whatever they say.
         """
-        words = _LONG_WORD.findall(text)[:MAX_TOKENS]
+        words = _LONG_WORD.findall(text)[:_MAX_TOKENS]
         if self.is_multilingual or not words:
             return False
         is_ascii = "".join(words).isascii()
@@ -175,9 +177,7 @@ def find_model(name: str) -> list[str]:
 def _network(path: str, _: str, config: str = "") -> Callable[[list[int]], Vectors]:
     """A function from a text's tokens to their states."""
     if config:
-        from transforms.classify.bert import Bert
-
-        return Bert(path, config)
+        return _Bert(path, config)
     # ONNX Runtime reports to its maker by default, from the moment that it is imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -196,15 +196,62 @@ def _network(path: str, _: str, config: str = "") -> Callable[[list[int]], Vecto
     return states
 
 
+class _Bert:
+    """A BERT encoder in NumPy (Devlin et al., 2019), for a model that is published as safetensors and not as ONNX."""
+
+    def __init__(self, weights: str, config: str) -> None:
+        self._config = json.loads(Path(config).read_bytes())
+        kind = [self._config.get(key) for key in ("model_type", "hidden_act")]
+        if kind != ["bert", "gelu"]:
+            raise ValueError(f"its architecture is {kind[0]}, and any but BERT needs an ONNX file")
+        self._weights = _tensors(weights)
+
+    def __call__(self, ids: list[int]) -> Vectors:
+        words, places, types = (
+            self._weights[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
+        )
+        states = self._norm("embeddings", words[ids] + places[: len(ids)] + types[0])
+        with one_thread(self):  # with more, the sums would round differently from one machine to the next
+            for number in range(self._config["num_hidden_layers"]):
+                states = self._layer(f"encoder.layer.{number}", states)
+        return states
+
+    def _layer(self, name: str, states: Vectors) -> Vectors:
+        shape = len(states), self._config["num_attention_heads"], -1
+        query, key, value = (
+            self._dense(f"{name}.attention.self.{part}", states).reshape(shape).transpose(1, 0, 2)
+            for part in ("query", "key", "value")
+        )
+        attention = query @ key.transpose(0, 2, 1) / query.shape[-1] ** 0.5
+        attention = np.exp(attention - attention.max(axis=-1, keepdims=True))
+        mixed = (attention @ value / attention.sum(axis=-1, keepdims=True)).transpose(1, 0, 2).reshape(states.shape)
+        states = self._norm(f"{name}.attention.output", states + self._dense(f"{name}.attention.output.dense", mixed))
+        wide = self._dense(f"{name}.intermediate.dense", states)
+        wide *= 0.5 + 0.5 * np.tanh(wide * (0.7978846 + 0.0356774 * wide * wide))  # GELU, without the slower erf
+        return self._norm(f"{name}.output", states + self._dense(f"{name}.output.dense", wide))
+
+    def _dense(self, name: str, states: Vectors) -> Vectors:
+        return np.asarray((self._weights[f"{name}.weight"] @ states.T).T + self._weights[f"{name}.bias"])
+
+    def _norm(self, name: str, states: Vectors) -> Vectors:
+        states = states - states.mean(axis=-1, keepdims=True)
+        states /= np.sqrt(np.square(states).mean(axis=-1, keepdims=True) + self._config["layer_norm_eps"])
+        return np.asarray(states * self._weights[f"{name}.LayerNorm.weight"] + self._weights[f"{name}.LayerNorm.bias"])
+
+
+def _tensors(path: str) -> dict[str, Vectors]:
+    from safetensors.numpy import load_file
+
+    return {name: tensor.astype(np.float32, copy=False) for name, tensor in load_file(path).items()}
+
+
 def _wordllama() -> list[str]:
     """The files in its makers' package, which is not imported, since that would set up the process's logging."""
     return [str(importlib.metadata.distribution("wordllama").locate_file(f"wordllama/{file}")) for file in _WORDLLAMA]
 
 
 def _table(weights: str, tokens: str) -> Callable[[str], Vectors]:
-    from safetensors.numpy import load_file
-
-    table, tokenizer = load_file(weights)["embedding.weight"].astype(np.float32), _tokenizer(tokens)
+    table, tokenizer = _tensors(weights)["embedding.weight"], _tokenizer(tokens)
     return lambda text: table[tokenizer.encode(text.lower(), add_special_tokens=False).ids].sum(axis=0)
 
 
@@ -212,7 +259,7 @@ def _tokenizer(path: str) -> Any:
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_file(path)
-    tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=MAX_TOKENS)
+    tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(max_length=_MAX_TOKENS)
     return tokenizer.compile()
 
 

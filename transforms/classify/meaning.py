@@ -63,8 +63,6 @@ def mark_of(text: str, label: bool) -> str:
 class Meaning:
     """A topic that scores a text by a `Fit`: with a cosine or, once it has answers of no, from 0 to 1."""
 
-    costly = True
-
     def __init__(self, fit: Fit) -> None:
         self.fit, self.threshold, self.fingerprint = fit, fit.threshold, fit.fingerprint
         self.embedder = load_embedder(fit.model)

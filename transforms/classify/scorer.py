@@ -1,4 +1,4 @@
-"""The interface that every kind of topic has, two ways to make a costly one cheaper, and the user's own function."""
+"""A topic as the user's own function, and how such a function is found by its name."""
 
 import hashlib
 import importlib
@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,14 +19,8 @@ from cachetools import LRUCache
 from policy_state.arrays import Floats
 from policy_state.errors import EarshotError
 
-
-class Scoring(Protocol):
-    threshold: float  # the lowest score that is on topic, unless the user sets another
-    costly: bool  # too slow to score every message of a stream
-    fingerprint: str  # changes whenever the scores might
-
-    def scores(self, texts: pa.Array) -> Floats:
-        """A score for each text, which depends on that text alone. Minus infinity is "not even near"."""
+_MAX_REMEMBERED = 200_000
+_CONTRACT = "It must take a list of texts and return as many numbers, or as many of True and False."
 
 
 def digest(*parts: str | bytes) -> str:
@@ -35,60 +29,10 @@ def digest(*parts: str | bytes) -> str:
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
 
 
-_MAX_REMEMBERED = 200_000
-
-
-def text_key(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
-
-
-class Remembered:
-    """A costly topic, with its latest scores kept in memory."""
-
-    costly = True
-
-    def __init__(self, topic: Scoring) -> None:
-        self._topic = topic
-        self._scores: LRUCache[bytes, float] = LRUCache(_MAX_REMEMBERED)
-        self._lock = threading.Lock()  # a Beam worker's threads share one analyser
-        self.threshold = topic.threshold
-        self.fingerprint = topic.fingerprint
-
-    def scores(self, texts: pa.Array) -> Floats:
-        keys = [text_key(text) for text in texts.to_pylist()]
-        with self._lock:
-            scores = {key: self._scores[key] for key in keys if key in self._scores}
-            if new := {key: row for row, key in enumerate(keys) if key not in scores}:
-                scores.update(zip(new, self._topic.scores(texts.take(list(new.values()))).tolist(), strict=True))
-                self._scores.update((key, scores[key]) for key in new)
-        return np.array([scores[key] for key in keys], np.float64)
-
-
-class Sieved:
-    """A topic that scores only the texts that keywords let through. A text must satisfy both to be on topic."""
-
-    def __init__(self, sieve: Scoring, topic: Scoring) -> None:
-        self._sieve = sieve
-        self._topic = topic
-        self.costly = topic.costly
-        self.threshold = topic.threshold
-        self.fingerprint = digest("sieved", sieve.fingerprint, topic.fingerprint)
-
-    def scores(self, texts: pa.Array) -> Floats:
-        scores = np.full(len(texts), -np.inf)
-        if len(passed := np.flatnonzero(self._sieve.scores(texts) >= self._sieve.threshold)):
-            scores[passed] = self._topic.scores(texts.take(passed))
-        return scores
-
-
-_CONTRACT = "It must take a list of texts and return as many numbers, or as many of True and False."
-
-
 class Scorer:
-    """A topic as the user's own function."""
+    """Scores texts by the user's function. That may be slow, so its latest scores are kept in memory."""
 
     threshold = 0.5
-    costly = True
 
     def __init__(self, reference: str) -> None:
         self._reference = reference
@@ -96,10 +40,22 @@ class Scorer:
         place, _, name = reference.rpartition(":")
         source = getattr(module, "__file__", None)
         self.fingerprint = digest("scorer", name, Path(source).read_bytes() if source else place)
+        self._scores: LRUCache[bytes, float] = LRUCache(_MAX_REMEMBERED)
+        self._lock = threading.Lock()  # a Beam worker's threads share one analyser
 
     def scores(self, texts: pa.Array) -> Floats:
+        bodies = texts.to_pylist()
+        keys = [hashlib.blake2b(text.encode(), digest_size=16).digest() for text in bodies]
+        with self._lock:
+            scores = {key: self._scores[key] for key in keys if key in self._scores}
+            if new := {key: text for key, text in zip(keys, bodies, strict=True) if key not in scores}:
+                scores.update(zip(new, self._ask(list(new.values())).tolist(), strict=True))
+                self._scores.update((key, scores[key]) for key in new)
+        return np.array([scores[key] for key in keys], np.float64)
+
+    def _ask(self, texts: list[str]) -> Floats:
         try:
-            returned = self._function(texts.to_pylist())
+            returned = self._function(texts.copy())
             scores = np.asarray(list(returned) if np.iterable(returned) else returned)
         except Exception as error:
             raise EarshotError(f"--scorer {self._reference} failed: {_describe(error)}. {_CONTRACT}") from error

@@ -1,6 +1,6 @@
 """A model from `earshot train`: its classifier, its LDA contexts, its file, and its classes as a topic.
 
-`fitting.py` makes one with scikit-learn and gensim. This module applies it without them.
+`pipeline/experiments/training.py` makes one with scikit-learn and gensim. This module applies it without them.
 """
 
 import hashlib
@@ -42,12 +42,6 @@ class Classifier:
         lengths = np.sqrt(matrix.power(2) @ np.ones(len(self.words), np.float32))
         lengths[lengths == 0] = 1
         return np.asarray(matrix @ self.weights / lengths[:, None] + self.intercepts)
-
-    def margins(self, bags: Bags, inside: Bools) -> Floats:
-        """By how much the best class `inside` beats the best one outside. A text with no known word has no class."""
-        decisions = self.decisions(bags)
-        margins = decisions[:, inside].max(axis=1) - decisions[:, ~inside].max(axis=1)
-        return np.where(np.diff(bags.offsets) > 0, margins.astype(np.float64), -np.inf)
 
     def classes_of(self, topic: str) -> Bools:
         """Which classes a topic covers: one of `groups`, one class, or several of either between commas."""
@@ -241,7 +235,6 @@ class TrainedTopic:
     """A topic as some of a trained classifier's classes."""
 
     threshold = 0.0  # the class with the highest score is one of the topic's
-    costly = False
 
     def __init__(self, model: Model, vocabulary: Vocabulary, name: str) -> None:
         if model.classifier is None:
@@ -252,8 +245,10 @@ class TrainedTopic:
         self.fingerprint = digest("trained", model.checksum, self._inside.tobytes())
 
     def scores(self, texts: pa.Array) -> Floats:
-        words, _ = self._vocabulary.encode(texts)
-        return self.scores_of_words(words)
+        return self.scores_of_words(self._vocabulary.encode(texts)[0])
 
     def scores_of_words(self, words: Bags) -> Floats:
-        return self._classifier.margins(words, self._inside)
+        """By how much the topic's best class beats the best other. A text with no known word has no class."""
+        decisions = self._classifier.decisions(words)
+        margins = decisions[:, self._inside].max(axis=1) - decisions[:, ~self._inside].max(axis=1)
+        return np.where(np.diff(words.offsets) > 0, margins.astype(np.float64), -np.inf)

@@ -15,6 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 LINK = re.compile(r"https?://\S+", re.IGNORECASE)
 _LINK_OR_MENTION = re.compile(r"https?://\S*|@\w+", re.IGNORECASE)
 # With its semicolon only: `html.unescape` alone would find a character in "R&regulation".
@@ -24,6 +27,15 @@ ENTITY = re.compile(r"&#?[0-9a-zA-Z]{1,8};")
 _VOWEL_SIGNS = "".join(c for c in map(chr, range(0x0590, 0x0E00)) if unicodedata.category(c).startswith("M"))
 LETTER = rf"[\w{_VOWEL_SIGNS}]"
 _WORD = re.compile(LETTER + "{2,}")
+_REPOST_PREFIX = re.compile(r"\A(?:\s*RT @\w+:?)+")
+_LETTERS = re.compile(LETTER + "+")
+_PUNCTUATION_AFTER_LINKS = ".,;:!?)]}>\"'\u2019\u201d"
+
+_MAX_REMEMBERED = 300_000
+_LONGEST_REMEMBERED = 60
+# Most occur once, so they would crowd the cache only to be cleaned away.
+_JUST_A_LINK_OR_MENTION = r"^(?:https?://[!-~]+|@\w+)$"
+_PUNCTUATION = ".,:!?\"'()#"  # at either end of a piece, these change none of its words
 
 
 def clean(text: str) -> str:
@@ -53,11 +65,6 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(fold(clean(text)))
 
 
-_REPOST_PREFIX = re.compile(r"\A(?:\s*RT @\w+:?)+")
-_LETTERS = re.compile(LETTER + "+")
-_PUNCTUATION_AFTER_LINKS = ".,;:!?)]}>\"'\u2019\u201d"
-
-
 def items_of(text: str) -> list[str]:
     """Its distinct links or, failing that, its normalised text; a repost has the items of its original."""
     links = [
@@ -70,16 +77,6 @@ def items_of(text: str) -> list[str]:
     body = fold(clean(_REPOST_PREFIX.sub("", text)))
     normalised = " ".join(_LETTERS.findall(body) or body.split())
     return [normalised] if normalised else []
-
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
-_MAX_REMEMBERED = 300_000
-_LONGEST_REMEMBERED = 60
-# Most occur once, so they would crowd the cache only to be cleaned away.
-_JUST_A_LINK_OR_MENTION = r"^(?:https?://[!-~]+|@\w+)$"
-_PUNCTUATION = ".,:!?\"'()#"  # at either end of a piece, these change none of its words
 
 
 class Bags(NamedTuple):

@@ -2,17 +2,15 @@
 
 import io
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib
 import msgspec
 import numpy as np
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import Formatter, PercentFormatter, StrMethodFormatter
 
 from pipeline.config.keys import as_keys, seconds_in
 from pipeline.config.settings import Settings
@@ -23,59 +21,37 @@ from pipeline.store import files
 from policy_state.registry import summary_of
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-INK, MUTED, RULE = "#1c2430", "#667080", "#e2e6ec"
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_INK, _MUTED = "#1c2430", "#667080"  # as in page.css
 
 _STYLE: Any = {
-    "axes.edgecolor": MUTED,
+    "axes.edgecolor": _MUTED,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.labelcolor": INK,
-    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
+    "axes.labelcolor": _INK,
+    "axes.prop_cycle": f"cycler(color={list(_COLOURS)})",
     "axes.spines.right": False,
     "axes.spines.top": False,
     "date.converter": "concise",
     "font.size": 10,
-    "grid.color": RULE,
+    "grid.color": "#e2e6ec",
     "legend.frameon": False,
     "svg.fonttype": "none",  # text stays selectable, in any script that the browser can draw
     "svg.hashsalt": "earshot",  # the same chart gives the same bytes
-    "text.color": INK,
+    "text.color": _INK,
     "text.parse_math": False,  # a dollar sign in a user's text is not TeX
-    "xtick.color": MUTED,
-    "ytick.color": MUTED,
+    "xtick.color": _MUTED,
+    "ytick.color": _MUTED,
 }
-
-
-@contextmanager
-def chart(width: float = 5.2, height: float = 3.4) -> Iterator[Axes]:
-    """Axes to draw on; call `inline_svg` inside the block. The default size stays legible on a phone."""
-    with matplotlib.rc_context(_STYLE):
-        yield Figure((width, height), layout="constrained").add_subplot()
-
-
-def svg_file(axes: Axes) -> str:
-    buffer = io.StringIO()
-    figure = axes.get_figure(root=True)
-    assert figure is not None
-    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return buffer.getvalue()
-
-
-def inline_svg(axes: Axes, description: str) -> Markup:
-    """The chart as an element of a page. `description` is what a screen reader says."""
-    element = svg_file(axes).partition("<svg")[2]
-    return Markup('<svg role="img" aria-label="{}"').format(description) + Markup(element)
-
-
 _REFERENCE_STYLES: dict[str, dict[str, Any]] = {
-    CEILING: {"color": INK, "linestyle": ":"},
-    BEST_FIXED: {"color": INK, "linestyle": "--"},
-    "greedy": {"color": MUTED},
+    CEILING: {"color": _INK, "linestyle": ":"},
+    BEST_FIXED: {"color": _INK, "linestyle": "--"},
+    "greedy": {"color": _MUTED},
     "random": {"color": "#a9b1bd"},
 }
 _TITLES = {"on_topic": "On-topic posts caught", "reward": "Reward"}
-Drawn = list[tuple[Entry, dict[str, Any]]]
+_Drawn = list[tuple[Entry, dict[str, Any]]]  # the entries in a chart, each with its style
+_Points = list[tuple[int, str, Trial]]  # runs, each after the value of a setting and that value's name
 
 
 def table(comparison: Comparison) -> tuple[list[str], list[tuple[Entry, list[str]]]]:
@@ -103,9 +79,7 @@ def table(comparison: Comparison) -> tuple[list[str], list[tuple[Entry, list[str
 def write_files(comparison: Comparison, folder: str) -> None:
     files.write(files.join(folder, "compare.json"), msgspec.json.format(msgspec.json.encode(comparison)) + b"\n")
     drawn = _styled(comparison)
-    with chart(7.2, 3.8) as axes:
-        _draw_over_time(axes, comparison, drawn)
-        files.write(files.join(folder, "compare.svg"), svg_file(axes).encode())
+    files.write(files.join(folder, "compare.svg"), _svg((7.2, 3.8), _draw_over_time, comparison, drawn).encode())
     usual, (headings, rows) = as_keys(Settings()), table(comparison)
     page = render(
         "compare.html",
@@ -133,55 +107,48 @@ def _share(value: float | None) -> str:
     return "" if value is None else f"{value:.1%}"
 
 
-def _styled(comparison: Comparison) -> Drawn:
+def _styled(comparison: Comparison) -> _Drawn:
     """The references, and as many of the best policies and rivals as there are colours."""
     ranked = comparison.ranked()
     coloured = sorted((entry for entry in ranked if entry.role in ("policy", "rival")), key=lambda one: one.role)
     rivals = sum(entry.role == "rival" for entry in coloured)
-    policies = coloured[: len(coloured) - rivals][: max(1, len(COLOURS) - rivals)]
+    policies = coloured[: len(coloured) - rivals][: max(1, len(_COLOURS) - rivals)]
     styles: dict[str, dict[str, Any]] = {
         entry.label: {"color": colour, "linestyle": "-." if entry.role == "rival" else "-"}
-        for entry, colour in zip([*policies, *coloured[len(coloured) - rivals :]], COLOURS, strict=False)
+        for entry, colour in zip([*policies, *coloured[len(coloured) - rivals :]], _COLOURS, strict=False)
     } | _REFERENCE_STYLES
     return [(entry, styles[entry.label]) for entry in ranked if entry.label in styles]
 
 
-def _charts(comparison: Comparison, drawn: Drawn) -> dict[str, Markup]:
-    charts, title = {}, _TITLES[comparison.measure]
-    with chart() as axes:
-        _draw_over_time(axes, comparison, drawn)
-        charts["time"] = inline_svg(axes, f"{title} by each method over time")
-    with chart() as axes:
-        _draw_sweep(
-            axes,
-            comparison,
-            drawn,
-            lambda entry: [(run.k, f"{run.k:,}", run) for run in entry.runs[:1] + entry.other_k],
-        )
-        axes.set_xlabel("k, the accounts followed at once")
-        charts["k"] = inline_svg(axes, f"{title} against k")
-    if swept := [(entry, style) for entry, style in drawn if entry.other_windows]:
+def _charts(comparison: Comparison, drawn: _Drawn) -> dict[str, str]:
+    def by_k(entry: Entry) -> _Points:
+        return [(run.k, f"{run.k:,}", run) for run in entry.runs[:1] + entry.other_k]
 
-        def by_window(entry: Entry) -> list[tuple[int, str, Trial]]:
-            named = [(run.window or comparison.settings["window"], run) for run in entry.runs[:1] + entry.other_windows]
-            return [(seconds_in(window), window, run) for window, run in named]
+    def by_window(entry: Entry) -> _Points:
+        named = [(run.window or comparison.settings["window"], run) for run in entry.runs[:1] + entry.other_windows]
+        return [(seconds_in(window), window, run) for window, run in named]
 
-        with chart() as axes:
-            _draw_sweep(axes, comparison, swept, by_window)
-            axes.set_xlabel("Window")
-            charts["window"] = inline_svg(axes, f"{title} against the window")
-    with chart(height=2.6) as axes:
-        _draw_bars(axes, drawn, "messages")
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        charts["delivered"] = inline_svg(axes, "Posts delivered to each method")
-    with chart(height=2.6) as axes:
-        _draw_bars(axes, drawn, "turnover")
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        charts["turnover"] = inline_svg(axes, "Turnover of each method")
-    return charts
+    tall, low = (5.2, 3.4), (5.2, 2.6)  # sizes that stay legible on a phone
+    swept = [(entry, style) for entry, style in drawn if entry.other_windows]
+    return {
+        "time": _svg(tall, _draw_over_time, comparison, drawn),
+        "k": _svg(tall, _draw_sweep, comparison, drawn, by_k, "k, the accounts followed at once"),
+        "window": _svg(tall, _draw_sweep, comparison, swept, by_window, "Window") if swept else "",
+        "delivered": _svg(low, _draw_bars, drawn, "messages", StrMethodFormatter("{x:,.0f}")),
+        "turnover": _svg(low, _draw_bars, drawn, "turnover", PercentFormatter(1)),
+    }
 
 
-def _draw_over_time(axes: Axes, comparison: Comparison, drawn: Drawn) -> None:
+def _svg(size: tuple[float, float], draw: Callable[..., None], *arguments: Any) -> str:
+    """An SVG file of what `draw` puts on some axes, which it takes before the other arguments."""
+    with matplotlib.rc_context(_STYLE), io.StringIO() as buffer:
+        figure = Figure(size, layout="constrained")
+        draw(figure.add_subplot(), *arguments)
+        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+        return buffer.getvalue()
+
+
+def _draw_over_time(axes: Axes, comparison: Comparison, drawn: _Drawn) -> None:
     times: Any = comparison.times
     by_posts = comparison.measure == "on_topic"
     for entry, style in drawn:
@@ -198,9 +165,9 @@ def _draw_over_time(axes: Axes, comparison: Comparison, drawn: Drawn) -> None:
 
 
 def _draw_sweep(
-    axes: Axes, comparison: Comparison, drawn: Drawn, points_of: Callable[[Entry], list[tuple[int, str, Trial]]]
+    axes: Axes, comparison: Comparison, drawn: _Drawn, points_of: Callable[[Entry], _Points], setting: str
 ) -> None:
-    """Each entry's runs against a setting. A point is the setting's value, its name, and the run."""
+    """Each entry's runs against a setting."""
     ticks: dict[int, str] = {}
     for entry, style in drawn:
         points = sorted((place, getattr(run, comparison.measure)) for place, _, run in points_of(entry))
@@ -208,11 +175,12 @@ def _draw_sweep(
         ticks |= {place: name for place, name, _ in points_of(entry)}
     axes.set(xscale="log", ylabel=_TITLES[comparison.measure], ylim=(0, 1.05 * axes.dataLim.ymax or None))
     axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set_xlabel(setting)
     axes.minorticks_off()
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
 
 
-def _draw_bars(axes: Axes, drawn: Drawn, field: str) -> None:
+def _draw_bars(axes: Axes, drawn: _Drawn, field: str, ticks: Formatter) -> None:
     bars = [(entry, mean, style["color"]) for entry, style in drawn if (mean := entry.mean(field)) is not None]
     entries, means, colours = zip(*bars, strict=True)
     axes.barh(range(len(bars)), means, color=colours, height=0.6, tick_label=[_short(one.label) for one in entries])
@@ -220,6 +188,7 @@ def _draw_bars(axes: Axes, drawn: Drawn, field: str) -> None:
     axes.set_xlim(left=0)
     axes.locator_params(axis="x", nbins=5, integer=field != "turnover")
     axes.grid(visible=False, axis="y")
+    axes.xaxis.set_major_formatter(ticks)
 
 
 def _short(label: str) -> str:

@@ -69,17 +69,6 @@ def oracle(world: World, k: int, rng: np.random.Generator) -> list[Rows]:
     return list(np.argsort(-world.expected, axis=1, kind="stable")[:, :k])
 
 
-def stationary_baselines() -> dict[str, Player]:
-    return {"cucb": policy("cucb"), "cucbv": policy("cucbv"), "thompson": policy("thompson", family="gaussian")}
-
-
-def forgetting_baselines(discount: float, history: int) -> dict[str, Player]:
-    return {
-        "discounted-ucb": policy("discounted-ucb", discount=discount),
-        "sliding-window-ucb": policy("sliding-window-ucb", history=history),
-    }
-
-
 def outcomes(world: World, k: int, history: Sequence[Rows], measure: str) -> Floats:
     """Each window's reward, or its pseudo-regret: the shortfall in expected reward from the best k."""
     windows = np.repeat(np.arange(len(history)), [len(rows) for rows in history])

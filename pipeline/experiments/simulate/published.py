@@ -11,21 +11,14 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri, pdtrc
 
-from pipeline.experiments.simulate.experiment import (
-    Experiment,
-    Player,
-    Setting,
-    World,
-    forgetting_baselines,
-    oracle,
-    policy,
-    stationary_baselines,
-)
+from pipeline.experiments.simulate.experiment import Experiment, Player, Setting, World, oracle, policy
 from policy_state.arrays import Rows
+from policy_state.errors import EarshotError
 
 _ACCOUNTS = 50
 _NOISE = 0.1  # the variance of a reward in the experiment on noisy profiles
-_BASELINES = {**stationary_baselines(), "moss": policy("moss"), "random": policy("random")}
+_STATIONARY = {"cucb": policy("cucb"), "cucbv": policy("cucbv"), "thompson": policy("thompson", family="gaussian")}
+_BASELINES = _STATIONARY | {"moss": policy("moss"), "random": policy("random")}
 
 
 def noisy_profiles(rng: np.random.Generator, windows: int, *, sigma: float, d: int = 5) -> World:
@@ -53,32 +46,10 @@ _SAMP_LINUCB = {
     for p in (0, 0.05, 0.5, 1)
 }
 
-NOISY_PROFILES = Experiment(
-    title="Noisy profiles: 50 accounts, contexts shown with chance p",
-    measure="regret",
-    seeds=10,
-    settings=[
-        Setting(
-            label=f"sigma={sigma}",
-            world=partial(noisy_profiles, sigma=sigma),
-            windows=1000,
-            k=1,
-            players=_SAMP_LINUCB | _BASELINES,
-        )
-        for sigma in (0.1, 0.5, 1)
-    ],
-)
 
 _HIDDEN_LINUCB = {
     f"hidden-linucb p={p}": policy("hidden-linucb", shown=p, a0=2, history=100) for p in (0, 0.1, 0.2, 0.5, 0.7, 1)
 }
-
-HIDDEN_CONTEXTS = Experiment(
-    title="Hidden contexts: 50 accounts, contexts shown with chance p",
-    measure="regret",
-    seeds=5,
-    settings=[Setting(label="k=5", world=hidden_contexts, windows=5000, k=5, players=_HIDDEN_LINUCB | _BASELINES)],
-)
 
 
 def relational(rng: np.random.Generator, windows: int, *, accounts: int, scaling: str) -> World:
@@ -111,101 +82,23 @@ def _state_ts(dimensions: Iterable[int], variant: str = "", **params: Any) -> di
     return {f"state-ts d={d}{variant}": policy("state-ts", d=d, **params) for d in dimensions}
 
 
-_RELATIONAL_BASELINES = {"oracle": oracle, **stationary_baselines(), **forgetting_baselines(0.75, 5)}
-_PERIODIC_BASELINES = {"oracle": oracle, **stationary_baselines(), **forgetting_baselines(0.96, 42)}
+def _baselines(discount: float, history: int) -> dict[str, Player]:
+    forgetting = {
+        "discounted-ucb": policy("discounted-ucb", discount=discount),
+        "sliding-window-ucb": policy("sliding-window-ucb", history=history),
+    }
+    return {"oracle": oracle, **_STATIONARY, **forgetting}
+
+
+_RELATIONAL_BASELINES, _PERIODIC_BASELINES = _baselines(0.75, 5), _baselines(0.96, 42)
 _UNIT_AND_TUNED = _state_ts([4]) | _state_ts([4], " tuned", sigma=0.5, delta=0.3) | _PERIODIC_BASELINES
 
-RELATIONAL = Experiment(
-    title="Relational rewards: 30 accounts",
-    measure="reward",
-    seeds=5,
-    settings=[
-        Setting(
-            label=f"{scaling}, k={k}",
-            world=partial(relational, accounts=30, scaling=scaling),
-            windows=1000,
-            k=k,
-            players={
-                # With every reward seen nothing is latent, and this is exact linear Thompson sampling per account.
-                "full information": policy("relational-ts", sees_all_rewards=True, history=1),
-                "relational-ts": policy("relational-ts"),
-                **_state_ts([2, 4, 8], history=200),
-                **_RELATIONAL_BASELINES,
-            },
-        )
-        for scaling, k in (("norm", 5), ("norm", 15), ("norm", 25), ("radius", 1), ("radius", 5), ("radius", 15))
-    ],
-)
-
-RELATIONAL_LARGE = Experiment(
-    title="Relational rewards: 200 accounts",
-    measure="reward",
-    seeds=2,
-    settings=[
-        Setting(
-            label=f"{scaling}, k=100",
-            world=partial(relational, accounts=200, scaling=scaling),
-            windows=10_000,
-            k=100,
-            players=_state_ts([5, 10, 20, 30], history=200) | _RELATIONAL_BASELINES,
-        )
-        for scaling in ("radius", "norm")
-    ],
-)
 
 _one_cycle = partial(periodic, accounts=200)
 _FORGETFUL = (
     _state_ts([4], " no transition memory", transition_memory=False)
     | _state_ts([4], " no account memory", account_memory=False)
     | _state_ts([4], " no memory", transition_memory=False, account_memory=False)
-)
-
-PERIODIC = Experiment(
-    title="Periodic rewards: 200 accounts on one cycle",
-    measure="reward",
-    seeds=2,
-    settings=[
-        Setting(
-            label="k=50",
-            world=_one_cycle,
-            windows=10_000,
-            k=50,
-            players=_state_ts([1, 2, 4]) | _PERIODIC_BASELINES,
-        ),
-        Setting(label="k=50, variants", world=_one_cycle, windows=2500, k=50, players=_state_ts([4, 8]) | _FORGETFUL),
-        *(Setting(label=f"k={k}", world=_one_cycle, windows=2500, k=k, players=_UNIT_AND_TUNED) for k in (10, 150)),
-    ],
-)
-
-PERIODIC_MIXED = Experiment(
-    title="Periodic rewards: 200 accounts, each on its own cycle",
-    measure="reward",
-    seeds=3,
-    settings=[
-        Setting(
-            label="k=50",
-            world=partial(periodic, accounts=200, shared_cycle=False),
-            windows=4000,
-            k=50,
-            players=_UNIT_AND_TUNED,
-        )
-    ],
-)
-
-PERIODIC_SMALL = Experiment(
-    title="Periodic rewards: 30 accounts on one cycle",
-    measure="reward",
-    seeds=8,
-    settings=[
-        Setting(
-            label=f"k={k}",
-            world=partial(periodic, accounts=30),
-            windows=1000,
-            k=k,
-            players=_UNIT_AND_TUNED | {"relational-ts": policy("relational-ts")},
-        )
-        for k in (5, 15)
-    ],
 )
 
 
@@ -249,45 +142,156 @@ def round_robin(world: World, k: int, rng: np.random.Generator) -> list[Rows]:
     return list(np.arange(windows)[:, None] % arms)
 
 
-POISSON = Experiment(
-    title="Poisson arms: 6 arms, capped at 10",
-    measure="regret",
-    seeds=10,
-    settings=[
-        Setting(
-            label="k=1",
-            world=poisson_arms,
-            windows=5000,
-            k=1,
-            players={
-                "cucb": policy("cucb", b=_CAP),
-                "cucbv": policy("cucbv", b=_CAP),
-                "kl-ucb bernoulli": policy("kl-ucb", b=_CAP),
-                "empirical-kl-ucb": policy("empirical-kl-ucb", b=_CAP),
-                "empirical-kl-ucb ln t": policy("empirical-kl-ucb", b=_CAP, log_log=False),
-                "kl-ucb poisson": policy("kl-ucb", family="poisson"),
-                "bayes-ucb poisson": policy("bayes-ucb", family="poisson"),
-            },
-        )
-    ],
-)
+EXPERIMENTS = {
+    "noisy-profiles": Experiment(
+        title="Noisy profiles: 50 accounts, contexts shown with chance p",
+        measure="regret",
+        seeds=10,
+        settings=[
+            Setting(
+                label=f"sigma={sigma}",
+                world=partial(noisy_profiles, sigma=sigma),
+                windows=1000,
+                k=1,
+                players=_SAMP_LINUCB | _BASELINES,
+            )
+            for sigma in (0.1, 0.5, 1)
+        ],
+    ),
+    "hidden-contexts": Experiment(
+        title="Hidden contexts: 50 accounts, contexts shown with chance p",
+        measure="regret",
+        seeds=5,
+        settings=[Setting(label="k=5", world=hidden_contexts, windows=5000, k=5, players=_HIDDEN_LINUCB | _BASELINES)],
+    ),
+    "relational": Experiment(
+        title="Relational rewards: 30 accounts",
+        measure="reward",
+        seeds=5,
+        settings=[
+            Setting(
+                label=f"{scaling}, k={k}",
+                world=partial(relational, accounts=30, scaling=scaling),
+                windows=1000,
+                k=k,
+                players={
+                    # With every reward seen nothing is latent, and this is exact linear Thompson sampling per account.
+                    "full information": policy("relational-ts", sees_all_rewards=True, history=1),
+                    "relational-ts": policy("relational-ts"),
+                    **_state_ts([2, 4, 8], history=200),
+                    **_RELATIONAL_BASELINES,
+                },
+            )
+            for scaling, k in (("norm", 5), ("norm", 15), ("norm", 25), ("radius", 1), ("radius", 5), ("radius", 15))
+        ],
+    ),
+    "relational-large": Experiment(
+        title="Relational rewards: 200 accounts",
+        measure="reward",
+        seeds=2,
+        settings=[
+            Setting(
+                label=f"{scaling}, k=100",
+                world=partial(relational, accounts=200, scaling=scaling),
+                windows=10_000,
+                k=100,
+                players=_state_ts([5, 10, 20, 30], history=200) | _RELATIONAL_BASELINES,
+            )
+            for scaling in ("radius", "norm")
+        ],
+    ),
+    "periodic": Experiment(
+        title="Periodic rewards: 200 accounts on one cycle",
+        measure="reward",
+        seeds=2,
+        settings=[
+            Setting(
+                label="k=50",
+                world=_one_cycle,
+                windows=10_000,
+                k=50,
+                players=_state_ts([1, 2, 4]) | _PERIODIC_BASELINES,
+            ),
+            Setting(
+                label="k=50, variants", world=_one_cycle, windows=2500, k=50, players=_state_ts([4, 8]) | _FORGETFUL
+            ),
+            *(Setting(label=f"k={k}", world=_one_cycle, windows=2500, k=k, players=_UNIT_AND_TUNED) for k in (10, 150)),
+        ],
+    ),
+    "periodic-mixed": Experiment(
+        title="Periodic rewards: 200 accounts, each on its own cycle",
+        measure="reward",
+        seeds=3,
+        settings=[
+            Setting(
+                label="k=50",
+                world=partial(periodic, accounts=200, shared_cycle=False),
+                windows=4000,
+                k=50,
+                players=_UNIT_AND_TUNED,
+            )
+        ],
+    ),
+    "periodic-small": Experiment(
+        title="Periodic rewards: 30 accounts on one cycle",
+        measure="reward",
+        seeds=8,
+        settings=[
+            Setting(
+                label=f"k={k}",
+                world=partial(periodic, accounts=30),
+                windows=1000,
+                k=k,
+                players=_UNIT_AND_TUNED | {"relational-ts": policy("relational-ts")},
+            )
+            for k in (5, 15)
+        ],
+    ),
+    "poisson": Experiment(
+        title="Poisson arms: 6 arms, capped at 10",
+        measure="regret",
+        seeds=10,
+        settings=[
+            Setting(
+                label="k=1",
+                world=poisson_arms,
+                windows=5000,
+                k=1,
+                players={
+                    "cucb": policy("cucb", b=_CAP),
+                    "cucbv": policy("cucbv", b=_CAP),
+                    "kl-ucb bernoulli": policy("kl-ucb", b=_CAP),
+                    "empirical-kl-ucb": policy("empirical-kl-ucb", b=_CAP),
+                    "empirical-kl-ucb ln t": policy("empirical-kl-ucb", b=_CAP, log_log=False),
+                    "kl-ucb poisson": policy("kl-ucb", family="poisson"),
+                    "bayes-ucb poisson": policy("bayes-ucb", family="poisson"),
+                },
+            )
+        ],
+    ),
+    "discovery": Experiment(
+        title="Discovery: 7 experts with N items each, relevant ones paid once",
+        measure="reward",
+        seeds=5,
+        settings=[
+            Setting(
+                label=f"N={items}",
+                world=partial(experts, items=items),
+                windows=2 * items,
+                k=1,
+                players={
+                    "oracle": partial(most_unseen, items=items),
+                    "good-ucb": policy("good-ucb"),
+                    "round robin": round_robin,
+                },
+            )
+            for items in (128, 500, 1000, 10_000)
+        ],
+    ),
+}
 
-DISCOVERY = Experiment(
-    title="Discovery: 7 experts with N items each, relevant ones paid once",
-    measure="reward",
-    seeds=5,
-    settings=[
-        Setting(
-            label=f"N={items}",
-            world=partial(experts, items=items),
-            windows=2 * items,
-            k=1,
-            players={
-                "oracle": partial(most_unseen, items=items),
-                "good-ucb": policy("good-ucb"),
-                "round robin": round_robin,
-            },
-        )
-        for items in (128, 500, 1000, 10_000)
-    ],
-)
+
+def find_experiment(name: str) -> Experiment:
+    if name not in EXPERIMENTS:
+        raise EarshotError(f"There is no experiment named {name!r}. Choose from: {', '.join(EXPERIMENTS)}.")
+    return EXPERIMENTS[name]

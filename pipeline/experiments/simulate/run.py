@@ -12,23 +12,12 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from pipeline.experiments.simulate import published
 from pipeline.experiments.simulate.experiment import Experiment, Setting, outcomes
 from policy_state.arrays import Floats
-from policy_state.errors import EarshotError
 
-EXPERIMENTS = {
-    "noisy-profiles": published.NOISY_PROFILES,
-    "hidden-contexts": published.HIDDEN_CONTEXTS,
-    "relational": published.RELATIONAL,
-    "relational-large": published.RELATIONAL_LARGE,
-    "periodic": published.PERIODIC,
-    "periodic-mixed": published.PERIODIC_MIXED,
-    "periodic-small": published.PERIODIC_SMALL,
-    "poisson": published.POISSON,
-    "discovery": published.DISCOVERY,
-}
 _CURVE_POINTS = 200
+FORMAT_VERSION = 1
+FILES = TABLE, TOTALS, PLOT = "results.csv", "results.json", "curves.png"
 
 
 @dataclass(frozen=True)
@@ -38,12 +27,6 @@ class Curves:
     setting: Setting
     marks: list[int]
     curves: dict[str, Floats]
-
-
-def find_experiment(name: str) -> Experiment:
-    if name not in EXPERIMENTS:
-        raise EarshotError(f"There is no experiment named {name!r}. Choose from: {', '.join(EXPERIMENTS)}.")
-    return EXPERIMENTS[name]
 
 
 def run_setting(setting: Setting, measure: str, seeds: int, advance: Callable[[], None] = lambda: None) -> Curves:
@@ -57,10 +40,6 @@ def run_setting(setting: Setting, measure: str, seeds: int, advance: Callable[[]
             advance()
     ranking = sorted(curves, key=lambda label: curves[label][:, -1].mean(), reverse=measure == "reward")
     return Curves(setting, marks.tolist(), {label: curves[label] for label in ranking})
-
-
-FORMAT_VERSION = 1
-FILES = TABLE, TOTALS, PLOT = "results.csv", "results.json", "curves.png"
 
 
 class Standing(NamedTuple):

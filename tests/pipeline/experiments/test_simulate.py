@@ -11,7 +11,8 @@ from matplotlib.image import imread
 from scipy.stats import sem
 
 from pipeline.experiments.simulate.experiment import World, outcomes
-from pipeline.experiments.simulate.run import EXPERIMENTS, run_setting
+from pipeline.experiments.simulate.published import EXPERIMENTS
+from pipeline.experiments.simulate.run import run_setting
 from policy_state import policy_names
 from tests.support import earshot
 

@@ -2,7 +2,6 @@ import pyarrow as pa
 import pytest
 
 from policy_state.errors import EarshotError
-from transforms.classify import scorer as scored
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
 
@@ -57,7 +56,7 @@ def test_a_scorer_decides_with_the_threshold(tmp_path):
 
 
 def test_a_scorer_is_asked_once_for_each_text(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(scored, "_MAX_REMEMBERED", 3)
+    monkeypatch.setattr("transforms.classify.scorer._MAX_REMEMBERED", 3)
     analyser = Analyser(TopicSpec(scorer=scorer(tmp_path, "print(*texts); return [text > 'a' for text in texts]")))
     flags = [analyser.analyse(pa.array(list(texts)))[0].tolist() for texts in ("aba", "bcd", "a")]
     assert analyser.costly
