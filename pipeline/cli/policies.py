@@ -50,8 +50,8 @@ def simulate(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace results already in the folder.")] = False,
 ) -> None:
     """Run a published synthetic experiment, and write its table and plots."""
+    from pipeline.experiments.published import find_experiment
     from pipeline.experiments.simulate import run
-    from pipeline.experiments.simulate.published import find_experiment
 
     chosen = find_experiment(experiment)
     files.require_free(*(str(out / name) for name in run.FILES), overwrite=overwrite)
