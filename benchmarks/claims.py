@@ -19,7 +19,7 @@ import pyarrow as pa
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.experiments.compare.prepared import prepare
-from pipeline.experiments.simulate.run import standard_error
+from pipeline.experiments.simulation import standard_error
 from policy_state.accounts import hash_texts, is_sampled
 from policy_state.feedback import Steering
 from transforms.classify.analyser import load_analyser

@@ -50,29 +50,31 @@ def simulate(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace results already in the folder.")] = False,
 ) -> None:
     """Run a published synthetic experiment, and write its table and plots."""
+    from pipeline.experiments import simulation
     from pipeline.experiments.published import find_experiment
-    from pipeline.experiments.simulate import run
 
     chosen = find_experiment(experiment)
-    files.require_free(*(str(out / name) for name in run.FILES), overwrite=overwrite)
+    files.require_free(*(str(out / name) for name in simulation.FILES), overwrite=overwrite)
     out.mkdir(parents=True, exist_ok=True)
     seeds = seeds or chosen.seeds
     settings = [replace(setting, windows=windows or setting.windows) for setting in chosen.settings]
     with Progress(console=stderr, transient=True) as progress:
         task = progress.add_task(experiment, total=seeds * sum(len(setting.players) for setting in settings))
-        results = [run.run_setting(each, chosen.measure, seeds, lambda: progress.advance(task)) for each in settings]
-    run.write_results(out, chosen, results)
+        results = [
+            simulation.run_setting(each, chosen.measure, seeds, lambda: progress.advance(task)) for each in settings
+        ]
+    simulation.write_results(out, chosen, results)
 
     stdout.print(f"{chosen.title}. Mean ± standard error over {seeds} seeds.")
     for result in results:
         stdout.print(f"\n{result.setting.label}, {result.setting.windows:,} windows", style="bold")
         figures = (Column(heading, justify="right") for heading in (chosen.measure, "lead over the next"))
         table = Table("policy", *figures, box=None)
-        for line in run.table_lines(result):
+        for line in simulation.table_lines(result):
             lead = "" if line.gap is None else f"{line.gap:,.1f} ± {line.gap_standard_error:,.1f}"
             table.add_row(line.policy, f"{line.mean:,.1f} ± {line.standard_error:,.1f}", lead)
         stdout.print(table)
-    remark(f"Wrote {', '.join(run.FILES)} in {out}.")
+    remark(f"Wrote {', '.join(simulation.FILES)} in {out}.")
 
 
 def _describe(name: str) -> dict[str, Any]:

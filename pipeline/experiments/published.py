@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri, pdtrc
 
-from pipeline.experiments.simulate.experiment import Experiment, Player, Setting, World, oracle, policy
+from pipeline.experiments.simulation import Experiment, Player, Setting, World, oracle, policy
 from policy_state.arrays import Rows
 from policy_state.errors import EarshotError
 

@@ -11,8 +11,7 @@ from matplotlib.image import imread
 from scipy.stats import sem
 
 from pipeline.experiments.published import EXPERIMENTS
-from pipeline.experiments.simulate.experiment import World, outcomes
-from pipeline.experiments.simulate.run import run_setting
+from pipeline.experiments.simulation import World, outcomes, run_setting
 from policy_state import policy_names
 from tests.support import earshot
 

@@ -1,1 +1,0 @@
-"""The published synthetic experiments, played by the same policies that run on real streams."""
