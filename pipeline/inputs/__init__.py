@@ -1,1 +1,1 @@
-"""From files to posts in window order: paths, tables, lists and the disk sort."""
+"""From the paths that a user names to posts: finding files, settling how each is read, and putting posts in order."""

@@ -1,1 +1,1 @@
-"""From one record to posts: platforms, times and identifiers."""
+"""From bytes to posts: containers, tables, lists, the platforms' records, times and identifiers."""

@@ -57,6 +57,7 @@ def _names(cells: list[str]) -> tuple[str, ...]:
 
 
 def _misfits(sample: list[bytes], dialect: Dialect) -> float:
+    """How many rows would be broken, or of the wrong width, in this dialect."""
     width = len(dialect.header) + dialect.row_names
     found = [cells for line, cells, _ in _split(sample, dialect) if line > dialect.header_line and cells]
     wrong = sum(isinstance(cells, Unusable) or len(cells) != width for cells in found)

@@ -17,19 +17,7 @@ from transforms.parse.values import flattened
 
 T = TypeVar("T")
 
-_PAGE_KEYS = (
-    "statuses",
-    "results",
-    "tweets",
-    "posts",
-    "data",
-    "items",
-    "records",
-    "rows",
-    "messages",
-    "comments",
-    "feed",
-)
+_PAGE_KEYS = "statuses results tweets posts data items records rows messages comments feed".split()  # noqa: SIM905
 
 _lenient = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -162,6 +150,7 @@ class _Text:
                 return False
 
     def end_of_value(self) -> int:
+        """The length of the value that starts here."""
         while True:
             try:
                 return _lenient.raw_decode(self._text, self._at)[1] - self._at
@@ -182,6 +171,7 @@ class _Text:
         return bool(match and self.take(len(match[0])))
 
     def next_opening(self, indent: int) -> int:
+        """How far it is to the next line that opens a value, and is indented no further than this."""
         opening = re.compile(rf"\n[ \t]{{0,{min(indent, 16)}}}[{{\[]")
         while not (match := opening.search(self._text, self._at)):
             if len(self._text) - self._at > MAX_RECORD_BYTES:

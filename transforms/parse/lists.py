@@ -1,4 +1,4 @@
-"""Read the small files that a user writes by hand: lists of seeds or keywords, and tables of labelled texts.
+"""Read the small files that a user writes by hand: lists of keywords or accounts, and tables of labelled texts.
 
 Each may be text, CSV or a workbook, compressed or not. Nothing in one is passed over: what is wrong is refused with its
 line, since there is nowhere to count it.
@@ -97,7 +97,7 @@ class ListFile:
         return EarshotError(f"{self.name}, line {line}: {reason}")
 
 
-def says_total(cell: str) -> bool:
+def _says_total(cell: str) -> bool:
     """Whether a cell is the label of a spreadsheet's row of sums."""
     return cell.strip(" :").casefold() in _TOTALS
 
@@ -136,7 +136,7 @@ def keyword_entries(file: ListFile) -> Iterator[Line]:
     if "\ufffd" in file.text:
         raise EarshotError(f"{file.name} is not UTF-8 text. Save it as UTF-8.")
     file = file.without(_KEYWORD_COMMENT)
-    for line, entry in _in_json(file) if _JSON.match(file.text) else _in_lines(file):
+    for line, entry in _json_keywords(file) if _JSON.match(file.text) else _listed_keywords(file):
         if entry == "#NAME?":
             raise file.error(line, "a spreadsheet took -word for a formula and saved #NAME?. Type '-word there.")
         if re.search(r"\w:$", entry):
@@ -146,7 +146,7 @@ def keyword_entries(file: ListFile) -> Iterator[Line]:
         yield line, entry
 
 
-def _in_json(file: ListFile) -> Iterator[Line]:
+def _json_keywords(file: ListFile) -> Iterator[Line]:
     try:
         items = json.loads(file.text)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -159,8 +159,8 @@ def _in_json(file: ListFile) -> Iterator[Line]:
         yield file.text.count("\n", 0, max(0, file.text.find(item))) + 1, item
 
 
-def _in_lines(file: ListFile) -> Iterator[Line]:
-    for number, line in _unnumbered(_without_header(file)):
+def _listed_keywords(file: ListFile) -> Iterator[Line]:
+    for number, line in _unnumbered(_keyword_lines(file)):
         for part in _COMMA.split(_LABEL.sub("", _KEYWORD_BULLET.sub("", line)).rstrip("; \t")):
             if part.strip().strip('"'):
                 yield number, part.strip()
@@ -174,7 +174,7 @@ def _unnumbered(lines: list[Line]) -> list[Line]:
     return lines
 
 
-def _without_header(file: ListFile) -> list[Line]:
+def _keyword_lines(file: ListFile) -> list[Line]:
     """The column that a table's header calls keywords, or else every line."""
     lines = file.lines()
     for index, (number, line) in enumerate(lines[:10]):
@@ -199,7 +199,7 @@ def _keyword_column(file: ListFile, table: ListTable) -> list[Line]:
         )
     found = [(number, part) for number, cell in table.column(first) for part in cell.splitlines()]
     # It may as well be the oil company, so it is not dropped in silence either.
-    if found[1:] and says_total(found[-1][1]) and any(re.match(r"\s*[\d=]", c) for c in table.rows[-1][1].values()):
+    if found[1:] and _says_total(found[-1][1]) and any(re.match(r"\s*[\d=]", c) for c in table.rows[-1][1].values()):
         raise file.error(found[-1][0], "this looks like a total. Remove it or, if it is a keyword, move it up.")
     return found
 
@@ -277,6 +277,8 @@ def _one_value(row: Mapping[str, Any], column: str, place: str) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
 
 
+# Accounts
+
 _PLATFORMS = "twitter x bluesky bsky mastodon reddit".split()  # noqa: SIM905
 _WORDS = "handle username screen_name account user profile url link name".split()  # noqa: SIM905
 _ACCOUNT_HEADERS = [  # best first: those of ids, then those of handles
@@ -297,19 +299,14 @@ _GROUP = re.compile(
     | at://[^/]+/app\.bsky\.(graph\.list|graph\.starterpack|feed\.generator)/\S+""",
     re.VERBOSE | re.IGNORECASE,
 )
-_COMMENT = re.compile(r"(^|\s)(#|//|```).*")
+_ACCOUNT_COMMENT = re.compile(r"(^|\s)(#|//|```).*")
 _TABLE_COMMENT = re.compile(r"^[ \t]*#(?![,;\t]).*")  # a table's first column may be called #
 _ACCOUNT = re.compile(r"\w([\w.:@%-]*[\w%-])?")
 _MARKED = re.compile(r"^@|^/?u/|^\d+$|\w[.:@]\S")  # what only an account looks like, unlike a bare word
 _HANDLE_LIKE = re.compile(r"[@_]|\w\.[a-z]|^[a-z]")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
-_BULLET = re.compile(r"^\s*([-*•]|\d{1,4}[.)])\s+")
+_ACCOUNT_BULLET = re.compile(r"^\s*([-*•]|\d{1,4}[.)])\s+")
 _QUOTES = "\"'“”‘’[] \t\xa0"  # noqa: RUF001
-
-
-def _is_group(text: str) -> bool:
-    """Whether this is the address of a list, a starter pack or a feed."""
-    return bool(_GROUP.fullmatch(text))
 
 
 def read_accounts(path: str, *, groups: bool = False) -> list[str]:
@@ -321,9 +318,9 @@ def read_accounts(path: str, *, groups: bool = False) -> list[str]:
     if re.match(r"\s*(\[\s*)?\{", file.text[:1000]):
         raise EarshotError(f"{path} is not a plain list. Save it as text or CSV (UTF-8), one account a line.")
     table = file.without(_TABLE_COMMENT).table(lambda header: bool(_account_columns(header)))
-    cells = _without_guards(_account_column(file, table) if table else _listed_accounts(file))
+    cells = _without_x(_account_column(file, table) if table else _listed_accounts(file))
     for line, cell in cells:
-        if says_total(cell):
+        if _says_total(cell):
             raise _not_an_account(file, line, cell)
     if example := rounded_example(cell for _, cell in cells):
         line = next((n for n, cell in cells if example in cell), cells[0][0])
@@ -335,7 +332,7 @@ def read_accounts(path: str, *, groups: bool = False) -> list[str]:
     accounts = list(dict.fromkeys(account for n, cell in cells if (account := _account(file, n, cell))))
     if not accounts:
         raise EarshotError(f"{path} lists no accounts. Write one handle or id a line.")
-    if not groups and (group := next(filter(_is_group, accounts), None)):
+    if not groups and (group := next(filter(_GROUP.fullmatch, accounts), None)):
         raise EarshotError(
             f"{path}: {quoted(group)} is a list of accounts, not an account. "
             "Run `earshot seeds ADDRESS` to list its members."
@@ -348,7 +345,7 @@ def _account_column(file: ListFile, table: ListTable) -> list[Line]:
     names = _account_columns(table.header)
     while table.rows and _is_total(table.rows[-1][1], names):
         table.rows.pop()
-    platforms = {platform: name for name in names for platform in _PLATFORMS if _is_of(name, platform)}
+    platforms = {first: name for name in names if (first := re.split(r"[\W_]", name.casefold())[0]) in _PLATFORMS}
     if len(platforms) > 1:
         mixed = listed(list(platforms.values()))
         raise file.error(table.line, f"the columns {mixed} hold accounts of different platforms. Keep only one.")
@@ -365,14 +362,10 @@ def _account_column(file: ListFile, table: ListTable) -> list[Line]:
     return table.column(best)
 
 
-def _without_guards(cells: list[Line]) -> list[Line]:
+def _without_x(cells: list[Line]) -> list[Line]:
     """rtweet puts an x before every id. One such entry among others is a handle, unless it is too long for one."""
     digits = 3 if all(re.fullmatch(r"(x\d+)?", cell) for _, cell in cells) else 15
     return [(line, re.sub(rf"^x(?=\d{{{digits},}}$)", "", cell)) for line, cell in cells]
-
-
-def _is_of(column: str, platform: str) -> bool:
-    return re.split(r"[\W_]", column.casefold())[0] == platform
 
 
 def _account_columns(header: Sequence[str]) -> list[str]:
@@ -381,12 +374,13 @@ def _account_columns(header: Sequence[str]) -> list[str]:
 
 def _is_total(row: dict[str, str], account_columns: list[str]) -> bool:
     """Whether a row is a spreadsheet's sum: it says Total, has a number, and names no account."""
-    others = {name: cell.strip() for name, cell in row.items() if not says_total(cell)}
+    others = {name: cell.strip() for name, cell in row.items() if not _says_total(cell)}
     has_number = any(re.match(r"\d", cell) for cell in others.values())
     return len(others) < len(row) and has_number and not any(map(others.get, account_columns))
 
 
 def _flaws(name: str, column: list[Line]) -> tuple[bool, bool, bool, int]:
+    """What speaks against a column of accounts, worst first."""
     cells = [cell for _, cell in column]
     row_numbers = all(re.fullmatch(r"\d{0,4}", cell) for cell in cells)
     is_display_name = plain(name) in ("name", "names", "authorname") or any(" " in cell for cell in cells)
@@ -403,7 +397,8 @@ def _not_an_account(file: ListFile, line: int, word: str) -> EarshotError:
 
 def _listed_accounts(file: ListFile) -> list[Line]:
     """The accounts of a plain list, which may have a title and a heading."""
-    lines = [(n, words) for n, line in file.without(_COMMENT).without(_BULLET).lines() if (words := _words(line))]
+    typed = file.without(_ACCOUNT_COMMENT).without(_ACCOUNT_BULLET).lines()
+    lines = [(n, words) for n, line in typed if (words := _account_words(line))]
     for index, (_, words) in enumerate(lines):
         if len(words) == 1 and _account_columns(words):
             lines = lines[index + 1 :]
@@ -426,7 +421,8 @@ def _listed_accounts(file: ListFile) -> list[Line]:
     return cells
 
 
-def _words(line: str) -> list[str]:
+def _account_words(line: str) -> list[str]:
+    """The entries on one line of a plain list."""
     if re.fullmatch(r'\s*"\d{1,3}(,\d{3})+"\s*', line):  # one number, with thousands separators
         return [line.strip(_QUOTES)]
     found: list[str] = []
@@ -438,7 +434,7 @@ def _words(line: str) -> list[str]:
 
 
 def _account(file: ListFile, line: int, cell: str) -> str | None:
-    if _is_group(cell):
+    if _GROUP.fullmatch(cell):
         return cell
     try:
         account = identifier(cell) if cell.startswith("did:") else handle(cell)

@@ -94,9 +94,8 @@ class _Status(msgspec.Struct, gc=False):
 
 class _Frame(msgspec.Struct):
     event: str
-    payload: str | int | dict[str, Any] | None = (
-        None  # a status comes as JSON within a string, unless a client undid that
-    )
+    # A status comes as JSON within a string, unless a client undid that.
+    payload: str | int | dict[str, Any] | None = None
 
 
 _decode_status = decoder(_Status, "language tags card media_attachments quote mentions display_name note bot noindex")

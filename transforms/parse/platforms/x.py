@@ -19,49 +19,35 @@ from transforms.posts import Deletion, Loss, Post, Profile, credit
 _FIRST_LONG_ID, _FIRST_LONG_ID_TIME = 29_000_000_000, parse_time("2010-11-05")
 
 
-class _Metrics(msgspec.Struct, gc=False):
-    followers_count: Any = None
-
-
 class _User(msgspec.Struct, gc=False):
     id: Id = None
     username: str = ""
     name: str | None = None
     description: str | None = None
-    public_metrics: _Metrics | None = None
+    public_metrics: dict[str, Any] | None = None
 
 
-class _Link(msgspec.Struct, gc=False):
+class _Entity(msgspec.Struct, gc=False):
+    """A link, a hashtag or an image."""
+
     expanded_url: str | None = None
     unwound_url: str | None = None
     title: str | None = None
     description: str | None = None
-    media_key: str | None = None  # marks the link to the tweet's own image
-
-
-class _Hashtag(msgspec.Struct, gc=False):
     tag: str | None = None
+    alt_text: str | None = None
+    media_key: str | None = None  # in a link, marks the one to the tweet's own image
 
 
 class _Entities(msgspec.Struct, gc=False):
     mentions: list[_User] | None = None
-    urls: list[_Link] | None = None
-    hashtags: list[_Hashtag] | None = None
-
-
-class _Note(msgspec.Struct, gc=False):
-    text: str = ""
-    entities: _Entities | None = None
-
-
-class _Medium(msgspec.Struct, gc=False):
-    media_key: str | None = None
-    alt_text: str | None = None
+    urls: list[_Entity] | None = None
+    hashtags: list[_Entity] | None = None
 
 
 class _Attachments(msgspec.Struct, gc=False):
     media_keys: list[str] | None = None
-    media: list[_Medium] | None = None  # where twarc2 has flattened them
+    media: list[_Entity] | None = None  # where twarc2 has flattened them
 
 
 class _Deleted(msgspec.Struct):
@@ -80,8 +66,8 @@ class _Tweet(msgspec.Struct, gc=False):
     lang: str | None = None
     entities: _Entities | None = None
     attachments: _Attachments | None = None
-    note_tweet: _Note | None = None
-    note_post: _Note | None = None
+    note_tweet: "_Tweet | None" = None  # has only a long post's whole text and its entities
+    note_post: "_Tweet | None" = None
     edit_history_tweet_ids: list[Id] | None = None  # the oldest first
     edit_history_post_ids: list[Id] | None = None
     referenced_tweets: "list[_Tweet] | None" = None
@@ -99,7 +85,7 @@ class _Tweet(msgspec.Struct, gc=False):
         """Those of a long text's first part, which alone have cards, and those of the whole."""
         return [part.entities for part in (self, self.note_tweet, self.note_post) if part and part.entities]
 
-    def links(self) -> list[_Link]:
+    def links(self) -> list[_Entity]:
         return [link for entities in self.all_entities() for link in entities.urls or [] if not link.media_key]
 
     def account(self) -> str | None:
@@ -110,7 +96,7 @@ class _Includes(msgspec.Struct, gc=False):
     tweets: list[_Tweet] = []
     posts: list[_Tweet] = []
     users: list[_User] = []
-    media: list[_Medium] = []
+    media: list[_Entity] = []
 
 
 class _Problem(msgspec.Struct):
@@ -233,6 +219,7 @@ def _replaced_by(post: Post, tweet: _Tweet) -> list[Deletion]:
 
 
 def _with_content(post: Post, shown: _Tweet, page: _Page) -> Post:
+    """The post with the words and links of the tweet that it shows: itself, or the one that it reposts."""
     quote = page.references(shown).get("quoted")
     unwound = {link.expanded_url: link.unwound_url for link in shown.links() if link.unwound_url}
     return post._replace(
@@ -247,7 +234,7 @@ def _with_content(post: Post, shown: _Tweet, page: _Page) -> Post:
 
 
 def _profile(account: str, user: _User, time: int) -> Profile:
-    followers = head_count(user.public_metrics and user.public_metrics.followers_count)
+    followers = head_count((user.public_metrics or {}).get("followers_count"))
     return Profile(account, user.username, user.name, user.description, followers, None, time)
 
 
