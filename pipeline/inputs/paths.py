@@ -181,7 +181,7 @@ def _unpacked(file: InputFile, scratch: str, depth: int = 0) -> list[InputFile]:
     start = file.head(_FEED_HEAD)[:_FEED_HEAD]
     is_zip, is_tar = start.startswith(b"PK\3\4"), start[257:263] in (b"ustar\0", b"ustar ")
     is_old_workbook = start.startswith(OLD_WORKBOOK)
-    if file.compression and (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")):  # read out of order
+    if (is_zip or is_tar or is_old_workbook or start.startswith(b"PAR1")) and file.compression:  # read out of order
         file = _rewritten(file, file.chunks(), scratch)
     if not (is_zip or is_tar or is_old_workbook):
         return [_feed_items(file, scratch) if feeds.is_feed(start) else file]

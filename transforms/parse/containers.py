@@ -124,8 +124,8 @@ class InputFile:
     @property
     def cut_by_bytes(self) -> bool:
         """Whether it is read in several pieces, each from a given byte."""
-        plain = self.compression is None and self.encoding in ("utf-8", "utf-8-sig")
-        return self.container == "lines" and plain and self.size > LARGE_BYTES
+        is_large = self.container == "lines" and self.size > LARGE_BYTES
+        return is_large and self.encoding in ("utf-8", "utf-8-sig") and self.compression is None
 
     def place(self, position: int) -> str:
         """Where a record is, for a message. A reader that starts in the middle of a file cannot know the line."""
@@ -135,11 +135,12 @@ class InputFile:
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """The content, decompressed and in UTF-8. Raises `BrokenOff` at any damage. Only a plain file takes a range."""
         with self.open() as stream:
+            compression = None if start else compression_of(stream)
             stream.seek(start)
             end = sys.maxsize if stop is None else stop
             found: Iterator[bytes] = iter(lambda: stream.read(min(CHUNK_BYTES, end - stream.tell())), b"")
-            if self.compression:
-                found = decompressed(stream, self.name, self.compression)
+            if compression:
+                found = decompressed(stream, self.name, compression)
             yield from found if self.encoding == "utf-8" or self.cut_by_bytes else _as_utf8(found, self.encoding)
 
     def head(self, size: int = _HEAD_BYTES) -> bytes:

@@ -269,9 +269,11 @@ def test_bad_parquet_rows_are_rejected_one_by_one(tmp_path):
 
 
 def test_parquet_with_stray_bytes_or_local_times(tmp_path):
-    table = post_table(POSTS).set_column(2, "text", pa.array([b"a", b"\xff", b""]).view(pa.string()))
-    pq.write_table(table, tmp_path / "data")
-    block = read(tmp_path / "data")
-    assert (len(block.posts), [record.reason for record in block.rejected]) == (2, ["the text is not UTF-8"])
+    texts = pa.array(["é".encode(), b"\xff", b""])
+    for column in (texts, texts.view(pa.string())):
+        pq.write_table(post_table(POSTS).set_column(2, "text", column), tmp_path / "data")
+        block = read(tmp_path / "data")
+        assert block.posts["text"].to_pylist() == ["é", ""]
+        assert [record.reason for record in block.rejected] == ["the text is not UTF-8"]
     local = FRAME.assign(time=FRAME["time"].dt.tz_localize(None) + pd.Timedelta(hours=9))
     assert posts_of(read(save(tmp_path, local.to_parquet()), timezone="Asia/Tokyo")) == POSTS

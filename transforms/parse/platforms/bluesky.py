@@ -164,13 +164,9 @@ def read_tap(raw: bytes) -> list[Item]:
 def read_stored(raw: bytes) -> list[Item]:
     """Read a record with its address, as `listRecords` and `getRecord` give it."""
     stored = msgspec.json.decode(raw, type=_Stored)
-    is_wanted = f"/{_POST}/" in stored.uri or f"/{_REPOST}/" in stored.uri
-    return [post_of(stored.uri, bytes(stored.value))] if is_wanted else []
-
-
-def post_of(uri: str, record: bytes) -> Post:
-    """Read the bare record of the post or repost at an address."""
-    return _post(uri, _owner(uri) or "", _decode_record(record), None)
+    if f"/{_POST}/" not in stored.uri and f"/{_REPOST}/" not in stored.uri:
+        return []
+    return [_post(stored.uri, _owner(stored.uri) or "", _decode_record(bytes(stored.value)), None)]
 
 
 def read_view(raw: bytes) -> list[Item]:
