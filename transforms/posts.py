@@ -221,9 +221,9 @@ def topic_text(posts: pa.Table) -> pa.Array:
 
 def latest_profiles(profiles: pa.Table) -> pa.Table:
     """Keep each account's most recent row; of rows that are equally recent, the last."""
-    ordered = profiles.take(pc.sort_indices(profiles["fetched"].cast(pa.int64()).fill_null(0))[::-1])
-    accounts = ordered["account"].combine_chunks()
-    return ordered.filter(pc.index_in(accounts, value_set=accounts).to_numpy() == np.arange(len(accounts)))
+    newest_first = np.argsort(profiles["fetched"].cast(pa.int64()).fill_null(0).to_numpy(), kind="stable")[::-1]
+    accounts = profiles["account"].combine_chunks().dictionary_encode(null_encoding="encode").indices.to_numpy()
+    return profiles.take(newest_first[np.sort(np.unique(accounts[newest_first], return_index=True)[1])])
 
 
 @dataclass

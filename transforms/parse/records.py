@@ -4,7 +4,7 @@ Files, a study's posts topic and `ParsePosts` all come through here.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
@@ -19,7 +19,18 @@ from transforms.parse.json_text import decoded, page_key, shallow
 from transforms.parse.platforms import Item, bluesky, canonical, feeds, mastodon, twitter, x
 from transforms.parse.problems import KEPT_CHARACTERS, MAX_RECORD_BYTES, MEGABYTE, TOO_LONG, Unusable, quoted
 from transforms.parse.times import parse_time
-from transforms.posts import KINDS, POSTS, Deletion, Loss, Parsed, Post, Profile, Rejected, post_table, profile_table
+from transforms.posts import (
+    KINDS,
+    Deletion,
+    Loss,
+    Parsed,
+    Post,
+    Profile,
+    Rejected,
+    latest_profiles,
+    post_table,
+    profile_table,
+)
 
 Fields = Mapping[str, msgspec.Raw]  # an object's top level, its values not yet decoded
 Reader = Callable[[bytes], list[Item]]
@@ -286,10 +297,9 @@ class BlockBuilder:
         self.origins: list[int] = []  # the position of each post's record
         self.with_profiles: list[int] = []  # the positions given to `add` with a profile
         self.asides: list[Aside] = []
-        self._packed = [POSTS.empty_table()]
-        self._posts: list[twitter.Row] = []  # not yet packed
-        self._profiles: dict[str, Profile] = {}  # the latest of each account
-        self._users: twitter.Users = {}  # the same for runs of tweets
+        self._posts: list[twitter.Row] = []
+        self._profiles: list[twitter.Row] = []
+        self._packed: list[Parsed] = []  # the earlier posts and profiles, as tables
         self._bytes = 0
 
     def room(self, block_rows: int) -> int:
@@ -304,7 +314,7 @@ class BlockBuilder:
             return
         lines, at = iter(raws), 0
         while at < len(raws):
-            posts = twitter.read_tweets(lines, self._users)
+            posts = twitter.read_tweets(lines, self._profiles)
             self.records += len(posts)
             self.origins += positions[at : at + len(posts)]
             self._posts += posts
@@ -325,7 +335,7 @@ class BlockBuilder:
             self.origins += repeat(position, len(posts))
             if profiles := [item for item in items if isinstance(item, Profile)]:
                 self.with_profiles.append(position)
-                self._keep_latest(profiles)
+                self._profiles += profiles
             others = [item for item in items if not isinstance(item, Post | Profile)]
             if failed := any(isinstance(item, Unusable) for item in others):
                 self._bytes += len(shown) if isinstance(shown, bytes) else len(str(shown))
@@ -335,24 +345,17 @@ class BlockBuilder:
 
     def posts(self) -> pa.Table:
         self._pack()
-        return pa.concat_tables(self._packed).combine_chunks()
+        return pa.concat_tables(part.posts for part in self._packed).combine_chunks()
 
     def block(self, place: Callable[[int], str]) -> Parsed:
         """All that was taken. `place` says where the record at a position is, for those that are rejected."""
-        self._keep_latest(twitter.profiles_of(self._users))
-        block = Parsed(self.posts(), profiles=profile_table(list(self._profiles.values())))
+        block = Parsed(self.posts(), profiles=latest_profiles(pa.concat_tables(part.profiles for part in self._packed)))
         for position, items, shown in self.asides:
             block.skipped += not items
             block.rejected += [rejected(place(position), item, shown) for item in items if isinstance(item, Unusable)]
             block.deletions += [item for item in items if isinstance(item, Deletion)]
             block.losses += [item for item in items if isinstance(item, Loss)]
         return block
-
-    def _keep_latest(self, profiles: Iterable[Profile]) -> None:
-        for profile in profiles:
-            known = self._profiles.get(profile.account)
-            if known is None or (known.fetched or 0) <= (profile.fetched or 0):
-                self._profiles[profile.account] = profile
 
     def _pack_if_due(self) -> None:
         # A huge text is packed at once, so that it counts towards the block's size.
@@ -362,9 +365,9 @@ class BlockBuilder:
             self._pack()
 
     def _pack(self) -> None:
-        self._packed.append(post_table(self._posts))
-        self._bytes += self._packed[-1].get_total_buffer_size()
-        self._posts = []
+        self._packed.append(part := Parsed(post_table(self._posts), profiles=profile_table(self._profiles)))
+        self._bytes += part.posts.get_total_buffer_size() + part.profiles.get_total_buffer_size()
+        self._posts, self._profiles = [], []
 
 
 def rejected(place: str, reason: object, shown: object, kept: int = KEPT_CHARACTERS) -> Rejected:

@@ -14,8 +14,7 @@ from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
 from transforms.posts import Deletion, Loss, Post, Profile, credit
 
-Row = tuple[Any, ...]  # the fields of a `Post`
-Users = dict[str, tuple[int, "User"]]  # each account as its latest tweet describes it, with that tweet's time
+Row = tuple[Any, ...]  # the fields of a `Post` or of a `Profile`
 
 NOTICES = frozenset(
     ["delete", "limit", "disconnect", "warning", "scrub_geo", "status_withheld", "user_withheld", "friends"]
@@ -100,16 +99,15 @@ _time = lru_cache(maxsize=4096)(parse_time)  # a stream has many tweets in each 
 _NO_TWEET = Tweet()
 _NO_ENTITIES = Entities()
 _NO_CARD = Card()
-_NEVER_SEEN = 0, User()
 
 
 def read_tweet(raw: bytes) -> list[Item]:
     """A tweet's post, then the profiles of its author and of the account that it retweets."""
-    users: Users = {}
-    return [Post(*_row(_decode_tweet(raw), users)), *profiles_of(users)]
+    profiles: list[Row] = []
+    return [Post(*_row(_decode_tweet(raw), profiles)), *map(Profile._make, profiles)]
 
 
-def read_tweets(lines: Iterable[bytes], users: Users) -> list[Row]:
+def read_tweets(lines: Iterable[bytes], profiles: list[Row]) -> list[Row]:
     """Read many lines as plain rows of `POSTS`, which is quicker than making items of them.
 
     It stops at the first unusual line, which it has then taken from `lines` but not read.
@@ -117,19 +115,12 @@ def read_tweets(lines: Iterable[bytes], users: Users) -> list[Row]:
     posts: list[Row] = []
     with suppress(Unusable, ValueError, msgspec.DecodeError, RecursionError):
         for tweet in map(_decode_usual_tweet, lines):
-            posts.append(_row(tweet, users))
+            posts.append(_row(tweet, profiles))
     return posts
 
 
-def profiles_of(users: Users) -> list[Profile]:
-    return [
-        Profile(account, user.screen_name, user.name, user.description, head_count(user.followers_count), None, time)
-        for account, (time, user) in users.items()
-    ]
-
-
-def _row(tweet: Tweet, users: Users) -> Row:
-    """A tweet's row. The accounts that it describes are noted in `users`."""
+def _row(tweet: Tweet, profiles: list[Row]) -> Row:
+    """A tweet's row. The accounts that it describes are added to `profiles`."""
     # This runs for each of millions of tweets, so it calls nothing that a plain tweet does not need.
     user, original = tweet.user, tweet.retweeted_status
     post_id, author = tweet.id_str or tweet.id, (user.id_str or user.id) if user else None
@@ -157,12 +148,15 @@ def _row(tweet: Tweet, users: Users) -> Row:
         if quote:
             attached = attachment([attached, _text(quote), _entities(quote)[2]])
             credits = credit(quoted_id, post_reference(quote.user and (quote.user.id_str or quote.user.id)))
-    if user and user.screen_name and users.get(author, _NEVER_SEEN)[0] <= time:
-        users[author] = time, user
-    user = original.user if original else None
-    if target and user and user.screen_name and users.get(target, _NEVER_SEEN)[0] <= time:
-        users[target] = time, user
+    if user and user.screen_name:
+        profiles.append(_profile(author, user, time))
+    if original and target and (user := original.user) and user.screen_name:
+        profiles.append(_profile(target, user, time))
     return post_id, author, text, time, kind, target, original_id, language, links, hashtags, parent, root, quoted_id, attached, credits  # fmt: skip # noqa: E501
+
+
+def _profile(account: str, user: User, time: int) -> Row:
+    return account, user.screen_name, user.name, user.description, head_count(user.followers_count), None, time
 
 
 def _id(value: object) -> str | None:
