@@ -1,5 +1,6 @@
 """Studies of public streams under the conditions of real ones, for the benchmarks that fit and measure `hybrid`."""
 
+from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Case(NamedTuple):
     keywords: str
     window: str
     k: int
+    since: str = "1970-01-01"
 
 
 # The network was never fitted on these topics.
@@ -36,6 +38,16 @@ CASES = {
     "forum-essays": Case("forum", "essay,essays,application,deadline,admission", "1h", 100),
     "london-schools": Case("london", "school,schools,teachers", "3h", 100),
     "feeds-gaza": Case("feeds", "israel,gaza,hamas", "2h", 10),
+}
+
+# These were fixed before `hybrid` was played on them, and nothing in it was chosen by them. Keep it so.
+UNSEEN = {
+    "congress-relief": Case("congress", "stimulus,relief,unemployment", "1h", 30, "2020-10-15"),
+    "trolls-emails": Case("trolls", "wikileaks,podesta,emails,fbi", "1h", 15, "2016-10-05"),
+    "forum-transfer": Case("forum", "transfer,credits,gpa", "2h", 50, "2021-11-05"),
+    "london-masks": Case("london", "mask,masks", "2h", 200, "2020-05-01"),
+    "feeds-openai": Case("feeds", "openai,altman,chatgpt", "2h", 15, "2023-10-20"),
+    "uk-welfare": Case("uk", "nhs,welfare,austerity", "60s", 100),
 }
 
 # Each condition's settings, and what a researcher would do there instead.
@@ -51,6 +63,11 @@ CONDITIONS = {
 _SEEDS, _SLOTS_UNDER_BUDGET = 10, 10
 
 
+def row(*cells):
+    """Print a row of a Markdown table."""
+    print("|", " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
 @cache
 def posts_of(folder, stream):
     posts = pa.Table.from_pandas(earshot.read(folder / FILES[stream]), preserve_index=False).sort_by("time")
@@ -59,8 +76,8 @@ def posts_of(folder, stream):
 
 
 @cache
-def judged(folder, stream, keywords):
-    posts = posts_of(folder, stream)
+def judged(folder, stream, keywords, since):
+    posts = posts_of(folder, stream).filter(pc.field("time") >= datetime.fromisoformat(since).replace(tzinfo=UTC))
     on_topic = pa.array(earshot.topic(keywords.split(","))(posts["text"]), pa.bool_())
     return posts.drop_columns("text").append_column("on_topic", on_topic)
 

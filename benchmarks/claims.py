@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from cases import CASES, row
 
 from pipeline.config.rules import new_loop
 from pipeline.config.settings import ReplayOptions, Settings
@@ -125,10 +126,6 @@ def figure(totals):
     return f"{totals.mean():,.0f} ± {standard_error(totals):,.0f}"
 
 
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
 def indices(arguments):
     """CUCBV comes first at every k and on every topic, and every index policy beats random."""
     policies = ["cucbv", "cucb", "ucb-delta", "moss", "random"]
@@ -164,7 +161,8 @@ def discovery(arguments):
             # The opening serves only to tune, and to pick the three accounts and the panel. All then start afresh.
             settings = stream.tuned(policy, start_from, **changes)
             rewards, known = stream.runs(settings, stream.windows[stream.opening :], start_from)
-            row(name, rate, policy, *(figure(rewards[:, :end].sum(axis=1)) for end in (80, 140, None)), f"{known:,.0f}")
+            totals = (figure(rewards[:, :end].sum(axis=1)) for end in (80, 140, None))
+            row(name, str(rate), policy, *totals, f"{known:,.0f}")
 
 
 def rhythms(arguments):
@@ -182,14 +180,10 @@ def hybrid(arguments):
     """Earshot's default policy, which is not tuned, beside the published ones."""
     policies = ["hybrid", "cucbv", "cucb", "moss", "thompson", "discounted-ucb", "random"]
     row("Case", *policies)
-    for name, keywords, window, k in [
-        ("congress", "covid,covid19,coronavirus,pandemic,vaccine", "15m", 50),
-        ("congress", "climate,energy,wildfire,wildfires,environment", "1h", 20),
-        ("trolls", "trump,clinton,hillary,obama,election", "15m", 20),
-        ("forum", "essay,essays,application,deadline,admission", "1h", 100),
-    ]:
-        stream = Stream(arguments, name, window, keywords=keywords.split(","), k=k)
-        row(f"{name}, {keywords.partition(',')[0]}", *map(stream.total, policies))
+    for name, case in CASES.items():
+        if case.stream in USUAL_K:
+            stream = Stream(arguments, case.stream, case.window, keywords=case.keywords.split(","), k=case.k)
+            row(name, *map(stream.total, policies))
 
 
 CLAIMS = {claim.__name__: claim for claim in (indices, contexts, discovery, rhythms, hybrid)}

@@ -55,7 +55,7 @@ def random_study(folder, rng):
         case, posts = Case(stream, "unused", window, 1), invented(length, windows, rng)
     else:
         case = Case(stream, str(rng.choice(TOPICS[stream].split())), window, 1)
-        posts = reshaped(judged(folder, stream, case.keywords), length * windows, rng)
+        posts = reshaped(judged(folder, stream, case.keywords, case.since), length * windows, rng)
     authors = len(posts["author"].unique())
     case = case._replace(k=max(2, round(min(authors / 6, 400) * 12 ** -rng.random())))
     condition, changes = str(rng.choice(list(CONDITION_ODDS), p=list(CONDITION_ODDS.values()))), {}

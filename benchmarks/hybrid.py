@@ -1,25 +1,23 @@
 """Measure `hybrid` on public streams, under the conditions of real studies. cases.py defines the cases.
 
-    python benchmarks/hybrid.py STREAMS EXPERIMENT [CASE or CONDITION]... [--seeds N] [--held-out WORK]
+    python benchmarks/hybrid.py STREAMS EXPERIMENT [CASE or CONDITION]... [--unseen] [--seeds N] [--held-out WORK]
 
     rivals      recall beside that of what a researcher would do instead
     ablations   recall without each of hybrid's parts, relative to the whole
     stay        recall and turnover when accounts are kept for longer
     sampling    recall at rising sample rates
-    hindsight   reward as a share of the best fixed set's, when every account is known as soon as it writes
 
+With --unseen, the cases are those that played no part in making `hybrid`.
 With --held-out, each case is played by the network that fit_hybrid.py fitted, in WORK, without that case's stream.
 """
 
 import argparse
-from itertools import islice, pairwise, product
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
-from cases import CASES, CONDITIONS, FILES, Study, judged
+from cases import CASES, CONDITIONS, UNSEEN, Study, judged, row
 
-from pipeline.config.settings import ReplayOptions, Settings
-from pipeline.experiments.compare.prepared import prepare
 from policy_state.hybrid import forecaster
 from policy_state.policies.hybrid import Hybrid
 
@@ -67,20 +65,16 @@ class Spendthrift(Hybrid):
         return -100.0
 
 
-def row(*cells):
-    print("|", " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
-
-
 def geometric_mean(values):
     return np.exp(np.log(np.maximum(values, 1e-3)).mean(axis=0))
 
 
 def chosen_cases(options):
-    for name in [name for name in CASES if name in options.chosen] or CASES:
+    for name in [name for name in options.cases if name in options.chosen] or options.cases:
         if options.held_out:
-            path = options.held_out / f"without-{CASES[name].stream}.npz"
+            path = options.held_out / f"without-{options.cases[name].stream}.npz"
             forecaster.fitted = dict(np.load(path)).copy
-        yield name, CASES[name]
+        yield name, options.cases[name]
 
 
 def table(options, columns, measure):
@@ -90,7 +84,8 @@ def table(options, columns, measure):
     for condition in [name for name in CONDITIONS if name in options.chosen] or usual:
         rows = []
         for name, case in chosen_cases(options):
-            rows.append(measure(Study(judged(options.streams, case.stream, case.keywords), case, condition)))
+            posts = judged(options.streams, case.stream, case.keywords, case.since)
+            rows.append(measure(Study(posts, case, condition)))
             row(condition, name, *rows[-1])
         row(condition, "geometric mean", *geometric_mean(rows))
 
@@ -135,24 +130,16 @@ def sampling(options):
     table(options, rates, lambda study: [recall(options, study, sample_rate=rate) for rate in rates])
 
 
-def hindsight(options):
-    row("Case", "Share of the best fixed set")
-    for name, case in chosen_cases(options):
-        settings = Settings.of(keywords=case.keywords.split(","), window=case.window, k=case.k)
-        with prepare([str(options.streams / FILES[case.stream])], settings, ReplayOptions(), terms=False) as replay:
-            best = sum(islice(replay.hindsight(settings, [case.k]).earnings.values(), case.k))
-            row(name, np.mean([replay.play(settings.but(seed=n)).reward for n in range(options.seeds)]) / best)
-
-
 if __name__ == "__main__":
-    experiments = {experiment.__name__: experiment for experiment in (rivals, ablations, stay, sampling, hindsight)}
+    experiments = {experiment.__name__: experiment for experiment in (rivals, ablations, stay, sampling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("streams", type=Path)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("chosen", nargs="*", metavar="CASE or CONDITION")
+    parser.add_argument("--unseen", dest="cases", action="store_const", const=UNSEEN, default=CASES)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--held-out", type=Path)
     given = parser.parse_args()
-    if unknown := set(given.chosen) - {*CASES, *CONDITIONS}:
-        parser.error(f"{', '.join(unknown)}: choose among {', '.join([*CASES, *CONDITIONS])}")
+    if unknown := set(given.chosen) - {*given.cases, *CONDITIONS}:
+        parser.error(f"{', '.join(unknown)}: choose among {', '.join([*given.cases, *CONDITIONS])}")
     experiments[given.experiment](given)

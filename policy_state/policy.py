@@ -40,7 +40,8 @@ class PerAccount:
         shape: Callable[[Any], tuple[int, ...]] = lambda policy: (),
         dtype: DTypeLike = np.float64,
     ) -> None:
-        self.fill, self.shape, self.dtype = fill, shape, dtype
+        self.fill = fill if callable(fill) else lambda policy: fill
+        self.shape, self.dtype = shape, dtype
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -99,6 +100,7 @@ class Policy(ABC):
         self.t = 1  # the number of the coming window, from 1
         self.context_rows: Rows = no_rows()
         self.contexts: Floats = np.empty((0, setup.dimensions))
+        self._reserved = no_rows()
         self._columns = _declared_columns(type(self))
         self._buffers = {name: np.empty((0, *col.shape(self)), col.dtype) for name, col in self._columns.items()}
 
@@ -115,8 +117,9 @@ class Policy(ABC):
             scores = self.score(window, rng)
         return top_k(scores, k, rng), scores
 
-    def reserve(self, rows: Rows) -> None:  # noqa: B027 (optional)
+    def reserve(self, rows: Rows) -> None:
         """Note the rows that the coming window follows in any case. The k of `choose` includes them."""
+        self._reserved = rows
 
     def prime(self, pilot: Pilot) -> None:  # noqa: B027 (optional)
         """Take in past messages: a pilot's before the study, or a search's during it. Their accounts are known."""
@@ -147,7 +150,7 @@ class Policy(ABC):
                 grown = np.empty((max(end, 2 * len(buffer)), *buffer.shape[1:]), buffer.dtype)
                 grown[:start] = buffer[:start]
                 self._buffers[name] = buffer = grown
-            buffer[start:end] = column.fill(self) if callable(column.fill) else column.fill
+            buffer[start:end] = column.fill(self)
         self.size = end
 
     def keep(self, rows: Rows) -> None:
@@ -174,8 +177,7 @@ class Policy(ABC):
         """Go on from a stored state. An array that the policy has gained since then starts as for newcomers."""
         for name in self._columns.keys() - state.keys():
             column = self._columns[name]
-            fill = column.fill(self) if callable(column.fill) else column.fill
-            self._buffers[name] = np.full((int(state["size"]), *column.shape(self)), fill, column.dtype)
+            self._buffers[name] = np.full((int(state["size"]), *column.shape(self)), column.fill(self), column.dtype)
         for name, array in state.items():
             if name in self._columns:
                 self._buffers[name] = array.copy()

@@ -23,16 +23,18 @@ ENTRY_POINT_GROUP = "earshot.policies"
 _BUILT_IN = {
     "simple": "random static latest-search recent-leaders snowball",
     "schedules": "schedule round-robin by-rate",
-    "indices": "epsilon-greedy cucb cucbv ucb-delta moss discounted-ucb sliding-window-ucb",
+    "indices": "epsilon-greedy cucb cucbv ucb-delta moss discounted-ucb sliding-window-ucb good-ucb",
     "kl": "kl-ucb empirical-kl-ucb markov-kl-ucb",
     "bayesian": "bayes-ucb thompson",
     "linear": "linucb oful linear-thompson glm-ucb gp-ucb",
+    "profiles": "samp-linucb hidden-linucb",
+    "recurrent": "relational-ts state-ts",
 }
 
 
 @cache
 def _built_in_modules() -> dict[str, str]:
-    """By policy. A module that is not listed above holds one policy, and is named after it."""
+    """The module of each policy. One that is not listed above holds one policy, and is named after it."""
     modules = {module.name for module in pkgutil.iter_modules(policies.__path__)} - {"frames"}
     return {name: module for module in modules for name in _BUILT_IN.get(module, module.replace("_", "-")).split()}
 

@@ -1,4 +1,8 @@
-"""The default policy. docs/hybrid.md describes the model and measures what each part is worth."""
+"""The default policy, which docs/hybrid.md describes and measures.
+
+`Memory` tallies what was heard, `Forecaster` turns the tallies into forecasts, and `Pacer` spends a budget. This module
+ranks the accounts. It keeps an outlook for each: the forecasts, and a merit that adds what following it would teach.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +12,6 @@ from numpy.typing import NDArray
 
 from policy_state.arrays import Floats, Rows, Singles, no_rows, one_thread, top_k
 from policy_state.feedback import Feedback, Pilot
-from policy_state.hybrid import evidence as e
 from policy_state.hybrid import forecaster as f
 from policy_state.hybrid import memory as m
 from policy_state.hybrid.pacing import Pacer
@@ -17,7 +20,7 @@ from policy_state.rules import Setup
 
 _MERIT, _EARNED, _DELIVERED = range(3)  # the columns of an outlook
 
-# Among many times more accounts than leaders, the others' forecasts are renewed in turns.
+# The leaders are the accounts of highest merit. Among many more accounts, the others' forecasts are renewed in turns.
 _LEADERS, _LEADERS_PER_SLOT, _ALL_RENEWED = 200, 4, 2
 _FEWEST_TURNS, _MOST_TURNS = 7, 60  # between these, each is renewed once an hour
 # The last layer learns from each of a study's first windows, and then hourly, but from at least one in five.
@@ -36,14 +39,10 @@ class Hybrid(f.Forecaster, Pacer):
         super().__init__(params, setup)
         self.pilot_end = np.empty(0, np.int64)  # the window after the pilot, until the study's first is learned
         self.coming = no_rows()  # the next window, once that is known
-        self._reserved = no_rows()
 
     def score(self, window: int, rng: np.random.Generator) -> Floats:
-        """The logarithm of the earning messages expected, plus what a look would teach."""
+        """The logarithm of the earning messages expected, plus a bonus for what following would teach."""
         return self._current(window)[:, _MERIT] + _NOISE * self._blindness * rng.random(self.size)
-
-    def reserve(self, rows: Rows) -> None:
-        self._reserved = rows
 
     def choose(self, k: int, window: int, rng: np.random.Generator) -> tuple[Rows, Floats]:
         """Under a budget, only the accounts that are worth the price of their messages."""
@@ -90,12 +89,12 @@ class Hybrid(f.Forecaster, Pacer):
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
         if "outlook" not in state:
-            state = m.from_first_format(state) | {"outlook": np.full((int(state["size"]), 3), np.nan, np.float32)}
+            state = m.from_first_format(state)
         super().restore(state)
 
     @property
     def _blindness(self) -> float:
-        """How much a look could teach: nothing if a scan or the next search shows every on-topic message anyway."""
+        """From 0 to 1, how much curiosity counts. It is 0 if a scan or a search shows every on-topic message anyway."""
         return 0.0 if self.setup.search_every_seconds else float(1 - self.searched[m.NOW])
 
     def _skip_to(self, window: int) -> None:
@@ -128,11 +127,13 @@ class Hybrid(f.Forecaster, Pacer):
         return outlook
 
     def _merits_and_volumes(self, window: int) -> tuple[Floats, Floats]:
+        """The logarithms of the earning messages, and of all messages, that each account is expected to bring."""
         earned, delivered = (self._current(window)[:, _EARNED:] + np.log(self.level)).T
-        optimism = _OPTIMISM / np.sqrt(1 + 0.3 * self.tallies[:, e.DELIVERED, m.LASTING])
+        optimism = _OPTIMISM / np.sqrt(1 + 0.3 * self.tallies[:, m.DELIVERED, m.LASTING])
         return earned + optimism, delivered
 
     def _assess(self, rows: Rows, window: int, outlook: Singles) -> None:
+        """Write these accounts' rows of `outlook` anew."""
         blindness = self._blindness
         for block, inputs, logs in self.forecast(rows, window):
             merit = logs[:, f.EARNED]
@@ -141,11 +142,11 @@ class Hybrid(f.Forecaster, Pacer):
             outlook[block, _MERIT], outlook[block, _EARNED:] = merit, logs[:, f.CORRECTED]
 
     def _curiosity(self, rows: Rows, inputs: Singles, logs: Singles) -> Singles:
-        """What a look is worth beyond its own reward, as a bonus on the logarithm of the forecast."""
-        exposure, last = self.tallies[rows, e.EXPOSURE, m.LASTING], self.last.take(rows, axis=0)
+        """What following each account would teach, as a bonus on the logarithm of its forecast."""
+        exposure, last = self.tallies[rows, m.EXPOSURE, m.LASTING], self.last.take(rows, axis=0)
         waited = self.t - np.maximum(np.maximum(last[:, m.WATCHED], last[:, m.DISCOVERED]), 0).astype(np.float32)
         round_of_everyone = max(1, self.size / self.setup.k)  # in windows
-        fair_share = float(self.totals[e.EXPOSURE, m.LASTING]) / self.size
+        fair_share = float(self.totals[m.EXPOSURE, m.LASTING]) / self.size
         bonus: Singles = (
             0.45 * (logs[:, f.DELIVERED] + inputs[:, m.SHARE] - logs[:, f.EARNED])  # its record may beat the forecast
             + 0.4 * logs[:, f.PROMISE]  # a hit would lead to more
@@ -154,9 +155,10 @@ class Hybrid(f.Forecaster, Pacer):
         )
         return bonus
 
-    def _learn_to_forecast(self, seen: e.Evidence, window: int, scanned: bool) -> None:
+    def _learn_to_forecast(self, seen: m.Evidence, window: int, scanned: bool) -> None:
+        """Correct the forecaster by what the watched accounts did in this window."""
         rows = seen.rows[: seen.watched]
-        observed = np.array([seen.earned[: seen.watched], seen.amounts[: seen.watched, e.DELIVERED]])
+        observed = np.array([seen.earned[: seen.watched], seen.amounts[: seen.watched, m.DELIVERED]])
         outlook = self.outlook[rows, _EARNED:]
         if np.isnan(outlook[:, 0]).any():
             outlook = np.concatenate([logs[:, f.CORRECTED] for _, _, logs in self.forecast(rows, window)])

@@ -28,7 +28,7 @@ from policy_state.policies.frames import (
 from policy_state.policy import Parameters, PerAccount, Policy
 from policy_state.rules import Setup
 
-ROWS_PER_BLOCK = 1024
+_ROWS_PER_BLOCK = 1024
 
 
 class Ellipsoid:
@@ -63,7 +63,7 @@ class Ellipsoid:
             means, widths = _project(projection, vectors[block])
             return means + np.float64(alpha) * widths
 
-        return in_blocks(len(vectors), ROWS_PER_BLOCK, bound)
+        return in_blocks(len(vectors), _ROWS_PER_BLOCK, bound)
 
     def _projection(self, vectors: NDArray[Any]) -> NDArray[Any]:
         return np.concatenate([self.weights[None], self.whitener], dtype=vectors.dtype)
@@ -181,7 +181,7 @@ _HALVINGS = 30
 _CONVERGED = 1e-8  # the loss that a further step could save
 
 
-class Link(NamedTuple):
+class _LinkFunction(NamedTuple):
     integral: Callable[[Floats], Floats]
     mean: Callable[[Floats], Floats]
     slope: Callable[[Floats], Floats]  # as a function of the mean
@@ -191,9 +191,9 @@ def _exp(values: Floats) -> Floats:
     return np.exp(np.minimum(values, 80))  # a trial step may go far, and must not overflow
 
 
-LINKS = {
-    "logistic": Link(lambda z: np.logaddexp(0, z), expit, lambda mean: mean * (1 - mean)),
-    "exp": Link(_exp, _exp, lambda mean: mean),
+_LINKS = {
+    "logistic": _LinkFunction(lambda z: np.logaddexp(0, z), expit, lambda mean: mean * (1 - mean)),
+    "exp": _LinkFunction(_exp, _exp, lambda mean: mean),
 }
 
 
@@ -224,7 +224,7 @@ class GlmUcb(LastContexts, RecentPlays):
         self.recent_features = np.empty((0, terms))
         # The ridge, and a quadratic likeness of the loss on plays that have left the buffer.
         self.prior_precision, self.prior_moment = params.ridge * np.eye(terms), np.zeros(terms)
-        self._link = LINKS[params.link]
+        self._link = _LINKS[params.link]
 
     def score_contexts(self, rng: np.random.Generator) -> Floats:
         belief = Ellipsoid(self.design, self.design @ self.weights)
@@ -235,7 +235,7 @@ class GlmUcb(LastContexts, RecentPlays):
             scores: Floats = self._link.mean(linear.astype(np.float64)) + alpha * widths
             return scores
 
-        return in_blocks(self.size, ROWS_PER_BLOCK, bound)
+        return in_blocks(self.size, _ROWS_PER_BLOCK, bound)
 
     def fit(self, rows: Rows, contexts: Floats, rewards: Floats) -> None:
         features = _with_constant(contexts)
@@ -318,5 +318,5 @@ class GpUcb(LastContexts):
         beta = 2 * math.log(max(self.size, 1) * (self.t * math.pi) ** 2 / (6 * self.params.delta))
         alpha = self.params.c * math.sqrt(beta)
         return in_blocks(
-            self.size, ROWS_PER_BLOCK, lambda block: belief.upper_bounds(self.features(self.latest[block]), alpha)
+            self.size, _ROWS_PER_BLOCK, lambda block: belief.upper_bounds(self.features(self.latest[block]), alpha)
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from policy_state.arrays import Floats, Rows, no_rows
+from policy_state.arrays import Floats, Rows
 from policy_state.feedback import Answers, Feedback, Pilot
 from policy_state.policy import PerAccount, Policy
 from policy_state.rules import Setup
@@ -104,10 +104,6 @@ class Schedule(ByRate):
     def __init__(self, params: Any, setup: Setup) -> None:
         super().__init__(params, setup)
         self.everyones_hours = np.ones(_HOURS)
-        self._reserved = no_rows()
-
-    def reserve(self, rows: Rows) -> None:
-        self._reserved = rows
 
     def score(self, window: int, rng: np.random.Generator) -> Floats:
         setup, waited = self.setup, self._windows_waited(window)

@@ -6,7 +6,7 @@ from scipy.optimize import minimize
 
 from policy_state import Feedback, Setup
 from policy_state.feedback import Pilot
-from policy_state.hybrid import evidence, memory
+from policy_state.hybrid import memory
 from policy_state.hybrid.forecaster import newton_step
 from policy_state.registry import make_policy
 
@@ -88,7 +88,7 @@ def test_an_overheard_account_rises_but_gains_no_exposure():
     policy = hybrid(3)
     teach(policy, 0, [0], counts(3, (0, REPOST, 2), (1, REPOSTED, 2)))
     assert scores(policy, 1)[1] > scores(policy, 1)[2] + 0.5
-    assert not policy.tallies[1:, evidence.EXPOSURE].any()
+    assert not policy.tallies[1:, memory.EXPOSURE].any()
 
 
 def test_a_sampled_window_teaches_as_much_as_a_followed_one():
@@ -169,15 +169,15 @@ def test_evidence_separates_the_watched_from_the_overheard_and_damps_bursts():
         messages=counts(2, (0, ANSWERED, 1), (1, POST, 5), (1, REPOST, 15)),
         on_topic=counts(2, (0, ANSWERED, 1), (1, POST, 2)),
     )
-    seen = evidence.Reader(Setup(k=2)).read(feedback, 8)
+    seen = memory.EvidenceReader(Setup(k=2)).read(feedback, 8)
     amounts, damped = seen.amounts.T, 1 + 1.7 * np.log(1 + 19 / 1.7)
     assert (seen.rows.tolist(), seen.watched) == ([3, 7, 5], 2)
-    assert amounts[evidence.WRITTEN] == pytest.approx([0, damped, 0])
-    assert amounts[evidence.POSTED] == pytest.approx([0, damped / 4, 0])
-    assert amounts[evidence.WATCHED_ON_TOPIC] == pytest.approx([0, damped / 10, 0])
-    assert amounts[evidence.ANSWERED_ON_TOPIC].tolist() == [0, 0, 1]
-    assert amounts[evidence.DELIVERED].tolist() == [0, 20, 0]
-    assert amounts[evidence.EARNED].tolist() == [0, 2, 0]
+    assert amounts[memory.WRITTEN] == pytest.approx([0, damped, 0])
+    assert amounts[memory.POSTED] == pytest.approx([0, damped / 4, 0])
+    assert amounts[memory.WATCHED_ON_TOPIC] == pytest.approx([0, damped / 10, 0])
+    assert amounts[memory.ANSWERED_ON_TOPIC].tolist() == [0, 0, 1]
+    assert amounts[memory.DELIVERED].tolist() == [0, 20, 0]
+    assert amounts[memory.EARNED].tolist() == [0, 2, 0]
     assert seen.earned.tolist() == [0, 2, 1]
 
 
@@ -242,7 +242,7 @@ def searched(writers, *periods, followed=(), scanning=False):
 )
 def test_searches_are_tallied_as_a_scan_would_be_and_count_no_post_twice(periods):
     ours, scan = searched([0, 1], *periods, followed=[0, 2]), searched([0, 1], followed=[0, 2], scanning=True)
-    for amount in (evidence.WRITTEN, evidence.WRITTEN_ON_TOPIC):
+    for amount in (memory.WRITTEN, memory.WRITTEN_ON_TOPIC):
         np.testing.assert_allclose(ours.tallies[:, amount], scan.tallies[:, amount], rtol=1e-4, atol=1e-6)
     np.testing.assert_allclose(ours.searched, scan.searched, rtol=1e-4)
 
@@ -289,8 +289,8 @@ def test_a_new_topic_weakens_what_was_learned_of_the_old_and_keeps_what_was_lear
     before = policy.tallies[:, :, memory.LASTING].copy()
     policy.discount()
     after = policy.tallies[:, :, memory.LASTING]
-    np.testing.assert_array_equal(after[:, evidence.WRITTEN], before[:, evidence.WRITTEN])
-    assert after[:, evidence.WRITTEN_ON_TOPIC] / after[:, evidence.WRITTEN] == pytest.approx([0.625, 0.375], abs=0.01)
+    np.testing.assert_array_equal(after[:, memory.WRITTEN], before[:, memory.WRITTEN])
+    assert after[:, memory.WRITTEN_ON_TOPIC] / after[:, memory.WRITTEN] == pytest.approx([0.625, 0.375], abs=0.01)
 
 
 def test_in_a_large_population_an_account_just_overheard_is_forecast_anew_at_once():

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from pipeline.store.manifest import Input
 from pipeline.wording import listed
@@ -184,7 +185,16 @@ def _on_topic_share(entry: Entry) -> float:
 
 
 def _clearly_ahead(one: Entry, other: Entry, measure: Measure) -> bool:
-    """By more than two standard errors of the difference; with one seed, by anything."""
+    """By more than two standard errors of the difference.
+
+    Luck comes from the seeds, and from the recording: on a rare topic, every seed may miss the same few posts. The
+    second shows in how the lead varies between stretches of time.
+    """
     both = (one.values(measure), other.values(measure))
     variance = sum(statistics.variance(values) / len(values) for values in both if len(values) > 1)
+    ours, theirs = (
+        np.mean([getattr(run, f"cumulative_{measure}") for run in entry.runs], axis=0) for entry in (one, other)
+    )
+    if len(leads := np.diff(ours - theirs)):
+        variance = max(variance, len(leads) * leads.var())
     return statistics.fmean(both[0]) - statistics.fmean(both[1]) > 2 * math.sqrt(variance) + 1e-9

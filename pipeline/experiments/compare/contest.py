@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
-from itertools import compress
 from multiprocessing import get_context
 from typing import Any, Literal, NamedTuple
 
@@ -34,7 +33,6 @@ from transforms.classify.analyser import load_analyser
 from transforms.posts import MICROSECONDS
 
 BASELINES = ("greedy", "random")
-RIVALS = ("latest-search", "snowball", "recent-leaders", "round-robin", "by-rate")
 
 _WORTH_PROCESSES = 50_000  # windows played in all; below this, starting workers costs more than they save
 _MOST_WINDOWS_UNASKED = 25_000
@@ -58,6 +56,7 @@ def compare(
     other_window: Sequence[str] | None = None,
     show: Callable[[dict[str, float]], None] = lambda done: None,
 ) -> Comparison:
+    """Play every contender on the recording, at several seeds, k and windows. `show` is told the progress."""
     field = contenders(policies, settings)
     summary, has_topic = new_summary(field["random"], "replay", "compare"), load_analyser(settings.topic).has_topic
     ks, asked = [settings.rules.k, *_other_ks(settings, other_k)], [settings.but(window=w) for w in other_window or ()]
@@ -139,17 +138,21 @@ def contenders(listed: Sequence[str], settings: Settings) -> dict[str, Settings]
             found[label] = settings.but(policy=name, set=shared | own)
     if unused:
         raise EarshotError(f"--set {min(unused)}: no listed policy has this parameter. See `earshot policies`.")
-    rules = settings.rules
-    applies = (
-        not rules.page and (settings.pilot or rules.search_every_seconds),
-        not rules.page and settings.seeds and rules.discover == "interactions",
-        rules.discover == "topic",
-        rules.page,
-        rules.page,
-    )
-    rivals = {name: settings.but(policy=name, set={}) for name in compress(RIVALS, applies)}
-    greedy = {} if rules.page else {"greedy": settings.but(policy="epsilon-greedy", set={"c": 0})}
+    rivals = {name: settings.but(policy=name, set={}) for name, applies in _rivals(settings).items() if applies}
+    greedy = {} if settings.rules.page else {"greedy": settings.but(policy="epsilon-greedy", set={"c": 0})}
     return found | rivals | greedy | {"random": settings.but(policy="random", set={})}
+
+
+def _rivals(settings: Settings) -> dict[str, bool]:
+    """The simple methods, and whether a researcher in this study's conditions could use each."""
+    rules, is_polled = settings.rules, bool(settings.rules.page)
+    return {
+        "latest-search": not is_polled and bool(settings.pilot or rules.search_every_seconds),
+        "snowball": not is_polled and bool(settings.seeds) and rules.discover == "interactions",
+        "recent-leaders": rules.discover == "topic",
+        "round-robin": is_polled,
+        "by-rate": is_polled,
+    }
 
 
 def _parse(label: str) -> tuple[str, dict[str, Any]]:
@@ -160,6 +163,7 @@ def _parse(label: str) -> tuple[str, dict[str, Any]]:
 
 
 def _plays(prepared: PreparedReplay, field: dict[str, Settings], ks: list[int], repeats: int) -> list[_Play]:
+    """Each contender at each seed, and at each of the other k."""
     plays = []
     for label, own in field.items():
         plays += [_Play(label, "runs", prepared, own.but(seed=own.rules.seed + more)) for more in range(repeats)]
@@ -184,7 +188,7 @@ def _how_to_run(paths: Sequence[str], settings: Settings, reading: ReplayOptions
 
 
 def _other_windows(settings: Settings, asked: list[Settings] | None, windows: int) -> list[str]:
-    """Unasked, a quarter and four times the length, where that makes neither too many windows nor too few."""
+    """The other lengths to try: by default a quarter and four times, unless that makes too many or too few windows."""
     length = settings.rules.window_seconds
     if asked is not None:
         lengths = dict.fromkeys(own.rules.window_seconds for own in asked)
@@ -206,7 +210,8 @@ def _other_ks(settings: Settings, asked: Sequence[int] | None) -> list[int]:
 
 
 def _entry(label: str, settings: Settings) -> Entry:
-    role: Role = "baseline" if label in BASELINES else "rival" if label in RIVALS else "policy"
+    """A contender's row, as yet without runs. It notes why the policy cannot start, if so."""
+    role: Role = "baseline" if label in BASELINES else "rival" if label in _rivals(settings) else "policy"
     entry = Entry(label=label, role=role, policy=settings.rules.policy)
     try:
         entry.params = new_loop(settings).rules.params

@@ -124,6 +124,17 @@ def test_verdicts_say_who_loses_and_what_is_too_close_to_call():
     ]
 
 
+def test_a_few_posts_more_on_a_rare_topic_are_no_clear_lead_even_if_every_seed_agrees():
+    def entry(label, role, stretches):
+        curve = [sum(at < end for at in stretches) for end in range(101)]
+        run = Trial(k=1, reward=0, cumulative_reward=[], on_topic=len(stretches), cumulative_on_topic=curve)
+        return Entry(label=label, role=role, runs=[run] * 3)
+
+    policy = entry("a", "policy", range(8))
+    assert verdicts([entry("b", "rival", range(2, 13)), policy], "on_topic")[1] == "a is not clearly better than b."
+    assert verdicts([entry("b", "rival", range(2, 30)), policy], "on_topic")[1] == "a loses to b."
+
+
 def test_a_frozen_list_that_does_as_well_is_recommended_over_the_bandit(tmp_path, monkeypatch):
     (tmp_path / "past").mkdir()
     pilot = recording(tmp_path / "past", [(0, "ann", "rain"), (1, "ann", "rain"), (1, "bob", "rain")])
