@@ -6,14 +6,18 @@ which is all that a reply or a deletion gives of it, and is told from another se
 
 import html
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from transforms.parse.platforms import Id, Item, attachment, decoder, distinct, head_count, required_id
 from transforms.parse.times import parse_time
 from transforms.parse.values import identifier, post_reference
-from transforms.posts import Deletion, Post, Profile, credit
+from transforms.posts import Deletion, Parsed, Post, Profile, credit
 
 # Servers sanitise a status down to a few plain tags, so patterns are enough.
 _BREAK = re.compile(r"<br\s*/?>|</(?:p|li|blockquote|pre|h\d)>", re.IGNORECASE)
@@ -150,3 +154,49 @@ def _profile(account_id: str, account: _Account, time: int) -> Profile:
     labels = distinct(["bot" if account.bot else None, "noindex" if account.noindex else None])
     followers = head_count(account.followers_count)
     return Profile(account_id, account.acct, account.display_name or None, description, followers, labels, time)
+
+
+def keep_to_servers(
+    deletions: list[Deletion], pieces: Iterable[tuple[str, str, Callable[[], Iterator[Parsed]]]]
+) -> list[Deletion]:
+    """Give a deletion the author that it means, if another server in the recording uses its number too.
+
+    A deletion gives only a number, but its file tells which server was read. Each of `pieces` is a part of a file: its
+    format, its file's name, and a function that reads it.
+    """
+    numbers = {deletion.id for deletion in deletions if deletion.id and not deletion.account}
+    readers = [(name, read) for format, name, read in pieces if numbers and format == "mastodon"]
+    server_of = {name: _server(next(read(), Parsed())) for name, read in dict(reversed(readers)).items()}
+    if len(set(server_of.values()) - {None}) < 2:
+        return deletions
+
+    deleted_on = defaultdict[str | None, list[str | None]](list)
+    holders = defaultdict[str | None, set[tuple[str | None, str]]](set)  # of each number: its servers and authors
+    for file, read in readers:
+        server, wanted = server_of[file], pa.array(numbers, pa.string())
+        for block in read():
+            for deletion in block.deletions:
+                deleted_on[deletion.id].append(server)
+            is_named = pc.field("id").isin(wanted) | pc.field("original").isin(wanted) | pc.field("quoted").isin(wanted)
+            for post in block.posts.filter(is_named).to_pylist():
+                quoted = (post["attached_from"] or [""])[-1].removeprefix("@")
+                for name, author in [("id", post["author"]), ("original", post["target"]), ("quoted", quoted)]:
+                    holders[post[name]].update([(server, author)] if author else [])
+
+    found = []
+    for deletion in deletions:
+        server = deleted_on[deletion.id].pop() if deleted_on[deletion.id] and not deletion.account else None
+        own = {(place, author) for place, author in holders[deletion.id] if place in (server, None)}
+        if server is None or own == holders[deletion.id]:
+            found.append(deletion)
+        else:  # if the recording lacks the post, it gets the id that a live study would have given it
+            meant = [Deletion(deletion.id, author) for author in sorted({author for _, author in own})]
+            found += meant or [Deletion(f"{server}/{deletion.id}", None)]
+    return found
+
+
+def _server(block: Parsed) -> str | None:
+    """The server that was read, which leaves its own name out of its own accounts' handles."""
+    profiles = block.profiles.to_pylist()
+    servers = {row["account"].partition("@")[2] for row in profiles if "@" not in (row["handle"] or "@")} - {""}
+    return servers.pop() if len(servers) == 1 else None
