@@ -1,5 +1,6 @@
 """Cut the files of posts into pieces that separate processes can read, and read a piece as blocks."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,8 +20,9 @@ from transforms.parse import parquet
 from transforms.parse.containers import InputFile, refuse_by_name
 from transforms.parse.layout import Layout
 from transforms.parse.platforms import Item
+from transforms.parse.platforms.canonical import NOTICES
 from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Unusable, expands_too_far
-from transforms.parse.records import ROWS_AT_ONCE, BlockBuilder, platforms_in, rejected
+from transforms.parse.records import ROWS_AT_ONCE, BlockBuilder, platforms_in, read_items, rejected
 from transforms.posts import Parsed, Rejected
 
 logger = logging.getLogger(__name__)
@@ -149,7 +151,11 @@ def read_piece(piece: Piece, block_rows: int = 50_000) -> Iterator[Parsed]:
 
 
 def _row_items(layout: Layout | FlattenedLayout, row: dict[str, object] | Unusable | None) -> Sequence[Item]:
-    return layout.items(row) if isinstance(row, dict) else [row] if row else []
+    if not isinstance(row, dict):
+        return [row] if row else []
+    if len(row) == 1 and isinstance(layout, Layout) and row.keys() <= NOTICES:  # as a connector writes among its posts
+        return list(map(layout.with_account, read_items(json.dumps(row).encode())))
+    return layout.items(row)
 
 
 def _table_blocks(piece: Piece, layout: Layout | FlattenedLayout, block_rows: int) -> Iterator[Parsed]:

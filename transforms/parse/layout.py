@@ -28,7 +28,7 @@ from transforms.parse.values import (
     writer_of,
     zero_filled,
 )
-from transforms.posts import KINDS, POSTS, Post, Profile, credit
+from transforms.posts import KINDS, POSTS, Deletion, Post, Profile, credit
 
 Row = Mapping[Any, Any]  # by column name
 
@@ -110,6 +110,13 @@ class Layout:
             return [post, *_profiles(cells, post, account_id, name)]
         except Unusable as problem:
             return [problem]
+
+    def with_account(self, notice: Item) -> Item:
+        """A notice that stands among the rows, with its account spelled as their authors are."""
+        if self.canonical or not isinstance(notice, Deletion | Profile) or notice.account is None:
+            return notice
+        name = notice.account if "author" not in self.columns else handle(notice.account)
+        return notice._replace(account=self._account(None, name) or notice.account)
 
     def author(self, cells: Cells) -> tuple[str | None, str | None]:
         """The author's id and handle, as far as the row gives them."""

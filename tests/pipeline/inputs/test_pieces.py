@@ -25,7 +25,7 @@ from tests.transforms.parse.test_feeds import RSS
 from transforms.parse import containers, json_text, problems
 from transforms.parse.problems import MAX_RECORD_BYTES
 from transforms.parse.records import read_items
-from transforms.posts import Parsed, Post, Profile, latest_profiles, post_table, profile_table
+from transforms.posts import Deletion, Parsed, Post, Profile, latest_profiles, post_table, profile_table
 
 IDS = [str(n) for n in range(100, 130)]
 TWEETS = [s.tweet(id) for id in IDS]
@@ -88,6 +88,17 @@ def test_a_stray_notice_does_not_hide_a_table(tmp_path):
     rows = [{"id": id, "user": "ann", "date": s.ISO, "text": "hi"} for id in IDS]
     block = read(save(tmp_path, s.json_lines([{"limit": {"track": 3}}, *rows])))
     assert (ids_of(block), len(block.rejected)) == (IDS, 1)
+
+
+@pytest.mark.parametrize(("kind", "author"), [({"kind": "post"}, "Ann"), ({}, "ann")])
+def test_earshots_own_notices_count_among_its_posts_in_a_file(tmp_path, kind, author):
+    posts = [{"id": id, "author": "Ann", "text": "hi", "time": s.ISO} | kind for id in IDS]
+    notices = [{"deleted": {"id": "100"}}, {"deleted": {"account": "Ann"}}, {"lost": {"cause": "a limit"}}]
+    notices.append({"profile": {"account": "Ann", "name": "Ann Ash"}})
+    block = read(save(tmp_path, s.json_lines([notices[0], *posts, *notices[1:]])))
+    assert (ids_of(block), set(block.posts["author"].to_pylist()), block.rejected) == (IDS, {author}, [])
+    assert (block.deletions, len(block.losses)) == ([Deletion("100", None), Deletion(None, author)], 1)
+    assert block.profiles["account"].to_pylist() == [author]
 
 
 def test_one_bad_tweet_does_not_cost_its_page(tmp_path):
