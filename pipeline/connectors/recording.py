@@ -26,8 +26,8 @@ from pipeline.connectors.source import (
     Watching,
     accounts_of,
 )
+from pipeline.inputs.pieces import by_server
 from pipeline.inputs.recording import Recording, SortedRecording, put_in_order
-from pipeline.inputs.servers import by_server
 from pipeline.store import files
 from policy_state.rules import in_methods
 from transforms.parse.platforms.canonical import as_record

@@ -18,8 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.config.settings import ReadOptions
-from pipeline.inputs.pieces import Piece, plan, read_piece, warn
-from pipeline.inputs.servers import by_server
+from pipeline.inputs.pieces import Piece, by_server, plan, read_piece, warn
 from pipeline.store import files
 from pipeline.store.erasure import Deleted
 from pipeline.store.tables import table_of

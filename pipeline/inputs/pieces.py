@@ -19,11 +19,11 @@ from policy_state.errors import EarshotError
 from transforms.parse import parquet
 from transforms.parse.containers import InputFile, refuse_by_name
 from transforms.parse.layout import Layout
-from transforms.parse.platforms import Item
+from transforms.parse.platforms import Item, mastodon
 from transforms.parse.platforms.canonical import NOTICES
 from transforms.parse.problems import MAX_RECORD_BYTES, MEGABYTE, Unusable, expands_too_far
 from transforms.parse.records import ROWS_AT_ONCE, BlockBuilder, platforms_in, read_items, rejected
-from transforms.posts import Parsed, Rejected
+from transforms.posts import Deletion, Parsed, Rejected
 
 logger = logging.getLogger(__name__)
 
@@ -199,3 +199,9 @@ def _parquet_blocks(piece: Piece, layout: Layout, block_rows: int) -> Iterator[P
         block = builder.block(piece.file.place)
         order = np.argsort(np.concatenate([first + np.flatnonzero(is_plain), builder.origins]))
         yield replace(block, posts=pa.concat_tables([posts, block.posts]).take(order))
+
+
+def by_server(deletions: list[Deletion], pieces: Sequence[Piece]) -> list[Deletion]:
+    """The deletions of some pieces, each kept to its own server where servers number their posts alike."""
+    parts = [(piece.format, piece.file.name, partial(read_piece, piece)) for piece in pieces]
+    return mastodon.keep_to_servers(deletions, parts)

@@ -15,9 +15,9 @@ from apache_beam.metrics import Metrics
 from apache_beam.pvalue import AsList, AsSingleton
 
 from pipeline.config.settings import Settings
+from pipeline.inputs.pieces import by_server
 from pipeline.inputs.pilot import PilotPosts, refuse_overlap
 from pipeline.inputs.recording import NOTHING_IN_PERIOD, Recording, Rest, Spilled, grouped, spill
-from pipeline.inputs.servers import by_server
 from pipeline.store.checkpoints import save_checkpoint
 from pipeline.store.deletions import apply_deletions
 from pipeline.store.manifest import Summary
