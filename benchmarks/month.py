@@ -82,7 +82,7 @@ class Month:
             for window in windows.tolist():
                 self.send(window, outcome, tables if window == windows[-1] else {})
             assert self.archiver.commit()
-            self.archiver.apply_deletions()
+            self.archiver.sweep()
 
         return cpu_of(store)
 

@@ -75,7 +75,7 @@ class _Arriving:
 
 
 class Archiver:
-    """Give it the results topic's messages in order, and call `commit` and `apply_deletions` every second or so."""
+    """Give it the results topic's messages in order, and call `commit` and `sweep` every second or so."""
 
     def __init__(self, run: RunDirectory, sink: Sink | None = None) -> None:
         self._run, self._sink = run, sink
@@ -148,7 +148,7 @@ class Archiver:
             prune_checkpoints(self._run.path, last)
         return change.summary
 
-    def apply_deletions(self, *, now: bool = False) -> None:
+    def sweep(self, *, now: bool = False) -> None:
         """Keep forgotten accounts out of what others have written since, and tell the sink what has changed.
 
         With `now`, as the archiver stops, every file is gone over again.

@@ -19,10 +19,10 @@ from pipeline.connectors.registry import as_heard, settings_in, source_of
 from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, Tail, in_pieces, read_tail
 from pipeline.inputs.pilot import PilotPosts, prime, read_seeds
 from pipeline.live.amending import differences, require_unchanged, stored_state
-from pipeline.results.kafka_copy import unforgotten
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.manifest import LiveProgress
+from pipeline.store.names import unforgotten
 from pipeline.store.orders import forgotten_in, give_order, read_orders
 from pipeline.store.run import RunDirectory, new_summary
 from pipeline.store.tables import table_of

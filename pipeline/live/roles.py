@@ -33,10 +33,11 @@ from pipeline.live.preparation import (
     resumed_tail,
 )
 from pipeline.live.service import Stop, in_charge, withdraw_stop
-from pipeline.results.kafka_copy import TRIM_SECONDS, trim, unforgotten
+from pipeline.results.kafka_copy import TRIM_SECONDS, trim
 from pipeline.results.report import Refresher
 from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import leave_sign, progress_line
+from pipeline.store.names import unforgotten
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
 from pipeline.wording import duration, moment
@@ -152,12 +153,12 @@ def archive(study: Study) -> None:
             if (summary := archiver.commit()) and time.monotonic() - logged_at > _LOG_SECONDS:
                 logged_at = time.monotonic()
                 _log.info("%s", progress_line(summary))
-            archiver.apply_deletions()
+            archiver.sweep()
             if study.kafka.servers is None and time.monotonic() >= trim_at:
                 trim(kafka, topics, run)
                 trim_at = time.monotonic() + TRIM_SECONDS
             report.refresh()
-        archiver.apply_deletions(now=True)
+        archiver.sweep(now=True)
         if SUPERVISED not in os.environ:  # `up` writes the last report itself
             report.refresh(now=True)
 

@@ -29,13 +29,12 @@ from pipeline.store.changes import OUTBOX, changing
 from pipeline.store.checkpoints import resume_point
 from pipeline.store.deletions import record_deletions, without_deleted
 from pipeline.store.erasure import without_forgotten
-from pipeline.store.names import erased
+from pipeline.store.names import erased, unforgotten
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
 from pipeline.store.sweeping import order_without
 from pipeline.store.tables import conform, table_of
 from pipeline.wording import moment
-from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.parse.platforms.canonical import as_record
 from transforms.posts import Post
@@ -279,13 +278,6 @@ def _without_names(records: Iterable[Any], forgotten: Collection[int]) -> _Repla
             message = msgspec.json.decode(record.value or b"", type=Order if is_order else Any)
             if (kept := order_without(message, forgotten) if is_order else cleaned(message)) != message:
                 yield record.offset, (record.key, msgspec.json.encode(kept))
-
-
-def unforgotten(accounts: Iterable[str], forgotten: Collection[int]) -> list[str]:
-    """Kafka's messages may still name an account that has been forgotten since."""
-    accounts = list(accounts)
-    digests = hash_texts(accounts).tolist()
-    return [account for account, digest in zip(accounts, digests, strict=True) if digest not in forgotten]
 
 
 def _outdated_events(records: Iterable[Any], run: RunDirectory) -> _Replacements:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from pipeline.connectors.registry import links_for, platform_of
 from pipeline.connectors.source import Links
+from pipeline.store.erasure import opted_out_in
 from pipeline.store.manifest import Summary
 from pipeline.store.names import Names
 from pipeline.store.payloads import NO_HANDLE
@@ -46,9 +47,7 @@ class Profiles:
     @cached_property
     def opted_out(self) -> set[str]:
         """The accounts that ask not to be shown in public."""
-        labels = self.latest["labels"].combine_chunks()
-        rows = pc.list_parent_indices(labels).filter(pc.equal(pc.list_flatten(labels), NOT_IN_PUBLIC))
-        return set(self.latest["account"].take(rows).to_pylist())
+        return opted_out_in(self.latest)
 
     def of(self, accounts: pa.Array | pa.ChunkedArray) -> pa.Table:
         """A row for each of these accounts, with its `url`. What is not known of it is empty."""

@@ -40,7 +40,7 @@ from pipeline.store.manifest import (
     read_summary,
 )
 from pipeline.store.orders import order_names
-from pipeline.store.tables import TABLES, conform
+from pipeline.store.tables import TABLES, conform, in_batches
 from policy_state.arrays import Bools, Hashes
 from transforms.posts import MICROSECONDS
 
@@ -142,7 +142,7 @@ class Change:
 
     def refill(self, table: str, pieces: Iterable[pa.Table], window: int) -> None:
         """Store rows that the run already held in as few new files as will take them, at the table's end."""
-        for rows in _filled(pieces):
+        for rows in in_batches(pieces, FULL_ROWS, FULL_BYTES):
             self._store(self._new_path(table, window), rows, self._index_of(table, rows))
 
     def replace(self, part: Part, rows: pa.Table) -> None:
@@ -240,18 +240,6 @@ def _finish(run: str, manifest: Manifest | None) -> None:
             if name in staged:
                 files.move(files.join(run, STAGED, name), files.join(run, path))
     files.delete(files.join(run, STAGED))
-
-
-def _filled(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    held, rows, size = [], 0, 0
-    for piece in pieces:
-        held.append(piece)
-        rows, size = rows + len(piece), size + piece.nbytes
-        if rows >= FULL_ROWS or size >= FULL_BYTES:
-            yield pa.concat_tables(held).combine_chunks()
-            held, rows, size = [], 0, 0
-    if rows:
-        yield pa.concat_tables(held).combine_chunks()
 
 
 def _windows_of(rows: pa.Table, window_seconds: int) -> tuple[int | None, int | None]:

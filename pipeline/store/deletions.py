@@ -17,13 +17,13 @@ import pyarrow.compute as pc
 
 from pipeline.store import files, index, sheets, upgrade
 from pipeline.store.changes import Change, changing
-from pipeline.store.erasure import Deleted, distinct, signed, without_forgotten, words_in
+from pipeline.store.erasure import Deleted, distinct, opted_out_in, signed, without_forgotten, words_in
 from pipeline.store.index import Role
-from pipeline.store.manifest import SET_ASIDE, Damaged, Manifest, Part, read_part, scan
+from pipeline.store.manifest import SET_ASIDE, Damaged, Manifest, Part, scan, scan_readable
 from pipeline.store.orders import digests_of, forgotten_in
 from pipeline.store.tables import TABLES, conform, table_of
 from policy_state.arrays import Hashes
-from transforms.posts import NOT_IN_PUBLIC, latest_profiles
+from transforms.posts import latest_profiles
 
 if TYPE_CHECKING:
     from pipeline.store.run import RunDirectory
@@ -49,7 +49,7 @@ def store_rows(change: Change, tables: Mapping[str, pa.Table], window: int | Non
     for name, rows in kept.items():
         change.extend(name, rows, window)
     deleted = _store_deletions(change, deletions, window) if deletions else 0
-    if (opting_out := _opted_out_in(kept["profiles"]) if "profiles" in kept else set()) or deletions:
+    if (opting_out := opted_out_in(kept["profiles"]) if "profiles" in kept else set()) or deletions:
         erase_in_sheets(change, opting_out)
     return Removed(len(tables.get("posts", ())) - len(kept.get("posts", ())), deleted)
 
@@ -127,17 +127,8 @@ def erase_in_sheets(change: Change, opting_out: Collection[str] = ()) -> dict[st
 def opted_out(run: str, manifest: Manifest) -> set[str]:
     """The accounts that, by their latest labels, ask not to be shown in public."""
     columns = ["account", "labels", "fetched"]
-    labelled = [TABLES["profiles"].empty_table().select(columns)]
-    for part in manifest.tables["profiles"]:
-        with suppress(Damaged):  # an export, which must know, refuses such a run
-            labelled.append(read_part(run, manifest, part, columns).filter(pc.field("labels").is_valid()))
-    return _opted_out_in(latest_profiles(pa.concat_tables(labelled)))
-
-
-def _opted_out_in(profiles: pa.Table) -> set[str]:
-    labels = profiles["labels"].combine_chunks()
-    rows = pc.list_parent_indices(labels).filter(pc.equal(labels.flatten(), NOT_IN_PUBLIC))
-    return set(profiles["account"].take(rows).to_pylist())
+    found = (rows.filter(rows["labels"].is_valid()) for rows in scan_readable(run, manifest, "profiles", columns))
+    return opted_out_in(latest_profiles(pa.concat_tables([TABLES["profiles"].empty_table().select(columns), *found])))
 
 
 def pending(run: str, manifest: Manifest) -> Deleted | None:

@@ -156,9 +156,18 @@ class Deleted:
 
     def _profiles_without(self, profiles: pa.Table) -> pa.Table:
         """The wish not to be shown outlives the account, and it takes the handle to honour it in others' texts."""
-        labels, is_gone = profiles["labels"].combine_chunks(), _is_in(profiles["account"], self.accounts)
-        stays = ~is_gone | _any_item(pc.equal(labels.flatten(), NOT_IN_PUBLIC), labels)
-        return blanked(profiles, ["name", "description", "followers"], is_gone).filter(stays)
+        is_gone = _is_in(profiles["account"], self.accounts)
+        return blanked(profiles, ["name", "description", "followers"], is_gone).filter(~is_gone | _opts_out(profiles))
+
+
+def opted_out_in(profiles: pa.Table) -> set[str]:
+    """The accounts of the rows that ask not to be shown in public."""
+    return set(profiles["account"].filter(_opts_out(profiles)).to_pylist())
+
+
+def _opts_out(profiles: pa.Table) -> Bools:
+    labels = profiles["labels"].combine_chunks()
+    return _any_item(pc.equal(labels.flatten(), NOT_IN_PUBLIC), labels)
 
 
 def signed(ids: pa.ChunkedArray, authors: pa.ChunkedArray) -> pa.ChunkedArray:

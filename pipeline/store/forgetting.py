@@ -7,7 +7,7 @@ of the names that it must not hold, and so does the study's folder, in case the 
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
@@ -23,7 +23,7 @@ from pipeline.store import files, payloads
 from pipeline.store.changes import Change, changing
 from pipeline.store.deletions import apply_pending, erase_in_sheets, keep_out
 from pipeline.store.erasure import ACCOUNTS, PROSE, Deleted, distinct, values_in, without
-from pipeline.store.manifest import Damaged, Manifest, Summary, read_manifest, read_part, study_folder
+from pipeline.store.manifest import Damaged, Manifest, Summary, read_manifest, scan_readable, study_folder
 from pipeline.store.names import Names, erased, recognise
 from pipeline.store.orders import (
     digests_of,
@@ -162,7 +162,7 @@ def _surveyed_once(run: str, orders: tuple[str, ...]) -> Forgetting | None:
 
 def _survey(run: str, manifest: Manifest, orders: Sequence[str]) -> Forgetting | None:
     """Find the accounts that the orders name, their other names and their posts. None if there is no trace."""
-    scan, known = partial(_readable, run, manifest), set[str]()
+    scan, known = partial(scan_readable, run, manifest), set[str]()
     digests = forgotten(read_order(files.join(run, "steering", name)) for name in orders)
     names = recognise(digests, (), typed := _typed_names(run))
     for table in TABLES:
@@ -194,9 +194,9 @@ def _survey(run: str, manifest: Manifest, orders: Sequence[str]) -> Forgetting |
 def _holders(run: str, manifest: Manifest, names: Collection[str]) -> dict[str, set[str]]:
     """The ids to which the platform has tied each handle, wherever the handle or the id is one of these names."""
     pairs, named = set[tuple[str, str]](), Names(names)
-    for rows in _readable(run, manifest, "profiles", ["account", "handle"]):
+    for rows in scan_readable(run, manifest, "profiles", ["account", "handle"]):
         pairs.update((row["account"], row["handle"].lower()) for row in rows.drop_null().to_pylist())
-    for rows in _readable(run, manifest, "posts", ["raw"]):
+    for rows in scan_readable(run, manifest, "posts", ["raw"]):
         pairs.update(*map(payloads.vouched_handles, rows["raw"].filter(named.may_be_in(rows["raw"])).to_pylist()))
     holders = defaultdict(set)
     for account, handle in pairs:
@@ -204,12 +204,6 @@ def _holders(run: str, manifest: Manifest, names: Collection[str]) -> dict[str, 
         if handle != payloads.NO_HANDLE and not handle.isdecimal() and (account in names or handle in names):
             holders[handle].add(account)
     return holders
-
-
-def _readable(run: str, manifest: Manifest, table: str, columns: list[str]) -> Iterator[pa.Table]:
-    for part in manifest.tables[table]:
-        with suppress(Damaged):  # whoever reads or rewrites that file names it
-            yield read_part(run, manifest, part, columns)
 
 
 def _unfinished(run: str, manifest: Manifest) -> tuple[str, ...]:

@@ -110,10 +110,10 @@ class Damaged(EarshotError):
         self.path, self.fault = path, fault
 
     @classmethod
-    def at(cls, path: str, error: BaseException) -> "Damaged":
-        """For a file in one of a run's folders that would not decode."""
-        run, folder, name = path.rsplit("/", 2)
-        return cls(run, f"{folder}/{name}", f"is damaged ({str(error).rstrip('.')})")
+    def at(cls, path: str, error: BaseException, run: str | None = None) -> "Damaged":
+        """For a file that would not decode. Without `run`, it must be directly in one of the run's folders."""
+        run = run or path.rsplit("/", 2)[0]
+        return cls(run, path.removeprefix(files.join(run, "")), f"is damaged ({str(error).rstrip('.')})")
 
     def __reduce__(self) -> tuple[object, ...]:
         return EarshotError, self.args  # a Beam worker's error is pickled
@@ -227,6 +227,13 @@ def listed_manifest(run: str, summary: Summary) -> Manifest:
 def scan(run: str, manifest: Manifest, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
     """Every row in a table's files, one file at a time, with nothing left out."""
     return (read_part(run, manifest, part, columns) for part in manifest.tables[table])
+
+
+def scan_readable(run: str, manifest: Manifest, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    """The same, passing over damaged files. Whoever rewrites or shows one of those names it."""
+    for part in manifest.tables[table]:
+        with suppress(Damaged):
+            yield read_part(run, manifest, part, columns)
 
 
 def read_part(run: str, manifest: Manifest, part: Part, columns: Sequence[str] | None = None) -> pa.Table:

@@ -41,6 +41,12 @@ def recognise(digests: Collection[int], texts: Iterable[str], accounts: Iterable
     return {candidates[index] for index in np.flatnonzero(found)}
 
 
+def unforgotten(accounts: Iterable[str], digests: Collection[int]) -> list[str]:
+    """The accounts, less those with these hashes."""
+    accounts = list(accounts)
+    return [each for each, digest in zip(accounts, hash_texts(accounts).tolist(), strict=True) if digest not in digests]
+
+
 def texts_in(value: Any) -> Iterator[str]:
     """Every string in JSON-like data."""
     if isinstance(value, str):

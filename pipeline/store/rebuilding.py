@@ -18,7 +18,7 @@ from pipeline.config.settings import Settings
 from pipeline.store import files
 from pipeline.store.changes import Change
 from pipeline.store.checkpoints import load_checkpoint
-from pipeline.store.manifest import Damaged, LiveProgress, Summary, listed_manifest, read_part
+from pipeline.store.manifest import Damaged, LiveProgress, Summary, listed_manifest, scan_readable
 from pipeline.store.orders import read_orders
 from pipeline.store.run import RunDirectory, add_up, new_summary
 from pipeline.store.tables import TABLES, window_numbers
@@ -86,12 +86,11 @@ def summary_of(run: RunDirectory, study: Settings | None) -> Summary:
         )
     manifest = listed_manifest(run.path, msgspec.structs.replace(summary, mode="replay"))  # which takes every file
     for table in ("windows", "gaps", "rejected", "deletions", "truth"):
-        for part in manifest.tables[table]:
-            with suppress(Damaged):
-                add_up(summary, {table: (rows := read_part(run.path, manifest, part))})
-                if table == "windows" and len(windows := window_numbers(rows, summary.window_seconds)):
-                    summary.first_window = summary.first_window or int(windows.min())
-                    summary.last_window = int(windows.max())
+        for rows in scan_readable(run.path, manifest, table):
+            add_up(summary, {table: rows})
+            if table == "windows" and len(windows := window_numbers(rows, summary.window_seconds)):
+                summary.first_window = summary.first_window or int(windows.min())
+                summary.last_window = int(windows.max())
     summary.warnings.append("The summary was lost. It was rebuilt from the tables, without what only it had counted.")
     return summary
 

@@ -1,6 +1,6 @@
 """A run directory, as the rest of Earshot reads and writes it, and scans of tables that may outgrow memory."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
@@ -33,7 +33,7 @@ from pipeline.store.manifest import (
 )
 from pipeline.store.orders import forgotten_in
 from pipeline.store.sweeping import FILES, TYPED
-from pipeline.store.tables import TABLES, conform
+from pipeline.store.tables import TABLES, conform, in_batches
 from policy_state.errors import EarshotError
 from transforms.classify.analyser import frozen, load_analyser
 from transforms.posts import MICROSECONDS, TIMESTAMP
@@ -222,12 +222,12 @@ def batches(
     """
     at_once = _ROWS_AT_ONCE.get(table, _NARROW_ROWS_AT_ONCE)
     if summary.mode == "replay" or table not in _WINDOWS_AHEAD:
-        return _joined(run.scan(table, columns, windows=windows), at_once)
+        return in_batches(run.scan(table, columns, windows=windows), at_once)
     last = (summary.last_window or 0) + _WINDOWS_AHEAD[table]
     is_covered = pc.field("window_start") <= pa.scalar(last * summary.window_seconds * MICROSECONDS, TIMESTAMP)
     wanted = list(columns or TABLES[table].names)
     parts = run.scan(table, list(dict.fromkeys([*wanted, "window_start"])), windows=windows)
-    return _joined((rows.filter(is_covered).select(wanted) for rows in parts), at_once)
+    return in_batches((rows.filter(is_covered).select(wanted) for rows in parts), at_once)
 
 
 def accounts_heard(run: RunDirectory, summary: Summary, posts: pa.Table | None = None) -> set[str]:
@@ -255,15 +255,3 @@ def add_groups(total: pa.Table | None, rows: pa.Table, keys: list[str], how: dic
     joined = rows if total is None else pa.concat_tables([total.select(rows.column_names), rows])
     grouped = joined.group_by(keys, use_threads=False).aggregate(list(how.items()))
     return grouped.rename_columns({f"{name}_{function}": name for name, function in how.items()})
-
-
-def _joined(parts: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    held, count = [], 0
-    for part in parts:
-        held.append(part)
-        count += len(part)
-        if count >= rows:
-            yield pa.concat_tables(held).combine_chunks()
-            held, count = [], 0
-    if count:
-        yield pa.concat_tables(held).combine_chunks()

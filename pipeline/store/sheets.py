@@ -140,7 +140,8 @@ def _read(path: str, *, is_examples: bool, is_inside: bool) -> Sheet | None:
     with files.open_bytes(path) as file:
         line = file.read(_HEADER_BYTES).partition(b"\n")[0].decode(errors="replace").lower()
     names = set(re.findall(r"\w+", line)) if path.lower().endswith(".csv") else set()
-    if names >= {"label", "text", "format_version"} or (is_examples and is_inside and names & set(TEXT_COLUMNS)):
+    is_sheet = names >= {"label", "text"} and not names.isdisjoint(["format_version", "drawn_from"])
+    if is_sheet or (is_examples and is_inside and not names.isdisjoint(TEXT_COLUMNS)):
         # Bytes that are not UTF-8 are written back as they were.
         text, delimiter = files.read(path).decode(errors="surrogateescape"), max(",;\t", key=line.count)
         header, *rows = csv.reader(io.StringIO(body := text.removeprefix("\ufeff"), newline=""), delimiter=delimiter)

@@ -15,7 +15,7 @@ from pipeline.store import files, upgrade
 from pipeline.store.changes import OUTBOX, locked
 from pipeline.store.checkpoints import read_checkpoint
 from pipeline.store.manifest import MANIFEST, NOTE, SET_ASIDE, STAGED, SUMMARY, Damaged
-from pipeline.store.names import erased, recognise
+from pipeline.store.names import erased, unforgotten
 from pipeline.store.orders import forgotten_in, read_order
 from pipeline.store.tables import TABLES
 from policy_state.errors import EarshotError
@@ -28,9 +28,8 @@ Digests = Collection[int]  # the hashes of the forgotten names
 
 
 def order_without(order: Order, digests: Digests) -> Order:
-    found = recognise(digests, (), order.accounts)
-    accounts = [account for account in order.accounts if account not in found]
-    return replace(order, accounts=accounts, search=order.search and order.search.without(digests))
+    search = order.search and order.search.without(digests)
+    return replace(order, accounts=unforgotten(order.accounts, digests), search=search)
 
 
 def _sweep_order(path: str, digests: Digests) -> None:
@@ -65,8 +64,7 @@ def _sweep_checkpoint(path: str, digests: Digests) -> None:
     loop.steer(Steering(pinned=listener.pinned, excluded=sorted(digests)))
     listener.rules = replace(loop.rules, params=erased(loop.rules.params, digests))
     book.waiting = [order_without(order, digests) for order in book.waiting]
-    named = recognise(digests, (), [account for account, _ in loop.unlisted])
-    loop.unlisted = [(account, how) for account, how in loop.unlisted if account not in named]
+    loop.unlisted = [(account, how) for account, how in loop.unlisted if unforgotten([account], digests)]
     if (loop.rules, book.waiting, loop.unlisted, len(listener.excluded)) != before:
         files.write(path, loop.to_bytes())
 
@@ -87,7 +85,8 @@ _EDITED: dict[str, Callable[[str, Digests], None]] = {
     NOTE: _sweep_text,
 }
 # 2. Files that cannot be edited, which `delete_copies` deletes. Format 1 left such .tmp files when it was killed.
-_DELETED = ["report.html", f"{SET_ASIDE}/*", *(f"{folder}/.*.tmp" for folder in [*TABLES, "state", "steering"])]
+_DELETED = ["report.html", f"{SET_ASIDE}/*", ".*.tmp"]
+_DELETED += [f"{folder}/.*.tmp" for folder in [*TABLES, "state", "steering", "connector"]]
 # 3. Files that only a commit writes. `erasure.without` cleans each column of a table by what it holds.
 _COMMITTED = [*(f"{table}/*.parquet" for table in TABLES), SUMMARY, MANIFEST, f"{STAGED}/*"]
 # 4. Files with nothing to erase: hashes, a time, and what is deleted as soon as it has served.
@@ -118,14 +117,14 @@ class Sweeper:
         faults: list[EarshotError] = []
         if not (digests := forgotten_in(self._run)):
             return faults
-        sweeps = {path: sweep for pattern, sweep in _EDITED.items() for path in _paths(self._run, pattern)}
+        sweeps = {path: sweep for pattern, sweep in _EDITED.items() for path in paths_like(self._run, pattern)}
         present = {(path, digests) for path in sweeps}
         for path, _ in sorted(present if again else present - self._swept):
             try:
                 with locked(self._run), suppress(FileNotFoundError):  # its writer may have deleted it since
                     sweeps[path](path, digests)
             except (msgspec.DecodeError, UnicodeError, KeyError) as error:
-                faults.append(Damaged(self._run, path.removeprefix(files.join(self._run, "")), f"is damaged ({error})"))
+                faults.append(Damaged.at(path, error, self._run))
             except EarshotError as fault:
                 faults.append(fault)
         self._swept = present
@@ -135,15 +134,15 @@ class Sweeper:
 def delete_copies(run: str) -> None:
     """Delete the files that cannot be edited, and what killed processes left half written."""
     files.clear_leftovers()
-    for folder in {folder for pattern in FILES for folder in _paths(run, pattern.rpartition("/")[0])}:
+    for folder in {folder for pattern in FILES for folder in paths_like(run, pattern.rpartition("/")[0])}:
         files.clear_leftovers(folder)
-    for path in (path for pattern in _DELETED for path in _paths(run, pattern)):
+    for path in (path for pattern in _DELETED for path in paths_like(run, pattern)):
         if not path.endswith(files.PARTIAL):  # which a live process is still writing
             files.delete(path)
     files.delete(files.join(run, SET_ASIDE))
 
 
-def _paths(run: str, pattern: str) -> Iterable[str]:
+def paths_like(run: str, pattern: str) -> Iterable[str]:
     """The run's files that match a pattern."""
 
     def within(folders: Iterable[str], part: str) -> Iterator[str]:

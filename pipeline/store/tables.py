@@ -1,6 +1,7 @@
 """The tables of a run directory. The columns of those with a platform's data are declared in `transforms.posts`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -133,6 +134,19 @@ def with_values(rows: pa.Table, name: str, values: pa.Array) -> pa.Table:
 def table_of(name: str, rows: Sequence[Sequence[object]]) -> pa.Table:
     """A table from rows, which may leave out its last columns."""
     return conform(name, rows_table(rows, pa.schema(list(TABLES[name])[: len(rows[0]) if rows else None])))
+
+
+def in_batches(pieces: Iterable[pa.Table], rows: int, size: float = math.inf) -> Iterator[pa.Table]:
+    """Join tables, in order, into batches that each reach this many rows or bytes."""
+    held, count, used = [], 0, 0
+    for piece in pieces:
+        held.append(piece)
+        count, used = count + len(piece), used + piece.nbytes
+        if count >= rows or used >= size:
+            yield pa.concat_tables(held).combine_chunks()
+            held, count, used = [], 0, 0
+    if count:
+        yield pa.concat_tables(held).combine_chunks()
 
 
 def lost_windows(windows: range, window_seconds: int, cause: str) -> pa.Table:

@@ -30,6 +30,7 @@ from pipeline.store.manifest import (
     read_manifest,
     read_part,
     read_summary,
+    scan_readable,
 )
 from pipeline.store.orders import forgetting_orders, read_orders
 from pipeline.store.tables import TABLES, table_of, window_numbers, with_values
@@ -249,9 +250,8 @@ def _quotations(run: str, last_window: int | None) -> tuple[dict[str, tuple[str,
     manifest, quotes, lines, by_line = read_manifest(run), {}, set[str](), Credits()
 
     def posts(columns: list[str], where: pc.Expression) -> Iterator[dict[str, Any]]:
-        for part in manifest.tables["posts"]:
-            with suppress(Damaged):
-                yield from read_part(run, manifest, part, columns).filter(where).to_pylist()
+        for rows in scan_readable(run, manifest, "posts", columns):
+            yield from rows.filter(where).to_pylist()
 
     is_quote = pc.field("quoted").is_valid()
     for row in posts(["id", "kind", "quoted", "attached"], pc.field("attached").is_valid() | is_quote):

@@ -41,12 +41,14 @@ from pipeline.store.manifest import (
 )
 from pipeline.store.orders import file_order, forgotten_in, order_names, read_order
 from pipeline.store.run import RunDirectory, add_up
+from pipeline.store.sweeping import paths_like
 from pipeline.store.tables import TABLES, conform, holding, lost_windows, window_numbers
 from pipeline.store.upgrade import absent_windows, with_new_columns
 from transforms.posts import MICROSECONDS, Holds
 
 _STRAY = "is no part of the run, but pandas would read it with the table"
 _LIVE_FILE = re.compile(r"\d{12}_\d{4}\.parquet")
+_NOTES = ("connector/*.json", "connector/cursors/*.msgpack", "state/*.sign", f"{OUTBOX}/*.json")
 _CAPTURE = ("posts", "exposure")  # without these, a window is as good as not captured
 
 
@@ -89,10 +91,8 @@ def verify(run: RunDirectory) -> Verification:
     for name in sorted({*orders, *manifest.orders}):
         found.check(partial(_check_order, run, name))
     _check_state(run, manifest.summary, found)
-    for folder in ("connector", OUTBOX):
-        for name in files.names(run.file(folder)):
-            if name.endswith(".json"):
-                found.check(partial(_check_json, run.file(folder, name)))
+    for path in (path for pattern in _NOTES for path in paths_like(run.path, pattern)):
+        found.check(partial(_check_note, run, path))
     if not (manifest.is_stored or found.faults):
         found.absent = absent_windows(run, manifest.summary)
     return found
@@ -206,12 +206,12 @@ def _check_order(run: RunDirectory, name: str) -> None:
         raise Damaged(run.path, f"steering/{name}", "is missing") from None
 
 
-def _check_json(path: str) -> None:
+def _check_note(run: RunDirectory, path: str) -> None:
     try:
         with suppress(FileNotFoundError):
-            msgspec.json.decode(files.read(path))
+            (msgspec.msgpack if path.endswith(".msgpack") else msgspec.json).decode(files.read(path))
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise Damaged.at(path, error) from None
+        raise Damaged.at(path, error, run.path) from None
 
 
 def _check_state(run: RunDirectory, summary: Summary, found: Verification) -> None:

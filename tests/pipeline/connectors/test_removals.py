@@ -41,7 +41,7 @@ def test_forget_takes_an_accounts_cursor_even_from_a_connector_that_still_knows_
             command("forget", live.path, gone)
             assert with_cursors(live.path) == {digest(stays)}
             asker.ask(stays)
-            live.archiver.apply_deletions()
+            live.archiver.sweep()
             assert with_cursors(live.path) == {digest(stays)}
         with asker.started(table):
             assert asker.ask(stays).posts == []

@@ -53,7 +53,7 @@ def archive(run, topic):
     for offset in range(archiver.offset, len(topic)):
         archiver.receive(offset, topic[offset])
         archiver.commit()
-    archiver.apply_deletions(now=True)
+    archiver.sweep(now=True)
     return run.read("posts")["id"].to_pylist()
 
 
@@ -155,8 +155,8 @@ def test_a_sink_hears_of_every_post_that_comes_or_goes_even_while_no_archiver_ru
     (tmp_path / "connector").mkdir()
     (tmp_path / "connector" / "events.json").write_text("{}")
     archive(run, [*messages(9, opening=True), *messages(10, "abc"), *messages(11, deleted="a")])
-    Archiver(run, mirror := Mirror()).apply_deletions()
+    Archiver(run, mirror := Mirror()).sweep()
     assert mirror == {"b", "c"}
     record_deletions(run, table_of("deletions", [("b", None)]))
-    Archiver(run, mirror).apply_deletions()
+    Archiver(run, mirror).sweep()
     assert (mirror, list((tmp_path / "outbox").iterdir())) == ({"c"}, [])

@@ -3,6 +3,7 @@
 A Bluesky study as `earshot init` writes it runs on its own broker. Every text has a word of its own.
 """
 
+import os
 import random
 import re
 import shutil
@@ -10,6 +11,7 @@ import signal
 import zipfile
 from collections import defaultdict
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -20,6 +22,7 @@ from tests.pipeline.connectors.jetstream import Network, did, link_card, quoting
 from tests.pipeline.store.test_erasure import without_a_rule
 from tests.pipeline.studies import kafka_bytes, rows_of, running, wait_for, windows_archived
 from tests.support import earshot
+from transforms.classify.answers import load_answers
 
 pytestmark = pytest.mark.kafka
 
@@ -74,13 +77,22 @@ def words_in(path):
     return set(WORD.findall(text.decode("latin-1")))
 
 
+def files_in(folder):
+    """Unlike `rglob`, this passes over a folder that a running study has removed since it was listed."""
+    return [Path(place, name) for place, _, names in os.walk(folder) for name in names]
+
+
 def holders(folder, words):
-    found = {str(path.relative_to(folder)): words_in(path) & words for path in folder.rglob("*") if path.is_file()}
+    found = {str(path.relative_to(folder)): words_in(path) & words for path in files_in(folder)}
     return {name: each for name, each in found.items() if each}
 
 
 def all_words(folder):
-    return set().union(*(words_in(path) for path in folder.rglob("*") if path.is_file()))
+    found = set()
+    for path in files_in(folder):
+        with suppress(FileNotFoundError):
+            found |= words_in(path)
+    return found
 
 
 @contextmanager
@@ -125,7 +137,11 @@ def test_every_kind_of_removal_takes_its_words_and_no_others(tmp_path, monkeypat
             settle(planter, run)
             assert all_words(run) == set().union(*planter.words.values())
             assert len(rows_of(run, "rejected")) == len(authors)
-            backup = shutil.copytree(run, tmp_path / "backup", copy_function=copy_if_there)
+            wait_for(lambda: any(HIDDEN in (row["labels"] or ()) for row in rows_of(run, "profiles")), "the opt-out")
+            earshot("preview", run, "--keywords", "flood", "--out", sheet := folder / "labels" / "sample.csv")
+            sampled = words_in(sheet)
+            assert {fate for fate in authors if sampled & planter.words[fate]} == set(authors) - {"opted out"}
+            copy_while_running(run, backup := tmp_path / "backup")
 
             for uri in planter.posts["post deleted"]:
                 network.delete(uri)
@@ -144,7 +160,9 @@ def test_every_kind_of_removal_takes_its_words_and_no_others(tmp_path, monkeypat
         removed = set().union(*(planter.words[fate] for fate in REMOVALS[:-1]))
         assert holders(folder, removed) == {}
         assert all_words(run) == planter.words["kept"] | planter.words["opted out"]
-        assert without_a_rule(path.relative_to(run) for path in run.rglob("*") if path.is_file()) == []
+        assert words_in(sheet) <= sampled & planter.words["kept"]
+        assert {row.author for row in load_answers(str(sheet))} >= {authors["kept"], did("ann"), did("bob")}
+        assert without_a_rule(path.relative_to(run) for path in files_in(run)) == []
 
         exported = planter.words["kept"] - all_words(run / "rejected")
         monkeypatch.setenv("EARSHOT_PSEUDONYM_KEY", "a key that is long enough")
@@ -171,7 +189,9 @@ def watched(run):
     return {row["account"] for row in rows_of(run, "exposure")}
 
 
-def copy_if_there(source, target):
+def copy_while_running(run, backup):
     """As rsync does, pass over a file that has gone since it was listed."""
-    with suppress(FileNotFoundError):
-        shutil.copy(source, target)
+    for path in files_in(run):
+        (target := backup / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.copy(path, target)

@@ -112,7 +112,7 @@ def test_nothing_is_left_and_nothing_comes_back(tmp_path):
     live.stray(json.dumps({"text": f"{SECRET}\n{ALICE}"}))
     save_checkpoint(live.run.path, live.loop)
     give_order(live.run.path, "seed", [ALICE, "carol"], 0)
-    live.archiver.apply_deletions(now=True)
+    live.archiver.sweep(now=True)
     assert_gone(live)
 
     kept = {row["id"]: (row["text"], row["target"], row["raw"]) for row in rows_of(live.path, "posts")}
@@ -213,7 +213,7 @@ def test_a_run_restored_from_before_forget_forgets_again(tmp_path, moved):
     live.archiver = Archiver(live.run)
     busy_window(live, 2)
     assert not any(row["id"].startswith(f"at://{ALICE}/p/2") for row in rows_of(live.path, "posts"))
-    live.archiver.apply_deletions()
+    live.archiver.sweep()
     assert_gone(live)
 
 

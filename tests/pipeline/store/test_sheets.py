@@ -91,3 +91,14 @@ def test_recheck_asks_about_answered_posts_that_the_run_never_stored(tmp_path):
         Live(tmp_path).window()
         command("recheck", write_study(tmp_path, None, network.settings(), keywords=["flood"], k=3))
     assert ids_in(tmp_path / "answers.csv") == [uris[1]]
+
+
+def test_no_sheet_however_mangled_stops_the_archiver_or_loses_a_row_that_may_stay(tmp_path):
+    header = b"label,text,id,author,format_version\n"
+    bodies = [b"", b"\n\nyes\n", b'yes,"never closed\n', b"yes,a\0b,9,bob,1,more\n", b"no," + b"long " * 50_000]
+    for number, body in enumerate(bodies):
+        (tmp_path / f"{number}.csv").write_bytes(header + body)
+    (tmp_path / "folder.csv").mkdir()
+    (tmp_path / "link.csv").symlink_to("nowhere")
+    Live(tmp_path).window(POSTS).window(deletions=[{"id": "1"}])
+    assert [(tmp_path / f"{number}.csv").read_bytes() for number in range(5)] == [header + body for body in bodies]

@@ -264,3 +264,14 @@ def test_the_rebuilt_state_chooses_as_the_lost_one_would(tmp_path, settings, mon
         (tmp_path / "run" / name).unlink()
     command("verify", run.path, "--repair")
     assert (run.summary().counts.posts, run.summary().counts.windows) == (counts.posts, counts.windows)
+
+
+@pytest.mark.parametrize("name", ["connector/cursors/001767225600000000.msgpack", "state/source.sign"])
+def test_a_repair_clears_any_note_that_keeps_forget_from_finishing(tmp_path, name):
+    live = Live(tmp_path, ["ann"]).window([post("1", "ann")])
+    (path := live.path / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"\xc1ann")
+    with pytest.raises(EarshotError, match="--repair"):
+        command("forget", live.path, "ann")
+    assert f"Moved {name}" in command("verify", live.path, "--repair")
+    assert list(live.path.glob("damaged/*")) == list(live.path.glob(".forgetting*")) == []
