@@ -18,13 +18,15 @@ HOUR = 3600
 
 
 class Clock:
-    """Runs as usual, from the start of an hour, and jumps when it is told to."""
+    """The whole process's time of day. It runs as usual, and jumps when it is told to."""
 
     def __init__(self, monkeypatch):
-        real = time.time_ns
-        self._ahead = -real() % (HOUR * 10**9)
+        real, self._ahead = time.time_ns, 0
         monkeypatch.setattr(time, "time_ns", lambda: real() + self._ahead)
         monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9)
+
+    def jump(self, seconds):
+        self._ahead += round(seconds * 10**9)
 
     def next_hour(self, hours=1):
         """Returns the moment jumped to, in microseconds."""
@@ -52,6 +54,7 @@ class Asker:
 
     def __init__(self, folder, clock):
         self.folder, self.clock, self.sealed = folder, clock, None
+        clock.next_hour()
 
     @contextmanager
     def started(self, table, k=100, **more):

@@ -15,6 +15,8 @@ def only_loopback(monkeypatch, tmp_path_factory):
     monkeypatch.setenv(sitecustomize.RECORD, str(record))
     monkeypatch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(record.parent))  # or every client would load all the public authorities
     yield
     assert not record.exists(), f"tried to reach {record.read_text()}"
 

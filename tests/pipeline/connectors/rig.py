@@ -68,7 +68,7 @@ class Sealed:
     def watched_at(self, moment):
         return {account for account, spans in self.spans().items() if any(a <= moment < b for a, b in spans)}
 
-    def wait_until(self, accounts):
+    def wait_until(self, accounts, lasting=150_000):
         """Until a moment after this call is sealed, with just these accounts watched for long enough to post."""
         moment = now()
 
@@ -76,7 +76,7 @@ class Sealed:
             return [(seal.window + 1) * (seal.window_seconds * MICROSECONDS) - 1 for seal in self.seals[-1:]]
 
         def is_settled(end):
-            return end > moment and self.watched_at(end) == self.watched_at(end - 150_000) == set(accounts)
+            return end > moment and self.watched_at(end) == self.watched_at(end - lasting) == set(accounts)
 
         wait_for(lambda: any(map(is_settled, ends())), accounts, 60)
 

@@ -131,7 +131,7 @@ def test_a_study_that_could_not_search_is_refused(bluesky, tmp_path, handle, key
 
 
 def test_capture_searches_each_period_once_across_a_restart(x, tmp_path):
-    rig, table = Rig(tmp_path, keywords=["flood"], search_every="2s"), x.settings(patience=1)
+    rig, table = Rig(tmp_path, keywords=["flood"], search_every="1s"), x.settings(patience=1)
 
     def has_found(searches):
         tweet(x, 7, time.time())

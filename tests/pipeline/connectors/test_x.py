@@ -17,7 +17,7 @@ from pipeline.connectors.source import Interrupted, Payload
 from pipeline.connectors.x.rules import StreamRules, pack, rule_for
 from pipeline.connectors.x.source import Budget
 from policy_state.errors import EarshotError
-from tests.pipeline.connectors.rig import also_through_up, context_in, source_in, stored_bytes
+from tests.pipeline.connectors.rig import Rig, also_through_up, context_in, source_in, stored_bytes
 from tests.pipeline.connectors.serving import now
 from tests.pipeline.connectors.xapi import RULES, STREAM, TOKEN, XApi, problem, user
 from tests.pipeline.studies import wait_for
@@ -26,6 +26,7 @@ from transforms.parse.records import profiles_in
 TALKERS = A, B, C, D = [user(number) for number in range(4)]
 QUIET, STRANGER = user(50), user(51)
 MARGIN = 250_000  # X's posts are stamped on arrival
+BEYOND_MARGINS = 2 * MARGIN + 200_000
 
 
 @pytest.fixture
@@ -36,6 +37,11 @@ def api(monkeypatch, caplog, tmp_path):
         yield api
     assert not any(TOKEN in record.getMessage() for record in caplog.get_records("call"))
     assert TOKEN.encode() not in stored_bytes(tmp_path)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path, window=0.25)
 
 
 @pytest.fixture
@@ -65,6 +71,7 @@ def test_the_set_changes_and_only_our_rules_are_touched(api, rig):
     with rig.capturing(table(api)):
         rig.hear(A, B, QUIET)
         rig.hear(B, C)
+        rig.wait_until([B, C], BEYOND_MARGINS)
         rig.hear()
         wait_for(lambda: not api.is_streaming, "the stream to close", 10)
         rig.hear(A)
@@ -88,7 +95,7 @@ def test_a_dropped_and_a_silent_stream_are_gaps_from_the_last_line(api, rig):
         api.stalled, stalled_at = True, now()
         rig.wait_for_gap("sent nothing for 1s")
         resumed_at, api.stalled = now(), False
-        rig.wait_until([A, QUIET])
+        rig.wait_until([A, QUIET], BEYOND_MARGINS)
     rig.assert_true(api.published, MARGIN)
     assert rig.gaps("sent nothing")[0].start < stalled_at + MARGIN
     assert not rig.watched_at((stalled_at + resumed_at) // 2)
@@ -109,8 +116,7 @@ def test_a_429_is_a_gap_and_is_waited_out(api, rig):
         rig.follow(A)
         wait_for(lambda: sum(route == STREAM for _, route, _ in api.requests) == 2, "a second try", 20)
         api.refusals.clear()
-        rig.wait_until([A])
-        rig.wait_until([A])  # a whole window, since the rest of the first can be shorter than the margins
+        rig.wait_until([A], BEYOND_MARGINS)
     rig.assert_true(api.published, MARGIN)
     tries = [moment for _, route, moment in api.requests if route == STREAM]
     first, second = [later - earlier for earlier, later in pairwise(tries)][:2]
@@ -123,7 +129,7 @@ def test_a_refused_rule_costs_one_account_and_a_failed_change_keeps_the_old_set(
     api.banned = {B}
     with rig.capturing(table(api)):
         rig.follow(A, B, C, "cats OR dogs")
-        rig.wait_until([A, C])
+        rig.wait_until([A, C], BEYOND_MARGINS)
         api.refusals[RULES] = 503
         rig.follow(D)
         rig.wait_for_gap("1 account unheard, as X answered HTTP 503")

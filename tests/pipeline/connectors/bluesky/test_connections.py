@@ -50,13 +50,13 @@ def test_a_dropped_and_a_silent_connection_lose_nothing(version, mode, network, 
     assert f"{second.url} sent nothing for 1.5s. Trying {first.url}" in caplog.text
 
 
-def test_a_set_chosen_during_an_outage_is_not_credited_for_the_replay(network, rig):
+def test_a_set_chosen_during_an_outage_is_not_credited_for_the_replay(network, rig, let_pass):
     with rig.capturing(table(network)):
         rig.hear(A)
         for host in network.hosts:
             host.refusal = 429
             host.drop()
-        time.sleep(0.8)
+        let_pass(0.8)
         rig.follow(B)
         time.sleep(0.3)
         for host in network.hosts:
@@ -83,13 +83,13 @@ def test_a_long_outage_is_a_gap_from_the_last_good_moment(network, rig):
 
 
 @both_protocols
-def test_an_expired_cursor_is_a_gap_even_when_the_host_does_not_say_so(version, network, rig):
+def test_an_expired_cursor_is_a_gap_even_when_the_host_does_not_say_so(version, network, rig, let_pass):
     with rig.capturing(table(network, protocol=version)):
         rig.hear(A)
         for host in network.hosts:
             host.refusal = 503
             host.drop()
-        time.sleep(0.8)
+        let_pass(0.8)
         network.oldest = now()
         for host in network.hosts:
             host.refusal = None
@@ -151,14 +151,14 @@ def test_the_surplus_is_dropped_as_it_arrives(network):
 
 
 @pytest.mark.parametrize("change", ["renumbered", pytest.param("legacy", marks=also_through_up)])
-def test_a_host_whose_numbers_no_longer_hold_is_asked_by_time(change, network, rig):
+def test_a_host_whose_numbers_no_longer_hold_is_asked_by_time(change, network, rig, let_pass):
     host = network.hosts[0]
     with rig.capturing(table(network, protocol="v1", hosts=[host.url])):
         rig.hear(A)
         rig.wait_until([A])
         host.refusal = 503
         host.drop()
-        time.sleep(0.7)
+        let_pass(0.7)
         host.first_seq, host.is_legacy, host.refusal = 10, change == "legacy", None
         rig.hear(A, B)
     rig.assert_true(network.published)
@@ -167,12 +167,12 @@ def test_a_host_whose_numbers_no_longer_hold_is_asked_by_time(change, network, r
 
 
 @pytest.mark.parametrize("mode", ["filtered", pytest.param("unfiltered", marks=also_through_up)])
-def test_a_restart_recovers_the_whole_outage_for_the_set_in_force(mode, network, rig):
+def test_a_restart_recovers_the_whole_outage_for_the_set_in_force(mode, network, rig, let_pass):
     settings = table(network, mode=mode, patience=1, catch_up=2)
     with rig.capturing(settings, crash=True):
         rig.hear(A)
         rig.wait_until([A])
-    time.sleep(2.5)
+    let_pass(2.5)
     rig.follow(B)
     with rig.capturing(settings):
         rig.wait_until([B])
@@ -197,13 +197,13 @@ def test_a_restart_recovers_the_outage_though_kafka_has_lost_the_follow_sets(mod
     rig.assert_true(network.published)
 
 
-def test_a_restart_loses_only_what_the_host_has_forgotten(network, rig):
+def test_a_restart_loses_only_what_the_host_has_forgotten(network, rig, let_pass):
     with rig.capturing(table(network), crash=True):
         rig.hear(A)
         rig.wait_until([A])
-    time.sleep(1)
+    let_pass(1)
     network.oldest = now()
-    time.sleep(0.5)
+    let_pass(0.5)
     restarted_at = now()
     with rig.capturing(table(network)):
         rig.wait_until([A])
@@ -211,7 +211,7 @@ def test_a_restart_loses_only_what_the_host_has_forgotten(network, rig):
     assert network.oldest <= rig.gaps("cursor had expired")[-1].end == rig.spans()[A][-1][0] < restarted_at
 
 
-def test_a_sleep_longer_than_catch_up_loses_nothing(network, rig, monkeypatch):
+def test_a_sleep_longer_than_catch_up_loses_nothing(network, rig, let_pass, monkeypatch):
     awake, poll = threading.Event(), Bluesky.poll
     awake.set()
     monkeypatch.setattr(Bluesky, "poll", lambda source, timeout: awake.wait() and poll(source, timeout))
@@ -220,7 +220,7 @@ def test_a_sleep_longer_than_catch_up_loses_nothing(network, rig, monkeypatch):
         awake.clear()
         for host in network.hosts:
             host.drop()
-        time.sleep(3)
+        let_pass(3)
         awake.set()
         rig.wait_until([A, QUIET])
     rig.assert_true(network.published)

@@ -35,9 +35,12 @@ def test_check_tries_each_host_and_the_api(network, tmp_path):
         assert host == f"{first.url} refused the connection with HTTP 503."
         assert "Cannot look up handles" in api
         assert "27 connections" in size
-        second.stalled = True
-        with pytest.raises(EarshotError, match=r"No Jetstream host works.*sent nothing"):
-            source.check()
+    second.stalled = True
+    with (
+        source_in(tmp_path, table(network, patience=0.3)) as source,
+        pytest.raises(EarshotError, match=r"No Jetstream host works.*sent nothing"),
+    ):
+        source.check()
     assert not list(tmp_path.iterdir())
 
 

@@ -40,7 +40,7 @@ def test_profiles_are_fetched_once_and_in_batches(network, rig):
 
 @pytest.mark.parametrize("failure", [429, pytest.param(502, marks=also_through_up), "hang"])
 def test_capture_goes_on_without_the_profile_service_and_names_arrive_later(failure, network, rig):
-    network.api.refusals["*"], network.api.reset_seconds = failure, 2
+    network.api.refusals["*"], network.api.reset_seconds = failure, 1
     with rig.capturing(table(network)):
         rig.hear(A)
         rig.hear(B)
@@ -51,7 +51,7 @@ def test_capture_goes_on_without_the_profile_service_and_names_arrive_later(fail
     assert not rig.failures()
     assert {profile.handle for profile in profiles_in(rig)} == {"heron.example.org", "otter.example.org"}
     if failure == 429:
-        assert all(later.time - earlier.time >= 2 for earlier, later in pairwise(network.api.calls))
+        assert all(later.time - earlier.time >= 1 for earlier, later in pairwise(network.api.calls))
 
 
 @pytest.mark.parametrize("keep_matches", [True, False])
