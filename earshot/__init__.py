@@ -21,6 +21,7 @@ from policy_state import (
     Setup,
     policy_names,
 )
+from policy_state.rules import in_methods
 
 if TYPE_CHECKING:
     from pipeline.config.starter import Starter
@@ -78,6 +79,7 @@ __all__ = [  # noqa: RUF022 (in groups)
     "Tick",
     "Watching",
     "accounts_of",
+    "in_methods",
 ]
 
 

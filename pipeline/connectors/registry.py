@@ -113,6 +113,7 @@ def context_of(study: Study, resume_at: int | None = None, **more: Any) -> Sourc
 
 
 def source_of(study: Study, context: SourceContext | None = None) -> Source:
+    """Open a study's source, unless it cannot hear what the study asks for."""
     source = open_source(study.source, context or context_of(study))
     if not source.sees_everyone and (study.rules.sample_rate or study.rules.discover in ("active", "topic")):
         source.close()

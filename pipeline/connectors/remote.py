@@ -1,4 +1,4 @@
-"""What the sources that talk to a platform share: the clock of their events, requests, and waiting after a failure."""
+"""What Earshot's own sources are built from: a clock and a timeline, stored state, requests, and retries."""
 
 import logging
 import re
@@ -44,6 +44,106 @@ RETRIES = 5  # of a call that a command cannot do without
 BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)  # what decoding a stranger's JSON can raise
 _NAMES_SHOWN = 50
+
+
+def present() -> int:
+    """This machine's time, in microseconds since the epoch."""
+    return time.time_ns() // 1000
+
+
+def wrong_clock(platform_time: int | None) -> str | None:
+    """A sentence, if this machine's clock is too far from a platform's to name windows by it."""
+    if platform_time is None or abs(ahead := (present() - platform_time) / MICROSECONDS) <= CLOCK_TOLERANCE:
+        return None
+    by = duration(round(abs(ahead) / 60) * 60)
+    return (
+        f"This machine's clock is {by} {'ahead of' if ahead > 0 else 'behind'} the platform's. "
+        "The capture waits until it is set right, as by `timedatectl set-ntp true`."
+    )
+
+
+def iso_time(moment: int) -> str:
+    """A time in microseconds as the platforms' APIs take it.
+
+    >>> iso_time(86_400_000_000), iso_time(1_500_000)
+    ('1970-01-02T00:00:00Z', '1970-01-01T00:00:01.500Z')
+    """
+    written = (datetime(1970, 1, 1) + timedelta(microseconds=moment)).isoformat(timespec="milliseconds")
+    return written.removesuffix(".000") + "Z"
+
+
+def span(seconds: float) -> int:
+    """A length of time in microseconds."""
+    return round(seconds * MICROSECONDS)
+
+
+class Timeline:
+    """Keeps a source's events in order of time until `poll` hands them over.
+
+    `now` is the last moment that is accounted for. It never goes back, and changes of state take effect at it.
+    """
+
+    def __init__(self, resume_at: int | None) -> None:
+        # After a clean stop, the last sealed window may not be over yet.
+        self.now = min(resume_at or present(), present())
+        self._state: Watching | Interrupted | None = None
+        self._events: list[Event] = []
+
+    def watch(self, accounts: frozenset[str], *troubles: str | None) -> None:
+        self._change(Watching(self.now, accounts, "; ".join(filter(None, troubles)) or None))
+
+    def interrupt(self, cause: str, paused: bool = False) -> None:
+        self._change(Interrupted(self.now, cause, paused))
+
+    def add(self, event: Payload | Request) -> None:
+        self._events.append(event)
+        self.advance(event.time)
+
+    def advance(self, moment: int) -> None:
+        self.now = max(self.now, moment)
+
+    def take(self) -> list[Event]:
+        events, self._events = self._events, []
+        return [*events, Tick(self.now)]
+
+    def _change(self, state: Watching | Interrupted) -> None:
+        if self._state and self._state._replace(time=state.time) == state:
+            return
+        before, after = _fault(self._state), _fault(state)
+        if after and after != before:
+            _log.warning("A gap begins: %s.", after)
+        elif before and not after:
+            _log.info("The gap has ended.")
+        self._state = state
+        self._events.append(state)
+
+
+def _fault(state: Watching | Interrupted | None) -> str | None:
+    if isinstance(state, Interrupted):
+        return state.cause
+    return state.trouble if state else None
+
+
+class StateFile(Generic[T]):
+    """A source's own small file in connector/. Without the lease it is not written, as it may be a successor's."""
+
+    def __init__(self, run: str, name: str, shape: type[T], holds_lease: Callable[[], bool] = lambda: True) -> None:
+        self._path, self._shape, self._holds_lease = files.join(run, "connector", name), shape, holds_lease
+
+    def read(self, advice: str | None = None) -> T | None:
+        """What it holds, if it exists. A damaged one is an error with this advice, or without any is passed over."""
+        try:
+            return msgspec.json.decode(files.read(self._path), type=self._shape) if files.exists(self._path) else None
+        except UNREADABLE:
+            if advice:
+                raise EarshotError(f"{self._path} is damaged. {advice}") from None
+            return None
+
+    def write(self, value: T) -> bool:
+        """Returns whether it was written."""
+        if is_held := self._holds_lease():
+            files.write(self._path, msgspec.json.encode(value))
+        return is_held
 
 
 class TransientError(EarshotError):
@@ -227,28 +327,6 @@ def drained(queue: deque[T]) -> list[T]:
     return [queue.popleft() for _ in range(len(queue))]
 
 
-class StateFile(Generic[T]):
-    """A source's own small file in connector/. Without the lease it is not written, as it may be a successor's."""
-
-    def __init__(self, run: str, name: str, shape: type[T], holds_lease: Callable[[], bool] = lambda: True) -> None:
-        self._path, self._shape, self._holds_lease = files.join(run, "connector", name), shape, holds_lease
-
-    def read(self, advice: str | None = None) -> T | None:
-        """What it holds, if it exists. A damaged one is an error with this advice, or without any is passed over."""
-        try:
-            return msgspec.json.decode(files.read(self._path), type=self._shape) if files.exists(self._path) else None
-        except UNREADABLE:
-            if advice:
-                raise EarshotError(f"{self._path} is damaged. {advice}") from None
-            return None
-
-    def write(self, value: T) -> bool:
-        """Returns whether it was written."""
-        if is_held := self._holds_lease():
-            files.write(self._path, msgspec.json.encode(value))
-        return is_held
-
-
 def require_url(setting: str, url: str, scheme: str) -> None:
     """Refuse an address that is not a bare `scheme` URL. Its unencrypted form is allowed on loopback alone."""
     parts = urlsplit(url)
@@ -285,81 +363,3 @@ def require_found(platform: str, missing: Sequence[str]) -> None:
         more = f" and {len(missing) - _NAMES_SHOWN:,} more" if len(missing) > _NAMES_SHOWN else ""
         names = ", ".join(map(quoted, missing[:_NAMES_SHOWN]))
         raise EarshotError(f"{platform} has no account named {names}{more}. Correct or remove each, or give its id.")
-
-
-def present() -> int:
-    """This machine's time, in microseconds since the epoch."""
-    return time.time_ns() // 1000
-
-
-def wrong_clock(platform_time: int | None) -> str | None:
-    """A sentence, if this machine's clock is too far from a platform's to name windows by it."""
-    if platform_time is None or abs(ahead := (present() - platform_time) / MICROSECONDS) <= CLOCK_TOLERANCE:
-        return None
-    by = duration(round(abs(ahead) / 60) * 60)
-    return (
-        f"This machine's clock is {by} {'ahead of' if ahead > 0 else 'behind'} the platform's. "
-        "The capture waits until it is set right, as by `timedatectl set-ntp true`."
-    )
-
-
-def iso_time(moment: int) -> str:
-    """A time in microseconds as the platforms' APIs take it.
-
-    >>> iso_time(86_400_000_000), iso_time(1_500_000)
-    ('1970-01-02T00:00:00Z', '1970-01-01T00:00:01.500Z')
-    """
-    written = (datetime(1970, 1, 1) + timedelta(microseconds=moment)).isoformat(timespec="milliseconds")
-    return written.removesuffix(".000") + "Z"
-
-
-def span(seconds: float) -> int:
-    """A length of time in microseconds."""
-    return round(seconds * MICROSECONDS)
-
-
-class Timeline:
-    """Keeps a source's events in order of time until `poll` hands them over.
-
-    `now` is the last moment that is accounted for. It never goes back, and changes of state take effect at it.
-    """
-
-    def __init__(self, resume_at: int | None) -> None:
-        # After a clean stop, the last sealed window may not be over yet.
-        self.now = min(resume_at or present(), present())
-        self._state: Watching | Interrupted | None = None
-        self._events: list[Event] = []
-
-    def watch(self, accounts: frozenset[str], *troubles: str | None) -> None:
-        self._change(Watching(self.now, accounts, "; ".join(filter(None, troubles)) or None))
-
-    def interrupt(self, cause: str, paused: bool = False) -> None:
-        self._change(Interrupted(self.now, cause, paused))
-
-    def add(self, event: Payload | Request) -> None:
-        self._events.append(event)
-        self.advance(event.time)
-
-    def advance(self, moment: int) -> None:
-        self.now = max(self.now, moment)
-
-    def take(self) -> list[Event]:
-        events, self._events = self._events, []
-        return [*events, Tick(self.now)]
-
-    def _change(self, state: Watching | Interrupted) -> None:
-        if self._state and self._state._replace(time=state.time) == state:
-            return
-        before, after = _fault(self._state), _fault(state)
-        if after and after != before:
-            _log.warning("A gap begins: %s.", after)
-        elif before and not after:
-            _log.info("The gap has ended.")
-        self._state = state
-        self._events.append(state)
-
-
-def _fault(state: Watching | Interrupted | None) -> str | None:
-    if isinstance(state, Interrupted):
-        return state.cause
-    return state.trouble if state else None

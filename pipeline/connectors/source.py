@@ -20,6 +20,7 @@ from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.delivery import Parties
+from transforms.parse.lists import read_accounts
 from transforms.parse.problems import Unusable
 from transforms.parse.records import parse_record
 from transforms.parse.values import owner_of
@@ -154,8 +155,6 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
     def read_seeds(self, path: str) -> list[str]:
         """The names in a study's file of seeds, which `Source.resolve` will turn into ids."""
-        from transforms.parse.lists import read_accounts
-
         return read_accounts(path)
 
     def is_group(self, text: str) -> bool:

@@ -1,4 +1,4 @@
-"""The connector's side of the posts topic: write records and seals, and find where an earlier connector stopped."""
+"""The connector's side of Kafka: find where the last one stopped, write records, seals and orders, read follow sets."""
 
 import logging
 import statistics
@@ -23,6 +23,11 @@ from policy_state.errors import EarshotError
 from transforms.windows.orders import Order, in_run
 from transforms.windows.wire import Control, RecordKey, Seal
 
+S = TypeVar("S", bound=Settings)
+
+_log = logging.getLogger(__name__)
+
+_ACCOUNTS_PER_RECORD = 1000
 _UNACKNOWLEDGED_RECORDS = 20_000
 # Runs of records on one partition batch and compress better. A run should fit one batch, since kafka-python wakes its
 # sender for every record that it adds to a second.
@@ -33,7 +38,7 @@ _DELIVERED = ("followed", "sampled", "late", "oversize")
 
 @dataclass(frozen=True)
 class Tail:
-    """The end of the topic."""
+    """The end of the posts topic: its last seal, and what a killed connector wrote after that."""
 
     seal: Seal | None  # the latest
     unsealed: list[int]  # the partitions that it did not reach
@@ -80,7 +85,8 @@ def _since_last_seal(
     end, step = _PartitionEnd(None, [], 0), 16
     while stop > first:
         start = max(first, stop - step)
-        for record in reversed(_between(reader, partition, start, stop)):
+        reader.seek(partition, start)
+        for record in reversed([each for each in read_until(reader, partition, stop) if each.offset < stop]):
             end.timestamp = max(end.timestamp, record.timestamp)
             with suppress(msgspec.DecodeError, UnicodeError):  # the pipeline rejects and counts these
                 key = msgspec.json.decode(record.key or b"", type=RecordKey)
@@ -93,11 +99,6 @@ def _since_last_seal(
                     end.records.append((key, record.value if values else hash(record.value)))
         stop, step = start, min(8 * step, _UNACKNOWLEDGED_RECORDS)
     return end
-
-
-def _between(reader: KafkaConsumer, partition: TopicPartition, start: int, stop: int) -> list[Any]:
-    reader.seek(partition, start)
-    return [record for record in read_until(reader, partition, stop) if record.offset < stop]
 
 
 class PostsWriter:
@@ -146,7 +147,7 @@ class PostsWriter:
 
     def _write_seal(self, seal: Seal, partitions: list[int]) -> None:
         for partition in partitions:
-            value = msgspec.json.encode(msgspec.structs.replace(seal, partition=partition))
+            value = msgspec.json.encode(replace(seal, partition=partition))
             self._send(partition, RecordKey(type="seal", window=seal.window), value, seal.sealed_at)
         self.flush()
 
@@ -166,10 +167,9 @@ class PostsWriter:
         return self._timestamp
 
 
-_log = logging.getLogger(__name__)
-
-
 class ControlReader:
+    """Reads the control topic, and keeps the study's `newest` follow set."""
+
     def __init__(self, kafka: KafkaSettings, topic: str, study: str) -> None:
         self._kafka, self._study = kafka, study
         self._reader = clients.consumer(kafka, topic)
@@ -197,12 +197,6 @@ class ControlReader:
             return
         if control.run == self._study and (self.newest is None or control.window > self.newest.window):
             self.newest = control
-
-
-S = TypeVar("S", bound=Settings)
-
-
-_ACCOUNTS_PER_RECORD = 1000
 
 
 class OrderRelay:

@@ -17,6 +17,7 @@ from pipeline.connectors.source import AccountGroup, Findings, Links, Source, So
 from policy_state.errors import EarshotError
 from policy_state.listener import DAY
 from policy_state.rules import in_methods
+from transforms.parse.lists import read_accounts
 from transforms.parse.problems import quoted
 from transforms.posts import Deletion, Profile
 
@@ -118,8 +119,6 @@ follow_hidden = true   # false never follows accounts that ask to be hidden from
         return self.patience / 6
 
     def read_seeds(self, path: str) -> list[str]:
-        from transforms.parse.lists import read_accounts
-
         return read_accounts(path, groups=True)
 
     def is_group(self, text: str) -> bool:
@@ -191,7 +190,7 @@ class _FeedItem(msgspec.Struct):
     post: _FeedPost
 
 
-class _Page(Paged):
+class _AccountsPage(Paged):
     """A page of a list, of a feed or of a search."""
 
     items: Sequence[_Member] = ()
@@ -222,7 +221,7 @@ def _group_at(appview: AppView, address: str) -> AccountGroup:
 
 
 def _list(appview: AppView, uri: str) -> AccountGroup:
-    pages = list(appview.pages("app.bsky.graph.getList", {"list": uri}, _Page, _MOST_MEMBERS // PAGE))
+    pages = list(appview.pages("app.bsky.graph.getList", {"list": uri}, _AccountsPage, _MOST_MEMBERS // PAGE))
     if pages[-1].cursor:
         raise EarshotError(f"it has over {_MOST_MEMBERS:,} members")
     about, warning = pages[0].about or _List(uri), None
@@ -245,7 +244,7 @@ def _pack(appview: AppView, uri: str) -> AccountGroup:
 
 
 def _feed(appview: AppView, uri: str) -> AccountGroup:
-    pages = appview.pages("app.bsky.feed.getFeed", {"feed": uri}, _Page, _FEED_PAGES)
+    pages = appview.pages("app.bsky.feed.getFeed", {"feed": uri}, _AccountsPage, _FEED_PAGES)
     authors = {item.post.author.did: item.post.author.profile() for page in pages for item in page.feed}
     return AccountGroup(f"Authors of the latest posts in the feed {uri.rpartition('/')[2]}", list(authors.values()))
 
@@ -253,7 +252,7 @@ def _feed(appview: AppView, uri: str) -> AccountGroup:
 def _search(appview: AppView, words: str, limit: int) -> AccountGroup:
     """The first accounts that Bluesky finds for some words. It searches profiles, not posts."""
     members: dict[str, Profile] = {}
-    for page in appview.pages("app.bsky.actor.searchActors", {"q": words}, _Page, _SEARCH_PAGES):
+    for page in appview.pages("app.bsky.actor.searchActors", {"q": words}, _AccountsPage, _SEARCH_PAGES):
         members |= {actor.did: actor.profile() for actor in page.actors}
         if len(members) >= limit:
             break

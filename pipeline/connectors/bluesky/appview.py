@@ -52,7 +52,7 @@ def is_post(uri: str) -> bool:
     return bool((match := _POST_URI.fullmatch(uri)) and is_did(match[1]))
 
 
-class _Label(msgspec.Struct):
+class _LabelChange(msgspec.Struct):
     val: str
     neg: bool = False  # it withdraws the label
 
@@ -65,7 +65,7 @@ class Actor(msgspec.Struct, rename="camel"):
     display_name: str | None = None
     description: str | None = None
     followers_count: int | None = None
-    labels: list[_Label] = []
+    labels: list[_LabelChange] = []
 
     def profile(self) -> Profile:
         handle = None if self.handle == "handle.invalid" else self.handle.lower()

@@ -43,7 +43,7 @@ class Signal(NamedTuple):
     is_error: bool
 
 
-class _Commit(msgspec.Struct, gc=False):
+class _CommitKey(msgspec.Struct, gc=False):
     operation: str = ""
     collection: str = ""
     rkey: str = ""
@@ -55,14 +55,14 @@ class _Change(msgspec.Struct, gc=False):
     time: str = ""
 
 
-class _Envelope(_Commit, gc=False):
+class _Envelope(_CommitKey, gc=False):
     payload: "_Envelope | None" = None
     did: str = ""
     seq: int | None = None  # v2
     cursor: int | None = None  # the same number in v1
     time_us: int | None = None
     time: str | None = None
-    commit: _Commit | None = None
+    commit: _CommitKey | None = None
     account: _Change | None = None
     identity: _Change | None = None
     type: str = msgspec.field(default="", name="$type")

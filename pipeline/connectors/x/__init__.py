@@ -32,6 +32,7 @@ from pipeline.connectors.remote import (
 )
 from pipeline.connectors.source import Findings, Links, Source, SourceContext, SourceSettings
 from policy_state.errors import EarshotError
+from transforms.parse.lists import read_accounts
 from transforms.parse.platforms.x import read_compliance
 from transforms.parse.problems import Unusable, quoted
 from transforms.posts import Deletion, Profile
@@ -89,8 +90,6 @@ daily_posts = 1000   # X charges for each post, so the stream stops for the day 
         return self.patience / USUAL_PATIENCE
 
     def read_seeds(self, path: str) -> list[str]:
-        from transforms.parse.lists import read_accounts
-
         return read_accounts(path, groups=True)  # resolving them says why X's lists are not read
 
     def recheck(self, ids: Sequence[str], folder: str) -> Iterator[Findings]:
@@ -157,16 +156,16 @@ class Paging(msgspec.Struct, frozen=True):
     next_token: str | None = None
 
 
-class _Metrics(msgspec.Struct, frozen=True):
+class _Audience(msgspec.Struct, frozen=True):
     followers_count: int | None = None
 
 
-class _User(msgspec.Struct):
+class _FoundUser(msgspec.Struct):
     id: str
     username: str
     name: str | None = None
     description: str | None = None
-    public_metrics: _Metrics = _Metrics()
+    public_metrics: _Audience = _Audience()
 
     def profile(self) -> Profile:
         followers = self.public_metrics.followers_count
@@ -174,7 +173,7 @@ class _User(msgspec.Struct):
 
 
 class _Users(msgspec.Struct):
-    data: list[_User] = []
+    data: list[_FoundUser] = []
 
 
 class XApi(Api):

@@ -73,6 +73,7 @@ def test_the_manuals_package_can_do_all_that_earshots_own_sources_do(broker, tmp
     }
     report = (run / "report.html").read_text()
     assert "from the chirp log" in report
+    assert "The log was kept in Wytham." in report
     assert 'href="https://chirps.example/wren"' in report
     assert "chirps" in command("inspect", log).stdout
 
@@ -83,6 +84,7 @@ def test_the_manuals_package_can_do_all_that_earshots_own_sources_do(broker, tmp
     log.write_text("".join(line for line in log.read_text().splitlines(True) if gone not in line))
     command("recheck", study, "--older-than", "1s")
     assert sorted(row["id"] for row in rows_of(run, "posts")) == sorted(kept)
+    assert [(row["account"], row["name"]) for row in rows_of(run, "profiles")] == [("wren", "The wren")]
 
 
 def test_only_connectors_and_parsers_know_the_platforms_by_name():
