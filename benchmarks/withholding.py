@@ -11,8 +11,7 @@ from itertools import product
 import pyarrow as pa
 
 from pipeline.config.settings import Settings
-from pipeline.results.export.exporting import export
-from pipeline.results.export.tables import Exported
+from pipeline.results.export.exporting import Exported, write_export
 from pipeline.results.snapshot import Snapshot
 from pipeline.store.run import RunDirectory, new_summary
 from transforms.posts import NOT_IN_PUBLIC
@@ -37,7 +36,7 @@ def seconds_to_export(opted_out: int, posts: int, folder: str) -> float:
     run.create(new_summary(Settings.of(keywords=["flood"]), "replay", "withholding"))
     run.append("rows", {"posts": pa.table(rows), "profiles": pa.table(profiles)})
     began = time.process_time()
-    export(Exported(Snapshot.of(run)), "csv", f"{folder}/out")
+    write_export(Exported(Snapshot.of(run)), "csv", f"{folder}/out")
     return time.process_time() - began
 
 

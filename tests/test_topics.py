@@ -32,10 +32,10 @@ TOPICS = '[topics.Big-Match]\nkeywords = "goal, cup"\n[topics.floods]\nkeywords-
 SETTINGS = {"k": 8, "window": "1h", "discover": "topic", "reward": "count"}
 
 
-def write_posts(path):
+def write_posts(path, hours=48):
     """Twenty accounts write on football three times an hour, and three on floods once in two hours."""
     rows = []
-    for hour in range(48):
+    for hour in range(hours):
         written = [(f"fan{number}", "What a goal in the cup final") for number in range(20)] * 3
         written += [(f"warden{number}", "The river flooded the town") for number in range(3) if hour % 2]
         written += [("fan0", "The cup tie is off as the pitch is flooded"), ("cook", "Soup again")]
@@ -70,15 +70,17 @@ def test_each_post_lists_its_topics_and_is_on_topic_if_it_has_any(folder):
 
 @pytest.mark.parametrize("more", [{}, {"policy": "cucb", "stay": "3h"}])
 def test_a_small_topic_does_not_starve(folder, more, tmp_path):
-    def wardens_caught(name, **topic):
-        run = api.replay(folder / "posts.jsonl", out=tmp_path / name, **topic, **SETTINGS | more)
+    def replayed(**topic):
+        return api.replay(folder / "posts.jsonl", out=tmp_path / "run", **topic, **SETTINGS | more)
+
+    def wardens_caught(run):
         assert run.exposure.groupby("window_start").size().max() == SETTINGS["k"]
         return run.posts["author"].str.startswith("warden").sum()
 
     # The small topic's two slots go to fan0, who is on it every hour, and to one warden, who writes 24 times.
-    assert wardens_caught("named", topics=folder / "topics.toml") >= 22
+    assert wardens_caught(replayed(topics=folder / "topics.toml") if more else api.open(folder / "run")) >= 22
     if not more:
-        assert wardens_caught("pooled", keywords="goal,cup,flood*") <= 3
+        assert wardens_caught(replayed(keywords="goal,cup,flood*")) <= 3
 
 
 def test_leaders_outlast_a_restart_and_not_an_exclusion():
@@ -126,7 +128,7 @@ def test_every_command_shows_or_selects_each(folder, tmp_path):
 def test_an_export_keeps_its_topics_and_that_a_model_judged_one(tmp_path):
     (tmp_path / "mine.py").write_text("score = lambda texts: ['flood' in text for text in texts]\n")
     topics = {"football": {"keywords": "goal"}, "floods": {"scorer": f"{tmp_path}/mine.py:score"}}
-    run = api.replay(write_posts(tmp_path / "posts.jsonl"), out=tmp_path / "run", topics=topics, **SETTINGS).path
+    run = api.replay(write_posts(tmp_path / "posts.jsonl", 4), out=tmp_path / "run", topics=topics, **SETTINGS).path
     earshot("export", run, "--format", "parquet", "--out", shared := tmp_path / "shared")
     assert earshot("sources", shared, "--only", "floods").stdout == earshot("sources", run, "--only", "floods").stdout
     for each in (run, shared):

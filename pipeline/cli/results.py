@@ -202,14 +202,14 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export at --out.")] = False,
 ) -> None:
     """Copy a run's tables for other tools, with a note of its methods and a data dictionary."""
-    from pipeline.results.export import exporting
-    from pipeline.results.export.tables import Exported, read_key
+    from pipeline.results.export.exporting import Exported, write_export
+    from pipeline.results.export.tables import read_key
     from pipeline.results.lookup import open_run
 
     opened, extension = open_run(run, whole=True), out.rpartition(".")[2].lower()
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))
     exported = Exported(opened, read_key(key_file) if pseudonyms or key_file else None, include_withheld, only)
-    written, note = exporting.export(exported, chosen, out, table=table, overwrite=overwrite)
+    written, note = write_export(exported, chosen, out, table=table, overwrite=overwrite)
     lines = [f"{note.with_name(file.name)}: {file.holds}" for file in written]
     say(*lines, f"{note}: provenance and data dictionary")
     _tell_of_withheld(exported.left_out)

@@ -1,4 +1,7 @@
-"""What an experiment is, and how a policy plays one."""
+"""`earshot simulate`: play every player of a synthetic experiment on the same datasets, and write a table and plots.
+
+The players are the policies that run on real streams. `published.py` has the experiments.
+"""
 
 import csv
 import math
@@ -18,6 +21,10 @@ from policy_state.policy import Policy
 from policy_state.registry import make_policy
 from policy_state.rules import Setup
 
+_CURVE_POINTS = 200
+FORMAT_VERSION = 1
+FILES = TABLE, TOTALS, PLOT = "results.csv", "results.json", "curves.png"
+
 
 @dataclass(frozen=True, kw_only=True)
 class World:
@@ -35,6 +42,8 @@ Player = Callable[[World, int, np.random.Generator], Sequence[Rows]]
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
+    """One panel of an experiment: a kind of world, and who plays in it."""
+
     label: str
     world: Callable[[np.random.Generator, int], World]  # given the number of windows
     windows: int
@@ -51,7 +60,7 @@ class Experiment:
 
 
 def policy(name: str, *, shown: float = 0, sees_all_rewards: bool = False, **params: Any) -> Player:
-    """Each context is `shown` with that chance; at 0, those of the accounts just followed are."""
+    """A policy as a player. It is shown each context with the chance `shown` or, at 0, those that it just followed."""
 
     def play(world: World, k: int, rng: np.random.Generator) -> list[Rows]:
         windows, accounts = world.rewards.shape
@@ -94,11 +103,6 @@ def _teach(player: Policy, world: World, window: int, rows: Rows, rng: np.random
     player.learn(Feedback(window=window, followed=rows, rewards=rewards, **found), rng)
 
 
-_CURVE_POINTS = 200
-FORMAT_VERSION = 1
-FILES = TABLE, TOTALS, PLOT = "results.csv", "results.json", "curves.png"
-
-
 @dataclass(frozen=True)
 class Curves:
     """One setting's cumulative outcomes at the windows `marks`, by player (best first), seed and mark."""
@@ -122,7 +126,7 @@ def run_setting(setting: Setting, measure: str, seeds: int, advance: Callable[[]
 
 
 class Standing(NamedTuple):
-    """`gap` is to the next best player. Players share datasets, so its error is that of paired differences."""
+    """A row of results.csv. `gap` is the lead over the next player; its error is that of paired differences."""
 
     setting: str
     policy: str
@@ -133,7 +137,7 @@ class Standing(NamedTuple):
 
 
 def standard_error(values: Floats) -> Floats:
-    """Of the mean over the first axis, which is seeds."""
+    """The standard error of the mean over the first axis, which is seeds."""
     error: Floats = values.std(axis=0, ddof=1) / math.sqrt(len(values))
     return error
 

@@ -62,7 +62,7 @@ class Sign(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def leave_sign(run: RunDirectory, part: Part, *, trouble: str | None = None, ended: str | None = None) -> bool:
-    """Returns False if it could not be written, which must not stop a capture."""
+    """Tell `status` how this process is. Returns False if that could not be written, which must not stop a capture."""
     pid = os.getpid()
     sign = Sign(time=datetime.now(UTC), host=_host(), pid=pid, born=_born(pid), trouble=trouble, ended=ended)
     try:
@@ -88,7 +88,7 @@ def _path(run: RunDirectory, part: Part) -> str:
 
 
 def _host() -> str:
-    """Containers can share a host name without seeing each other's processes."""
+    """This machine's name and process namespace: containers can share a name without seeing each other's processes."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()}/{namespace.stat().st_ino if namespace.exists() else 0}"
 
@@ -109,7 +109,7 @@ class Disk(msgspec.Struct):
 
 
 def _disk_of(run: RunDirectory, summary: Summary) -> Disk | None:
-    """None for a run that is not on this machine."""
+    """How much room the study takes and has left; None if it is not on this machine."""
     if files.is_remote(run.path):
         return None
     folders = folders_of(run, summary)
@@ -141,6 +141,8 @@ def _size(path: Path) -> int:
 
 
 class Yield(msgspec.Struct):
+    """The totals of the latest windows."""
+
     windows: int = 0
     posts: int = 0
     on_topic: int = 0
@@ -249,7 +251,7 @@ def _posts_by_topic(snapshot: Snapshot) -> dict[str, int]:
 
 
 def progress_line(summary: Summary) -> str:
-    """For the log of a running study."""
+    """A running study's totals, for its log."""
     counts = summary.counts
     return (
         f"{counted(counts.windows, 'window')} archived: {counted(counts.posts, 'post')}, {counts.on_topic:,} on topic."
@@ -281,7 +283,7 @@ def closing_lines(run: RunDirectory) -> list[str]:
 
 
 def _judge_signs(run: RunDirectory, summary: Summary) -> tuple[State, str] | None:
-    """None unless the study's processes or its disk tell of trouble."""
+    """The state and its explanation, if the study's processes or its disk tell of trouble."""
     if (study := read_sign(run, "study")) is None:
         return None
     if study.ended:
@@ -294,7 +296,7 @@ def _judge_signs(run: RunDirectory, summary: Summary) -> tuple[State, str] | Non
 
 
 def _judge_clock(run: RunDirectory, summary: Summary, grace: float, now: datetime) -> tuple[State, str] | None:
-    """None if windows are arriving on time."""
+    """The state and its explanation, unless windows are arriving on time."""
     progress, sign = summary.progress, read_sign(run, "study")
     started = _archiver_started(run) or (sign.time if sign else None)
     assert progress is not None
@@ -352,7 +354,7 @@ def _judge_windows(summary: Summary, recent: list[dict[str, Any]], gaps: Gaps) -
 
 
 def _archiver_started(run: RunDirectory) -> datetime | None:
-    """None if it stopped on purpose."""
+    """When the archiver last started; None if it has since stopped on purpose."""
     try:
         return datetime.fromtimestamp(int(files.read(run.file("state", "archiver.running"))) / 1e9, UTC)
     except OSError:

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.inputs.pilot import read_pilot
 from pipeline.results.lookup import Opened
+from pipeline.results.snapshot import Snapshot
 from pipeline.store.manifest import Summary
 from pipeline.store.orders import give_order, give_search, read_orders
 from pipeline.store.upgrade import topic_under
@@ -21,18 +22,18 @@ from transforms.windows.orders import Action, amendments_from, in_run, steering_
 _CLOCKS_DIFFER = timedelta(minutes=10)
 
 
-def pinned_accounts(opened: Opened) -> list[str]:
+def pinned_accounts(snapshot: Snapshot) -> list[str]:
     """The accounts that are pinned once every order given has taken effect."""
-    return _standing(opened)[0]
+    return _standing(snapshot)[0]
 
 
-def slots(opened: Opened) -> int:
+def slots(snapshot: Snapshot) -> int:
     """The k of the next follow set."""
-    return _ks(opened)[0]
+    return _ks(snapshot)[0]
 
 
 def next_choice(summary: Summary) -> int:
-    """The first window whose set may not be chosen yet: the one after the last archived has its set."""
+    """The first window that an order can still affect. The set of the one after the last archived is already chosen."""
     return 0 if summary.last_window is None else summary.last_window + 2
 
 
@@ -53,9 +54,9 @@ def steer(
     return orders
 
 
-def read_search(opened: Opened, path: str) -> tuple[Search, list[str]]:
+def read_search(snapshot: Snapshot, path: str) -> tuple[Search, list[str]]:
     """A search that the researcher ran, judged by the topic in force, and any warnings about its file."""
-    summary, run = opened.summary, opened.run.path
+    summary, run = snapshot.summary, snapshot.run.path
     amendment, _ = amendments_from(read_orders(run).values(), next_choice(summary))
     topic = in_run(topic_under(summary, amendment), run)
     pilot = read_pilot(Settings(topic=topic, pilot=path), ReplayOptions())
@@ -71,21 +72,22 @@ def read_search(opened: Opened, path: str) -> tuple[Search, list[str]]:
     return search, pilot.warnings + warnings
 
 
-def _ks(opened: Opened) -> list[int]:
+def _ks(snapshot: Snapshot) -> list[int]:
     """The k in force, and that of each amendment still to come."""
-    in_force, later = amendments_from(read_orders(opened.run.path).values(), next_choice(opened.summary))
-    return [int(order.changes["k"] if order else opened.summary.settings["k"]) for order in (in_force, *later)]
+    in_force, later = amendments_from(read_orders(snapshot.run.path).values(), next_choice(snapshot.summary))
+    return [int(order.changes["k"] if order else snapshot.summary.settings["k"]) for order in (in_force, *later)]
 
 
-def _standing(opened: Opened) -> tuple[list[str], set[int]]:
-    orders = list(read_orders(opened.run.path).values())
+def _standing(snapshot: Snapshot) -> tuple[list[str], set[int]]:
+    """The accounts that are pinned, and the hashes of those that are excluded, by all the orders given."""
+    orders = list(read_orders(snapshot.run.path).values())
     steering = steering_for(orders, max((order.window for order in orders), default=0))
     excluded = set(steering.excluded)
     return [account for account in steering.pinned if _digest(account) not in excluded], excluded
 
 
-def _check(opened: Opened, orders: Mapping[Action, Sequence[str]]) -> None:
-    pinned, excluded = _standing(opened)
+def _check(snapshot: Snapshot, orders: Mapping[Action, Sequence[str]]) -> None:
+    pinned, excluded = _standing(snapshot)
     pins, seeds = set(orders.get("pin", ())), set(orders.get("seed", ()))
     unpins, exclusions = set(orders.get("unpin", ())), set(orders.get("exclude", ()))
     if torn := (pins & unpins) | ((pins | seeds) & exclusions):
@@ -95,9 +97,9 @@ def _check(opened: Opened, orders: Mapping[Action, Sequence[str]]) -> None:
         raise EarshotError(f"{gone[0]} has been excluded or forgotten, and that is for good. Leave it out.")
     if loose := unpins - set(pinned):
         raise EarshotError(f"{min(loose)} is not pinned. `earshot steer RUN` lists the accounts that are.")
-    count, k = len({*pinned, *pins} - unpins - exclusions), min(_ks(opened))
+    count, k = len({*pinned, *pins} - unpins - exclusions), min(_ks(snapshot))
     if count > k:
-        verb = "is" if k == slots(opened) else "is to become"
+        verb = "is" if k == slots(snapshot) else "is to become"
         raise EarshotError(f"That would pin {count:,} accounts, and k {verb} {k:,}. Unpin {count - k:,} first.")
 
 

@@ -20,12 +20,12 @@ from transforms.classify.answers import GROUPS, Accuracy, Answer, accuracy_on, a
 from transforms.classify.embedder import TEXTS_REMEMBERED
 from transforms.classify.keywords import Keywords, read_keywords
 from transforms.classify.meaning import Examples, Meaning, load_fit
-from transforms.classify.scorer import Scorer, digest
-from transforms.classify.spec import Judge, TopicSpec, naming_topic
+from transforms.classify.scorer import Scorer
+from transforms.classify.spec import Judge, TopicSpec, digest, naming_topic
 from transforms.classify.trained import Model, TrainedTopic, Vocabulary, load_model
 from transforms.posts import TEXTS, topic_text
 
-TERMS = pa.list_(pa.int16())
+_TERMS = pa.list_(pa.int16())
 _MAX_TOPICS = 20
 _ONE_CHECK_IN = 7
 _SINCE_FAST_MODEL = "2-"  # begins the fingerprint of a topic by meaning, which up to 0.2.0 was judged another way
@@ -215,7 +215,7 @@ class Analyser:
         """Which texts are on topic, and the ids of each one's terms for `contexts`; None for what is not asked."""
         if not terms:
             return self.scores(texts) >= self.threshold if classify else None, None
-        scores, found = [np.empty(0)], [pa.array([], TERMS)]
+        scores, found = [np.empty(0)], [pa.array([], _TERMS)]
         for batch in _batches(texts):
             words, bags = self._vocabulary.encode(batch)
             found.append(pa.ListArray.from_arrays(bags.offsets, bags.ids.astype(np.int16)))

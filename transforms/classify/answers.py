@@ -50,11 +50,12 @@ def load_answers(path: str, encoding: str | None = None) -> list[Answer]:
 
 
 def wording(text: str) -> str:
-    """What two texts share if a topic that learned from one has as good as seen the other, such as its repost."""
+    """A key that a text shares with its reposts and copies, so that a topic is never tested on what it learned from."""
     return readable(text).casefold()
 
 
 def are_unseen(texts: Iterable[str], seen: Iterable[str]) -> Bools:
+    """Which texts have a wording that none of those `seen` has."""
     wordings = set(map(wording, seen))
     return np.array([not wordings or wording(text) not in wordings for text in texts], bool)
 

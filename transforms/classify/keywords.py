@@ -13,8 +13,7 @@ import regex
 
 from policy_state.arrays import Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.scorer import digest
-from transforms.classify.spec import TopicSpec, naming_topic
+from transforms.classify.spec import TopicSpec, digest, naming_topic
 from transforms.classify.spelling import BREAK, INVISIBLE, LETTER, Spelling, clue_in
 from transforms.classify.words import fold
 from transforms.parse.lists import ListFile, keyword_entries
@@ -191,7 +190,6 @@ class Keywords:
     """Finds which keywords each text matches. Its score is 1 for any, and minus infinity for none."""
 
     threshold = 1.0
-    costly = False
 
     def __init__(self, keywords: Iterable[str | Keyword], *, loose: bool = False, check: bool = True) -> None:
         parsed = {parse_keyword(keyword) if isinstance(keyword, str) else keyword for keyword in keywords}

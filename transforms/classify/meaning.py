@@ -14,8 +14,7 @@ from policy_state.errors import EarshotError
 from transforms.classify import reference
 from transforms.classify.answers import Answer, are_unseen, load_answers
 from transforms.classify.embedder import Embedder, Vectors, load_embedder, readable, unit
-from transforms.classify.scorer import digest
-from transforms.classify.spec import ENGLISH_MODEL, MULTILINGUAL_MODEL, TopicSpec
+from transforms.classify.spec import ENGLISH_MODEL, MULTILINGUAL_MODEL, TopicSpec, digest
 from transforms.parse.lists import read_file
 
 MAX_EXAMPLES = 5000

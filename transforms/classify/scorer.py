@@ -18,15 +18,10 @@ from cachetools import LRUCache
 
 from policy_state.arrays import Floats
 from policy_state.errors import EarshotError
+from transforms.classify.spec import digest
 
 _MAX_REMEMBERED = 200_000
 _CONTRACT = "It must take a list of texts and return as many numbers, or as many of True and False."
-
-
-def digest(*parts: str | bytes) -> str:
-    """A short fingerprint of these parts in this order."""
-    hashes = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in parts)
-    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
 
 
 class Scorer:

@@ -1,5 +1,6 @@
 """How a user says what is on topic, and what a run records of the model that then decided."""
 
+import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal, NamedTuple
@@ -17,7 +18,7 @@ MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v
 
 
 class TopicSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Each field is a flag and a key of the study file."""
+    """What is on topic, as a user says it. Each field is a flag and a key of the study file."""
 
     keywords: Annotated[
         list[str], Meta(description="On topic if any of these words or phrases occurs. A leading - excludes.")
@@ -100,6 +101,12 @@ class Judge(msgspec.Struct, frozen=True, kw_only=True):
     tests: Annotated[int, Meta(description="Further answers, on posts drawn at random, that measure it.")] = 0
     precision: Estimate | None = None
     recall: Estimate | None = None
+
+
+def digest(*parts: str | bytes) -> str:
+    """A short fingerprint of these parts in this order."""
+    hashes = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in parts)
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
 
 
 @contextmanager

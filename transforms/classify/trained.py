@@ -19,7 +19,7 @@ from Stemmer import Stemmer
 
 from policy_state.arrays import Bools, Floats, Ints
 from policy_state.errors import EarshotError
-from transforms.classify.scorer import digest
+from transforms.classify.spec import digest
 from transforms.classify.words import Bags, Encoder
 from transforms.parse.lists import read_file
 

@@ -13,8 +13,7 @@ from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from policy_state.feedback import Steering
 from policy_state.rules import Changes, Rules, changeable
-from transforms.classify.scorer import digest
-from transforms.classify.spec import FITTED, PATH_FIELDS, Judge, TopicSpec
+from transforms.classify.spec import FITTED, PATH_FIELDS, Judge, TopicSpec, digest
 from transforms.searches import Search
 
 Action = Literal["seed", "pin", "unpin", "exclude", "forget", "amend", "search"]

@@ -22,7 +22,6 @@ from policy_state.feedback import Steering
 from policy_state.rules import Rules
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.analyser import frozen, load_analyser
-from transforms.loop import Loop
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
 from transforms.windows.recorded import messages_for, play
@@ -32,6 +31,8 @@ _POINTS_PER_CURVE = 200
 
 @dataclass(frozen=True)
 class Hindsight:
+    """What could have been earned by someone who knew the whole recording beforehand."""
+
     earnings: dict[str, float]  # of every account that could have earned, the best first
     ceilings: list[Trial]  # the best k of each window, for each k asked about
     posts: int
@@ -59,9 +60,9 @@ class PreparedReplay:
     def with_window(self, window_seconds: int) -> "PreparedReplay":
         return changed(self, layout=self.layout.with_window(window_seconds, self.recording.options.batch_size))
 
-    def play(self, settings: Settings, loop: Loop | None = None) -> Trial:
+    def play(self, settings: Settings) -> Trial:
         """Exactly what `earshot replay` would catch with these settings."""
-        loop, analyser = loop or new_loop(settings), load_analyser(settings.topic)
+        loop, analyser = new_loop(settings), load_analyser(settings.topic)
         if self.pilot:
             loop.prime(self.pilot.messages(settings.rules.window_seconds), analyser)
         loop.open(self.layout.windows.start, Steering(seeds=self.seeds))
@@ -81,7 +82,7 @@ class PreparedReplay:
                     changes.append(len(followed - before) / len(followed))
                 before = followed
         return replace(
-            self._run(settings.rules.k, np.array(rewards)),
+            self._trial(settings.rules.k, np.array(rewards)),
             seed=settings.rules.seed,
             messages=delivered,
             on_topic=sum(on_topic),
@@ -119,11 +120,11 @@ class PreparedReplay:
                 highest_first = np.sort(seen.rewards[earners])[::-1]
                 best.append([highest_first[:k].sum() for k in ks])
                 listener.add(messages.authors(positions))
-        ceilings = [self._run(k, rewards) for k, rewards in zip(ks, np.array(best).T, strict=True)]
+        ceilings = [self._trial(k, rewards) for k, rewards in zip(ks, np.array(best).T, strict=True)]
         earnings = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
         return Hindsight(earnings, ceilings, posts, on_topic)
 
-    def _run(self, k: int, rewards: Floats) -> Trial:
+    def _trial(self, k: int, rewards: Floats) -> Trial:
         cumulative = np.concatenate([[0.0], rewards.cumsum()])
         return Trial(k=k, reward=float(cumulative[-1]), cumulative_reward=cumulative[self.marks].round(4).tolist())
 

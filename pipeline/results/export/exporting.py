@@ -1,37 +1,161 @@
 """`earshot export`: write a run's tables for other tools and people. It only reads, so it is safe during a capture."""
 
+import dataclasses
 import hashlib
+import json
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from pipeline.results.coverage import gaps_of
 from pipeline.results.export import formats
-from pipeline.results.export.tables import Exported
-from pipeline.results.methods import facts_of, files_unchecked, repeating
+from pipeline.results.export.tables import IDENTIFYING, Pseudonyms, mapped
+from pipeline.results.methods import facts_of, files_unchecked, methods_paragraph, repeating
+from pipeline.results.profiles import Withheld, reads_wishes, source_type
+from pipeline.results.protocol import StudyProtocol, protocol_of
+from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
 from pipeline.results.report import write_report
+from pipeline.results.snapshot import Snapshot, is_on
 from pipeline.results.templates import render
 from pipeline.store import files
 from pipeline.store.changes import changing
+from pipeline.store.erasure import without
 from pipeline.store.manifest import NOTE, SUMMARY, Manifest, Summary
-from pipeline.store.run import ENTRIES, RunDirectory, window_part
-from pipeline.store.tables import meanings
+from pipeline.store.run import ENTRIES, RunDirectory, accounts_heard, window_part
+from pipeline.store.tables import TABLES, conform, holding, meanings, table_of, with_values
 from pipeline.wording import counted, printable
 from policy_state.errors import EarshotError
+from transforms.posts import Holds
 
 _RUN_TABLES = ("posts", "profiles", "exposure", "windows", "accounts", "gaps", "amendments", "truth")
 _TABLES = ("posts", "sources", *_RUN_TABLES[1:])
 _ENCODERS = {"csv": formats.as_csv, "jsonl": formats.as_jsonl, "parquet": formats.as_parquet, "ids": formats.as_ids}
 _FORMAT_NAMES = {"ids": "bare ids", "parquet": "Parquet"}
 _SINGLE_FILES = {"ids": "ids.txt", "graphml": "graph.graphml"}
+_ADDED = {
+    "posts": {
+        "handle": "The author's handle, if known.",
+        "url": "Its page on the platform; for a repost, the original's.",
+    },
+    "profiles": {"url": "Its page on the platform.", "withheld": "Whether it asks not to be shown in public."},
+}
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A run's tables as an export gives them: with handles and links, without the withheld, and under pseudonyms."""
+
+    snapshot: Snapshot
+    key: bytes | None = None  # for pseudonyms
+    include_withheld: bool = False
+    only: str | None = None  # the named topic to which the posts and the sources are limited
+
+    @cached_property
+    def withheld(self) -> Withheld:
+        return self.snapshot.withheld()
+
+    @cached_property
+    def left_out(self) -> Withheld:
+        return Withheld() if self.include_withheld else self.withheld
+
+    @property
+    def asks_first(self) -> bool:
+        """Whether an account is shown only once its wish is known."""
+        return not self.include_withheld and reads_wishes(self.snapshot.summary)
+
+    @cached_property
+    def pseudonyms(self) -> Pseudonyms | None:
+        if not self.key:
+            return None
+        distinct = self.snapshot.distinct
+        # An account that was only ever answered is often named by a plain word, like @senate.
+        answered = {name for name in distinct("posts", "target") if not name.isalpha()}
+        names = distinct("accounts", "account") | distinct("posts", "author") | answered
+        return Pseudonyms(self.key, names, self.snapshot.profiles.owners)
+
+    @cached_property
+    def protocol(self) -> StudyProtocol:
+        """The study's, without the names that the export leaves out or hides."""
+        protocol = protocol_of(self.snapshot)
+        if self.key and (parameters := protocol.settings.get("set")):  # a policy's parameters may list accounts
+            protocol = dataclasses.replace(
+                protocol, settings=protocol.settings | {"set": dict.fromkeys(parameters, "[hidden]")}
+            )
+        return protocol.with_names_hidden(self.text)
+
+    @cached_property
+    def paragraph(self) -> str:
+        only = self.only and self.text(self.only)
+        return methods_paragraph(
+            self.snapshot, self.protocol, left_out=self.left_out, pseudonyms=self.pseudonyms, only=only
+        )
+
+    def columns(self, table: str, *, raw: bool) -> dict[str, str]:
+        """A table's columns, each with its meaning."""
+        own = RANKING_COLUMNS if table == "sources" else meanings(table)
+        dropped = IDENTIFYING if self.key else () if raw and source_type(self.snapshot.summary) else ("raw",)
+        return {name: text for name, text in (own | _ADDED.get(table, {})).items() if name not in dropped}
+
+    def rows(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """A table in at least one batch, which may be empty."""
+        return (self._shown(table, rows, columns) for rows in self._stored(table, columns))
+
+    def rows_of_a_run(self, table: str) -> Iterator[pa.Table]:
+        """A table for an export that is a run: it has a run's own columns, and everyone's profile."""
+        hidden = [*IDENTIFYING, *holding(table, Holds.CREDITS)] if self.pseudonyms else []
+        columns = [name for name in TABLES[table].names if name not in hidden]
+        if table != "profiles":
+            return self.rows(table, columns)
+        snapshot = self.snapshot
+        accounts = accounts_heard(snapshot.run, snapshot.summary) | snapshot.distinct("accounts", "account")
+        latest = snapshot.profiles.latest.filter(pc.field("account").isin(pa.array(accounts, pa.string())))
+        return iter([self._shown(table, latest, columns)])
+
+    def accounts(self, accounts: Sequence[str]) -> list[str]:
+        kept = [account for account in accounts if account not in self.left_out]
+        return [self.pseudonyms.account(account) for account in kept] if self.pseudonyms else kept
+
+    def text(self, text: str) -> str:
+        text = self.left_out.unnamed(text)
+        return self.pseudonyms.text(text) if self.pseudonyms else text
+
+    def _shown(self, table: str, rows: pa.Table, columns: Sequence[str]) -> pa.Table:
+        rows = rows.filter(is_on(rows, self.only)) if self.only and table == "posts" else rows
+        rows = without(table, rows, self.left_out.names) if self.left_out and table in TABLES else rows
+        if table == "posts" and "url" in columns:
+            rows = self.snapshot.with_links(rows)
+        elif table == "profiles":
+            asks = [account in self.snapshot.profiles.opted_out for account in rows["account"].to_pylist()]
+            rows = rows.append_column("withheld", pa.array(asks, pa.bool_()))
+        return self.pseudonyms.rows(rows.select(columns)) if self.pseudonyms else rows.select(columns)
+
+    def _stored(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+        snapshot, profiles = self.snapshot, self.snapshot.profiles
+        if table == "sources":
+            ranked = without_withheld(ranking_of(snapshot, self.only), self.left_out)
+            yield with_values(ranked, "name", mapped(ranked["name"].combine_chunks(), self.left_out.unnamed))
+        elif table == "profiles":
+            yield profiles.of(pa.array(sorted(snapshot.distinct("exposure", "account")), pa.string()))
+        elif table == "amendments":  # with files by their names alone
+            changes, as_json = protocol_of(snapshot).amendments, partial(json.dumps, ensure_ascii=False)
+            yield table_of(table, [(start, name, *map(as_json, values)) for start, name, *values in changes])
+        elif table == "accounts" and self.asks_first:  # that an account was a candidate can tell what it writes about
+            for rows in snapshot.batches(table):
+                yield rows.filter(pc.or_(pc.equal(rows["how"], "seed"), profiles.have_labels(rows["account"])))
+        else:  # payloads are most of a run's bytes, so they are read only if they are wanted
+            wanted = [name for name in TABLES[table].names if name != "raw" or name in columns]
+            yield from (conform(table, rows) for rows in snapshot.batches(table, wanted))
 
 
 class Written(NamedTuple):
@@ -43,12 +167,12 @@ class Written(NamedTuple):
     columns: dict[str, str]  # each with its meaning
 
 
-def export(
+def write_export(
     exported: Exported, form: str, out: str, *, table: str | None = None, overwrite: bool = False
 ) -> tuple[list[Written], Path]:
-    """A path with an extension gets one table, and any other is a folder. A whole folder of Parquet is a run.
+    """Write an export, and return what was written and the path of its note.
 
-    Returns what was written, and the path of its note.
+    An `out` with an extension gets one table, and any other is a folder. A whole folder of Parquet is a run.
     """
     if table and form in _SINGLE_FILES:
         raise EarshotError(f"--table goes with csv, jsonl and parquet. The format {form} is made from the posts.")
@@ -139,13 +263,14 @@ def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str)
             sizes.append(len(rows))
             yield rows
 
-    graph = formats.graph_of(exported) if form == "graphml" else None
-    if graph:
+    graph = None
+    if form == "graphml":
+        graph = formats.graph_of(exported.rows, None if exported.key else exported.snapshot.profiles)
         chunks, columns = graph.as_graphml(), graph.meanings
     else:
         columns = exported.columns(table, raw=form != "csv")  # a payload is too long for a cell
         columns = {"id": columns["id"]} if form == "ids" else columns
-        chunks = _ENCODERS[form](list(columns), counting(exported.rows(table, list(columns))))
+        chunks = _ENCODERS[form](counting(exported.rows(table, list(columns))))
     for chunk in chunks:
         digest.update(chunk)
         file.write(chunk)
@@ -154,7 +279,7 @@ def _write(file: BinaryIO, name: str, exported: Exported, form: str, table: str)
 
 
 def _require_room(copy: RunDirectory, *, overwrite: bool) -> None:
-    """Only an earlier export is ever replaced."""
+    """Refuse a folder that holds any run but an earlier export."""
     if os.path.isfile(copy.path):
         raise EarshotError(f"{copy.path} is a file, and a run is a folder. Choose another --out.")
     is_export = copy.has_summary() and copy.summary().mode == "export"
@@ -188,7 +313,7 @@ def _write_run(copy: RunDirectory, exported: Exported) -> list[Written]:
 
 
 def _summary(exported: Exported) -> Summary:
-    """Field by field, so that nothing passes that tells where the study ran."""
+    """The summary of an export that is a run. It is made field by field, so that nothing tells where the study ran."""
     protocol, old, windows = exported.protocol, exported.protocol.summary, exported.snapshot.windows
     kept = "name created total_reward recall window_seconds first_window seed versions inputs pilot reading"
     kept += " model_checksum topic_words warnings rechecked"

@@ -1,9 +1,12 @@
-"""Turn rows into the bytes of CSV, JSON lines, Parquet, bare ids, or a GraphML of who reposted and replied to whom."""
+"""Turn rows into the bytes of CSV, JSON lines, Parquet, bare ids, or a GraphML of who reposted and replied to whom.
+
+Each takes at least one batch of rows, which gives the columns' names and types.
+"""
 
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from xml.sax.saxutils import escape, quoteattr
@@ -15,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from pipeline.results.export.tables import Exported
+from pipeline.results.profiles import Profiles
 from pipeline.store.run import add_groups
 from pipeline.store.tables import TABLES
 from pipeline.wording import counted, printable
@@ -46,43 +49,37 @@ _NODE_NAMES = {"label": ("string", "Its handle, if known."), "url": ("string", "
 _NOT_IN_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 
 
-def as_csv(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]:
-    yield _UTF8_MARK + ",".join(columns).encode() + b"\n"
-    for rows in batches:
-        cells, buffer = pa.table([_cells(column) for column in rows.columns], names=columns), io.BytesIO()
+def as_csv(batches: Iterable[pa.Table]) -> Iterator[bytes]:
+    for number, rows in enumerate(batches):
+        if not number:
+            yield _UTF8_MARK + ",".join(rows.column_names).encode() + b"\n"
+        cells, buffer = pa.table([_cells(column) for column in rows.columns], rows.column_names), io.BytesIO()
         pyarrow.csv.write_csv(cells, buffer, pyarrow.csv.WriteOptions(include_header=False))
         yield buffer.getvalue()
 
 
-def as_jsonl(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]:
+def as_jsonl(batches: Iterable[pa.Table]) -> Iterator[bytes]:
     encoder = msgspec.json.Encoder()
     for rows in batches:
-        plain = pa.table([_with_iso_times(column) for column in rows.columns], names=columns)
+        plain = pa.table([_with_iso_times(column) for column in rows.columns], rows.column_names)
         yield from (encoder.encode_lines(batch.to_pylist()) for batch in plain.to_batches(_ROWS_AT_ONCE))
 
 
-def as_parquet(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]:
-    """There must be a batch, since it gives the columns' types."""
+def as_parquet(batches: Iterable[pa.Table]) -> Iterator[bytes]:
     buffer, writer = io.BytesIO(), None
     for rows in batches:
         writer = writer or pq.ParquetWriter(buffer, rows.schema, compression="zstd")
         writer.write_table(rows)
-        yield _drained(buffer)
+        yield buffer.getvalue()
+        buffer.truncate(buffer.seek(0))
     assert writer is not None
     writer.close()
-    yield _drained(buffer)
+    yield buffer.getvalue()
 
 
-def _drained(buffer: io.BytesIO) -> bytes:
-    data = buffer.getvalue()
-    buffer.seek(0)
-    buffer.truncate()
-    return data
-
-
-def as_ids(columns: list[str], batches: Iterable[pa.Table]) -> Iterator[bytes]:
+def as_ids(batches: Iterable[pa.Table]) -> Iterator[bytes]:
     for rows in batches:
-        yield "".join(f"{printable(post)}\n" for post in rows[columns[0]].to_pylist()).encode()
+        yield "".join(f"{printable(post)}\n" for post in rows[0].to_pylist()).encode()
 
 
 def _with_iso_times(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -153,21 +150,21 @@ class Graph:
         yield "</graph>\n</graphml>"
 
 
-def graph_of(exported: Exported) -> Graph:
-    """Memory holds a row for each node and edge, however many posts there are."""
+def graph_of(read: Callable[[str, list[str]], Iterable[pa.Table]], profiles: Profiles | None) -> Graph:
+    """`read` gives some columns of a table. Memory holds a row for each node and edge, however many posts there are."""
     nodes, edges = _nodes(pa.array([], pa.string())), _edges(TABLES["posts"].empty_table())
     node_sums, edge_sums = dict.fromkeys(_NODE_COUNTS, "sum"), dict.fromkeys(_EDGE_COUNTS, "sum")
-    for rows in exported.rows("posts", ["author", "target", "kind", "on_topic"]):
+    for rows in read("posts", ["author", "target", "kind", "on_topic"]):
         answers = rows.filter(pc.field("target").is_valid() & (pc.field("kind") != "post"))
         seen = [_nodes(rows["author"], posts=1, on_topic=rows["on_topic"].to_numpy()), _nodes(answers["target"])]
         nodes = add_groups(nodes, pa.concat_tables(seen), ["account"], node_sums)
         edges = add_groups(edges, _edges(answers), ["author", "target"], edge_sums)
-    for rows in exported.rows("exposure", ["account", "reward"]):
+    for rows in read("exposure", ["account", "reward"]):
         watched = rows.drop_null()
         earned = _nodes(watched["account"], windows=1, reward=watched["reward"].to_numpy())
         nodes = add_groups(nodes, earned, ["account"], node_sums)
-    if not exported.pseudonyms:
-        about = exported.snapshot.profiles.of(nodes["account"])
+    if profiles:
+        about = profiles.of(nodes["account"])
         nodes = nodes.append_column("label", about["handle"]).append_column("url", about["url"])
     return Graph(nodes, edges)
 

@@ -47,7 +47,9 @@ def test_activity_is_heavy_tailed_rhythmic_and_bursty(posts):
     assert np.median([days.var() / days.mean() for days in daily]) > 3  # 1 without bursts
 
 
-def test_the_demo_beats_random_and_prints_what_its_runs_hold(tmp_path):
+def test_the_demo_beats_random_and_prints_what_its_runs_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.experiments.demo.TRAINING_DAYS", 1)
+    monkeypatch.setattr("pipeline.experiments.demo.REPLAYED_DAYS", 2)
     printed = earshot("demo", "--out", tmp_path).stdout
     learned, random = (json.loads((tmp_path / name / "summary.json").read_text()) for name in ("run", "random"))
     assert "synthetic" in printed

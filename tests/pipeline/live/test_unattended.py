@@ -19,7 +19,7 @@ from pipeline.connectors import remote
 from pipeline.connectors.registry import load_study
 from pipeline.live.checks import check_study
 from pipeline.live.monitoring import Alerts
-from pipeline.results import status as signs
+from pipeline.results.status import leave_sign
 from pipeline.store.run import RunDirectory
 from policy_state.errors import EarshotError
 from tests.pipeline.connectors.conftest import only_loopback  # noqa: F401 (a fixture)
@@ -254,8 +254,8 @@ def alerting(live):
 def test_a_trouble_is_told_once_it_has_lasted_and_again_if_nobody_was_reached(inbox, tmp_path):
     live = Live(tmp_path, ["a"]).window([post("1", "a")], [watch("a", 0.1)])
     alerts = alerting(live)
-    signs.leave_sign(live.run, "study")
-    signs.leave_sign(live.run, "source", trouble="It is away.")
+    leave_sign(live.run, "study")
+    leave_sign(live.run, "source", trouble="It is away.")
     for now, status in [(0, 200), (299, 200), (301, 500)]:
         inbox.status = status
         alerts.look(now)
@@ -263,7 +263,7 @@ def test_a_trouble_is_told_once_it_has_lasted_and_again_if_nobody_was_reached(in
     inbox.status = 200
     for now in (330, 360):
         alerts.look(now)
-    signs.leave_sign(live.run, "source")
+    leave_sign(live.run, "source")
     for now in (390, 420):
         alerts.look(now)
     assert [alert.split(" ", 4)[4][:29] for alert in inbox.alerts] == [
@@ -278,7 +278,7 @@ def test_a_study_that_keeps_failing_at_its_start_is_told_of_once(inbox, tmp_path
     alerting(live)
     for ended in ("an error", "an error", None):
         alerts = Alerts(load_study(str(live.study)))
-        signs.leave_sign(live.run, "study", ended=ended)
+        leave_sign(live.run, "study", ended=ended)
         alerts.look()
     assert [alert.split(" ", 4)[4].partition(".")[0] for alert in inbox.alerts] == ["was interrupted", "has recovered"]
 
@@ -339,7 +339,7 @@ def test_a_killed_study_is_interrupted_at_once_until_it_is_stopped_on_purpose(tm
     for name in "ab":
         (tmp_path / name).mkdir()
     killed, well = (Live(tmp_path / name, ["a"]).window([], [watch("a")]) for name in "ab")
-    signs.leave_sign(killed.run, "study")
+    leave_sign(killed.run, "study")
     earshot("status", killed.path, well.path)
     sign = killed.path / "state" / "study.sign"
     sign.write_text(json.dumps(json.loads(sign.read_text()) | {"born": -60}))  # its number has gone to this process

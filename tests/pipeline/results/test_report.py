@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from scipy.special import rel_entr
 
-from pipeline.results import report as page
+from pipeline.results import report
 from pipeline.results.charts import TimeAxis, following_of
 from pipeline.results.coverage import RandomSlots
 from pipeline.results.ranking import ranking_of
@@ -244,19 +244,19 @@ def test_the_picture_of_a_long_run_is_binned(tmp_path):
 
 
 def test_the_archiver_refreshes_the_report_now_and_then(tmp_path, monkeypatch):
-    live, report = Live(tmp_path), tmp_path / "run/report.html"
-    page.Refresher(live.run).refresh()
-    assert not report.exists()
-    monkeypatch.setattr(page, "_REFRESH_SECONDS", 0)
-    page.Refresher(live.run).refresh()
-    assert report.exists()
+    live, page = Live(tmp_path), tmp_path / "run/report.html"
+    report.Refresher(live.run).refresh()
+    assert not page.exists()
+    monkeypatch.setattr(report, "_REFRESH_SECONDS", 0)
+    report.Refresher(live.run).refresh()
+    assert page.exists()
 
 
 def test_a_deleted_post_leaves_the_report_however_slow_that_is_to_write(tmp_path, monkeypatch):
     live = Live(tmp_path, ["a"]).window([post("1", "a", "regretted")], [watch("a", 0.1, on_topic=1)])
     clock = itertools.count(0, 400)  # every write seems to take this long
-    monkeypatch.setattr(page, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    refresher = page.Refresher(live.run)
+    monkeypatch.setattr(report, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    refresher = report.Refresher(live.run)
     refresher.refresh()
     assert "regretted" in (live.path / "report.html").read_text()
     live.window([], [watch("a")], deletions=[{"id": "1", "account": "a"}])

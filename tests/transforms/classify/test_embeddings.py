@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -37,8 +38,8 @@ def verdicts(texts, **spec):
 
 
 def trolls(pattern, count):
-    texts = pq.read_table(real_data("streams/trolls.parquet"), columns=["text"])["text"].to_pandas().drop_duplicates()
-    return texts[texts.str.contains(pattern)].sample(count, random_state=0)
+    texts = pq.read_table(real_data("streams/trolls.parquet"), columns=["text"])["text"]
+    return texts.filter(pc.match_substring_regex(texts, pattern)).unique().to_pandas().sample(count, random_state=0)
 
 
 def examples(tmp_path, rows, name="examples.csv"):
