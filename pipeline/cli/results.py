@@ -203,8 +203,8 @@ def export(
 ) -> None:
     """Copy a run's tables for other tools, with a note of its methods and a data dictionary."""
     from pipeline.results.export.exporting import Exported, write_export
-    from pipeline.results.export.tables import read_key
     from pipeline.results.lookup import open_run
+    from pipeline.results.pseudonyms import read_key
 
     opened, extension = open_run(run, whole=True), out.rpartition(".")[2].lower()
     chosen = str(form or (extension if extension in Format.__members__ else "csv"))

@@ -18,12 +18,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from pipeline.results import formats
 from pipeline.results.coverage import gaps_of
-from pipeline.results.export import formats
-from pipeline.results.export.tables import IDENTIFYING, Pseudonyms, mapped
 from pipeline.results.methods import facts_of, files_unchecked, methods_paragraph, repeating
 from pipeline.results.profiles import Withheld, reads_wishes, source_type
 from pipeline.results.protocol import StudyProtocol, protocol_of
+from pipeline.results.pseudonyms import IDENTIFYING, Pseudonyms, mapped
 from pipeline.results.ranking import RANKING_COLUMNS, ranking_of, without_withheld
 from pipeline.results.report import write_report
 from pipeline.results.snapshot import Snapshot, is_on

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from pipeline.connectors.polled import digest
-from pipeline.results.export.tables import KEY_VARIABLE
+from pipeline.results.pseudonyms import KEY_VARIABLE
 from tests.pipeline.connectors.asking import Site, item, rss
 from tests.pipeline.connectors.fediverse import Fediverse
 from tests.pipeline.runs import Live, command, files_holding, gap, post, watch

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from pipeline.results import lookup
-from pipeline.results.export.tables import KEY_VARIABLE, Pseudonyms
+from pipeline.results.pseudonyms import KEY_VARIABLE, Pseudonyms
 from pipeline.store.orders import give_order
 from policy_state.errors import EarshotError
 from tests.pipeline.runs import HOSTILE, Live, at, command, post, watch

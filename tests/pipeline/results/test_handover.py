@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import earshot
-from pipeline.results.export.tables import KEY_VARIABLE, Pseudonyms
+from pipeline.results.pseudonyms import KEY_VARIABLE, Pseudonyms
 from pipeline.store.orders import digests_of
 from policy_state.errors import EarshotError
 from tests.pipeline.results.test_wishes import HERON, QUOTED, SHY, STRANGER, bluesky_run, uri

@@ -16,9 +16,9 @@ from pipeline.broker import clients
 from pipeline.broker.topics import ensure_topics
 from pipeline.connectors.registry import links_for
 from pipeline.results import watching
-from pipeline.results.export.tables import KEY_VARIABLE, Pseudonyms
 from pipeline.results.lookup import open_run
 from pipeline.results.profiles import Profiles
+from pipeline.results.pseudonyms import KEY_VARIABLE, Pseudonyms
 from pipeline.results.ranking import with_rates
 from pipeline.store.tables import TABLES
 from tests.pipeline.runs import FIRST, Live, Page, at, command, gap, post, profile, watch
