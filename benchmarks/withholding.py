@@ -11,7 +11,7 @@ from itertools import product
 import pyarrow as pa
 
 from pipeline.config.settings import Settings
-from pipeline.results.export.exporting import Exported, write_export
+from pipeline.results.export import Exported, write_export
 from pipeline.results.snapshot import Snapshot
 from pipeline.store.run import RunDirectory, new_summary
 from transforms.posts import NOT_IN_PUBLIC

@@ -150,7 +150,7 @@ def report(
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the page here, not in the run.")] = None,
 ) -> None:
     """Write one self-contained page about a run, during or after it."""
-    from pipeline.results.export.exporting import require_outside
+    from pipeline.results.export import require_outside
     from pipeline.results.lookup import open_run
     from pipeline.results.report import report_page, write_report
 
@@ -202,7 +202,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export at --out.")] = False,
 ) -> None:
     """Copy a run's tables for other tools, with a note of its methods and a data dictionary."""
-    from pipeline.results.export.exporting import Exported, write_export
+    from pipeline.results.export import Exported, write_export
     from pipeline.results.lookup import open_run
     from pipeline.results.pseudonyms import read_key
 
