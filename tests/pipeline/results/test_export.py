@@ -161,8 +161,8 @@ def test_a_forget_that_cannot_be_finished_is_honoured_all_the_same(tmp_path, mon
 
 def test_a_killed_export_leaves_nothing_behind(live, tmp_path):
     script = (
-        "import os, sys; from pipeline.cli import main; from pipeline.results.export import exporting;"
-        "exporting.note_for = lambda *_: os.kill(os.getpid(), 9); main()"
+        "import os, sys; from pipeline.cli import main; from pipeline.results import export;"
+        "export.note_for = lambda *_: os.kill(os.getpid(), 9); main()"
     )
     done = subprocess.run([sys.executable, "-c", script, "export", live.path, "--out", tmp_path], cwd=ROOT)
     assert done.returncode == -9

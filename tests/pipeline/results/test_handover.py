@@ -119,8 +119,8 @@ def test_it_replaces_only_an_earlier_export(live, tmp_path):
 
 def test_a_killed_export_is_no_run_and_the_next_clears_it(live, tmp_path):
     script = (
-        "import os; from pipeline.cli import main; from pipeline.results.export import exporting;"
-        "exporting.note_for = lambda *_: os.kill(os.getpid(), 9); main()"
+        "import os; from pipeline.cli import main; from pipeline.results import export;"
+        "export.note_for = lambda *_: os.kill(os.getpid(), 9); main()"
     )
     flags = ["--format", "parquet", "--out", tmp_path, "--include-withheld"]
     assert subprocess.run([sys.executable, "-c", script, "export", live.path, *flags], cwd=ROOT).returncode == -9
