@@ -4,7 +4,7 @@ import difflib
 import socket
 import ssl
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -61,6 +61,31 @@ def consumer(kafka: KafkaSettings, topic: str, **overrides: Any) -> KafkaConsume
         client = _open(KafkaConsumer, kafka, options, overrides)
         client.assign(partitions)
         return client
+
+
+@contextmanager
+def reading(kafka: KafkaSettings, topic: str, **overrides: Any) -> Iterator[KafkaConsumer]:
+    """A consumer for a look at what a topic already holds. Failures within the block are explained."""
+    # A fetch that waited for new records would hold up the next question.
+    with closing(consumer(kafka, topic, fetch_max_wait_ms=1, **overrides)) as reader, explained(kafka):
+        yield reader
+
+
+def records_written(kafka: KafkaSettings, topic: str) -> int:
+    """How many records a topic has ever had."""
+    with reading(kafka, topic) as reader:
+        return sum(reader.end_offsets(list(reader.assignment())).values())
+
+
+def read_until(reader: KafkaConsumer, ends: Mapping[TopicPartition, int] | None = None) -> Iterator[Any]:
+    """The records up to these offsets, by default the present ends, and perhaps a few beyond them."""
+    ends, heard_at = ends or reader.end_offsets(list(reader.assignment())), time.monotonic()
+    while any(reader.position(partition, timeout_ms=OUTAGE_SECONDS * 1000) < end for partition, end in ends.items()):
+        for records in reader.poll(timeout_ms=200).values():
+            yield from records
+            heard_at = time.monotonic()
+        if time.monotonic() - heard_at > OUTAGE_SECONDS:
+            raise KafkaTimeoutError
 
 
 def abandon(writer: KafkaProducer) -> None:
@@ -214,14 +239,3 @@ def confirm(kafka: KafkaSettings, writer: KafkaProducer, sent: Iterable[Any]) ->
         writer.flush(OUTAGE_SECONDS)
         for future in sent:
             future.get(CONNECT_SECONDS)
-
-
-def read_until(reader: KafkaConsumer, partition: TopicPartition, offset: int) -> Iterator[Any]:
-    """The partition's records up to an offset, and perhaps a few beyond it."""
-    heard_at = time.monotonic()
-    while reader.position(partition, timeout_ms=OUTAGE_SECONDS * 1000) < offset:
-        if records := reader.poll(timeout_ms=200).get(partition):
-            heard_at = time.monotonic()
-            yield from records
-        elif time.monotonic() - heard_at > OUTAGE_SECONDS:
-            raise KafkaTimeoutError

@@ -4,7 +4,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -50,7 +50,7 @@ class Tail:
 
 def read_tail(kafka: KafkaSettings, topic: str, window_seconds: int | None = None, *, payloads: bool = False) -> Tail:
     """Find where the last connector stopped. Like the pipeline, this ignores a seal of another length of window."""
-    with closing(clients.consumer(kafka, topic)) as reader, clients.explained(kafka):
+    with clients.reading(kafka, topic) as reader:
         parts = sorted(reader.assignment())
         ends = {part.partition: _since_last_seal(reader, part, window_seconds, payloads) for part in parts}
     timestamp = max(end.timestamp for end in ends.values())
@@ -86,7 +86,7 @@ def _since_last_seal(
     while stop > first:
         start = max(first, stop - step)
         reader.seek(partition, start)
-        for record in reversed([each for each in read_until(reader, partition, stop) if each.offset < stop]):
+        for record in reversed([each for each in read_until(reader, {partition: stop}) if each.offset < stop]):
             end.timestamp = max(end.timestamp, record.timestamp)
             with suppress(msgspec.DecodeError, UnicodeError):  # the pipeline rejects and counts these
                 key = msgspec.json.decode(record.key or b"", type=RecordKey)
@@ -176,9 +176,8 @@ class ControlReader:
         self.newest: Control | None = None
         # A restarted pipeline repeats older sets, so the last message need not be the newest.
         with clients.explained(kafka):
-            for partition, end in self._reader.end_offsets(list(self._reader.assignment())).items():
-                for record in read_until(self._reader, partition, end):
-                    self._consider(record)
+            for record in read_until(self._reader):
+                self._consider(record)
 
     def poll(self, timeout: float) -> None:
         with clients.explained(self._kafka):

@@ -5,7 +5,7 @@ is the run's posts table, however often a crash has made the archiver repeat its
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import datetime
 from itertools import islice
 from typing import Annotated, Any, Literal, get_type_hints
@@ -90,7 +90,7 @@ def open_sink(kafka: KafkaSettings, topics: Topics, run: RunDirectory) -> Iterat
     producer = clients.producer(kafka)
     try:
         writer = EventWriter(kafka, topics, producer)
-        if not _is_in_step(marker) or _is_unused(kafka, topics.events):
+        if not _is_in_step(marker) or not clients.records_written(kafka, topics.events):
             files.write(marker, msgspec.json.encode(_Marker(in_step=False)))
             _catch_up(writer, run, _keys_in(kafka, topics.events))
             files.write(marker, msgspec.json.encode(_Marker(in_step=True)))
@@ -106,19 +106,12 @@ def _is_in_step(marker: str) -> bool:
         return False
 
 
-def _is_unused(kafka: KafkaSettings, topic: str) -> bool:
-    with closing(clients.consumer(kafka, topic)) as reader, clients.explained(kafka):
-        return not any(reader.end_offsets(list(reader.assignment())).values())
-
-
 def _keys_in(kafka: KafkaSettings, topic: str) -> set[str]:
     """The ids of the posts that a consumer of the topic would now hold."""
     held: set[str] = set()
-    with closing(clients.consumer(kafka, topic)) as reader, clients.explained(kafka):
-        for partition, end in reader.end_offsets(list(reader.assignment())).items():
-            reader.assign([partition])
-            for record in clients.read_until(reader, partition, end):
-                (held.discard if record.value is None else held.add)(record.key.decode(errors="replace"))
+    with clients.reading(kafka, topic) as reader:
+        for record in clients.read_until(reader):
+            (held.discard if record.value is None else held.add)(record.key.decode(errors="replace"))
     return held
 
 

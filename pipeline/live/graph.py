@@ -12,6 +12,7 @@ from pipeline.broker.topics import Topics
 from pipeline.config.kafka import KafkaSettings
 from pipeline.config.study import Study
 from pipeline.runners import Runner
+from pipeline.runners.base import KeyValue
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.tables import conform
 from policy_state.errors import EarshotError
@@ -23,8 +24,6 @@ from transforms.windows.orders import in_run
 from transforms.windows.sealed import ClosedRows, SealedChooser
 from transforms.windows.state import Chosen, LoopKeeper
 from transforms.windows.wire import Control, Result, WindowStats
-
-KeyValue = tuple[bytes, bytes]
 
 
 def add_live_loop(runner: Runner, study: Study, kafka: KafkaSettings, start: Loop) -> None:

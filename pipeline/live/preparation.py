@@ -124,10 +124,7 @@ def _checksum(seeds: list[str]) -> str:
 def _results_written(study: Study, kafka: KafkaSettings) -> int:
     topic = Topics(study.name).results
     with clients.admin(kafka) as client:
-        if topic not in client.list_topics():
-            return 0
-    with closing(clients.consumer(kafka, topic)) as reader, clients.explained(kafka):
-        return int(sum(reader.end_offsets(list(reader.assignment())).values()))
+        return clients.records_written(kafka, topic) if topic in client.list_topics() else 0
 
 
 def _rewind_archive(study: Study, kafka: KafkaSettings) -> None:

@@ -19,6 +19,8 @@ from pipeline.config.kafka import KafkaSettings
 from pipeline.runners import patches
 from policy_state.errors import EarshotError
 
+KeyValue = tuple[bytes, bytes]  # a record of Kafka's
+
 # Beam carries a failure only as the text of a traceback, so one that the user can mend is recovered from there.
 # These are where it logs a failed bundle. The root logger has the messages of a job server.
 _LOGGERS = (*(f"apache_beam.runners.{name}" for name in ("common", "worker.sdk_worker", "worker.data_plane")), "root")

@@ -1,18 +1,14 @@
 """Google Cloud Dataflow."""
 
 import importlib
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
-import apache_beam as beam
-from apache_beam.options.pipeline_options import DebugOptions, SetupOptions, TestOptions
+from apache_beam.options.pipeline_options import SetupOptions, TestOptions
 
 from pipeline.broker import jvm
-from pipeline.config.kafka import KafkaSettings
-from pipeline.runners import base, java
-from pipeline.runners.base import JobOptions, Runner
-from pipeline.runners.java import POM, JavaServices
+from pipeline.runners import base
+from pipeline.runners.base import JobOptions
+from pipeline.runners.java import POM, JavaRunner, JavaServices
 from policy_state.errors import EarshotError
 
 # Left out, Beam would ask gcloud for a region, create a bucket, and start workers that lack Earshot.
@@ -20,7 +16,9 @@ _REQUIRED = ("project", "region", "temp_location", "sdk_container_image")
 _NOT_FOR_WORKERS = ("flink-", "beam-runners-flink", "slf4j-simple")
 
 
-class DataflowRunner(Runner):
+class DataflowRunner(JavaRunner):
+    """Submits a graph, or writes it as a template. Java starts only for a graph that uses Kafka."""
+
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         from apache_beam.runners.dataflow import dataflow_runner  # slow, and of no use to the other runners
 
@@ -31,29 +29,16 @@ class DataflowRunner(Runner):
             raise EarshotError(f"Dataflow needs {', '.join(missing)}. See docs/operations.md.")
         if not given["temp_location"].startswith("gs://"):
             raise EarshotError("On Dataflow, --temp_location must be a gs:// address.")
-        job.options.view_as(SetupOptions).sdk_location = "container"
         job.options.view_as(SetupOptions).save_main_session = False
-        job.options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
-        self._starts: list[java.KafkaStart] = []
         self._services: JavaServices | None = None
         self.pipeline = self._new_pipeline(dataflow_runner.DataflowRunner())
 
-    def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
-        self._starts.append(java.KafkaStart(kafka, topic, since_ms))
-        return java.Read(self._starts[-1], self._expansion_service())
-
-    def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
-        return java.Write(kafka, topic, self._expansion_service())
-
     def _expansion_service(self) -> str:
         if self._services is None:
-            folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="earshot-")))
-            jars = [
-                str(jar) for jar in sorted(jvm.jars(POM).glob("*.jar")) if not jar.name.startswith(_NOT_FOR_WORKERS)
-            ]
-            self._services = JavaServices(folder, [f"--filesToStage={','.join(jars)}"], heap_mb=512)
+            jars = [jar for jar in sorted(jvm.jars(POM).glob("*.jar")) if not jar.name.startswith(_NOT_FOR_WORKERS)]
+            self._services = JavaServices(self._folder, [f"--filesToStage={','.join(map(str, jars))}"], heap_mb=512)
             self._cleanup.callback(self._services.close)
-        return self._services.expansion_service
+        return self._services.wait()
 
     def _execute(self, reported: base.Reported) -> None:
         try:

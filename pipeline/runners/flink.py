@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import logging
-import tempfile
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -16,23 +15,16 @@ from typing import Any, Self
 import apache_beam as beam
 import grpc
 import httpx
-from apache_beam.options.pipeline_options import (
-    DebugOptions,
-    FlinkRunnerOptions,
-    GoogleCloudOptions,
-    PortableOptions,
-    SetupOptions,
-)
+from apache_beam.options.pipeline_options import FlinkRunnerOptions, GoogleCloudOptions, PortableOptions
 from apache_beam.portability.api import beam_job_api_pb2, beam_job_api_pb2_grpc
 from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.runners.runner import PipelineState
 
 from pipeline.broker import jvm
 from pipeline.broker.clients import partitions_of
-from pipeline.config.kafka import KafkaSettings
-from pipeline.runners import base, java
-from pipeline.runners.base import JobOptions, Runner
-from pipeline.runners.java import POM, JavaProcess, JavaServices
+from pipeline.runners import base
+from pipeline.runners.base import JobOptions
+from pipeline.runners.java import POM, JavaProcess, JavaRunner, JavaServices
 from pipeline.runners.patches import grpc_on_loopback
 from policy_state.errors import EarshotError
 
@@ -177,7 +169,7 @@ _JOB_SETTINGS = {
 log = logging.getLogger(__name__)
 
 
-class FlinkRunner(Runner):
+class FlinkRunner(JavaRunner):
     """Submits a graph through a job server of its own, follows the job, and cancels it on leaving."""
 
     streaming_defaults = (
@@ -190,26 +182,24 @@ class FlinkRunner(Runner):
 
     def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
         super().__init__(job, cleanup)
-        self._starts: list[java.KafkaStart] = []
         master = job.options.view_as(FlinkRunnerOptions).flink_master.removeprefix("http://").rstrip("/")
         self._master = None if master in ("[auto]", "[local]") else master
         if self._master:
             _check_version(self._master)
-        endpoint = self._start_services(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="earshot-"))))
+        endpoint = self._start_services(self._folder)
         if job.unparsed:
             self._services.wait()
             base.refuse_unknown(job.unparsed, _options_of_job_server(endpoint))
-        self._configure(endpoint)
+        job.options.view_as(FlinkRunnerOptions).flink_master = self._master or "[local]"
+        portable = job.options.view_as(PortableOptions)
+        portable.job_endpoint, portable.environment_type = endpoint, portable.environment_type or "LOOPBACK"
         self.pipeline = self._new_pipeline(PortableRunner())
 
-    def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
-        self._starts.append(java.KafkaStart(kafka, topic, since_ms))
-        return java.Read(self._starts[-1], self._services.expansion_service)
-
-    def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
-        return java.Write(kafka, topic, self._services.expansion_service)
+    def _expansion_service(self) -> str:
+        return self._services.wait()
 
     def _start_services(self, folder: Path) -> str:
+        """Returns the job server's address, without waiting for it."""
         settings: dict[str, object] = dict(_JOB_SETTINGS) if self._job.streaming else {"restart-strategy.type": "none"}
         if self._master is None:
             settings |= _ON_LOOPBACK | {"execution.checkpointing.dir": (folder / "checkpoints").as_uri()}
@@ -232,16 +222,6 @@ class FlinkRunner(Runner):
         self._services = JavaServices(folder, expansion, flags, heap_mb=512 if self._master else 2048)
         self._cleanup.callback(self._services.close)
         return f"{jvm.LOOPBACK}:{job_port}"
-
-    def _configure(self, endpoint: str) -> None:
-        beam_options = self._job.options
-        beam_options.view_as(FlinkRunnerOptions).flink_master = self._master or "[local]"
-        portable = beam_options.view_as(PortableOptions)
-        portable.job_endpoint = endpoint
-        portable.environment_type = portable.environment_type or "LOOPBACK"
-        # Workers have Earshot installed, so nothing is staged for them.
-        beam_options.view_as(SetupOptions).sdk_location = "container"
-        beam_options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
 
     def _execute(self, reported: base.Reported) -> None:
         # A job outlives a launcher that was killed, so the next launcher must know its name, and no other study's.

@@ -2,22 +2,28 @@
 
 import os
 import subprocess
+import tempfile
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import apache_beam as beam
 from apache_beam.io.kafka import ReadFromKafka, WriteToKafka
+from apache_beam.options.pipeline_options import DebugOptions, SetupOptions
 from kafka import OffsetAndMetadata
 
 from pipeline.broker import clients, jvm, logins
 from pipeline.config.kafka import KafkaSettings
+from pipeline.runners.base import JobOptions, KeyValue, Runner
 from transforms.beam.steps import in_batches
 
 POM = Path(__file__).with_name("beam.pom.xml")
 # The launcher, Flink's serialisers and Beam's cache, which weighs objects, reach into these packages.
 _OPENED = ("io", "lang", "lang.invoke", "net", "nio", "time", "util", "util.concurrent", "util.concurrent.atomic")
+_PROVIDERS = "org.apache.kafka.common.config.provider"
+_SECURITY = "org.apache.kafka.common.security"
 
 
 class JavaProcess:
@@ -52,19 +58,32 @@ class JavaServices(JavaProcess):
         arguments = ["services", str(self._port), *expansion, "--", *job_server]
         super().__init__("beam-services", folder, arguments, heap_mb=heap_mb)
 
-    @property
-    def expansion_service(self) -> str:
-        self.wait()
+    def wait(self) -> str:
+        """Return once both are ready, with the expansion service's address."""
+        self.wait_until(lambda: jvm.is_listening(self._port))
         return f"{jvm.LOOPBACK}:{self._port}"
 
-    def wait(self) -> None:
-        self.wait_until(lambda: jvm.is_listening(self._port))
 
+class JavaRunner(Runner):
+    """A runner that reaches Kafka through Java's KafkaIO, and whose workers have Earshot installed."""
 
-Record = tuple[bytes, bytes]
+    def __init__(self, job: JobOptions, cleanup: ExitStack) -> None:
+        super().__init__(job, cleanup)
+        self._starts: list[KafkaStart] = []
+        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="earshot-")))
+        job.options.view_as(SetupOptions).sdk_location = "container"  # so that nothing is staged for the workers
+        job.options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
 
-_PROVIDERS = "org.apache.kafka.common.config.provider"
-_SECURITY = "org.apache.kafka.common.security"
+    @abstractmethod
+    def _expansion_service(self) -> str:
+        """The address of the service that builds KafkaIO's part of the graph, once it is ready."""
+
+    def read(self, kafka: KafkaSettings, topic: str, since_ms: int | None) -> beam.PTransform:
+        self._starts.append(KafkaStart(kafka, topic, since_ms))
+        return Read(self._starts[-1], self._expansion_service())
+
+    def write(self, kafka: KafkaSettings, topic: str) -> beam.PTransform:
+        return Write(kafka, topic, self._expansion_service())
 
 
 @dataclass(frozen=True)
@@ -84,8 +103,7 @@ class KafkaStart:
         return f"{self.topic}.pipeline"
 
     def commit(self) -> None:
-        reader = clients.consumer(self.kafka, self.topic, group_id=self.group)
-        with closing(reader), clients.explained(self.kafka):
+        with clients.reading(self.kafka, self.topic, group_id=self.group) as reader:
             offsets = clients.offsets_since(reader, self.since_ms)
             positions = {partition: OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()}
             reader.commit(positions, timeout_ms=clients.OUTAGE_SECONDS * 1000)
@@ -102,7 +120,7 @@ class Read(beam.PTransform):
         self._read = ReadFromKafka(config, [start.topic], expansion_service=expansion_service)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        records = begin | "KafkaIO" >> self._read | "Fill nulls" >> beam.Map(_without_nulls).with_output_types(Record)
+        records = begin | "KafkaIO" >> self._read | "Fill nulls" >> beam.Map(_without_nulls).with_output_types(KeyValue)
         return records | "Batch" >> in_batches()
 
 
@@ -121,7 +139,7 @@ class Write(beam.PTransform):
 
     def expand(self, records: beam.PCollection) -> beam.PCollection:
         # Java can decode the records only if their type is declared.
-        return records | "As bytes" >> beam.Map(_without_nulls).with_output_types(Record) | "KafkaIO" >> self._write
+        return records | "As bytes" >> beam.Map(_without_nulls).with_output_types(KeyValue) | "KafkaIO" >> self._write
 
 
 def _without_nulls(record):  # type: ignore[no-untyped-def]  # Beam would hold the input to an annotation

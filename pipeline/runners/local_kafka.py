@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import apache_beam as beam
@@ -10,8 +9,8 @@ from apache_beam.io.iobase import RestrictionProgress, RestrictionTracker
 from kafka import TopicPartition
 
 from pipeline.broker import clients
-from pipeline.broker.clients import confirm
 from pipeline.config.kafka import KafkaSettings
+from pipeline.runners.base import KeyValue
 from transforms.beam.steps import BATCH_BYTES
 
 BUNDLE_RECORDS = 20_000
@@ -19,7 +18,7 @@ _IDLE_BUNDLE_MS = 1000
 _CHECK_BROKER_SECONDS = 10
 
 Offsets = tuple[int, ...]  # the next one to read in each partition
-Batch = list[tuple[bytes, bytes]]  # what Beam spends on an element would outweigh a single record
+Batch = list[KeyValue]  # what Beam spends on an element would outweigh a single record
 
 
 class ReadTopic(beam.PTransform):
@@ -70,7 +69,7 @@ class _Read(beam.DoFn, beam.RestrictionProvider):
         self._consumer: Any = None
 
     def initial_restriction(self, element: bytes) -> Offsets:
-        with closing(clients.consumer(self._kafka, self._topic)) as consumer, clients.explained(self._kafka):
+        with clients.reading(self._kafka, self._topic) as consumer:
             return tuple(offset for _, offset in sorted(clients.offsets_since(consumer, self._since_ms).items()))
 
     def create_tracker(self, restriction: Offsets) -> _Tracker:
@@ -141,7 +140,7 @@ class WriteTopic(beam.DoFn):
     def setup(self) -> None:
         self._producer = clients.producer(self._kafka)
 
-    def process(self, record: tuple[bytes, bytes]) -> None:
+    def process(self, record: KeyValue) -> None:
         key, value = record
         with clients.explained(self._kafka):
             self._sent.append(self._producer.send(self._topic, key=key, value=value))
@@ -149,7 +148,7 @@ class WriteTopic(beam.DoFn):
     def finish_bundle(self) -> None:
         sent, self._sent = self._sent, []
         if sent:
-            confirm(self._kafka, self._producer, sent)
+            clients.confirm(self._kafka, self._producer, sent)
 
     def teardown(self) -> None:
         if self._producer is not None:

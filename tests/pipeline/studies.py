@@ -7,7 +7,7 @@ import time
 import uuid
 import zipfile
 from collections import defaultdict
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import msgspec
 import psutil
@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 from kafka.record import MemoryRecords
 
 from pipeline.broker import clients
-from pipeline.broker.clients import read_until
 from pipeline.broker.topics import Topics
 from tests.forking import Fork
 from tests.support import EARSHOT, ROOT, earshot, real_data
@@ -95,13 +94,8 @@ def follow_sets(run):
 
 
 def read_topic(broker, topic):
-    records = []
-    with closing(clients.consumer(broker, topic, fetch_max_wait_ms=1)) as reader:
-        for partition, end in reader.end_offsets(list(reader.assignment())).items():
-            reader.assign([partition])
-            reader.seek_to_beginning(partition)
-            records += read_until(reader, partition, end)
-    return records
+    with clients.reading(broker, topic) as reader:
+        return sorted(clients.read_until(reader), key=lambda record: record.partition)
 
 
 def kafka_bytes(segment):
