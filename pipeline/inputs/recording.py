@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 NOTHING_IN_PERIOD = "No post lies between --since and --until."
 
-_BYTES_PER_BUCKET = 96 << 20  # of plain text
+_BYTES_PER_BUCKET = 48 << 20  # of plain text
 _PACKING = 3  # a compressed byte, or one of Parquet, counts for this many
 _STRAY_SHARE = 0.01  # at most this share of the posts, at either end, can be strays
 _STRAY_WINDOWS = 5000  # fewer empty windows than this take too little time to stop for

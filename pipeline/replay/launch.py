@@ -15,6 +15,7 @@ from pipeline.inputs.recording import Recording
 from pipeline.replay.graph import Progress, Replay, add_replay
 from pipeline.results.report import write_report
 from pipeline.runners import Runner, open_runner
+from pipeline.runners.local import cores
 from pipeline.store import files
 from pipeline.store.run import RunDirectory, new_summary
 from policy_state.errors import EarshotError
@@ -47,7 +48,7 @@ def replay(
         summary = new_summary(settings, "replay", run.path.rstrip("/").rpartition("/")[2])
         summary.inputs, summary.pilot = recording.inputs(), pilot.inputs if pilot else []
         summary.reading = msgspec.to_builtins(reading)
-        workers = reading.workers or (_cores() if recording.size > _WORTH_PROCESSES else 1)
+        workers = reading.workers or (cores() if recording.size > _WORTH_PROCESSES else 1)
         with open_runner(beam_options, job="earshot-replay", streaming=False, workers=workers) as runner:
             # An earlier run is removed only once the new one's input has been found and recognised.
             run.make_room(overwrite=overwrite)
@@ -76,10 +77,6 @@ def _refuse_input_inside(run: RunDirectory, paths: Sequence[str]) -> None:
     for path in paths:
         if as_folder(path).startswith(as_folder(run.path)):
             raise EarshotError(f"{path} lies inside {run.path}, which would be replaced. Choose another --out.")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run(runner: Runner, progress: Progress, show: ShowProgress) -> None:

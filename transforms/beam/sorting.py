@@ -8,10 +8,10 @@ import apache_beam as beam
 import pyarrow as pa
 from apache_beam.pvalue import AsSingleton
 
-from transforms.windows.sorting import SPAN_POSTS, Outline, Parts, Span, as_span, by_id, by_span, reconciled
+from transforms.windows.sorting import SPAN_POSTS, Outline, Span, as_span, by_id, by_span, reconciled
 
 
-class TablesCoder(beam.coders.Coder):
+class BlockCoder(beam.coders.Coder):
     """Pickles as Beam would, but finds an element's size without doing so.
 
     Beam measures the first few elements that leave each step, even where nothing has to be encoded. Blocks are few and
@@ -30,10 +30,7 @@ class TablesCoder(beam.coders.Coder):
         return len(rest) + sum(buffer.raw().nbytes for buffer in buffers)
 
 
-def register_coders() -> None:
-    """A step gets the coder if its output is declared as one of these types."""
-    for kind in (pa.Table, Parts):
-        beam.coders.registry.register_coder(kind, TablesCoder)
+beam.coders.registry.register_coder(pa.Table, BlockCoder)  # for each step that declares its output to be one
 
 
 class Gather(beam.PTransform):
@@ -53,21 +50,21 @@ class Gather(beam.PTransform):
 
 
 class Shuffle(beam.PTransform):
-    """Dicts of tables -> (key, that key's tables), through the runner's own shuffle, which keeps no order."""
+    """Dicts -> (key, that key's values), through the runner's own shuffle, which keeps no order."""
 
     def __init__(self, *, in_order: bool) -> None:
         super().__init__()
 
     def expand(self, parts: beam.PCollection) -> beam.PCollection:
         return (
-            parts | beam.FlatMap(lambda tables: tables.items()).with_output_types(tuple[int, Any]) | beam.GroupByKey()
+            parts | beam.FlatMap(lambda values: values.items()).with_output_types(tuple[int, Any]) | beam.GroupByKey()
         )
 
 
 class SortByWindow(beam.PTransform):
     """Blocks -> one block for each span of windows, with each post once and in time order.
 
-    `shuffle` makes the transform that groups tables. `check` may refuse the recording before any window is played.
+    `shuffle` makes the transform that groups the parts of blocks. `check` may refuse the recording before any window is played.
     """
 
     def __init__(

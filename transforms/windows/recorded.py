@@ -53,9 +53,13 @@ def messages_for(loop: Loop, block: pa.Table, windows: range) -> Messages:
 
 def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> Iterator[Played]:
     """Play the windows in order. `loop` must be open at the first of them."""
+    known = None
     for window in windows:
         rules, choice = loop.rules, loop.choice
         assert choice is not None
+        if known is not loop.listener.accounts:  # the table is replaced whenever it loses an account
+            known = loop.listener.accounts
+            by_stranger = (known.rows(messages.accounts.tolist()) < 0)[messages.author]
         positions = messages.in_window(window)
         seconds, matched = float(rules.window_seconds), positions[:0]
         if loop.backlog:
@@ -75,7 +79,7 @@ def play(loop: Loop, messages: Messages, windows: range, analyser: Analyser) -> 
             analyser,
             window=window,
             followed=choice.accounts if watched else (),
-            active=messages.authors(positions) if rules.discover == "active" else (),
+            active=messages.authors(positions[by_stranger[positions]]) if rules.discover == "active" else (),
             sample_rate=rules.sample_rate if watched else 0.0,
             matched=matched,
             requests=requests,

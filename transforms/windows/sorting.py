@@ -20,11 +20,13 @@ import pyarrow.compute as pc
 
 from policy_state.arrays import Ints
 from policy_state.errors import EarshotError
+from transforms import ipc
 from transforms.blocks import Classification, classify_posts, label_of, labelled, with_column
 from transforms.parse.completion import completed, first_copies, is_by_handle, is_cut, lender_of, unambiguous
 from transforms.posts import MICROSECONDS, as_posts
 
 T = TypeVar("T")
+Parts = dict[int, bytes]  # a table's rows, encoded, by the key that they are to be grouped under
 
 MAX_WINDOWS = 1_000_000
 MAX_BUCKETS = 256
@@ -145,30 +147,27 @@ class Outline:
         return spans
 
 
-class Parts(dict[int, pa.Table]):
-    """A table's rows, split by the key that they are to be grouped under."""
-
-
 def by_id(block: pa.Table, buckets: int) -> Parts:
     """Split a block so that the copies of a post, and the posts that need something of it, share a bucket."""
     block = as_posts(block).replace_schema_metadata(block.schema.metadata)
     lender = lender_of(block)
     block = with_column(with_column(block, "lender", lender), "lends_only", pa.repeat(False, len(block)))
     if buckets == 1:
-        return Parts({0: block})
+        return {0: ipc.to_bytes(block, compressed=False)}
     keys = pc.coalesce(lender, block["id"])
     # A quote or a reply may go to another post's bucket, while others need it in its own.
     away = block.filter(pc.and_(lender.is_valid(), pc.not_equal(block["kind"], "repost")))
     if len(away):
         block = pa.concat_tables([block, with_column(away, "lends_only", pa.repeat(True, len(away)))])
         keys = pa.chunked_array([*keys.chunks, *away["id"].chunks])
-    parts = _split(block, _checksums(keys) % buckets, buckets)
-    return Parts((key, part) for key, part in enumerate(parts) if len(part))
+    places = _checksums(keys) % buckets
+    return _split(block, places, np.flatnonzero(np.bincount(places)).tolist())
 
 
-def reconciled(parts: Iterable[pa.Table]) -> pa.Table:
-    """One bucket's posts, each once, with what their records left to another post."""
-    known = pa.concat_tables(parts)
+def reconciled(parts: Iterable[bytes]) -> pa.Table:
+    """One bucket's posts, each once, and completed with the text or author that only another post's record has."""
+    # If the recording is in time order then so is the bucket, and `by_span` need not move a row.
+    known = pa.concat_tables(sorted(map(ipc.from_bytes, parts), key=lambda part: part["time"][0].value))
     posts = known.filter(pc.invert(known["lends_only"])) if pc.any(known["lends_only"]).as_py() else known
     wanted, posts = posts["lender"], posts.drop_columns(["lender", "lends_only"])
     lends = pc.and_(pc.is_in(known["id"], value_set=wanted.drop_null()), pc.not_equal(known["kind"], "repost"))
@@ -184,15 +183,16 @@ def reconciled(parts: Iterable[pa.Table]) -> pa.Table:
 
 def by_span(posts: pa.Table, spans: Sequence[Span], window_seconds: int) -> Parts:
     """Split posts by the start of their span. Every span gets a part, so that one left with no post is played too."""
-    posts, starts = with_windows(posts, window_seconds), [span.start for span in spans]
-    places = np.searchsorted(starts, posts["window"].to_numpy(), "right") - 1
-    return Parts(zip(starts, _split(posts, places, len(spans)), strict=True))
+    posts = with_windows(posts, window_seconds)
+    starts = np.array([span.start for span in spans])
+    return _split(posts, starts[np.searchsorted(starts, posts["window"].to_numpy(), "right") - 1], starts.tolist())
 
 
-def as_span(start: int, parts: Iterable[pa.Table], spans: Sequence[Span]) -> pa.Table:
+def as_span(start: int, parts: Iterable[bytes], spans: Sequence[Span]) -> pa.Table:
     """The block of the span that begins at a window."""
     span = next(span for span in spans if span.start == start)
-    posts = pa.concat_tables(parts).combine_chunks().sort_by([("time", "ascending"), ("id", "ascending")])
+    posts = pa.concat_tables(map(ipc.from_bytes, parts)).combine_chunks()
+    posts = posts.sort_by([("time", "ascending"), ("id", "ascending")])
     # A cut copy of a retweet goes to its original's bucket, so only here does it meet a whole copy.
     has_copies = pc.any(pc.equal(posts["id"][1:], posts["id"][:-1])).as_py()
     posts = distinct(posts) if has_copies else posts
@@ -222,9 +222,11 @@ def _checksums(texts: pa.ChunkedArray) -> Ints:
     return sums
 
 
-def _split(table: pa.Table, places: Ints, count: int) -> list[pa.Table]:
-    """The rows of each of `count` places. They are copies, since a slice is pickled with all that it was cut from."""
-    if count == 1:
-        return [table]
-    table, ends = table.combine_chunks(), np.cumsum(np.bincount(places, minlength=count))
-    return [table.take(rows) for rows in np.split(np.argsort(places, kind="stable"), ends[:-1])]
+def _split(table: pa.Table, row_keys: Ints, keys: list[int]) -> Parts:
+    """A part for each of the ascending `keys`, with the rows that have that key."""
+    if (np.diff(row_keys) < 0).any():
+        order = np.argsort(row_keys, kind="stable")
+        table, row_keys = table.take(order), row_keys[order]
+    bounds = pairwise([*np.searchsorted(row_keys, keys).tolist(), len(table)])
+    parts = (ipc.to_bytes(table.slice(start, stop - start), compressed=False) for start, stop in bounds)
+    return dict(zip(keys, parts, strict=True))

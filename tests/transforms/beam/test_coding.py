@@ -8,14 +8,13 @@ import pytest
 
 from transforms.beam import ClassifyPosts
 from transforms.beam.sorting import SortByWindow
-from transforms.windows.sorting import Parts
 
 BLOCK = pa.table({"text": ["the flood " * 100] * 5000}, metadata={"label": "kept"})
 
 
-@pytest.mark.parametrize("element", [BLOCK, Parts({3: BLOCK})], ids=["block", "parts"])
+@pytest.mark.parametrize("element", [BLOCK, {3: bytes(BLOCK.nbytes)}], ids=["block", "parts"])
 def test_a_block_is_measured_without_a_copy(element):
-    coder = beam.coders.registry.get_coder(type(element))
+    coder = beam.coders.registry.get_coder(pa.Table if element is BLOCK else dict[int, bytes])
     tracemalloc.start()
     size = coder.get_impl().estimate_size(element)
     peak = tracemalloc.get_traced_memory()[1]
