@@ -71,6 +71,13 @@ def rewards(window):
     return dict(zip(window.seen.heard, window.seen.rewards.tolist(), strict=True))
 
 
+def test_an_evicted_account_is_found_again_when_it_writes():
+    posts, rules = stream(), {"discover": "active", "known_limit": 20}
+    at_once, loop = played(opened(**rules), posts), opened(**rules)
+    assert [window.found for window in at_once] == [played(loop, posts, 1)[0].found for _ in at_once]
+    assert any(account == SEEDS[0] for window in at_once for account, _ in window.found)
+
+
 CONDITIONS = {
     "count": {},
     "own": {"hears": "own"},
