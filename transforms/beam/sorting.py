@@ -64,7 +64,7 @@ class Shuffle(beam.PTransform):
 class SortByWindow(beam.PTransform):
     """Blocks -> one block for each span of windows, with each post once and in time order.
 
-    `shuffle` makes the transform that groups the parts of blocks. `check` may refuse the recording before any window is played.
+    `shuffle` makes the transform that groups parts. `check` may refuse the recording before any window is played.
     """
 
     def __init__(
