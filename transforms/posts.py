@@ -169,7 +169,7 @@ def credit(post: str | None, author: str | None = None, earlier: Iterable[str] |
     return list(dict.fromkeys(filter(None, [post, author and f"@{author}", *(earlier or ())]))) or None
 
 
-def completed(post: Post, text: str | None, attached: str | None, attached_from: Sequence[str] | None) -> Post:
+def with_added_words(post: Post, text: str | None, attached: str | None, attached_from: Sequence[str] | None) -> Post:
     """The post with the words that its payload lacked, and that its connector supplied.
 
     For a repost, the first credit is to the post that its original quotes.

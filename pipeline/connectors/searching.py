@@ -24,7 +24,7 @@ from policy_state.errors import EarshotError
 from policy_state.rules import Rules
 from transforms.classify.analyser import Analyser, load_analyser
 from transforms.classify.spec import TopicSpec
-from transforms.posts import KINDS, Deletion, Post, completed, credit, post_table, topic_text
+from transforms.posts import KINDS, Deletion, Post, credit, post_table, topic_text, with_added_words
 from transforms.searches import MOST_HITS, Hit, Search, latest_period, search_limit
 
 _log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class Matcher:
 
     def _on_topic(self, posts: Mapping[int, Post], payloads: Mapping[int, Payload]) -> dict[int, Payload]:
         whole = [
-            completed(posts[at], each.text, each.attached, each.attached_from)
+            with_added_words(posts[at], each.text, each.attached, each.attached_from)
             if each.text or each.attached
             else posts[at]
             for at, each in payloads.items()

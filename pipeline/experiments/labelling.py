@@ -21,7 +21,7 @@ from transforms.classify.analyser import Analyser
 from transforms.classify.answers import GROUPS, Answer, are_unseen, load_answers, wording
 from transforms.classify.meaning import MAX_EXAMPLES
 from transforms.classify.spec import TopicSpec
-from transforms.posts import Deletion, Post, completed, post_table
+from transforms.posts import Deletion, Post, post_table, with_added_words
 
 _ONE_TEST_IN = 4
 _POLL_SECONDS = 0.2
@@ -142,7 +142,7 @@ def listen(study: Study, seconds: float, limit: int) -> pa.Table:
 def _note(payload: Payload, posts: dict[str, Post]) -> None:
     for item in payload.items():
         if isinstance(item, Post) and (item.text or item.attached or payload.text):
-            posts[item.id] = completed(item, payload.text, payload.attached, payload.attached_from)
+            posts[item.id] = with_added_words(item, payload.text, payload.attached, payload.attached_from)
         elif isinstance(item, Deletion):
             for id_ in [item.id] if item.id else [id_ for id_, post in posts.items() if post.author == item.account]:
                 posts.pop(id_, None)

@@ -40,7 +40,7 @@ _COUNTED = ("gaps", "windows", "truth")  # the small tables, from which the summ
 
 
 @dataclass(frozen=True)
-class Progress:
+class ProgressFile:
     """The share done of each stage. Workers may be other processes, so they report through a file, if they reach it."""
 
     path: Path | None = None
@@ -70,7 +70,7 @@ class Replay:
     loop: bytes  # before the first window
     run: RunDirectory
     summary: Summary  # before anything is counted
-    progress: Progress
+    progress: ProgressFile
 
     def check(self, outline: Outline) -> None:
         self.recording.refuse_strays(outline, self.settings.rules.window_seconds)

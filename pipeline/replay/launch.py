@@ -12,7 +12,7 @@ from pipeline.config.settings import ReplayOptions, Settings
 from pipeline.inputs.inspection import ShowProgress
 from pipeline.inputs.pilot import prime, read_seeds
 from pipeline.inputs.recording import Recording
-from pipeline.replay.graph import Progress, Replay, add_replay
+from pipeline.replay.graph import ProgressFile, Replay, add_replay
 from pipeline.results.report import write_report
 from pipeline.runners import Runner, open_runner
 from pipeline.runners.local import cores
@@ -61,7 +61,7 @@ def replay(
                 loop=loop.to_bytes(),
                 run=run,
                 summary=summary,
-                progress=Progress(Path(scratch, "progress") if runner.is_local else None),
+                progress=ProgressFile(Path(scratch, "progress") if runner.is_local else None),
             )
             add_replay(runner.pipeline, job, seeds, scratch if runner.is_local else None)
             _run(runner, job.progress, show)
@@ -79,7 +79,7 @@ def _refuse_input_inside(run: RunDirectory, paths: Sequence[str]) -> None:
             raise EarshotError(f"{path} lies inside {run.path}, which would be replaced. Choose another --out.")
 
 
-def _run(runner: Runner, progress: Progress, show: ShowProgress) -> None:
+def _run(runner: Runner, progress: ProgressFile, show: ShowProgress) -> None:
     ended = threading.Event()
 
     def watch() -> None:

@@ -16,7 +16,7 @@ from transforms.loop import Loop
 from transforms.messages import Messages
 from transforms.posts import MICROSECONDS, POSTS, Post
 from transforms.windows.recorded import play
-from transforms.windows.sorting import distinct, with_windows
+from transforms.windows.sorting import with_windows, without_copies
 
 HOUR, DAY = 3600, 86_400
 START = 20_000 * DAY
@@ -46,7 +46,7 @@ def stream(first_hour=0, hours=60, accounts=40, per_hour=25):
 def messages_of(posts, length=HOUR):
     table = pa.Table.from_pylist([each._asdict() for each in posts], POSTS)
     table = table.append_column("on_topic", pa.nulls(len(table), pa.bool_()))  # left for `Messages` to settle
-    return Messages(with_windows(distinct(table), length))
+    return Messages(with_windows(without_copies(table), length))
 
 
 def opened(seeds=SEEDS, pilot=(), **rules):

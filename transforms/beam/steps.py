@@ -31,7 +31,7 @@ from transforms.posts import Deletion
 from transforms.windows.arrivals import Arrivals, parse_arrivals
 from transforms.windows.recorded import RecordedChooser
 from transforms.windows.sealed import ClosedRows, SealedChooser
-from transforms.windows.sorting import distinct, with_windows
+from transforms.windows.sorting import with_windows, without_copies
 from transforms.windows.state import Chosen, LoopKeeper, State
 
 BATCH_BYTES = 2 << 20  # a live block becomes one piece of the policy's state
@@ -161,7 +161,7 @@ def _by_window(block: pa.Table, window_seconds: int) -> Iterator[tuple[int, Any]
 
 def _sum(group: tuple[int, Iterable[Any]], window_seconds: int, weights: Sequence[float]) -> Iterator[dict[str, Any]]:
     window, blocks = group
-    messages = Messages(distinct(pa.concat_tables(blocks)))
+    messages = Messages(without_copies(pa.concat_tables(blocks)))
     sums = sum_per_account(messages, np.arange(len(messages)), messages.table["on_topic"].to_numpy())
     start = datetime.fromtimestamp(window * window_seconds, UTC)
     for account, counts, reward in zip(sums.accounts, sums.on_topic, rewards_of(sums, "topic", weights), strict=True):

@@ -19,7 +19,7 @@ from transforms.parse.completion import identity
 from transforms.parse.platforms import Item
 from transforms.parse.problems import Unusable
 from transforms.parse.records import BlockBuilder, read_items, rejected
-from transforms.posts import Deletion, Loss, Post, Profile, Rejected, completed
+from transforms.posts import Deletion, Loss, Post, Profile, Rejected, with_added_words
 from transforms.windows.orders import Order
 from transforms.windows.wire import MAX_PAYLOAD_BYTES, RecordKey, Seal
 
@@ -160,7 +160,7 @@ def _items(key: RecordKey, raw: bytes) -> Sequence[Item]:
     if not (key.text or key.attached):
         return read_items(raw)
     added = key.text, key.attached, key.attached_from
-    return [completed(item, *added) if isinstance(item, Post) else item for item in read_items(raw)]
+    return [with_added_words(item, *added) if isinstance(item, Post) else item for item in read_items(raw)]
 
 
 def _note(key: RecordKey, items: Sequence[Item], raw: bytes) -> Note:

@@ -18,8 +18,8 @@ from transforms.parse.records import profiles_in
 from transforms.polling import Request
 from transforms.posts import MICROSECONDS, Deletion, Rejected, latest_profiles, profile_table
 from transforms.windows.arrivals import Arrivals, Note
-from transforms.windows.ledger import Ledger, as_caught, rows_of, stored_posts, truth
-from transforms.windows.sorting import distinct
+from transforms.windows.ledger import Ledger, as_caught, stored_posts, table_from_rows, truth
+from transforms.windows.sorting import without_copies
 from transforms.windows.state import Step, is_recent
 from transforms.windows.wire import Gap, Seal, WindowStats
 
@@ -50,13 +50,15 @@ class ClosedWindow:
         ledger = Ledger(self.length)
         ledger.note_window(self.choice, self.step.seen, on_topic[stored], self.seconds, self.requests or ())
         ledger.note_found(window + 1, found)
-        tables, gaps = ledger.tables(), rows_of(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps])
+        tables, gaps = ledger.tables(), table_from_rows(Gap.__struct_fields__, [astuple(gap) for gap in self.gaps])
         tables |= {
             "posts": self._posts(messages, stored),
             "profiles": self._profiles(stored),
             "gaps": pa.concat_tables([gaps, tables["gaps"]], promote_options="permissive"),
-            "rejected": rows_of(Rejected._fields, [note.rejected for note in self.notes if note.rejected]),
-            "deletions": rows_of(Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]),
+            "rejected": table_from_rows(Rejected._fields, [note.rejected for note in self.notes if note.rejected]),
+            "deletions": table_from_rows(
+                Deletion._fields, [deletion for note in self.notes for deletion in note.deletions]
+            ),
         }
         if len(self.history):
             history = self._posts(self.history, np.arange(len(self.history)))
@@ -97,7 +99,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
 
     is_history = pc.equal(arrivals.posts["why"], "history").to_numpy()
     heard = arrivals.posts.filter(~is_history) if is_history.any() else arrivals.posts
-    posts = distinct(heard)
+    posts = without_copies(heard)
     again = is_recent(loop, posts["id_hash"].to_numpy())
     messages = Messages(posts.filter(~again) if again.any() else posts)
     on_time = np.flatnonzero(~messages.table["late"].to_numpy())
@@ -137,7 +139,7 @@ def close_window(loop: Loop, arrivals: Arrivals, analyser: Analyser) -> ClosedWi
         analyser=analyser,
         messages=messages,
         is_match=is_match,
-        history=Messages(distinct(arrivals.posts.filter(is_history))),
+        history=Messages(without_copies(arrivals.posts.filter(is_history))),
         notes=notes,
         seconds=seconds,
         requests=requests if loop.rules.page else None,

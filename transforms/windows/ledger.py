@@ -22,7 +22,7 @@ from transforms.posts import MICROSECONDS, POSTS, topic_text
 TRUTH_KEYS = ["day", "kind", "language", "keyword", "topic"]
 
 
-def rows_of(names: Sequence[str], rows: Sequence[Sequence[object]]) -> pa.Table:
+def table_from_rows(names: Sequence[str], rows: Sequence[Sequence[object]]) -> pa.Table:
     return pa.table(list(zip(*rows, strict=True)) or [()] * len(names), names)
 
 
@@ -93,9 +93,11 @@ class Ledger:
     def tables(self) -> dict[str, pa.Table]:
         return {
             "exposure": self._exposure() if self._accounts else pa.table({}),
-            "windows": rows_of(["window_start", "known", "followed", "posts", "on_topic", "reward"], self._windows),
-            "accounts": rows_of(["window_start", "account", "how"], self._found),
-            "gaps": rows_of(["start", "end", "cause", "lost", "paused", "account"], self._scrolled),
+            "windows": table_from_rows(
+                ["window_start", "known", "followed", "posts", "on_topic", "reward"], self._windows
+            ),
+            "accounts": table_from_rows(["window_start", "account", "how"], self._found),
+            "gaps": table_from_rows(["start", "end", "cause", "lost", "paused", "account"], self._scrolled),
         }
 
     def _exposure(self) -> pa.Table:

@@ -22,7 +22,7 @@ from transforms.posts import MICROSECONDS
 from transforms.searches import MOST_HITS, Hit, Search, hits_at, latest_period, search_limit
 from transforms.windows.ledger import Ledger, as_caught, stored_posts, truth
 from transforms.windows.sorting import Span
-from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
+from transforms.windows.state import Chosen, LoopKeeper, Revision, State, require_topic
 
 _NO_ORDERS = Steering()
 _EXPOSURE_ROWS_AT_ONCE = 500_000
@@ -126,7 +126,7 @@ class PlayedRows(NamedTuple):
 
 class _Head(msgspec.Struct):
     next_window: int
-    version: Version | None = None  # of the loop, once the first span has come
+    version: Revision | None = None  # of the loop, once the first span has come
     waiting: set[int] = set()  # where each pending span starts
 
 

@@ -20,9 +20,9 @@ from transforms.parse.lists import read_file
 from transforms.posts import MICROSECONDS, Rejected
 from transforms.windows.arrivals import Arrivals, Notices, Tally, reject
 from transforms.windows.closing import close_window, seal_of
-from transforms.windows.ledger import Ledger, rows_of
+from transforms.windows.ledger import Ledger, table_from_rows
 from transforms.windows.orders import Order, in_run
-from transforms.windows.state import Chosen, LoopKeeper, State, Version, require_topic
+from transforms.windows.state import Chosen, LoopKeeper, Revision, State, require_topic
 from transforms.windows.wire import WindowStats
 
 # A restart takes the steps since the last snapshot again, so one is made after this long or this many.
@@ -44,7 +44,7 @@ Output = Chosen | ClosedRows
 class _Head(msgspec.Struct):
     window_seconds: int
     tally: Tally
-    version: Version
+    version: Revision
     # An order belongs to the window of the next seal on its partition. That is fixed in the log, so it does not
     # depend on when the order is read, or on how far the other partitions are.
     unsealed_orders: list[Order] = []
@@ -78,7 +78,7 @@ class SealedChooser:
             if loop.choice:  # it may not have reached the connector before the last job ended
                 yield Chosen.by(loop)
         if strays := _admit(arrivals, head, state):
-            yield ClosedRows(None, WindowStats(), {"rejected": rows_of(Rejected._fields, strays)})
+            yield ClosedRows(None, WindowStats(), {"rejected": table_from_rows(Rejected._fields, strays)})
         if head.tally.next_window is None and (first := head.tally.first_window()) is not None:
             yield from self._begin(head, state, first, how)
         if head.tally.due() is not None:
@@ -187,7 +187,9 @@ def _open(loop: Loop, head: _Head, window: int, topic: TopicSpec, run: str) -> _
             refused.append(reject(f"posts topic, window {window}", reason, msgspec.json.encode(order)))
     found = loop.obey(due, window)
     start = window * head.window_seconds * MICROSECONDS
-    amendments = rows_of(["window_start", "setting", "before", "after"], [(start, *change) for change in changes])
+    amendments = table_from_rows(
+        ["window_start", "setting", "before", "after"], [(start, *change) for change in changes]
+    )
     return _Opening(found, amendments, refused, had_orders=bool(due) or len(loop.orders.received) > known)
 
 
@@ -223,4 +225,4 @@ def _require_filed(order: Order, run: str) -> None:
 def _with_orders(rows: ClosedRows, opening: _Opening) -> Iterator[ClosedRows]:
     yield rows._replace(tables=rows.tables | {"amendments": opening.amendments})
     if opening.refused:
-        yield ClosedRows(None, WindowStats(), {"rejected": rows_of(Rejected._fields, opening.refused)})
+        yield ClosedRows(None, WindowStats(), {"rejected": table_from_rows(Rejected._fields, opening.refused)})

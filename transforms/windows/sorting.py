@@ -48,7 +48,7 @@ def in_time_order(posts: pa.Table) -> pa.Table:
     return posts.sort_by([(name, "descending" if name == "kind" else "ascending") for name in names])
 
 
-def distinct(posts: pa.Table) -> pa.Table:
+def without_copies(posts: pa.Table) -> pa.Table:
     """The earliest copy of each post, in time order. Posts with one id and different authors are different posts."""
     ordered = in_time_order(posts)
     if ((ids := _first_places(ordered["id"])) == np.arange(len(ids))).all():
@@ -172,13 +172,13 @@ def reconciled(parts: Iterable[bytes]) -> pa.Table:
     wanted, posts = posts["lender"], posts.drop_columns(["lender", "lends_only"])
     lends = pc.and_(pc.is_in(known["id"], value_set=wanted.drop_null()), pc.not_equal(known["kind"], "repost"))
     if pc.any(lends).as_py():
-        lenders = unambiguous(distinct(known.filter(lends)))
+        lenders = unambiguous(without_copies(known.filter(lends)))
         rows = pc.index_in(wanted, value_set=lenders["id"])
         filled = completed(posts.filter(rows.is_valid()), lenders.take(rows.drop_null()))
         if how := label_of(posts, Classification):
             filled = classify_posts(filled, how)
         posts = pa.concat_tables([posts.filter(rows.is_null()), filled])
-    return distinct(posts) if pc.count_distinct(posts["id"]).as_py() < len(posts) else posts
+    return without_copies(posts) if pc.count_distinct(posts["id"]).as_py() < len(posts) else posts
 
 
 def by_span(posts: pa.Table, spans: Sequence[Span], window_seconds: int) -> Parts:
@@ -195,7 +195,7 @@ def as_span(start: int, parts: Iterable[bytes], spans: Sequence[Span]) -> pa.Tab
     posts = posts.sort_by([("time", "ascending"), ("id", "ascending")])
     # A cut copy of a retweet goes to its original's bucket, so only here does it meet a whole copy.
     has_copies = pc.any(pc.equal(posts["id"][1:], posts["id"][:-1])).as_py()
-    posts = distinct(posts) if has_copies else posts
+    posts = without_copies(posts) if has_copies else posts
     return labelled(posts, msgspec.structs.replace(span, cut_texts=is_cut(posts).true_count))
 
 

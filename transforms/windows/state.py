@@ -100,7 +100,7 @@ def is_recent(loop: Loop, ids: Hashes) -> Bools:
     return np.isin(ids, recent.filter(pc.is_in(recent, value_set=pa.array(ids))).to_numpy())
 
 
-class Version(msgspec.Struct, frozen=True):
+class Revision(msgspec.Struct, frozen=True):
     """Names a state by its history. A counter would not do: a retried bundle may reach the same count differently."""
 
     digest: str = ""
@@ -115,24 +115,24 @@ class LoopKeeper:
 
     def __init__(self, start: Callable[[Analyser], Loop], save: Callable[[Loop, bytes], None] | None = None) -> None:
         self.start, self._save = start, save
-        self._copy: tuple[Version, Loop] | None = None
+        self._copy: tuple[Revision, Loop] | None = None
 
-    def take(self, state: State, version: Version) -> Loop:
+    def take(self, state: State, version: Revision) -> Loop:
         """A failed bundle rolls back Beam's state but not memory, so the copy is given up until `put_back`."""
         copy, self._copy = self._copy, None
         return copy[1] if copy and copy[0] == version else restore(state)
 
-    def put_back(self, loop: Loop, version: Version) -> None:
+    def put_back(self, loop: Loop, version: Revision) -> None:
         self._copy = version, loop
 
-    def snapshot(self, state: State, loop: Loop, *, lasting: bool = False) -> Version:
+    def snapshot(self, state: State, loop: Loop, *, lasting: bool = False) -> Revision:
         encoded = loop.to_bytes()
         if lasting and self._save:
             self._save(loop, encoded)
         state.loop.clear()
-        return _append(state, Version(steps=-1), encoded)
+        return _append(state, Revision(steps=-1), encoded)
 
-    def add_step(self, state: State, version: Version, step: Step) -> Version:
+    def add_step(self, state: State, version: Revision, step: Step) -> Revision:
         """Only for a window in which no order was received or obeyed."""
         return _append(state, version, step.to_bytes())
 
@@ -156,7 +156,7 @@ def require_topic(loop: Loop, analyser: Analyser) -> None:
     loop.topic = loop.topic and analyser.fingerprint
 
 
-def _append(state: State, version: Version, blob: bytes) -> Version:
+def _append(state: State, version: Revision, blob: bytes) -> Revision:
     """Add a snapshot or a step. Most accounts have never been followed, so their rows compress to almost nothing."""
     number, digest = version.steps + 1, sha256(version.digest.encode())
     compress = zstandard.ZstdCompressor(_FAST_LEVEL).compress
@@ -164,7 +164,7 @@ def _append(state: State, version: Version, blob: bytes) -> Version:
         piece = compress(memoryview(blob)[start : start + _PIECE_BYTES])
         state.loop.add(number.to_bytes(4) + index.to_bytes(4) + piece)
         digest.update(piece)
-    return Version(digest.hexdigest(), number)
+    return Revision(digest.hexdigest(), number)
 
 
 def _blobs(pieces: Iterable[bytes]) -> Iterator[bytes]:
