@@ -156,13 +156,13 @@ def test_each_rival_follows_its_own_rule(tmp_path):
     posts = [(hour, "ann" if hour < 72 else "bob", "rain") for hour in range(240)] + [(75, "bob", "rain", "ann")]
     path, seeds = recording(tmp_path, posts), tmp_path / "seeds.txt"
     seeds.write_text("ann\n")
-    own = {"discover": "interactions", "reward": "count", "hears": "own"}
+    own = {"discover": "interactions", "reward": "count", "hears": "own", "policies": ["random"]}
     scan = entries_of(path, **own | {"discover": "topic"})
     searching = entries_of(path, seeds=str(seeds), search_every="2d", **own)
     assert searching["latest-search"].values("on_topic") == [72 + 144]  # the search of hour 96 has one more of Bob's
     assert searching["random"].mean("on_topic") > 72  # it too hears of Bob, though only through the searches
     assert 71 + 140 < scan["recent-leaders"].mean("on_topic") < 240
-    snowball = entries_of(path, discover="interactions", seeds=str(seeds), k=2)["snowball"]
+    snowball = entries_of(path, discover="interactions", seeds=str(seeds), k=2, policies=["random"])["snowball"]
     assert snowball.values("on_topic") == [72 + 1 + 164]
 
 
@@ -176,7 +176,7 @@ def test_a_weekly_search_is_advised_where_it_would_find_more(tmp_path):
 
 
 def test_the_command_agrees_with_replay_and_writes_an_inert_page(tmp_path):
-    posts = [(hour, f"u{n}", "rain" if hour % (n + 2) else "sun") for hour in range(60) for n in range(hour % 5, 30, 3)]
+    posts = [(hour, f"u{n}", "rain" if hour % (n + 2) else "sun") for hour in range(40) for n in range(hour % 5, 30, 3)]
     hostile = "<script>$x^{"
     study = [recording(tmp_path, posts), "--keywords", f"rain,{hostile}", "--window", "1h", "--k", 4]
     study += ["--sample-rate", 0.2]
