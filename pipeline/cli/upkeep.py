@@ -84,7 +84,6 @@ def forget(
         lines.append(f"Rows removed: {removed or 'none'}. Edited {counted(erasure.edited, 'post')} by others.")
     else:
         lines.append("No table held anything of it. If you expected some, check the spelling or give its id.")
-    lines += [f"Removed {counted(count, 'answer')} from {path}." for path, count in erasure.answers.items()]
     if opened.summary.mode == "live":
         lines.append(f"It leaves the follow set too. {_when(opened)}")
         lines.append(erase_kafka_copy(opened.run, opened.study))

@@ -101,10 +101,10 @@ def without_deleted(change: Change, table: str, rows: pa.Table) -> pa.Table:
     return deleted.removed_from(rows, table)
 
 
-def erase_in_sheets(change: Change, opting_out: Collection[str] = ()) -> dict[str, int]:
+def erase_in_sheets(change: Change, opting_out: Collection[str] = ()) -> None:
     """Take what has been deleted or forgotten, or asks not to be shown, out of the run's sheets of answers.
 
-    `opting_out` have just been found to ask that. Returns the number of rows removed, by the sheet's path.
+    `opting_out` have just been found to ask that.
     """
 
     def cleaned(posts: pa.Table) -> pa.Table:
@@ -120,8 +120,8 @@ def erase_in_sheets(change: Change, opting_out: Collection[str] = ()) -> dict[st
         own = _posts_by(change, set(opting_out), ["text", "kind"])
         return [*change.removed_texts, *(row["text"] for row in own if row["kind"] != "repost")]
 
-    found = sheets.sheets_of(change.run, change.summary)
-    return {sheet.path: count for sheet in found if (count := sheets.erase_in(sheet, cleaned, removed_texts))}
+    for sheet in sheets.sheets_of(change.run, change.summary):
+        sheets.erase_in(sheet, cleaned, removed_texts)
 
 
 def opted_out(run: str, manifest: Manifest) -> set[str]:

@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -26,6 +26,10 @@ PARTIAL = ".earshot.tmp"
 _SCRATCH = "earshot-scratch-"
 _EXPIRY_SECONDS = 30.0  # without a sign of life from a lease's holder
 _POLL_SECONDS = 0.2
+
+
+class ChangedMeanwhile(EarshotError):
+    """A file was not replaced, because somebody else has written it since it was read."""
 
 
 def is_remote(path: str) -> bool:
@@ -97,12 +101,15 @@ def names(folder: str, *, hidden: bool = False) -> list[str]:
     return sorted(name for name in found if hidden or not name.startswith("."))
 
 
-def write(path: str, data: bytes | memoryview, *, durable: bool = True) -> None:
-    """Replace a file. A scratch file need not be `durable` across a power cut."""
+def write(path: str, data: bytes | memoryview, *, durable: bool = True, in_place_of: bytes | None = None) -> None:
+    """Replace a file. A scratch file need not be `durable` across a power cut.
+
+    With `in_place_of`, a local file is replaced only if that is still its content.
+    """
     try:
         with located(path) as (system, inner):
             if isinstance(system, LocalFileSystem):
-                with _replacing_local(inner, durable) as file:
+                with _replacing_local(inner, durable, in_place_of) as file:
                     file.write(data)
             else:
                 system.pipe_file(inner, bytes(data))
@@ -148,25 +155,16 @@ def delete(path: str) -> None:
 
 
 @contextmanager
-def scratch_folder(parent: str | None = None) -> Iterator[str]:
-    """A temporary folder, under `parent` if workers on other machines must reach it.
-
-    If the process is killed, the next one to ask for a scratch folder in the same local place removes this one.
-    """
-    parent = parent or tempfile.gettempdir()
-    folder = join(parent, _SCRATCH + uuid.uuid4().hex)
-    claim = None
-    if not is_remote(parent):
-        clear_leftovers(parent)
-        os.makedirs(folder, mode=0o700)
-        claim = os.open(folder, os.O_RDONLY)
-        fcntl.flock(claim, fcntl.LOCK_EX)
+def scratch_folder() -> Iterator[str]:
+    """A private temporary folder. If the process is killed, the next one to ask for a scratch folder removes it."""
+    clear_leftovers()
+    os.makedirs(folder := join(tempfile.gettempdir(), _SCRATCH + uuid.uuid4().hex), mode=0o700)
+    fcntl.flock(claim := os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
     try:
         yield folder
     finally:
         delete(folder)
-        if claim is not None:
-            os.close(claim)
+        os.close(claim)
 
 
 def clear_leftovers(folder: str | None = None) -> None:
@@ -188,7 +186,7 @@ def clear_leftovers(folder: str | None = None) -> None:
 
 
 @contextmanager
-def _replacing_local(path: str, durable: bool) -> Iterator[BinaryIO]:
+def _replacing_local(path: str, durable: bool, in_place_of: bytes | None = None) -> Iterator[BinaryIO]:
     folder = os.path.dirname(path) or "."
     os.makedirs(folder, exist_ok=True)
     if durable:
@@ -204,7 +202,13 @@ def _replacing_local(path: str, durable: bool) -> Iterator[BinaryIO]:
                 file.close()
                 if durable:
                     os.fsync(claim)
-                os.replace(partial, path)
+                with ExitStack() as turn:
+                    with suppress(OSError):  # writers take turns, so that none comes between the look and the move
+                        turn.callback(os.close, old := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                        fcntl.flock(old, fcntl.LOCK_EX)
+                    if in_place_of is not None and in_place_of != read(path):
+                        raise ChangedMeanwhile(f"{path} was changed by another program.")
+                    os.replace(partial, path)
             finally:
                 os.close(claim)
     finally:

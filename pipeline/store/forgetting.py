@@ -53,7 +53,6 @@ class Erasure:
     names: list[str] = field(default_factory=list)
     removed: Counter[str] = field(default_factory=Counter)  # rows, by table
     edited: int = 0  # others' posts that named the account
-    answers: dict[str, int] = field(default_factory=dict)  # rows removed, by the path of their sheet
 
 
 def names_meant(run: "RunDirectory", typed: Collection[tuple[str, str]]) -> set[str]:
@@ -119,7 +118,7 @@ def _carry_out(run: "RunDirectory") -> Erasure:
             if not faults:
                 keep_out(change, found.written)
         share_orders(run)
-        erasure.answers = erase_in_sheets(change)
+        erase_in_sheets(change)
         faults += Sweeper(run.path).sweep()
         change.manifest.summary = _cleaned(change.summary, forgotten_in(run.path))
         for name in () if faults else _unfinished(run.path, change.manifest):

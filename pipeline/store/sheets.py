@@ -8,16 +8,19 @@ import io
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 import pyarrow as pa
+from cachetools import TTLCache
 
 from pipeline.store import files
 from pipeline.store.manifest import Summary, study_folder
 from pipeline.store.tables import conform
+from pipeline.wording import counted
 from policy_state.errors import EarshotError
 from transforms.classify.answers import load_answers
 from transforms.classify.spec import FITTED
@@ -26,7 +29,9 @@ from transforms.parse.lists import TEXT_COLUMNS
 _log = logging.getLogger(__name__)
 _warn_once = cache(_log.warning)
 
-_DEEPEST = 3  # folders within a study's, which may be the user's home
+_DEEPEST = 3  # folders within a study's
+_SLOW_SECONDS = 0.05  # of CPU. A folder that takes longer to search, as a home may, is searched once an hour
+_found_lately = TTLCache[tuple[str, int], list[str]](8, ttl=3600)
 _HEADER_BYTES = 4096
 _SHORTEST_QUOTATION = 20  # a shorter text may be part of another by chance
 
@@ -37,8 +42,8 @@ class Sheet(NamedTuple):
     path: str
     header: list[str]
     rows: list[list[str]]
-    delimiter: str | None  # None for a table that is the user's own, and so is never rewritten
-    start: str = ""  # its byte-order mark
+    saved: bytes | None = None  # None for a table that is the user's own, and so is never rewritten
+    delimiter: str = ","
 
     def place(self, *names: str) -> int | None:
         header = [name.strip().lower() for name in self.header]
@@ -50,34 +55,30 @@ class Sheet(NamedTuple):
         cells = (row[at] if at is not None and at < len(row) else "" for row in self.rows)
         return [cell.strip().removeprefix("'").encode(errors="replace").decode() for cell in cells]
 
-    def save(self, rows: list[list[str]]) -> None:
-        csv.writer(text := io.StringIO(), delimiter=self.delimiter or ",").writerows([self.header, *rows])
-        files.write(self.path, (self.start + text.getvalue()).encode(errors="surrogateescape"))
-
 
 def sheets_of(run: str, summary: Summary) -> Iterator[Sheet]:
     """The run's examples, and Earshot's sheets in the run, in its study's folder, or beside a replay."""
-    folder, named = study_folder(run, summary), _examples_of(summary)
-    places = [] if files.is_remote(run) else [(run, 0)]
-    if folder:
-        places.append((folder, _DEEPEST))
+    topics = [summary.settings, *(summary.settings.get("topics") or {}).values()]
+    named = [*filter(None, (topic.get("examples") for topic in topics)), *summary.later_examples]
+    places = {} if files.is_remote(run) else {run: 0}
+    if folder := study_folder(run, summary):  # which may have moved
+        places[folder] = _DEEPEST
         named = [re.sub(f"^{re.escape(summary.settings['folder'])}/", lambda _: f"{folder}/", path) for path in named]
-    elif summary.mode == "replay" and places:
-        places.append((os.path.dirname(os.path.abspath(run)), 0))
     elif summary.mode != "replay":  # an export, or a copy of a study's run
         named = []
-    examples = {_real(path) for path in named if files.exists(path)}
-    found = {_real(path) for place, depth in places for path in _csv_files(place, depth)}
-    for path in sorted(examples | found):
+    elif places:
+        places[os.path.dirname(os.path.abspath(run))] = 0
+    examples = {path if files.is_remote(path) else os.path.realpath(path) for path in named}
+    inside = {path for place, depth in places.items() for path in _search(place, depth, examples)}
+    for path in sorted(path for path in examples | inside if not path.endswith(FITTED) and files.exists(path)):
         try:
-            if sheet := _read(path, is_examples=path in examples, is_inside=path in found):
-                yield sheet
+            yield _read(path) if path in inside or _is_earshots(_first_line(path)) else _own_table(path)
         except (EarshotError, OSError, csv.Error) as error:
             _warn_once(f"Removed posts cannot be taken out of {path}: {error}")
 
 
-def erase_in(sheet: Sheet, cleaned: Callable[[pa.Table], pa.Table], removed_texts: Callable[[], Iterable[str]]) -> int:
-    """Remove the rows that hold removed words, and return how many there were.
+def erase_in(sheet: Sheet, cleaned: Callable[[pa.Table], pa.Table], removed_texts: Callable[[], Iterable[str]]) -> None:
+    """Remove the rows that hold removed words, and say so.
 
     `cleaned` gives what may be kept of some posts. A row that does not say whose words it holds is known by its text.
     """
@@ -93,67 +94,75 @@ def erase_in(sheet: Sheet, cleaned: Callable[[pa.Table], pa.Table], removed_text
     rows = conform("posts", pa.table(posts)).append_column("row", pa.arange(0, len(ids)))
     kept = {row["row"]: row["text"] for row in cleaned(rows).to_pylist() if row["attached"] is not None}
     is_credited = sheet.place("credits") is not None
-    if unsigned := {row: _plain(texts[row]) for row in kept if not (ids[row] and is_credited)}:
-        gone = set(filter(None, map(_plain, removed_texts())))
+    if unsigned := {row: " ".join(texts[row].split()) for row in kept if not (ids[row] and is_credited)}:
+        gone = {" ".join(text.split()) for text in removed_texts() if text} - {""}
         long = [text for text in gone if len(text) >= _SHORTEST_QUOTATION]
         for row in [row for row, text in unsigned.items() if text in gone or any(each in text for each in long)]:
             del kept[row]
-    removed = len(ids) - len(kept)
-    if sheet.delimiter is None:
-        if removed:
-            numbers = ", ".join(str(row + 1) for row in range(len(ids)) if row not in kept)
+
+    if sheet.saved is None:
+        if numbers := ", ".join(str(row + 1) for row in range(len(ids)) if row not in kept):
             _warn_once(f"{sheet.path} is your own table, so remove these examples of erased posts yourself: {numbers}.")
-        return 0
-    if kept != dict(enumerate(texts)):
-        _save_without(sheet, kept, texts)
-    return removed
+    elif kept != dict(enumerate(texts)):
+        at, edited = sheet.place(*TEXT_COLUMNS) or 0, [row for row, text in kept.items() if text != texts[row]]
+        for row in edited:
+            sheet.rows[row][at] = "'" * sheet.rows[row][at].lstrip().startswith("'") + kept[row]
+        try:
+            _save(sheet, [sheet.rows[row] for row in kept])
+        except files.ChangedMeanwhile:  # by `earshot label`, or by a spreadsheet
+            erase_in(_read(sheet.path), cleaned, removed_texts)
+        except EarshotError as error:  # a capture matters more
+            _warn_once(f"Removed posts are still in a sheet of answers. {error}")
+        else:
+            names = f", and a forgotten name from {len(edited):,} more" if edited else ""
+            _log.warning("Removed %s from %s%s.", counted(len(ids) - len(kept), "answer"), sheet.path, names)
 
 
-def _save_without(sheet: Sheet, kept: dict[int, str], texts: list[str]) -> None:
-    at = sheet.place(*TEXT_COLUMNS) or 0
-    for row in (row for row, text in kept.items() if text != texts[row]):  # it named a forgotten account
-        sheet.rows[row][at] = "'" * sheet.rows[row][at].lstrip().startswith("'") + kept[row]
-    try:
-        sheet.save([sheet.rows[row] for row in kept])
-    except EarshotError as error:  # a capture matters more
-        _warn_once(f"Removed posts are still in a sheet of answers. {error}")
+def _search(folder: str, depth: int, examples: set[str]) -> list[str]:
+    """The CSV files in a folder that are Earshot's sheets, or the run's examples."""
+    if (paths := _found_lately.get((folder, depth))) is None:
+        began, paths = time.thread_time(), []
+        for path in map(os.path.realpath, _csv_files(folder, depth)):
+            with suppress(OSError):
+                paths += [path] if path in examples or _is_earshots(_first_line(path)) else []
+        if time.thread_time() - began > _SLOW_SECONDS:
+            _found_lately[folder, depth] = paths
+    return paths
 
 
-def _examples_of(summary: Summary) -> list[str]:
-    topics = [summary.settings, *(summary.settings.get("topics") or {}).values()]
-    return [*filter(None, (topic.get("examples") for topic in topics)), *summary.later_examples]
+def _csv_files(top: str, depth: int) -> Iterator[str]:
+    for folder, within, names in os.walk(top):
+        level = folder.removeprefix(top).count(os.sep)
+        is_ours = not (level and any(name.endswith(".toml") for name in names))  # or it is another study's
+        within[:] = [name for name in within if is_ours and level < depth and name[0] != "."]
+        paths = (os.path.join(folder, name) for name in names if is_ours and name.lower().endswith(".csv"))
+        yield from filter(os.path.isfile, paths)
 
 
-def _csv_files(folder: str, depth: int) -> Iterator[str]:
-    """A folder within that has a TOML file is another study's, or another program's."""
-    with suppress(OSError):
-        for entry in list(os.scandir(folder)):
-            if entry.name.lower().endswith(".csv") and entry.is_file():
-                yield entry.path
-            elif depth and entry.name[0] != "." and entry.is_dir(follow_symlinks=False):
-                with suppress(OSError):
-                    if not any(name.endswith(".toml") for name in os.listdir(entry)):
-                        yield from _csv_files(entry.path, depth - 1)
-
-
-def _read(path: str, *, is_examples: bool, is_inside: bool) -> Sheet | None:
+def _first_line(path: str) -> str:
     with files.open_bytes(path) as file:
-        line = file.read(_HEADER_BYTES).partition(b"\n")[0].decode(errors="replace").lower()
-    names = set(re.findall(r"\w+", line)) if path.lower().endswith(".csv") else set()
-    is_sheet = names >= {"label", "text"} and not names.isdisjoint(["format_version", "drawn_from"])
-    if is_sheet or (is_examples and is_inside and not names.isdisjoint(TEXT_COLUMNS)):
-        # Bytes that are not UTF-8 are written back as they were.
-        text, delimiter = files.read(path).decode(errors="surrogateescape"), max(",;\t", key=line.count)
-        header, *rows = csv.reader(io.StringIO(body := text.removeprefix("\ufeff"), newline=""), delimiter=delimiter)
-        return Sheet(path, header, rows, delimiter, text.removesuffix(body))
-    if not is_examples or path.endswith(FITTED):
-        return None
-    return Sheet(path, ["id", "author", "text"], [[row.id, row.author, row.text] for row in load_answers(path)], None)
+        return file.read(_HEADER_BYTES).partition(b"\n")[0].decode(errors="replace").lower()
 
 
-def _real(path: str) -> str:
-    return path if files.is_remote(path) else os.path.realpath(path)
+def _is_earshots(header: str) -> bool:
+    names = set(re.findall(r"\w+", header))
+    return names >= {"label", "text"} and not names.isdisjoint(["format_version", "drawn_from"])
 
 
-def _plain(text: str | None) -> str:
-    return " ".join((text or "").split())
+def _own_table(path: str) -> Sheet:
+    return Sheet(path, ["id", "author", "text"], [[row.id, row.author, row.text] for row in load_answers(path)])
+
+
+def _read(path: str) -> Sheet:
+    """Bytes that are not UTF-8 are kept, to be written back as they were."""
+    saved, delimiter = files.read(path), max(",;\t", key=_first_line(path).count)
+    lines = io.StringIO(saved.decode("utf-8-sig", "surrogateescape"), newline="")
+    header, *rows = list(csv.reader(lines, delimiter=delimiter)) or [[]]
+    sheet = Sheet(path, header, rows, saved, delimiter)
+    return _own_table(path) if sheet.place(*TEXT_COLUMNS) is None else sheet
+
+
+def _save(sheet: Sheet, rows: list[list[str]]) -> None:
+    csv.writer(text := io.StringIO(), delimiter=sheet.delimiter).writerows([sheet.header, *rows])
+    codec = "utf-8-sig" if (sheet.saved or b"").startswith(b"\xef\xbb\xbf") else "utf-8"
+    files.write(sheet.path, text.getvalue().encode(codec, "surrogateescape"), in_place_of=sheet.saved)

@@ -147,7 +147,7 @@ def test_a_runs_posts_can_be_labelled_and_forget_reaches_the_answers(tmp_path, m
     monkeypatch.setattr(sys, "stdin", Person(9))
     earshot("label", live.path, "--examples", tmp_path / "a.csv")
     assert "a.csv" in files_holding(tmp_path, TEXTS[0].lower())
-    assert "Removed 1 answer" in earshot("forget", live.study, "ann").stdout
+    assert "Removed 1 answer" in earshot("forget", live.study, "ann").stderr
     assert not files_holding(tmp_path, TEXTS[0].lower())
     assert len(load_answers(str(tmp_path / "a.csv"))) == 2
 

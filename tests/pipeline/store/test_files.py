@@ -52,9 +52,10 @@ def test_a_store_that_cannot_be_used_is_explained(monkeypatch):
 
 
 WRITER = """
-import sys
+import sys, tempfile
 from pipeline.store import files
-with files.scratch_folder(sys.argv[1]) as folder, files.replacing(sys.argv[1] + "/out") as file:
+tempfile.tempdir = sys.argv[1]
+with files.scratch_folder() as folder, files.replacing(sys.argv[1] + "/out") as file:
     files.write(folder + "/posts", b"posts")
     file.write(b"half")
     file.flush()
@@ -63,9 +64,11 @@ with files.scratch_folder(sys.argv[1]) as folder, files.replacing(sys.argv[1] + 
 """
 
 
-def test_leftovers_are_cleared_once_their_process_is_dead(tmp_path):
+def test_leftovers_are_cleared_once_their_process_is_dead(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
     def left_after_clearing():
-        with files.scratch_folder(str(tmp_path)):
+        with files.scratch_folder():
             pass
         return len(list(tmp_path.iterdir()))
 

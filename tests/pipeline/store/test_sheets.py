@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from pipeline.experiments.preview import write_answers
+from pipeline.store import sheets
 from tests.pipeline.connectors.appview import HIDDEN
 from tests.pipeline.connectors.jetstream import Network, did
 from tests.pipeline.runs import Live, at, command, files_holding, post, profile
@@ -40,9 +41,9 @@ def ids_in(sheet):
 
 
 @pytest.mark.parametrize("how", REMOVALS)
-def test_a_removal_reaches_every_sheet_in_the_studys_folder(tmp_path, how):
+def test_a_removal_reaches_every_sheet_in_the_studys_folder(tmp_path, how, caplog):
     live = Live(tmp_path, ["ann", "bob"]).window(POSTS)
-    sheets = [sample(live.path, tmp_path / name) for name in ("sample.csv", "labels/round 1/Bob.CSV", "run/mine.csv")]
+    samples = [sample(live.path, tmp_path / name) for name in ("sample.csv", "labels/round 1/Bob.CSV", "run/mine.csv")]
     # As 0.2.0 wrote one, and as a German spreadsheet then saved it.
     header, kept = "Notizen;label;text;format_version\r\n", 'schön;yes;"the climate; of the valley";1\r\n'
     (saved := tmp_path / "saved.csv").write_bytes(f"{header};no;{SECRET};1\r\n{kept}".encode("cp1252"))
@@ -50,11 +51,12 @@ def test_a_removal_reaches_every_sheet_in_the_studys_folder(tmp_path, how):
     (tmp_path / "other" / "study.toml").touch()
     others = [sample(live.path, tmp_path / "other" / "sample.csv"), tmp_path / "data.csv"]
     others[1].write_text(f"id,author,text,label\n1,ann,{SECRET},yes\n")
-    assert ids_in(sheets[0]) == list("12345")
+    assert ids_in(samples[0]) == list("12345")
 
     REMOVALS[how](live)
-    assert [ids_in(sheet) for sheet in sheets] == [["4", "5"]] * 3
-    assert ("@ann" in sheets[0].read_text()) == (how != "forget")
+    assert [ids_in(sheet) for sheet in samples] == [["4", "5"]] * 3
+    assert f"Removed 3 answers from {samples[0]}" in caplog.text
+    assert ("@ann" in samples[0].read_text()) == (how != "forget")
     assert saved.read_bytes() == (header + kept).encode("cp1252")
     assert [name for name in files_holding(tmp_path, SECRET) if name.lower().endswith(".csv")] == [
         "data.csv",
@@ -68,7 +70,7 @@ def test_forget_on_a_replay_reaches_the_sheets_beside_it(tmp_path):
     (recording := tmp_path / "posts.jsonl").write_text("\n".join(map(json.dumps, records)))
     run = replay(recording, tmp_path / "run", keywords=["climate"], k=2, discover="active")
     assert ids_in(sheet := sample(recording, tmp_path / "sample.csv")) == list("12345")
-    assert f"Removed 3 answers from {sheet}" in command("forget", run, "ann")
+    assert f"Removed 3 answers from {sheet}" in earshot("forget", run, "ann").stderr
     assert ids_in(sheet) == ["4", "5"]
 
 
@@ -102,3 +104,27 @@ def test_no_sheet_however_mangled_stops_the_archiver_or_loses_a_row_that_may_sta
     (tmp_path / "link.csv").symlink_to("nowhere")
     Live(tmp_path).window(POSTS).window(deletions=[{"id": "1"}])
     assert [(tmp_path / f"{number}.csv").read_bytes() for number in range(5)] == [header + body for body in bodies]
+
+
+def test_an_answer_that_is_saved_while_a_sheet_is_being_erased_is_kept(tmp_path, monkeypatch):
+    answers = [Answer(True, SECRET, "1", "ann"), Answer(True, "the valley", "4", "bob"), Answer(False, "soup", "5")]
+    write_answers(path := str(tmp_path / "answers.csv"), answers[:2])
+    live, save = Live(tmp_path).window(POSTS), sheets._save
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        write_answers(path, answers)
+        save(*arguments)
+
+    monkeypatch.setattr(sheets, "_save", interrupted)
+    live.window(deletions=[{"id": "1"}])
+    assert load_answers(path) == answers[1:]
+
+
+def test_a_large_folder_is_not_searched_again_at_each_deletion(tmp_path, monkeypatch):
+    monkeypatch.setattr(sheets, "_SLOW_SECONDS", -1)
+    write_answers(path := str(tmp_path / "answers.csv"), [Answer(True, SECRET, "1", "ann")])
+    live = Live(tmp_path).window(POSTS)
+    monkeypatch.setattr(sheets, "_csv_files", None)
+    live.window(deletions=[{"id": "1"}])
+    assert SECRET not in (tmp_path / path).read_text()
