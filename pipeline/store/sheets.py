@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -31,7 +31,7 @@ _warn_once = cache(_log.warning)
 
 _DEEPEST = 3  # folders within a study's
 _SLOW_SECONDS = 0.05  # of CPU. A folder that takes longer to search, as a home may, is searched once an hour
-_found_lately = TTLCache[tuple[str, int], list[str]](8, ttl=3600)
+_found_lately: MutableMapping[tuple[str, int], list[str]] = TTLCache(8, ttl=3600)
 _HEADER_BYTES = 4096
 _SHORTEST_QUOTATION = 20  # a shorter text may be part of another by chance
 
