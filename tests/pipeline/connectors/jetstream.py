@@ -193,6 +193,8 @@ class Network:
         self.saying = "flood"
         self.oldest = 0  # the hosts have forgotten what came before
         self.api, self.hosts = Api(), [Host(self, 0, 5_000_000), Host(self, 3000, 70_000)]
+        for account in talkers:  # a source may ask about one before its first post
+            self.api.add_account(account)
         self._keys = itertools.count()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
