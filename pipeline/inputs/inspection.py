@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import groupby
 
 import msgspec
 import numpy as np
@@ -74,12 +73,15 @@ class FileCount:
         self.garbled = self.garbled or other.garbled
         self.examples += other.examples[: _REJECTS_TO_EXPLAIN - len(self.examples)]
 
-    def check(self, name: str) -> list[str]:
-        """Refuse a whole file that held no post. Otherwise log, and return, whatever its user should be warned of."""
+    def check(self, name: str, *, among_posts: bool) -> list[str]:
+        """Refuse a whole file that held nothing of use. Otherwise log, and return, what its user should be warned of.
+
+        Notices are of use `among_posts`, that is, if another file has some.
+        """
         counts, warnings = self.counts, []
-        if not counts["posts"]:
+        if not (counts["posts"] or (among_posts and counts["deletions"] + counts["losses"] > counts["rejected"])):
             raise EarshotError(f"{name} holds no posts{self._only()}.{self._reason(name)}")
-        if 9 * counts["rejected"] > counts["posts"]:
+        if 0 < counts["posts"] < 9 * counts["rejected"]:
             total = counts["rejected"] + counts["posts"]
             share = "Most of it cannot be read: " if counts["rejected"] > counts["posts"] else ""
             warnings.append(f"{share}{counts['rejected']:,} of {total:,} records were rejected.{self._reason(name)}")
@@ -272,19 +274,22 @@ def _lenders(blocks: Iterator[tuple[int, pa.Table]], ids: pa.Array) -> pa.Table:
 
 
 def _counted(pieces: Sequence[Piece], report: Inspection, show: ShowProgress) -> Iterator[Parsed]:
+    """The pieces' blocks. When they end, each file has been checked and is in the report."""
     report.format = ",".join(sorted({piece.format for piece in pieces}))
-    done, total = 0, sum(piece.size for piece in pieces)
-    for name, group in groupby(pieces, key=lambda piece: piece.file.name):
-        of_file, count = list(group), FileCount()
-        for piece in of_file:
-            show({"reading": done / max(total, 1)})
-            done += piece.size
-            for block in read_piece(piece):
-                count.add(block)
-                yield block
-        first, counts = of_file[0], count.counts
+    done, total, counted = 0, sum(piece.size for piece in pieces), list[tuple[Piece, FileCount]]()
+    for piece in pieces:
+        if not counted or counted[-1][0].file.name != piece.file.name:
+            counted.append((piece, FileCount()))
+        show({"reading": done / max(total, 1)})
+        done += piece.size
+        for block in read_piece(piece):
+            counted[-1][1].add(block)
+            yield block
+    has_posts = any(count.counts["posts"] for _, count in counted)
+    for first, count in counted:
+        name, counts = first.file.name, count.counts
         columns, layout = (dict(first.layout.columns), first.layout.name) if first.layout else ({}, None)
-        notes = [*first.notes, *count.check(name)]
+        notes = [*first.notes, *count.check(name, among_posts=has_posts)]
         report.files.append(FileReport(name, first.format, columns, notes, counts["posts"], counts["rejected"], layout))
         report.rejected += counts["rejected"]
         report.deletions += counts["deletions"]

@@ -92,7 +92,9 @@ class Recording:
         totals = {piece.file.name: FileCount() for piece in self.pieces}
         for _, file, counts in sorted(briefs, key=lambda brief: brief[0]):
             totals[file].merge(counts)
-        return [f"{file}: {warning}" for file, total in totals.items() for warning in total.check(file)]
+        has_posts = any(total.counts["posts"] for total in totals.values())
+        checked = {file: total.check(file, among_posts=has_posts) for file, total in totals.items()}
+        return [f"{file}: {warning}" for file, warnings in checked.items() for warning in warnings]
 
     def refuse_strays(self, outline: Outline, window_seconds: int) -> None:
         """Refuse a few posts that lie far from all the others, unless the user has chosen that end of the period."""

@@ -12,6 +12,7 @@ from importlib.resources import files
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from transforms.parse.values import content_id, filled, post_reference
 
@@ -182,14 +183,6 @@ def _unescaped(cell: str) -> str:
     return re.sub(r"\\(x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4})", lambda code: chr(int(code[1][1:], 16)), cell)
 
 
-def _base36(cell: object) -> str:
-    number, digits = int(float(str(cell))), ""
-    while number:
-        number, digit = divmod(number, 36)
-        digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
-    return digits
-
-
 def _parts(cell: object, *types: str) -> list[str]:
     """Of a text that is a list of typed parts, the address or else the text of each that has one of the types."""
     parts = [part for part in cell if isinstance(part, dict)] if isinstance(cell, list) else []
@@ -203,7 +196,7 @@ def _joined(cell: object) -> object:
 
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "base36": _base36,
+    "base36": lambda cell: np.base_repr(int(float(cell)), 36).lower(),
     "hashed": content_id,
     "post_id": post_reference,
     "unescaped": _unescaped,

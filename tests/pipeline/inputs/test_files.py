@@ -69,6 +69,16 @@ def test_convert_replaces_a_file_only_when_asked_and_only_when_done(tmp_path, st
     assert s.ids_of(s.read(out)) == ["1"]
 
 
+def test_a_file_of_deletions_applies_to_the_posts_of_other_files(tmp_path):
+    results = s.save(tmp_path, s.json_lines([{"id": "1", "action": "delete", "reason": "deleted"}]), "results")
+    posts, out = s.save(tmp_path, s.json_lines([s.tweet(1), s.tweet(2)])), tmp_path / "posts.jsonl"
+    report = inspection.convert([str(results), str(posts)], ReadOptions(), str(out), drop_deleted=True)
+    assert (report.deleted_posts, s.ids_of(s.read(out))) == (1, ["2"])
+    assert len(s.read(results, posts).deletions) == 1
+    with pytest.raises(EarshotError, match="only 1 deletion"):
+        inspection.inspect([str(results)], ReadOptions())
+
+
 def test_a_deleted_text_does_not_live_on_in_its_reposts(tmp_path):
     records = [s.tweet(1), s.tweet(2, retweeted_status=s.tweet(1)), s.tweet(3), {"delete": {"status": {"id": 1}}}]
     path, out = s.save(tmp_path, s.json_lines(records)), tmp_path / "posts.jsonl"
