@@ -82,7 +82,7 @@ def obvious(stream: str, model: str, out: str) -> None:
     import apache_beam as beam
     from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-    from pipeline.config.allocation import tune_allocation
+    from pipeline.allocation import tune_allocation
     from pipeline.config.rules import new_loop
     from pipeline.config.settings import Settings
     from policy_state.feedback import Observation

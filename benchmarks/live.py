@@ -23,9 +23,9 @@ import psutil
 from measuring import memory_gb
 from stream import read_texts
 
+from pipeline.allocation import tune_allocation
 from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import Topics
-from pipeline.config.allocation import tune_allocation
 from pipeline.config.rules import new_loop
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.registry import context_of, load_study

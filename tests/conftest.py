@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from pipeline.config.allocation import tune_allocation
+from pipeline.allocation import tune_allocation
 
 # Before NumPy is imported: idle BLAS threads must not spin, and commands in this process get a real one's settings.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

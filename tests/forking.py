@@ -23,7 +23,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from types import SimpleNamespace
 
-from pipeline.config.allocation import tune_allocation
+from pipeline.allocation import tune_allocation
 
 IMPORTED = [
     "tests.pipeline.connectors.loopback.sitecustomize",

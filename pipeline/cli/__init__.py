@@ -9,9 +9,9 @@ import typer
 from typer.core import TyperGroup
 
 from pipeline import __version__
+from pipeline.allocation import tune_allocation
 from pipeline.cli.flags import with_flags
 from pipeline.cli.terminal import say, stderr
-from pipeline.config.allocation import tune_allocation
 from pipeline.wording import printable
 from policy_state.errors import EarshotError
 

@@ -32,7 +32,7 @@ from policy_state.errors import EarshotError
 # Beam logs warnings when imported, and every step of a worker's life.
 _PROGRAM = (
     "import logging; logging.disable(logging.WARNING); "
-    "from pipeline.config.allocation import tune_allocation; tune_allocation(); "
+    "from pipeline.allocation import tune_allocation; tune_allocation(); "
     f"from {__name__} import serve; serve()"
 )
 _COMMAND = [sys.executable, "-P", "-c", _PROGRAM]
