@@ -39,6 +39,9 @@ def in_methods(sentence: str) -> Meta:
     """Annotates a setting with what a Methods paragraph says when it is not at its default.
 
     `{}` stands for its value, and `{%}` for that as a percentage.
+
+    >>> class Chirps(msgspec.Struct):
+    ...     wood: Annotated[str | None, in_methods("The log was kept in {}.")] = None
     """
     return Meta(extra={"methods": sentence})
 

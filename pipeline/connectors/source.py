@@ -66,7 +66,11 @@ class Payload(NamedTuple):
 
 
 def accounts_of(post: Post) -> tuple[str, ...]:
-    """The `accounts` of a post's payload."""
+    """Whom a post concerns, as its `Payload` must say: its author, then whoever it answers or reposts.
+
+    >>> accounts_of(Post("2", "bo", "Stay safe", 0, kind="reply", target="ann"))
+    ('bo', 'ann')
+    """
     return (post.author, post.target) if post.target and post.kind != "post" else (post.author,)
 
 
@@ -140,6 +144,15 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """A source's `[source]` table in the study file, and all that the other commands need to know of its platform.
 
     The fields never hold a secret, only where to find one. Every attribute and method below is optional.
+
+    >>> class Chirps(SourceSettings, tag="chirps", frozen=True):
+    ...     def find_accounts(self, groups, searches, limit):
+    ...         return [AccountGroup("Birds", [Profile("wren", name="The wren")])]
+    ...
+    ...     def recheck(self, ids, folder):
+    ...         yield Findings(asked=len(ids), gone=[Deletion(each, None) for each in ids if each != "1"])
+    >>> [gone.id for findings in Chirps().recheck(["1", "2"], ".") for gone in findings.gone]
+    ['2']
     """
 
     title: ClassVar[str | None] = None  # completes "We collected posts from", in a report's Methods
@@ -181,7 +194,12 @@ class SourceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
 @dataclass(frozen=True, kw_only=True)
 class SourceContext:
-    """What a source is told of its study when it is opened. A field that is named like a rule is that rule."""
+    """What a source is told of its study when it is opened. A field that is named like a rule is that rule.
+
+    >>> context = SourceContext(study="floods", k=5, window_seconds=900, run="run", folder=".", resume_at=None)
+    >>> context.shows(["bo", "ann"], 0, followed=frozenset(["ann"])), context.shows(["bo"], 0, frozenset(["ann"]))
+    (True, False)
+    """
 
     study: str
     k: int
@@ -219,7 +237,22 @@ class Query(NamedTuple):
 
 
 class Source(ABC):
-    """Used from one thread. Failures that waiting may mend are `Interrupted` events; others raise `EarshotError`."""
+    """A connection to a platform, which is told whom to follow and reports what it hears.
+
+    It is used from one thread. Failures that waiting may mend are `Interrupted` events; others raise `EarshotError`.
+
+    >>> class Script(Source):
+    ...     def follow(self, accounts: frozenset[str]) -> None:
+    ...         self.followed = accounts
+    ...
+    ...     def poll(self, timeout: float) -> list[Event]:
+    ...         post = Payload(2, b'{"id": "1", "author": "ann", "text": "A flood", "time": 1700000000}', ("ann",))
+    ...         return [Watching(1, self.followed), post, Tick(3), Interrupted(4, "the line dropped"), Finished(5)]
+    >>> source = Script()
+    >>> source.follow(frozenset(["ann"]))
+    >>> [event.first_post().text for event in source.poll(0) if isinstance(event, Payload)]
+    ['A flood']
+    """
 
     sees_everyone = False  # reports unfollowed accounts too; sampling and discovery by activity or topic need that
     hears: Hears = "all"  # the most that it can deliver, as it is set up
