@@ -19,7 +19,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from pipeline.results.profiles import Profiles
-from pipeline.store.run import add_groups
+from pipeline.results.snapshot import add_groups
 from pipeline.store.tables import TABLES
 from pipeline.wording import counted, printable
 

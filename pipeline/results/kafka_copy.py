@@ -29,6 +29,7 @@ from pipeline.store.changes import OUTBOX, changing
 from pipeline.store.checkpoints import resume_point
 from pipeline.store.deletions import record_deletions, without_deleted
 from pipeline.store.erasure import without_forgotten
+from pipeline.store.manifest import study_folder
 from pipeline.store.names import erased, unforgotten
 from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
@@ -87,7 +88,7 @@ class Scrubber:
 
     def __init__(self, study: Study) -> None:
         self._folder, self._topics, self._run = Path(study.broker_folder), Topics(study.name), RunDirectory(study.out)
-        self._looked_at = self._scrubbed_at = 0.0
+        self._looked_at = self._scrubbed_at = time.time()  # a study that stops erases all that it can
 
     def scrub_if_due(self, paused: Callable[[], AbstractContextManager[object]]) -> None:
         """Call this often. Within `paused`, the broker is stopped, and after it the pipeline must start afresh."""
@@ -122,13 +123,10 @@ def erase_kafka_copy(run: RunDirectory, study: Study | None = None) -> str:
     """
     summary = run.summary()
     topics, window = Topics(summary.name), timedelta(seconds=summary.window_seconds)
-    if (study := study or study_of(run)) and study.kafka.servers:
-        return _when_retention_ends(study.kafka, topics, window)
-    # A run that was moved or copied still names its old folder, whose broker may be serving another run.
-    here = Path(run.path).resolve()
-    is_in_place = study and (study.out == run.path or Path(study.out).resolve() == here)
-    folder = Path(study.broker_folder) if study and is_in_place else here.with_name(f"{summary.name}.kafka")
-    if not (folder / "broker.json").exists():
+    if (settings := study or study_of(run)) and settings.kafka.servers:
+        return _when_retention_ends(settings.kafka, topics, window)
+    place = study.folder if study else study_folder(run.path, summary)
+    if not (place and (folder := Path(place, f"{summary.name}.kafka")).joinpath("broker.json").exists()):
         return f"No {summary.name}.kafka was found. If the study has one, give the study file in place of the run."
     with local.at_rest(folder) as is_at_rest:
         if is_at_rest:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from pipeline.results.profiles import Profiles, Withheld, profiles_of, withheld_in
 from pipeline.store.manifest import Summary
-from pipeline.store.run import RunDirectory, add_groups, batches
+from pipeline.store.run import RunDirectory, batches
 from pipeline.store.tables import TABLES, window_numbers
 from pipeline.wording import window_start
 from transforms.classify.spec import no_such_topic
@@ -112,6 +112,14 @@ def once(find: Callable[[Snapshot], T]) -> Callable[[Snapshot], T]:
     """Keep what a function finds for as long as the snapshot lives, so that one page reads a table only once."""
     found: WeakKeyDictionary[Snapshot, T] = WeakKeyDictionary()
     return lambda snapshot: found[snapshot] if snapshot in found else found.setdefault(snapshot, find(snapshot))
+
+
+def add_groups(total: pa.Table | None, rows: pa.Table, keys: list[str], how: dict[str, str]) -> pa.Table:
+    """Fold more rows into a running total. `how` gives each other column's `sum`, `min` or `max`."""
+    rows = rows.select([*keys, *how])
+    joined = rows if total is None else pa.concat_tables([total.select(rows.column_names), rows])
+    grouped = joined.group_by(keys, use_threads=False).aggregate(list(how.items()))
+    return grouped.rename_columns({f"{name}_{function}": name for name, function in how.items()})
 
 
 def grouped(tables: Iterable[pa.Table], keys: list[str], how: dict[str, str]) -> pa.Table:

@@ -247,11 +247,3 @@ def wishes_unknown(run: RunDirectory, summary: Summary, posts: pa.Table | None =
     for rows in batches(run, summary, "profiles", ["account", "labels"]):
         accounts.difference_update(rows["account"].filter(rows["labels"].is_valid()).to_pylist())
     return accounts
-
-
-def add_groups(total: pa.Table | None, rows: pa.Table, keys: list[str], how: dict[str, str]) -> pa.Table:
-    """Fold more rows into a running total. `how` gives each other column's `sum`, `min` or `max`."""
-    rows = rows.select([*keys, *how])
-    joined = rows if total is None else pa.concat_tables([total.select(rows.column_names), rows])
-    grouped = joined.group_by(keys, use_threads=False).aggregate(list(how.items()))
-    return grouped.rename_columns({f"{name}_{function}": name for name, function in how.items()})

@@ -8,7 +8,6 @@ import io
 import logging
 import os
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cache
@@ -30,7 +29,7 @@ _log = logging.getLogger(__name__)
 _warn_once = cache(_log.warning)
 
 _DEEPEST = 3  # folders within a study's
-_SLOW_SECONDS = 0.05  # of CPU. A folder that takes longer to search, as a home may, is searched once an hour
+_MANY_FILES = 2000  # a folder with more, such as a home, is searched only once an hour
 _found_lately: MutableMapping[tuple[str, int], list[str]] = TTLCache(8, ttl=3600)
 _HEADER_BYTES = 4096
 _SHORTEST_QUOTATION = 20  # a shorter text may be part of another by chance
@@ -120,23 +119,20 @@ def erase_in(sheet: Sheet, cleaned: Callable[[pa.Table], pa.Table], removed_text
 
 def _search(folder: str, depth: int, examples: set[str]) -> list[str]:
     """The CSV files in a folder that are Earshot's sheets, or the run's examples."""
-    if (paths := _found_lately.get((folder, depth))) is None:
-        began, paths = time.thread_time(), []
-        for path in map(os.path.realpath, _csv_files(folder, depth)):
-            with suppress(OSError):
-                paths += [path] if path in examples or _is_earshots(_first_line(path)) else []
-        if time.thread_time() - began > _SLOW_SECONDS:
-            _found_lately[folder, depth] = paths
-    return paths
-
-
-def _csv_files(top: str, depth: int) -> Iterator[str]:
-    for folder, within, names in os.walk(top):
-        level = folder.removeprefix(top).count(os.sep)
+    if (folder, depth) in _found_lately:
+        return _found_lately[folder, depth]
+    paths, seen = list[str](), 0
+    for place, within, names in os.walk(folder):
+        level, seen = place.removeprefix(folder).count(os.sep), seen + len(within) + len(names)
         is_ours = not (level and any(name.endswith(".toml") for name in names))  # or it is another study's
         within[:] = [name for name in within if is_ours and level < depth and name[0] != "."]
-        paths = (os.path.join(folder, name) for name in names if is_ours and name.lower().endswith(".csv"))
-        yield from filter(os.path.isfile, paths)
+        for name in (name for name in names if is_ours and name.lower().endswith(".csv")):
+            with suppress(OSError):
+                if os.path.isfile(path := os.path.realpath(os.path.join(place, name))):
+                    paths += [path] if path in examples or _is_earshots(_first_line(path)) else []
+    if seen > _MANY_FILES:
+        _found_lately[folder, depth] = paths
+    return paths
 
 
 def _first_line(path: str) -> str:

@@ -387,7 +387,7 @@ def _repair_others(run: RunDirectory, change: Change, faulty: list[str]) -> Iter
 
 
 def _span(part: Part, summary: Summary) -> range:
-    """The windows that a file covered. One of format 1 runs from the window in its name to that of the next file."""
+    """The windows that a file covered. One that no manifest lists runs from the window in its name to the next."""
     first, last = summary.first_window or 0, summary.last_window or 0
     if part.size is None:
         stem = part.path.partition("/")[2].removesuffix(".parquet")

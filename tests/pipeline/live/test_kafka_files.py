@@ -1,6 +1,7 @@
 """Erasing in the files of a built-in broker. Most tests write those as Kafka does, and start no broker."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -60,6 +61,13 @@ def test_a_deletion_that_still_waits_in_the_log_takes_its_post_from_the_log_and_
     command("forget", live.path, "nobody")
     assert [word in all_in_kafka(partition) for word in (b"bob-waiting", b"bob-kept")] == [False, True]
     assert [row["text"] for row in rows_of(live.path, "posts")] == ["bob-stays"]
+
+
+def test_forgetting_in_a_copy_beside_the_run_leaves_the_studys_broker_alone(tmp_path):
+    live = Live(tmp_path, ["bob"])
+    partition = with_log(live, [("payload", post("1", "bob", "bob-waiting", time=at(0).isoformat()))])
+    command("forget", shutil.copytree(live.path, tmp_path / "copy"), "bob")
+    assert b"bob-waiting" in all_in_kafka(partition)
 
 
 # `earshot up`, whose scrubber finds that ten hours have passed once a file exists.

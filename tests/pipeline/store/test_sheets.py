@@ -122,9 +122,10 @@ def test_an_answer_that_is_saved_while_a_sheet_is_being_erased_is_kept(tmp_path,
 
 
 def test_a_large_folder_is_not_searched_again_at_each_deletion(tmp_path, monkeypatch):
-    monkeypatch.setattr(sheets, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(sheets, "_MANY_FILES", 0)
     write_answers(path := str(tmp_path / "answers.csv"), [Answer(True, SECRET, "1", "ann")])
     live = Live(tmp_path).window(POSTS)
-    monkeypatch.setattr(sheets, "_csv_files", None)
+    monkeypatch.setattr(sheets.os, "walk", None)
     live.window(deletions=[{"id": "1"}])
+    monkeypatch.undo()
     assert SECRET not in (tmp_path / path).read_text()
