@@ -33,7 +33,7 @@ from transforms.loop import Loop
 from transforms.parse.completion import cut_warnings
 from transforms.posts import MICROSECONDS, Parsed
 from transforms.windows.recorded import PlayedRows, RecordedChooser
-from transforms.windows.sorting import Outline
+from transforms.windows.sorting import Outline, Span
 from transforms.windows.state import LoopKeeper
 
 _COUNTED = ("gaps", "windows", "truth")  # the small tables, from which the summary's totals come
@@ -41,7 +41,7 @@ _COUNTED = ("gaps", "windows", "truth")  # the small tables, from which the summ
 
 @dataclass(frozen=True)
 class ProgressFile:
-    """The share done of each stage. Workers may be other processes, so they report through a file, if they reach it."""
+    """Where workers, which may be other processes, report the share done of each stage. Remote ones have no path."""
 
     path: Path | None = None
 
@@ -123,7 +123,7 @@ def finish_run(replay: Replay, written: Iterable[PlayedRows], rests: Iterable[Re
     summary.warnings = [
         *dict.fromkeys(note for piece in replay.recording.pieces for note in piece.notes),
         *warnings,
-        *cut_warnings(sum({rows.span.start: rows.span.cut_texts for rows in played}.values()), summary.counts.read),
+        *cut_warnings(sum(span.cut_texts for span in _spans(played)), summary.counts.read),
         *(replay.pilot.warnings if replay.pilot else []),
         *_warnings(summary, load_analyser(replay.topic), played[0].span.absent_seeds),
     ]
@@ -137,10 +137,13 @@ def _summary(replay: Replay, played: Sequence[PlayedRows]) -> Summary:
     for rows in played:
         add_up(summary, rows.tables)
         summary.counts.read += rows.posts
-    summary.counts.duplicates = (
-        sum({rows.span.start: rows.span.copies for rows in played}.values()) - summary.counts.read
-    )
+    summary.counts.duplicates = sum(each.copies for each in _spans(played)) - summary.counts.read
     return summary
+
+
+def _spans(played: Sequence[PlayedRows]) -> list[Span]:
+    """Each once, though a long one's rows come in several lots."""
+    return [rows.span for rows in played if rows.windows.start == rows.span.start]
 
 
 def _warnings(summary: Summary, analyser: Analyser, absent_seeds: int) -> Iterator[str]:

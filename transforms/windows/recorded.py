@@ -124,9 +124,11 @@ class PlayedRows(NamedTuple):
     tables: dict[str, pa.Table]
 
 
-class _Head(msgspec.Struct):
+class _Position(msgspec.Struct):
+    """How far the recording has been played."""
+
     next_window: int
-    version: Revision | None = None  # of the loop, once the first span has come
+    revision: Revision | None = None  # of the loop, once the first span has come
     waiting: set[int] = set()  # where each pending span starts
 
 
@@ -141,7 +143,7 @@ class RecordedChooser:
 
     def receive(self, block: pa.Table, state: State) -> Iterator[Chosen | PlayedRows]:
         span, stored = _span_of(block), state.head.read()
-        head = msgspec.json.decode(stored, type=_Head) if stored else _Head(span.first_window)
+        head = msgspec.json.decode(stored, type=_Position) if stored else _Position(span.first_window)
         if span.start == head.next_window:
             yield from self._play(block, head, state)
             yield from self._catch_up(head, state)
@@ -150,7 +152,7 @@ class RecordedChooser:
             state.pending.add(span.start.to_bytes(8, signed=True) + ipc.to_bytes(block))
         state.head.write(msgspec.json.encode(head))
 
-    def _catch_up(self, head: _Head, state: State) -> Iterator[Chosen | PlayedRows]:
+    def _catch_up(self, head: _Position, state: State) -> Iterator[Chosen | PlayedRows]:
         """Play the spans that came before their turn, for as long as one follows on."""
         if head.next_window not in head.waiting:
             return
@@ -162,13 +164,13 @@ class RecordedChooser:
             state.pending.add(entry)
         head.waiting = set(pending)
 
-    def _play(self, block: pa.Table, head: _Head, state: State) -> Iterator[Chosen | PlayedRows]:
+    def _play(self, block: pa.Table, head: _Position, state: State) -> Iterator[Chosen | PlayedRows]:
         span, analyser, found = _span_of(block), analyser_of(block), []
-        if head.version is None:
+        if head.revision is None:
             loop = self._keeper.start(analyser)
             found = loop.take_unlisted() + loop.open(span.start, Steering(seeds=span.seeds))
         else:
-            loop = self._keeper.take(state, head.version)
+            loop = self._keeper.take(state, head.revision)
         require_topic(loop, analyser)
         if loop.rules.dimensions and "terms" not in block.column_names:
             block = classify_posts(block, msgspec.structs.replace(classification_of(block), terms=True))
@@ -181,8 +183,8 @@ class RecordedChooser:
         head.next_window = span.stop
         if is_last := span.stop > span.last_window:  # the run must keep no name that the policy never saw
             loop.first_window, loop.unsearched, loop.backlog = None, [], None
-        head.version = self._keeper.snapshot(state, loop, lasting=is_last)
-        self._keeper.put_back(loop, head.version)
+        head.revision = self._keeper.snapshot(state, loop, lasting=is_last)
+        self._keeper.put_back(loop, head.revision)
 
     def _rows(
         self, loop: Loop, span: Span, messages: Messages, played: list[Played], found: Found, analyser: Analyser

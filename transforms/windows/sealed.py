@@ -18,7 +18,7 @@ from transforms.classify.spec import TopicSpec
 from transforms.loop import Found, Loop
 from transforms.parse.lists import read_file
 from transforms.posts import MICROSECONDS, Rejected
-from transforms.windows.arrivals import Arrivals, Notices, Tally, reject
+from transforms.windows.arrivals import Arrivals, Notices, reject
 from transforms.windows.closing import close_window, seal_of
 from transforms.windows.ledger import Ledger, table_from_rows
 from transforms.windows.orders import Order, in_run
@@ -28,6 +28,9 @@ from transforms.windows.wire import WindowStats
 # A restart takes the steps since the last snapshot again, so one is made after this long or this many.
 _SNAPSHOT_SECONDS = 2 * 3600
 _SNAPSHOT_STEPS = 100
+# A short window is given up on once this many later ones are sealed everywhere. Runners reorder, but not this far.
+# They are counted, so that one seal from the far future cannot close every window before it.
+_PATIENCE = 3
 
 
 class ClosedRows(NamedTuple):
@@ -41,10 +44,67 @@ class ClosedRows(NamedTuple):
 Output = Chosen | ClosedRows
 
 
+class _Count(msgspec.Struct):
+    """One window's records so far, and what its seal says of them."""
+
+    received: int = 0  # may count a resent record twice, so closing counts again
+    expected: int = 0
+    sealed_on: set[int] = set()
+    partitions: int | None = None
+    opening: bool = False
+
+    @property
+    def is_sealed(self) -> bool:
+        return self.partitions is not None and len(self.sealed_on) >= self.partitions
+
+
+class _Tally(msgspec.Struct):
+    """What has arrived for the windows still open.
+
+    Windows close on data, because a clock cannot tell a quiet account from a dead connector.
+    """
+
+    next_window: int | None  # unknown until a study's first seal
+    resumed_at: int = 0  # windows before this were closed by an earlier job, and are read again only in passing
+    windows: dict[int, _Count] = {}
+
+    def note(self, arrivals: Arrivals) -> None:
+        for window, records in arrivals.records().items():
+            self.windows.setdefault(window, _Count()).received += records
+        for seal in arrivals.notices.seals:
+            count = self.windows.setdefault(seal.window, _Count())
+            count.expected, count.partitions, count.opening = seal.count, seal.partitions, seal.opening
+            count.sealed_on.add(seal.partition)
+
+    def first_window(self) -> int | None:
+        """Where a new study starts: after its opening seal or, if Kafka has dropped that, at what is left."""
+        if openings := [window for window, count in self.windows.items() if count.opening]:
+            return min(openings) + 1
+        return min(self.windows) if self.windows and self.is_overtaken(min(self.windows)) else None
+
+    def looks_complete(self, window: int) -> bool:
+        count = self.windows.get(window)
+        return count is not None and count.is_sealed and count.received >= count.expected
+
+    def is_overtaken(self, window: int) -> bool:
+        return sum(later > window and count.is_sealed for later, count in self.windows.items()) >= _PATIENCE
+
+    def due(self) -> int | None:
+        """The window to try closing now, if any."""
+        window = self.next_window
+        return window if window is not None and (self.looks_complete(window) or self.is_overtaken(window)) else None
+
+    def move_to(self, window: int) -> None:
+        self.next_window = window
+        self.windows = {later: count for later, count in self.windows.items() if later >= window}
+
+
 class _Head(msgspec.Struct):
+    """The small part of the chooser's state, which is read and written for every block."""
+
     window_seconds: int
-    tally: Tally
-    version: Revision
+    tally: _Tally
+    revision: Revision = msgspec.field(name="version")
     # An order belongs to the window of the next seal on its partition. That is fixed in the log, so it does not
     # depend on when the order is read, or on how far the other partitions are.
     unsealed_orders: list[Order] = []
@@ -73,8 +133,8 @@ class SealedChooser:
         else:
             loop = self._keeper.start(load_analyser(how.topic))
             window = loop.choice.window if loop.choice else None
-            head = _Head(loop.rules.window_seconds, Tally(window, window or 0), self._keeper.snapshot(state, loop))
-            self._keeper.put_back(loop, head.version)
+            head = _Head(loop.rules.window_seconds, _Tally(window, window or 0), self._keeper.snapshot(state, loop))
+            self._keeper.put_back(loop, head.revision)
             if loop.choice:  # it may not have reached the connector before the last job ended
                 yield Chosen.by(loop)
         if strays := _admit(arrivals, head, state):
@@ -86,18 +146,20 @@ class SealedChooser:
         state.head.write(msgspec.json.encode(head))
 
     def _begin(self, head: _Head, state: State, window: int, how: Classification) -> Iterator[Output]:
-        loop = self._keeper.take(state, head.version)
+        """Choose a new study's first set."""
+        loop = self._keeper.take(state, head.revision)
         opening = _open(loop, head, window, how.topic, self._run)
         yield Chosen.by(loop)
         ledger = Ledger(head.window_seconds)
         ledger.note_found(window, loop.take_unlisted() + opening.found)
         yield from _with_orders(ClosedRows(window - 1, WindowStats(opening=True), ledger.tables()), opening)
         head.tally.move_to(window)
-        head.version = self._keeper.snapshot(state, loop, lasting=True)
-        self._keeper.put_back(loop, head.version)
+        head.revision = self._keeper.snapshot(state, loop, lasting=True)
+        self._keeper.put_back(loop, head.revision)
 
     def _close_due(self, head: _Head, state: State, how: Classification) -> Iterator[Output]:
-        loop, tally = self._keeper.take(state, head.version), head.tally
+        """Close each window that is complete or given up on, and keep the later ones' records pending."""
+        loop, tally = self._keeper.take(state, head.revision), head.tally
         batches = [Arrivals.of(ipc.from_bytes(encoded)) for encoded in state.pending.read()]
         while (window := tally.due()) is not None:
             topic = in_run(loop.orders.topic or how.topic, self._run)
@@ -113,7 +175,7 @@ class SealedChooser:
         for batch in batches:
             if rest := batch.where(lambda windows: windows >= (tally.next_window or 0)):
                 state.pending.add(ipc.to_bytes(rest.to_block(), compressed=False))
-        self._keeper.put_back(loop, head.version)
+        self._keeper.put_back(loop, head.revision)
 
     def _close(
         self, head: _Head, state: State, loop: Loop, arrivals: Arrivals, how: Classification
@@ -124,12 +186,12 @@ class SealedChooser:
         yield Chosen.by(loop)
         tables = closed.tables(found + opening.found, keep_matches=self._keep_matches)
         yield from _with_orders(ClosedRows(closed.choice.window, closed.outcome, tables), opening)
-        steps = head.version.steps + 1
+        steps = head.revision.steps + 1
         is_old = steps >= _SNAPSHOT_STEPS or steps * head.window_seconds >= _SNAPSHOT_SECONDS
         if is_old or closed.outcome.final or opening.had_orders:
-            head.version = self._keeper.snapshot(state, loop, lasting=True)
+            head.revision = self._keeper.snapshot(state, loop, lasting=True)
         else:
-            head.version = self._keeper.add_step(state, head.version, closed.step)
+            head.revision = self._keeper.add_step(state, head.revision, closed.step)
 
 
 def _admit(arrivals: Arrivals, head: _Head, state: State) -> list[Rejected]:

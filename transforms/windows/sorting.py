@@ -39,6 +39,7 @@ _ENDS_KEPT = 3
 
 
 def with_windows(posts: pa.Table, window_seconds: int) -> pa.Table:
+    """Add the column `window`, from each post's time."""
     return with_column(posts, "window", pc.divide(posts["time"].cast(pa.int64()), window_seconds * MICROSECONDS))
 
 
@@ -57,6 +58,7 @@ def without_copies(posts: pa.Table) -> pa.Table:
 
 
 def _first_places(column: pa.ChunkedArray) -> Ints:
+    """For each value, a number that only equal values share. If all differ, these are the rows' own numbers."""
     places: Ints = pc.index_in(column, value_set=column.combine_chunks()).to_numpy()
     return places
 

@@ -101,7 +101,10 @@ def is_recent(loop: Loop, ids: Hashes) -> Bools:
 
 
 class Revision(msgspec.Struct, frozen=True):
-    """Names a state by its history. A counter would not do: a retried bundle may reach the same count differently."""
+    """Identifies the loop as it is stored, by a digest of its history.
+
+    A counter would not do: a retried bundle may reach the same count differently.
+    """
 
     digest: str = ""
     steps: int = 0
@@ -117,27 +120,32 @@ class LoopKeeper:
         self.start, self._save = start, save
         self._copy: tuple[Revision, Loop] | None = None
 
-    def take(self, state: State, version: Revision) -> Loop:
-        """A failed bundle rolls back Beam's state but not memory, so the copy is given up until `put_back`."""
-        copy, self._copy = self._copy, None
-        return copy[1] if copy and copy[0] == version else restore(state)
+    def take(self, state: State, revision: Revision) -> Loop:
+        """The loop at this revision, to be changed and then `put_back`.
 
-    def put_back(self, loop: Loop, version: Revision) -> None:
-        self._copy = version, loop
+        Until then there is no copy, because a failed bundle rolls back Beam's state but not memory.
+        """
+        copy, self._copy = self._copy, None
+        return copy[1] if copy and copy[0] == revision else restore(state)
+
+    def put_back(self, loop: Loop, revision: Revision) -> None:
+        self._copy = revision, loop
 
     def snapshot(self, state: State, loop: Loop, *, lasting: bool = False) -> Revision:
+        """Store the whole loop, in place of the last snapshot and its steps."""
         encoded = loop.to_bytes()
         if lasting and self._save:
             self._save(loop, encoded)
         state.loop.clear()
         return _append(state, Revision(steps=-1), encoded)
 
-    def add_step(self, state: State, version: Revision, step: Step) -> Revision:
-        """Only for a window in which no order was received or obeyed."""
-        return _append(state, version, step.to_bytes())
+    def add_step(self, state: State, revision: Revision, step: Step) -> Revision:
+        """Store only one window's change. That will not do if an order was received or obeyed in it."""
+        return _append(state, revision, step.to_bytes())
 
 
 def restore(state: State) -> Loop:
+    """The stored loop: its snapshot, and then each step taken again."""
     blobs = _blobs(state.loop.read())
     loop = Loop.from_bytes(next(blobs))
     for step in map(Step.from_bytes, blobs):
@@ -156,9 +164,9 @@ def require_topic(loop: Loop, analyser: Analyser) -> None:
     loop.topic = loop.topic and analyser.fingerprint
 
 
-def _append(state: State, version: Revision, blob: bytes) -> Revision:
+def _append(state: State, revision: Revision, blob: bytes) -> Revision:
     """Add a snapshot or a step. Most accounts have never been followed, so their rows compress to almost nothing."""
-    number, digest = version.steps + 1, sha256(version.digest.encode())
+    number, digest = revision.steps + 1, sha256(revision.digest.encode())
     compress = zstandard.ZstdCompressor(_FAST_LEVEL).compress
     for index, start in enumerate(range(0, len(blob), _PIECE_BYTES)):
         piece = compress(memoryview(blob)[start : start + _PIECE_BYTES])
@@ -170,4 +178,6 @@ def _append(state: State, version: Revision, blob: bytes) -> Revision:
 def _blobs(pieces: Iterable[bytes]) -> Iterator[bytes]:
     ordered = sorted(pieces, key=lambda piece: piece[:_ORDER_BYTES])
     for _, group in groupby(ordered, key=lambda piece: piece[:4]):
-        yield b"".join(zstandard.decompress(piece[_ORDER_BYTES:]) for piece in group)
+        parts = [piece[_ORDER_BYTES:] for piece in group]
+        is_compressed = parts[0].startswith(zstandard.FRAME_HEADER)  # not in a savepoint of 0.2.0
+        yield b"".join(map(zstandard.decompress, parts) if is_compressed else parts)

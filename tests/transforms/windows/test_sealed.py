@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
+import zstandard
 
 from pipeline.live.graph import chooser_for, result_records
 from pipeline.store.checkpoints import load_checkpoint, prune_checkpoints, resume_point, save_checkpoint
@@ -339,6 +340,13 @@ def test_a_large_window_is_cut_into_messages_that_fit(limit, tmp_path):
     assert job.results[-1].parts > 2
     assert max(len(msgspec.json.encode(result)) for result in job.results) < limit - 2048
     assert len(job.rows("posts")) == len(records)
+
+
+def test_a_runner_may_hand_over_state_that_is_not_compressed(tmp_path):
+    job = Job(tmp_path).feed([*OPENING, payload(0, 0), *seals(0, 1)])
+    plays, head = job.plays(), json.loads(job.state.head.read())
+    job.state.loop[:] = [piece[:8] + zstandard.decompress(piece[8:]) for piece in job.state.loop]
+    assert (job.plays(), head["version"]["steps"]) == (plays, 1)
 
 
 def test_a_million_accounts_with_contexts_fit_in_small_cells():
