@@ -18,6 +18,7 @@ from transforms.messages import Messages
 from transforms.posts import MICROSECONDS
 
 SCROLLED_OFF = "scrolled off: the page did not reach back to the request before"
+TOO_SOON = "not asked, as it asks to be read less often"  # this spends a slot, but is no fault of the source's
 
 
 class Request(Struct, frozen=True, omit_defaults=True):

@@ -31,6 +31,7 @@ from transforms.parse.lists import ListFile
 from transforms.parse.platforms.canonical import as_record
 from transforms.parse.platforms.feeds import Feed, NoFeed, feed_named_in, read_feed, refuse_entities
 from transforms.parse.problems import Unusable, quoted
+from transforms.polling import TOO_SOON
 
 if TYPE_CHECKING:
     from pipeline.connectors.web import Reply
@@ -147,7 +148,7 @@ class Feeds(PolledSource):
         if "gone" in memo:
             raise Unanswered("not asked, as it once answered HTTP 410")
         if (fresh_until := int(memo.get("fresh", 0))) >= self.web.deadline:
-            raise Unanswered("not asked, as it asks to be read less often")
+            raise Unanswered(TOO_SOON)
         await asyncio.sleep(fresh_until - time.time())
         # Taken out, so that after a failure the search starts again from the account's own address.
         found = _masked(bytes.fromhex(memo.pop("found", "")), account).decode(errors="replace")

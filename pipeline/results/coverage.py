@@ -25,6 +25,7 @@ from pipeline.results.snapshot import Snapshot, grouped, once
 from pipeline.store.tables import window_numbers
 from pipeline.wording import counted, duration, percent
 from policy_state.arrays import Floats, Ints
+from transforms.polling import TOO_SOON
 from transforms.posts import MICROSECONDS
 from transforms.windows.ledger import TRUTH_KEYS
 
@@ -136,6 +137,7 @@ class Polling(msgspec.Struct, kw_only=True):
 
     requests: int  # slots that were used
     failed: int
+    too_soon: int  # slots that brought nothing, because a feed had asked to be left alone for longer
     median_delay: float | None  # seconds from an on-topic item's own time until it was caught
     long_delay: float | None  # that nine in ten are within
     in_time: float | None  # the share of them caught within the deadline
@@ -145,7 +147,8 @@ class Polling(msgspec.Struct, kw_only=True):
 
     def lines(self) -> list[tuple[str, str]]:
         """Labelled phrases, for a terminal or a page."""
-        lines = [("Requests", f"{self.requests:,}, of which {self.failed:,} failed")]
+        early = f", and {self.too_soon:,} came before a feed was ready to be read again" if self.too_soon else ""
+        lines = [("Requests", f"{self.requests:,}, of which {self.failed:,} failed{early}")]
         if self.median_delay is not None and self.long_delay is not None:
             delays = f"half within {duration(self.median_delay)}, nine in ten within {duration(self.long_delay)}"
             in_time = "" if self.in_time is None else f"; {percent(self.in_time)} within the deadline"
@@ -172,7 +175,8 @@ def polling_of(snapshot: Snapshot, *, account: str | None = None, last: timedelt
     exposure = snapshot.batches("exposure", ["window_start", "account", "reward", "failure"], windows=windows)
     requests = (rows.append_column("count", pa.repeat(1, len(rows))).filter(was_asked) for rows in exposure)
     outcomes = grouped(requests, ["account", "failure"], {"count": "sum", "window_start": "max"})
-    asked = outcomes.sort_by("window_start").to_pylist()
+    slots = outcomes.sort_by("window_start").to_pylist()
+    asked = [row for row in slots if row["failure"] != TOO_SOON]
 
     # What a source wrote before the study began was not waiting to be caught.
     is_timed = of_account("author") & pc.field("on_topic") & (pc.field("time") >= began)
@@ -182,8 +186,9 @@ def polling_of(snapshot: Snapshot, *, account: str | None = None, last: timedelt
     deadline = (written := protocol_of(snapshot).settings_now.get("deadline")) and seconds_in(written)
     gaps = snapshot.rows("gaps", where=of_account("account") & (pc.field("end") >= snapshot.start_of(windows.start)))
     return Polling(
-        requests=sum(row["count"] for row in asked),
+        requests=sum(row["count"] for row in slots),
         failed=sum(row["count"] for row in asked if row["failure"]),
+        too_soon=sum(row["count"] for row in slots if row["failure"] == TOO_SOON),
         median_delay=float(np.median(delays)) if len(delays) else None,
         long_delay=float(np.quantile(delays, 0.9)) if len(delays) else None,
         in_time=float(np.mean(delays <= deadline)) if len(delays) and deadline else None,

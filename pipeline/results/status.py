@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 from rich.filesize import decimal
 
-from pipeline.results.coverage import Gaps, Interruption, Polling, gaps_of, truth_of
+from pipeline.results.coverage import Gaps, Interruption, Polling, gaps_of, polling_of, truth_of
 from pipeline.results.protocol import protocol_of
 from pipeline.results.snapshot import Snapshot
 from pipeline.store import files
@@ -210,7 +210,7 @@ def status_of(snapshot: Snapshot, grace: float | None = None, now: datetime | No
         state, explanation = (
             _judge_signs(run, summary)
             or _judge_clock(run, summary, grace, now)
-            or _judge_windows(summary, recent, gaps)
+            or _judge_windows(snapshot, recent, gaps)
         )
         disk = _disk_of(run, summary)
         if progress.sealed_at and progress.archived_at and state not in ("stopped", "interrupted"):
@@ -320,9 +320,9 @@ def _judge_clock(run: RunDirectory, summary: Summary, grace: float, now: datetim
     return None
 
 
-def _judge_windows(summary: Summary, recent: list[dict[str, Any]], gaps: Gaps) -> tuple[State, str]:
+def _judge_windows(snapshot: Snapshot, recent: list[dict[str, Any]], gaps: Gaps) -> tuple[State, str]:
+    summary, last = snapshot.summary, recent[-1]
     assert summary.progress is not None
-    last = recent[-1]
     start, end = last["window_start"], last["window_start"] + timedelta(seconds=summary.window_seconds)
     if gaps.pauses and (pause := gaps.pauses[-1]).end and pause.end >= end:
         return "paused", f"The daily budget was spent at {moment(pause.start)}. Delivery resumes at midnight UTC."
@@ -332,6 +332,9 @@ def _judge_windows(summary: Summary, recent: list[dict[str, Any]], gaps: Gaps) -
     # The few sources of one window may all be failing, while the study is well.
     is_polled = summary.settings.get("page") and summary.counts.accounts and len(recent) > 1
     if is_polled and not any(window["followed"] for window in recent):
+        polling = polling_of(snapshot, last=len(recent) * (end - start))
+        if polling and polling.too_soon >= max(1, polling.failed):
+            return "quiet", "Windows are arriving on time, but the feeds have asked to be read less often."
         return "broken", f"No request has been answered in {counted(len(recent), 'window')}."
     if not (last["followed"] or is_polled):
         if len(recent) == 1:

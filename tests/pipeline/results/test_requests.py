@@ -37,6 +37,7 @@ def test_requests_delay_what_scrolled_off_and_who_is_failing(live):
     assert polling | {"long_delay": None} == {
         "requests": 6,
         "failed": 2,
+        "too_soon": 0,
         "median_delay": 120,
         "long_delay": None,
         "in_time": pytest.approx(2 / 3),
@@ -59,6 +60,16 @@ def test_a_window_of_failures_alone_is_no_outage_until_nothing_answers(live):
     assert ": quiet." in command("status", live.path)
     live.window([], [watch(DEAD, None, seconds=0, failure="its name cannot be looked up")])
     assert "broken. No request has been answered" in command("status", live.path, expect=1)
+
+
+def test_a_feed_that_asks_to_be_left_alone_is_not_failing(live):
+    resting = watch(NEWS, None, seconds=0, failure="not asked, as it asks to be read less often")
+    for _ in range(12):
+        live.window([], [resting])
+    said = command("status", live.path)
+    assert ": quiet." in said
+    assert "18, of which 2 failed, and 12 came before a feed was ready to be read again" in said
+    assert "The last request to 1 source failed" in command("sources", live.path)
 
 
 def test_steering_takes_addresses_as_the_seeds_do(live, tmp_path):
