@@ -93,16 +93,14 @@ class Forecaster(Memory):
     def _hidden(self, inputs: Singles, bias: Singles) -> Singles:
         first = inputs @ self.first
         first += bias
-        second: Singles = np.maximum(first, 0, out=first) @ self.second
+        second: Singles = first.clip(0, np.inf, out=first) @ self.second  # twice as fast as np.maximum
         second += self.second_bias
-        np.maximum(second, 0, out=second)
-        return second
+        return second.clip(0, np.inf, out=second)
 
     def _read_out(self, inputs: Singles, hidden: Singles) -> Singles:
         logs: Singles = hidden @ (self.output + self.drift.T.astype(np.float32)) + self.output_bias.astype(np.float32)
         logs[:, CORRECTED] += inputs[:, OWN_RATES]
-        np.minimum(np.maximum(logs, -30, out=logs), 12, out=logs)
-        return logs
+        return logs.clip(-30, 12, out=logs)
 
 
 def newton_step(
