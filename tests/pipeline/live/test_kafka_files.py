@@ -6,16 +6,20 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 import msgspec
 import pytest
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
 from pipeline.broker import segments
+from pipeline.connectors.registry import load_study
+from pipeline.results.kafka_copy import Scrubber
+from pipeline.store.deletions import record_deletions
+from pipeline.store.tables import table_of
 from tests.pipeline.connectors.jetstream import Network, did
 from tests.pipeline.runs import FIRST, LENGTH, Live, at, command, post
-from tests.pipeline.studies import all_in_kafka, rows_of, topics_of, wait_for, write_study
+from tests.pipeline.studies import all_in_kafka, kafka_bytes, rows_of, topics_of, wait_for, write_study
 from transforms.polling import Request
 from transforms.searches import Search
 from transforms.windows.orders import Order
@@ -70,6 +74,19 @@ def test_forgetting_in_a_copy_beside_the_run_leaves_the_studys_broker_alone(tmp_
     assert b"bob-waiting" in all_in_kafka(partition)
 
 
+def test_a_running_broker_is_paused_only_for_old_records_and_once_something_has_been_removed(tmp_path, monkeypatch):
+    live, began, pauses = Live(tmp_path, ["bob"]), time.time(), []
+    partition = with_log(live, [("payload", post("1", "bob", "bob-waiting", time=at(0).isoformat()))])
+    scrubber = Scrubber(load_study(str(live.study)))
+    for hours in (1, 10, 11, 18, 20, 21):
+        if hours == 11:
+            record_deletions(live.run, table_of("deletions", [("1", "bob")]))
+        monkeypatch.setattr(time, "time", lambda hours=hours: began + 3600 * hours)
+        scrubber.scrub_if_due(lambda hours=hours: nullcontext(pauses.append(hours)))
+    assert pauses == [20]
+    assert b"bob-waiting" not in all_in_kafka(partition)
+
+
 # `earshot up`, whose scrubber finds that ten hours have passed once a file exists.
 UP_UNTIL_LATER = """
 import os, sys, time, types
@@ -84,7 +101,7 @@ run_command(["up", sys.argv[1]])
 def test_a_deleted_post_leaves_a_running_broker_long_before_its_window_ends(java, tmp_path):
     def is_in_kafka(word):
         with suppress(FileNotFoundError):  # its files are being rewritten
-            return word.encode() in all_in_kafka(tmp_path / "s.kafka" / "log")
+            return any(word.encode() in kafka_bytes(each) for each in tmp_path.glob("s.kafka/log/earshot.*/*.log*"))
 
     with closing(Network([did("cook")])) as network:
         network.saying, ann, source = "A recipe", did("ann"), network.settings(mode="unfiltered")
