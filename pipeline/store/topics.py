@@ -48,8 +48,10 @@ def as_taught(spec: TopicSpec, kept: TopicSpec) -> TopicSpec:
     if not (is_alike and spec.examples and kept.examples and not spec.is_fitted and kept.is_fitted):
         return spec
     learned = (row for row in load_answers(spec.examples) if row.label is not None and not row.is_test)
-    left = {mark_of(row.text, bool(row.label)) for row in learned if ERASED not in row.text}
-    if not left < (taught := set(load_fit(kept.examples).fit.taught)):
+    marks = {mark_of(row.text, bool(row.label)): row.text for row in learned}
+    taught = set(load_fit(kept.examples).fit.taught)
+    left = {mark for mark, text in marks.items() if mark in taught or ERASED not in text}
+    if not left < taught:
         return spec
     lost = f"{spec.examples} has lost {counted(len(taught - left), 'answer')}"
     _log.warning("%s. Until `earshot amend`, the study judges as it was taught, by %s.", lost, kept.examples)

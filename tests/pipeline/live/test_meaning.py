@@ -98,9 +98,14 @@ def test_a_study_resumes_as_it_was_taught_after_its_answers_were_erased(tmp_path
     starting_state(load_study(str(live.study)))
     assert f"the study judges as it was taught, by {order.topic.examples}." in caplog.text
     assert load_analyser(TopicSpec(examples=order.topic.examples)).fingerprint == order.fingerprint  # for a replay
-    write_answers(str(elsewhere), [*answers[2:], Answer(True, "The weir overflowed")])
+    write_answers(str(elsewhere), [*load_answers(str(elsewhere)), Answer(True, "The weir overflowed")])
     with pytest.raises(EarshotError, match="the topic or its model has changed"):
         starting_state(load_study(str(live.study)))
+
+    support.earshot("amend", live.study)  # which learns from the answer that has lost a name
+    caplog.clear()
+    starting_state(load_study(str(live.study)))
+    assert "has lost" not in caplog.text
 
 
 def test_ones_own_table_outside_the_studys_folder_is_named_and_never_rewritten(tmp_path):
