@@ -15,12 +15,11 @@ from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 
 import msgspec
-import psutil
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline.broker import clients
-from pipeline.broker.jvm import free_ports
+from pipeline.broker.jvm import free_ports, is_alive
 from pipeline.broker.local import LocalBroker
 from pipeline.broker.topics import ensure_topics
 from pipeline.config.kafka import KafkaSettings
@@ -35,6 +34,7 @@ from tests.pipeline.studies import (
     edit,
     follow_sets,
     part_of,
+    processes_of,
     read_topic,
     replay,
     rows_of,
@@ -59,8 +59,7 @@ WINDOW = timedelta(seconds=WINDOW_SECONDS)
 
 def kill(process):
     process.kill()
-    with suppress(psutil.NoSuchProcess):
-        wait_for(lambda: process.status() == psutil.STATUS_ZOMBIE, "the process to die")
+    wait_for(lambda: not is_alive(process.pid), "the process to die")
 
 
 def wait_until_capturing(run, since):
@@ -73,15 +72,10 @@ def wait_until_capturing(run, since):
     wait_for(is_capturing, "the study to recover")
 
 
-def wait_until_in_charge(up, study):
+def wait_until_in_charge(study, orphans):
     """The parts of a killed `up` take a moment to notice, and a kill that hit one of them would cause no outage."""
-
-    def is_in_charge():
-        with suppress(psutil.NoSuchProcess):
-            parts = [part_of(study, role) for role in ("capture", "run", "archive")]
-            return all(part and part.ppid() == up.pid for part in parts)
-
-    wait_for(is_in_charge, "`up` to start its own parts")
+    wait_for(lambda: not any(is_alive(each.pid) for each in orphans), "the parts of the killed `up` to stop")
+    return wait_for(lambda: all(processes := processes_of(study)) and processes, "`up` to start its own parts")
 
 
 def now():
@@ -120,10 +114,11 @@ def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_p
     stream, run, rng = real_data("streams/congress.parquet"), tmp_path / "run", random.Random(rounds)
     source = {"type": "recording", "files": [stream], "speed": 2 * WINDOW_SECONDS}
     study = write_study(tmp_path, None, source, name="faults", **SETTINGS)
+    orphans, as_a_job = [], {"afresh": True, "preexec_fn": in_the_background}
     with a_reader(run):
         for number in range(rounds):
-            with running("up", study, afresh=True, preexec_fn=in_the_background) as up:
-                wait_until_in_charge(up, study)
+            with running("up", study, **({} if number else as_a_job)) as up:
+                wait_until_in_charge(study, orphans)
                 wait_until_capturing(run, now())
                 if number == 0:
                     command("steer", study, "--pin", PINNED)
@@ -137,13 +132,13 @@ def test_nothing_is_lost_or_learned_twice_whatever_is_killed(rounds, java, tmp_p
                     time.sleep(rng.uniform(0, 1.5))
                     kill(part_of(study, victim))
                     wait_until_capturing(run, now())
+                orphans = wait_until_in_charge(study, orphans)
                 if number < rounds - 1:
                     up.kill()
                 else:  # the log is read before `up` stops and trims it
-                    wait_until_in_charge(up, study)
                     up.send_signal(signal.SIGSTOP)
                     (connector := part_of(study, "capture")).terminate()
-                    wait_for(lambda: connector.status() == psutil.STATUS_ZOMBIE, "the last seal")
+                    wait_for(lambda pid=connector.pid: not is_alive(pid), "the last seal")
                     kafka = LocalBroker(tmp_path / "faults.kafka").settings
                     last = read_tail(kafka, topics_of(study).posts, WINDOW_SECONDS).seal.window
                     wait_for(lambda last=last: summary_of(run)["last_window"] >= last, "the last window")
