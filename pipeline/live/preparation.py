@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from hashlib import sha256
 
 import msgspec
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from pipeline.broker import clients
@@ -19,6 +20,7 @@ from pipeline.connectors.registry import as_heard, settings_in, source_of
 from pipeline.connectors.topics import ControlReader, OrderRelay, PostsWriter, Tail, in_pieces, read_tail
 from pipeline.inputs.pilot import PilotPosts, prime, read_seeds
 from pipeline.live.amending import differences, require_unchanged, stored_state
+from pipeline.results.snapshot import Snapshot
 from pipeline.store import files
 from pipeline.store.checkpoints import load_checkpoint, save_checkpoint
 from pipeline.store.manifest import LiveProgress
@@ -173,6 +175,18 @@ def resumed_tail(study: Study, kafka: KafkaSettings) -> Tail:
             delivered = loop.listener.spent((end - 1) // DAY)
             posts.seal(window=window, window_seconds=seconds, gaps=[lost], delivered=delivered, opening=not loop.choice)
     return read_tail(kafka, topic, seconds)
+
+
+def set_in_force(run: RunDirectory, seal: Seal | None) -> frozenset[str]:
+    """The accounts for which a source makes up the time since the last seal.
+
+    A seal names nobody if the day's budget was spent, or if it stands in for one that Kafka lost. The run then tells.
+    """
+    accounts = last_watched(seal)
+    if seal and not accounts and run.has_summary():
+        last, is_chosen = range(seal.window, seal.window + 1), pc.field("reason") != "previous"
+        accounts = Snapshot.of(run).rows("exposure", windows=last, where=is_chosen)["account"].to_pylist()
+    return frozenset(unforgotten(accounts, forgotten_in(run.path)))
 
 
 def last_watched(seal: Seal | None) -> list[str]:

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import UTC, datetime
 
-import pyarrow.compute as pc
-
 from pipeline.broker import clients
 from pipeline.broker.lease import Lease, hold, steady_clock
 from pipeline.broker.topics import Topics
@@ -27,23 +25,19 @@ from pipeline.live.monitoring import Alerts, serve_metrics
 from pipeline.live.preparation import (
     ForgetfulReader,
     connect,
-    last_watched,
     noting_outages,
     prepare_run,
     resumed_tail,
+    set_in_force,
 )
 from pipeline.live.service import Stop, in_charge, withdraw_stop
 from pipeline.results.kafka_copy import TRIM_SECONDS, trim
 from pipeline.results.report import Refresher
-from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import leave_sign, progress_line
-from pipeline.store.names import unforgotten
-from pipeline.store.orders import forgotten_in
 from pipeline.store.run import RunDirectory
 from pipeline.wording import duration, moment
 from policy_state.errors import EarshotError
 from transforms.posts import MICROSECONDS
-from transforms.windows.wire import Seal
 
 _log = logging.getLogger(__name__)
 
@@ -85,18 +79,6 @@ def _capture(study: Study, kafka: KafkaSettings, lease: Lease, stop: Stop) -> No
         orders = stack.enter_context(closing(OrderRelay(kafka, topics.posts, run.path)))
         orders.send_new()
         Capture(study, context, source, posts, control, orders.send_new, lookout.note).run(stop)
-
-
-def set_in_force(run: RunDirectory, seal: Seal | None) -> frozenset[str]:
-    """The accounts for which a source makes up the time since the last seal.
-
-    A seal names nobody if the day's budget was spent, or if it stands in for one that Kafka lost. The run then tells.
-    """
-    accounts = last_watched(seal)
-    if seal and not accounts and run.has_summary():
-        last, is_chosen = range(seal.window, seal.window + 1), pc.field("reason") != "previous"
-        accounts = Snapshot.of(run).rows("exposure", windows=last, where=is_chosen)["account"].to_pylist()
-    return frozenset(unforgotten(accounts, forgotten_in(run.path)))
 
 
 def run(study: Study, beam_options: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from pipeline.config.settings import Settings
 from pipeline.connectors.capture import Capture
 from pipeline.connectors.source import Finished, Interrupted, Payload, Source, Tick, Watching, accounts_of
 from pipeline.connectors.topics import Tail
-from pipeline.live.roles import set_in_force
+from pipeline.live.preparation import set_in_force
 from tests.pipeline import runs
 from tests.pipeline.connectors.rig import Sealed, context_in, stored_bytes
 from tests.transforms import test_conditions as conditions
