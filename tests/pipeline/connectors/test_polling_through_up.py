@@ -156,7 +156,7 @@ def test_feeds(broker, tmp_path):
     assert [(row["account"], row["lost"]) for row in study.rows("gaps") if row["lost"]] == [(feeds["busy"], True)]
     assert {status for status, *_ in log} >= {"200", "301", "304", "410", "429"}
     assert any(ratio != "-" for *_, ratio in log)
-    assert Counter(path for _, path, _ in log)["/old"] == 3  # by check, and at each start
+    assert Counter(path for _, path, _ in log)["/old"] == 2  # by check, and once by the study
 
     assert "HTTP 410" in earshot("status", study.path).stdout
     assert "HTTP 410" in earshot("why", study.path, feeds["gone"]).stdout

@@ -29,6 +29,7 @@ from tests.pipeline.studies import (
     read_topic,
     rows_of,
     running,
+    summary_of,
     topics_of,
     wait_for,
     windows_archived,
@@ -233,7 +234,7 @@ def test_a_bluesky_study_from_a_topic_to_named_sources(broker, tmp_path):
 
         with log.open("a") as output, running("up", path, stdout=output, stderr=output) as process:
             until(lambda: rows("posts", author=storms, why="followed"), "the new topic's account")
-            until(lambda: max(follow_sets(run)) > max(before), "windows after the kill")
+            until(lambda: summary_of(run)["last_window"] > max(before), "windows after the kill")
             process.send_signal(signal.SIGINT)
             assert process.wait(240) == 0, log.read_text()
         assert "Traceback" not in log.read_text()
