@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.transforms.test_conditions import HOUR, OFF, ON, START, opened, played, post
+from tests.transforms.loops import HOUR, OFF, ON, START, opened, played, post
 from transforms.posts import MICROSECONDS
 
 TEN_MINUTES, MIDNIGHT = 600, START * MICROSECONDS
@@ -40,7 +40,7 @@ def test_a_study_that_ends_long_before_midnight_has_not_saved_its_budget_in_vain
 
 
 def test_a_budget_is_spent_faster_while_news_breaks():
-    """Everyone writes as much as ever, but from six to ten on the fourth day most of it is on topic."""
+    """Everyone writes as much as ever, but from six to ten on the fourth day four times as much is on topic."""
     rng, posts, news = np.random.default_rng(0), [], range(78, 82)
     for hour in range(news.stop):
         for author in np.repeat(np.arange(40), rng.poisson(3, 40)):
@@ -55,9 +55,8 @@ def test_a_budget_is_spent_faster_while_news_breaks():
 def eruption(seed, accounts=600, crowd=60):
     """A day of chatter. From noon, a few strangers post on the topic, and their crowd reposts each post for a while."""
     rng, posts = np.random.default_rng(seed), []
-    for second, author, target in zip(
-        rng.uniform(0, 24 * HOUR, 3000), *rng.integers(accounts, size=(2, 3000)), strict=True
-    ):
+    chatter = rng.uniform(0, 24 * HOUR, 3000), *rng.integers(accounts, size=(2, 3000))
+    for second, author, target in zip(*chatter, strict=True):
         posts.append(post(second, f"u{author}", OFF, "repost", f"u{target}"))
     for second, voice in zip(rng.uniform(12 * HOUR, 22 * HOUR, 60), rng.integers(8, size=60), strict=True):
         posts.append(post(second, f"voice{voice}"))
