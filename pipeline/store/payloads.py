@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.store.names import SHORTEST_UNMARKED
-from transforms.posts import TEXTS, credit
+from transforms.posts import TEXTS
 
 NO_HANDLE = "handle.invalid"  # Bluesky's for every account that has none
 
@@ -92,7 +92,7 @@ def _for_each(texts: pa.ChunkedArray, credits_in: Callable[[str], Iterable[str]]
 def _carried(payload: str) -> Iterator[str]:
     for each in _objects(payload):
         if (name := _id(each)) and _first(each, _POST_PARTS):
-            yield from credit(name, _author(each)) or ()
+            yield from (name, f"@{_author(each) or ''}")  # a bare @ says that it may be anybody's
         elif name and _first(each, _HANDLES) and "description" in each:
             yield f"@{name}"
 

@@ -112,6 +112,14 @@ def test_a_reply_loses_the_payload_that_holds_its_parent_and_keeps_its_own_words
     assert kept == [("no", "a card", None), ("on the climate", None, '{"text": "a"}'), ("no", "a card", None)]
 
 
+def test_a_payload_that_does_not_say_whose_a_post_is_goes_by_its_id(tmp_path):
+    users = [{"id": id, "username": f"user{id}", "description": ""} for id in ("7000002", "7000003")]
+    includes = {"tweets": [{"id": TWEET, "text": SECRET}], "users": users}
+    raw = json.dumps({"data": {"id": "2", "author_id": "7000002", "text": "no"}, "includes": includes})
+    remove(live := Live(tmp_path).window([post("2", "7000002", raw=raw)]), "post", TWEET, TWEETER)
+    assert files_holding(live.path, SECRET) == []
+
+
 @every_removal
 @pytest.mark.parametrize(("hers", "vera"), [(HERS, VERA), (TWEET, TWEETER)], ids=["bluesky", "x"])
 def test_words_leave_whatever_credits_them_however_far_they_were_passed_on(tmp_path, how, hers, vera):
