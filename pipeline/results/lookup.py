@@ -11,6 +11,7 @@ from pipeline.config.study import Study
 from pipeline.connectors.registry import load_study, platform_of, settings_in, source_of
 from pipeline.connectors.source import SourceSettings
 from pipeline.results.profiles import source_type
+from pipeline.results.report import write_report
 from pipeline.results.snapshot import Snapshot
 from pipeline.store import files
 from pipeline.store.forgetting import finish_forgetting
@@ -65,7 +66,7 @@ def open_run(path: str, *, whole: bool = False) -> Opened:
     if study and not run.has_summary() and not files.names(run.file("windows")):
         raise EarshotError(f"The study has not begun: there is no run in {run.path}. Start it with `earshot up`.")
     run.summary()  # says what is wrong with a folder that is no run
-    finish_forgetting(run)
+    finish_forgetting(run, then=write_report)
     if whole:
         run.require_whole()
     return Opened(run, run.summary(), study)

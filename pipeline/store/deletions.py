@@ -19,7 +19,7 @@ from pipeline.store import files, index, sheets, upgrade
 from pipeline.store.changes import Change, changing
 from pipeline.store.erasure import Deleted, distinct, opted_out_in, signed, without_forgotten, words_in
 from pipeline.store.index import Role
-from pipeline.store.manifest import SET_ASIDE, Damaged, Manifest, Part, scan, scan_readable
+from pipeline.store.manifest import SET_ASIDE, Damaged, Manifest, Part, read_part, scan_readable
 from pipeline.store.orders import digests_of, forgotten_in
 from pipeline.store.tables import TABLES, conform, table_of
 from policy_state.arrays import Hashes
@@ -135,7 +135,8 @@ def pending(run: str, manifest: Manifest) -> Deleted | None:
     """The deletions that the tables may not reflect: in an older format, or if a damaged file was in the way."""
     if not (manifest.deletions_pending or upgrade.missed_deleted_words(manifest)):
         return None
-    return Deleted.named_in(pa.concat_tables([TABLES["deletions"].empty_table(), *scan(run, manifest, "deletions")]))
+    recorded = (read_part(run, manifest, part) for part in manifest.tables["deletions"])
+    return Deleted.named_in(pa.concat_tables([TABLES["deletions"].empty_table(), *recorded]))
 
 
 def apply_pending(change: Change) -> None:

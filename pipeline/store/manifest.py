@@ -224,13 +224,8 @@ def listed_manifest(run: str, summary: Summary) -> Manifest:
     return manifest
 
 
-def scan(run: str, manifest: Manifest, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-    """Every row in a table's files, one file at a time, with nothing left out."""
-    return (read_part(run, manifest, part, columns) for part in manifest.tables[table])
-
-
 def scan_readable(run: str, manifest: Manifest, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-    """The same, passing over damaged files. Whoever rewrites or shows one of those names it."""
+    """A table as it is stored, a file at a time. A damaged file is passed over: whoever shows the table names it."""
     for part in manifest.tables[table]:
         with suppress(Damaged):
             yield read_part(run, manifest, part, columns)

@@ -9,7 +9,7 @@ copies of a topic's examples.
 import functools
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -52,17 +52,13 @@ _log = logging.getLogger(__name__)
 
 _SHORTEST_QUOTATION = 20  # a shorter line may equal a post's by chance
 
-# The columns that are not simply empty in older rows: by table, each with its values given those rows, in order.
-_NEW_COLUMNS: dict[str, dict[str, Callable[[pa.Table], pa.ChunkedArray]]] = {
-    "posts": {"late": lambda rows: pc.coalesce(rows["late"], pc.equal(rows["why"], "late"))},
-    "gaps": {"paused": lambda rows: pc.coalesce(rows["paused"], pc.starts_with(rows["cause"], BUDGET_SPENT))},
-}
-
 
 def with_new_columns(table: str, rows: pa.Table) -> pa.Table:
     """Rows from an older file or result, with what today's columns would have said. Newer rows come back unchanged."""
-    for name, values_of in _NEW_COLUMNS.get(table, {}).items():
-        rows = with_values(rows, name, values_of(rows))
+    if table == "posts":
+        return with_values(rows, "late", pc.coalesce(rows["late"], pc.equal(rows["why"], "late")))
+    if table == "gaps":
+        return with_values(rows, "paused", pc.coalesce(rows["paused"], pc.starts_with(rows["cause"], BUDGET_SPENT)))
     return rows
 
 

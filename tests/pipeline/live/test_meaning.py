@@ -11,6 +11,7 @@ import earshot
 from pipeline.connectors.registry import load_study
 from pipeline.experiments.preview import write_answers
 from pipeline.live.preparation import starting_state
+from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.orders import read_orders
 from policy_state.errors import EarshotError
 from tests import support
@@ -97,7 +98,8 @@ def test_a_study_resumes_as_it_was_taught_after_its_answers_were_erased(tmp_path
     forget_analysers()
     starting_state(load_study(str(live.study)))
     assert f"the study judges as it was taught, by {order.topic.examples}." in caplog.text
-    assert load_analyser(TopicSpec(examples=order.topic.examples)).fingerprint == order.fingerprint  # for a replay
+    replayed(tmp_path, examples=order.topic.examples)
+    assert load_checkpoint(str(tmp_path / "run")).topic == order.fingerprint
     write_answers(str(elsewhere), [*load_answers(str(elsewhere)), Answer(True, "The weir overflowed")])
     with pytest.raises(EarshotError, match="the topic or its model has changed"):
         starting_state(load_study(str(live.study)))
