@@ -65,7 +65,7 @@ def test_containers_run_commands_and_options_that_exist():
     commands = [services[name]["command"] for name in ("connector", "pipeline", "archiver")]
     pod = documents("kubernetes/earshot.yaml")[1]["spec"]["template"]["spec"]
     for command, _, *arguments in commands + [container["args"] for container in pod["containers"]]:
-        assert f"live.{command}" in [*TASKS.values()][-1]
+        assert f"study.{command}" in [*TASKS.values()][-1]
         assert parse_options(arguments)[1] == []
 
 
