@@ -111,7 +111,8 @@ def _server():
     atexit.register(folder.cleanup)
     with socket.create_server(address := f"{folder.name}/forks", family=socket.AF_UNIX) as listener:
         command, root = [sys.executable, "-m", __name__, str(listener.fileno())], Path(__file__).parent.parent
-        server = subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
+        plain = os.environ | {"PYTHONPATH": ""}  # whatever the test that happens to come first has set
+        server = subprocess.Popen(command, cwd=root, env=plain, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
     atexit.register(server.communicate)
     return address
 

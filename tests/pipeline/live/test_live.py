@@ -49,9 +49,9 @@ def assert_same_run(live, replayed):
     assert summary_of(live)["total_reward"] == summary_of(replayed)["total_reward"] > 0
 
 
-@pytest.mark.parametrize(("policy", "windows"), [("cucbv", 220), ("hidden-linucb", 60)])
-def test_follow_sets_equal_those_of_replay(policy, windows, broker, tmp_path):
-    recording, settings = congress_recording(tmp_path, windows), TOPIC | {"policy": policy, "discover": "active"}
+@pytest.mark.parametrize(("policy", "minutes"), [("cucbv", 15), ("hidden-linucb", 60)])
+def test_follow_sets_equal_those_of_replay(policy, minutes, broker, recording, tmp_path):
+    settings = TOPIC | {"policy": policy, "window": f"{minutes}m", "discover": "active"}
     if policy == "hidden-linucb":
         settings["model"] = tmp_path / "model"
         earshot("train", "--corpus", real_data("streams/uk-election.jsonl.zst"), "--out", settings["model"])
@@ -60,7 +60,7 @@ def test_follow_sets_equal_those_of_replay(policy, windows, broker, tmp_path):
     replayed = replay(recording, tmp_path / "replayed", **settings)
 
     expected, sent = follow_sets(replayed), control_sets(broker, study)
-    assert len(expected) >= windows * 10 // 11
+    assert len(expected) >= 3000 // minutes
     assert {window: sent[window] for window in expected} == expected
     assert_same_run(tmp_path / "run", replayed)
 
@@ -167,10 +167,11 @@ def assert_messages_fit_their_schemas(broker, topics):
             validator.validate(json.loads(message))
 
 
-def test_ctrl_c_stops_cleanly_and_the_study_resumes(broker, tmp_path):
-    recording, seeds = congress_recording(tmp_path, windows=100), tmp_path / "seeds.txt"
+def test_ctrl_c_stops_cleanly_and_the_study_resumes(broker, recording, tmp_path):
+    seeds = tmp_path / "seeds.txt"
     seeds.write_text("senategop\nsenatedems\nhousegop\nhousedemocrats\n")
     settings = TOPIC | {"discover": "interactions", "seeds": seeds, "sample_rate": 0.05, "random_share": 0.1}
+    settings["window"] = "30m"
     study, run = (
         write_study(tmp_path, broker, {"type": "recording", "files": [recording]}, **settings),
         tmp_path / "run",

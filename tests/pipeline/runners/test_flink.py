@@ -77,7 +77,7 @@ def jobs(flink, state):
 
 
 def test_batch_replay_equals_the_local_one(cluster, tmp_path):
-    recording = congress_recording(tmp_path, windows=60)
+    recording = congress_recording(tmp_path)
     on_flink = replay(recording, tmp_path / "on-flink", *cluster.options, **SETTINGS)
     assert len(jobs(cluster, "FINISHED")) == 1
     assert toy.listening(cluster.pid) == {"127.0.0.1"}
@@ -87,9 +87,9 @@ def test_batch_replay_equals_the_local_one(cluster, tmp_path):
         assert rows_of(on_flink, table) == rows_of(local, table) != []
 
 
-@pytest.mark.parametrize(("windows", "policy"), [(50, "hybrid"), pytest.param(220, "cucbv", marks=pytest.mark.soak)])
-def test_the_closed_loop_equals_replay_though_its_job_is_killed(windows, policy, cluster, worker_pool, tmp_path):
-    recording, settings = congress_recording(tmp_path, windows), SETTINGS | {"policy": policy}
+@pytest.mark.parametrize(("policy", "minutes"), [("hybrid", 60), pytest.param("cucbv", 15, marks=pytest.mark.soak)])
+def test_the_closed_loop_equals_replay_though_its_job_is_killed(policy, minutes, cluster, worker_pool, tmp_path):
+    recording, settings = congress_recording(tmp_path), SETTINGS | {"policy": policy, "window": f"{minutes}m"}
     study = write_study(tmp_path, cluster.kafka, {"type": "recording", "files": [recording]}, **settings)
     run, log = tmp_path / "run", tmp_path / "up.log"
     options = [*cluster.options, *worker_pool, "--checkpointing_interval=2000"]
@@ -114,7 +114,7 @@ def test_the_closed_loop_equals_replay_though_its_job_is_killed(windows, policy,
     assert "Traceback" not in log.read_text()
     assert checkpoints()["latest"]["restored"]["id"] > before
     assert summary_of(run)["last_window"] > killed_at + 5
-    assert_same_choices(cluster.kafka, study, replay(recording, tmp_path / "replayed", **settings), 0.9 * windows)
+    assert_same_choices(cluster.kafka, study, replay(recording, tmp_path / "replayed", **settings), 3000 // minutes)
     assert not jobs(cluster, "RUNNING")
     assert job in jobs(cluster, "CANCELED")
     assert {vertex["parallelism"] for vertex in ask(cluster.master, f"/jobs/{job}")["vertices"]} == {3}
