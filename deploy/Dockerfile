@@ -1,5 +1,5 @@
 # Earshot, with the jars that submit a job to Flink. From the repository's root:
-#   docker build -f deploy/Dockerfile -t earshot:0.3.0.dev0 .
+#   docker build -f deploy/Dockerfile -t earshot:0.3.0 .
 FROM python:3.11-slim-bookworm AS base
 # Debian removes superseded versions from its archive, so a pinned one would stop building.
 # hadolint ignore=DL3008

@@ -3,7 +3,7 @@
 name: earshot
 
 x-earshot: &earshot
-  image: earshot:0.3.0.dev0
+  image: earshot:0.3.0
   pull_policy: never
   init: true
   restart: unless-stopped

@@ -31,7 +31,7 @@ spec:
           persistentVolumeClaim: { claimName: earshot-study }
       containers:
         - name: connector
-          image: earshot:0.3.0.dev0
+          image: earshot:0.3.0
           args: [capture, study.toml]
           envFrom:
             - secretRef: { name: earshot-kafka, optional: true }
@@ -58,7 +58,7 @@ spec:
           volumeMounts: &mounts
             - { name: study, mountPath: /study }
         - name: pipeline
-          image: earshot:0.3.0.dev0
+          image: earshot:0.3.0
           args:
             - run
             - study.toml
@@ -75,7 +75,7 @@ spec:
           securityContext: *confined
           volumeMounts: *mounts
         - name: archiver
-          image: earshot:0.3.0.dev0
+          image: earshot:0.3.0
           args: [archive, study.toml]
           envFrom:
             - secretRef: { name: earshot-kafka, optional: true }

@@ -39,7 +39,7 @@ spec:
           # The operator merges this list with the one above by position.
           - name: flink-main-container
           - name: workers
-            image: earshot:0.3.0.dev0
+            image: earshot:0.3.0
             command: [python, -P, -m, pipeline.runners.pool, "50000"]
             # The pool listens on loopback alone, where a TCP probe cannot reach it.
             startupProbe:

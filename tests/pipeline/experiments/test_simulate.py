@@ -42,7 +42,7 @@ ORDERINGS = [
         ["oracle > full information > relational-ts > state-ts d=8 > state-ts d=2 > cucb > sliding-window-ucb"],
     ),
     ("relational-large", "radius, k=100", 75, 1, ["oracle > state-ts d=10 > state-ts d=5 > cucb"]),
-    ("periodic", "k=50", 1000, 1, ["state-ts d=4 > state-ts d=2 > discounted-ucb"]),
+    ("periodic", "k=50", 1500, 1, ["state-ts d=4 > state-ts d=2 > discounted-ucb"]),
     ("periodic", "k=50, variants", 350, 1, ["state-ts d=4 > state-ts d=4 no account memory > state-ts d=4 no memory"]),
     ("periodic-mixed", "k=50", 2000, 1, ["state-ts d=4 tuned > cucbv"]),
     ("periodic-small", "k=15", 600, 1, ["state-ts d=4 tuned > discounted-ucb > relational-ts"]),

@@ -22,6 +22,7 @@ from policy_state import Listener
 from tests.support import ROOT, earshot
 from tests.transforms.windows.test_sealed import Job
 from transforms.classify.analyser import load_analyser
+from transforms.classify.answers import Answer, load_answers
 from transforms.classify.spec import TopicSpec
 from transforms.windows.orders import steering_for
 from transforms.windows.wire import Control
@@ -79,6 +80,13 @@ def test_every_policys_state_carries_on(stored):
 def test_a_labelled_sample_opens(stored):
     printed = earshot("preview", "--labels", stored / "sample.csv", "--keywords", "flood").stdout
     assert "By your 30 labels\n  Precision: 1.00" in printed
+
+
+def test_a_sheet_of_answers_opens_with_whose_words_it_holds():
+    yes, test, open_question = load_answers(str(ROOT / "tests" / "stored" / "answers-1.csv"))
+    assert yes == Answer(True, "The weir is under water", "1", "a1")
+    assert test == Answer(False, "=Soup again", "2", "a2", "test", "the rest", "40")
+    assert (open_question.label, open_question.credits.split()) == (None, ["1", "@a1"])
 
 
 @pytest.mark.parametrize("version", ["v3"], indirect=True)
