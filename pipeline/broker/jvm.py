@@ -9,8 +9,10 @@ import random
 import re
 import shutil
 import socket
+import ssl
 import subprocess
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -72,6 +74,8 @@ def jars(pom: Path) -> Path:
             "JAVA_HOME": "",
             "PATH": os.pathsep.join([os.path.dirname(java()), *os.get_exec_path()]),
         }
+        if java() != shutil.which("java"):
+            _trust_as_this_machine_does(Path(java()).resolve().parent.parent)
         log.info("Fetching the jars of %s through Maven, once, into %s", name.title(), folder)
         shutil.copy(pom, folder / "pom.xml")
         command = [maven, "-B", "-q", _COPY_DEPENDENCIES, "-DincludeScope=runtime", "-DoutputDirectory=."]
@@ -110,6 +114,19 @@ def _java_tools() -> Path:
         return programs("java", _JAVA_PACKAGES)
     except EarshotError as error:
         raise EarshotError(f"Kafka and Flink need Java and Maven. {error} {_INSTALL}") from None
+
+
+def _trust_as_this_machine_does(java_home: Path) -> None:
+    """Give a fetched Java the machine's certificate authorities. Its own would refuse an organisation's proxy."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
+
+    with warnings.catch_warnings(action="ignore"):  # some old authorities have a serial number of 0
+        trusted = [*map(x509.load_der_x509_certificate, ssl.create_default_context().get_ca_certs(binary_form=True))]
+    if trusted:
+        entries = [pkcs12.PKCS12Certificate(each, b"%d" % number) for number, each in enumerate(trusted)]
+        # Java prefers a file of this name to its own.
+        (java_home / "lib/security/jssecacerts").write_bytes(pkcs12.serialize_java_truststore(entries, NoEncryption()))
 
 
 def _cached(kind: str, name: str, recipe: bytes, fill: Callable[[Path], None]) -> Path:

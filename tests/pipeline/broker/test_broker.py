@@ -106,6 +106,7 @@ def test_missing_java_and_maven_are_fetched(java, without_java, tmp_path, monkey
     )
     (tmp_path / "programs").symlink_to(jvm.user_cache_path("earshot") / "programs")
     monkeypatch.setattr(jvm, "user_cache_path", lambda _: tmp_path)
+    monkeypatch.setenv("MAVEN_OPTS", f"-Dmaven.repo.local={tmp_path / 'repository'}")  # so that it must download them
     assert list(jvm.jars(pom).glob("slf4j-simple-*.jar"))
 
 
