@@ -74,13 +74,7 @@ class StudyProtocol:
     awaited: list[datetime]  # when each amendment that has not taken effect was given
     orders: list[Order]  # all the others
     judges_now: list[Judge]  # `summary` has those that it began with
-
-    @property
-    def is_scored(self) -> bool:
-        """Whether a model, and not keywords alone, ever decided what was on topic."""
-        stages = [self.settings, *({change.setting: change.after} for change in self.amendments)]
-        named = [keys for stage in stages for keys in stage.get("topics", {}).values()]
-        return any(name in _SCORING for keys in stages + named for name in keys)
+    is_scored: bool
 
     @property
     def settings_now(self) -> dict[str, Any]:
@@ -155,7 +149,17 @@ def protocol_of(snapshot: Snapshot) -> StudyProtocol:
         awaited=[order.time for order in later],
         orders=[replace(each, accounts=erased(each.accounts, forgotten)) for each in orders if each.action != "amend"],
         judges_now=in_force.judges if in_force else summary.judges,
+        is_scored=is_scored(snapshot),
     )
+
+
+def is_scored(snapshot: Snapshot) -> bool:
+    """Whether a model, and not keywords alone, ever decided what was on topic."""
+    changes, summary = snapshot.rows("amendments").to_pylist(), snapshot.summary
+    stages = [{row["setting"]: json.loads(row[side])} for row in changes for side in ("before", "after")]
+    stages.append(summary.settings | summary.topic)
+    named = [keys for stage in stages for keys in (stage.get("topics") or {}).values()]
+    return any(keys.get(name) for keys in stages + named for name in _SCORING)
 
 
 def topic_phrase(settings: dict[str, Any], *, matching: bool = False) -> str | None:

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from rich.filesize import decimal
 
 from pipeline.results.coverage import Gaps, Interruption, Polling, gaps_of, polling_of, truth_of
-from pipeline.results.protocol import protocol_of
+from pipeline.results.protocol import is_scored, protocol_of
 from pipeline.results.snapshot import Snapshot
 from pipeline.store import files
 from pipeline.store.manifest import Counts, Summary
@@ -235,7 +235,7 @@ def status_of(snapshot: Snapshot, grace: float | None = None, now: datetime | No
         last_gap=gaps.faults[-1] if gaps.faults else None,
         counts=replace(summary.counts, gaps=len(gaps.faults)),  # the summary counts the table's rows
         recall=truth.total.recall if truth else None,
-        scored=protocol_of(snapshot).is_scored,
+        scored=is_scored(snapshot),
         total_reward=summary.total_reward,
         disk=disk,
         topics=_posts_by_topic(snapshot),

@@ -11,6 +11,8 @@ from pipeline.connectors.registry import load_study
 from pipeline.live.archiver import Archiver
 from pipeline.live.preparation import starting_state
 from pipeline.replay import launch
+from pipeline.results.snapshot import Snapshot
+from pipeline.results.status import status_of
 from pipeline.store import changes
 from pipeline.store.checkpoints import load_checkpoint
 from pipeline.store.orders import give_order
@@ -62,6 +64,13 @@ def test_damage_to_any_file_is_named(live, damage):
         assert [fault.path for fault in verify(live.run).faults] in ([name], ["state/"]), name
         path.write_bytes(whole)
     assert "are whole" in command("verify", live.path)
+
+
+def test_a_damaged_order_or_list_of_accounts_does_not_hide_how_the_capture_is_doing(live):
+    state = status_of(Snapshot.of(live.run)).state
+    for path in [*live.path.glob("steering/*"), *live.path.glob("accounts/00*")]:
+        cut(path)
+    assert status_of(Snapshot.of(live.run)).state == state
 
 
 @pytest.mark.parametrize("damage", [cut, remove])
