@@ -331,6 +331,8 @@ def _read_on(account: str, cursor: Cursor, page: Page, now: int) -> tuple[Reques
     marks = [[digest(mark) for mark in item.marks] for item in page.items]
     new = [item for item, own in zip(page.items, marks, strict=True) if seen.keys().isdisjoint(own)]
     oldest = min([now, *(item.time for item in new if item.time)])
+    if oldest <= cursor.asked < oldest + MICROSECONDS:  # a date in whole seconds may stand for just after the request
+        oldest = min(now, oldest + MICROSECONDS)
     if not cursor.asked:
         request = Request(account, now, oldest)
     elif new and len(new) == len(page.items) and seen and not page.is_whole and oldest > cursor.asked:

@@ -49,6 +49,15 @@ def test_a_request_covers_the_time_since_the_last_unless_items_scrolled_off(site
     )
 
 
+def test_a_burst_in_the_second_of_the_last_request_is_known_to_have_scrolled_off(site, asker):
+    feed = site.serve("/feed", rss([item(0, age=HOUR)]))
+    with asker.started(FEEDS):
+        asked = asker.ask(feed).requests[feed].time
+        site.serve("/feed", rss([item(name, pubDate=formatdate(asked // 10**6)) for name in (9, 8)]))
+        request = asker.ask(feed).requests[feed]
+    assert request.scrolled_from == asked < request.since
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
