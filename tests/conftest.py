@@ -12,8 +12,10 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 tune_allocation()
 
-# A shell starts background jobs with Ctrl-C ignored, children inherit that, and some tests press it.
+# A shell's background jobs ignore Ctrl-C, and nohup's a hang-up. Children inherit that, and some tests send these.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 logging.getLogger("kafka").setLevel(logging.ERROR)  # it warns of every login without TLS
 
 

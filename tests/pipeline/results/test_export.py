@@ -152,7 +152,7 @@ def test_a_forget_that_cannot_be_finished_is_honoured_all_the_same(tmp_path, mon
     live.window([post("1", ALICE)], [watch(ALICE, 0.1, on_topic=1), watch("bob")], final=True)
     command("steer", live.path, "--pin", ALICE)
     give_order(live.run.path, "forget", [ALICE], 0)
-    monkeypatch.setattr(lookup, "finish_forgetting", lambda run: False)  # as in a folder that cannot be written to
+    monkeypatch.setattr(lookup, "finish_forgetting", lambda run, then: False)  # as in a read-only folder
     command("export", live.path, "--out", tmp_path / "out")
     command("report", live.path, "--out", tmp_path / "out/report.html")
     said = command("sources", live.path) + command("tail", live.path, "-n", 5)
