@@ -16,6 +16,7 @@ from pipeline.connectors.polled import (
     FULL_FETCH_SECONDS,
     Listed,
     Memo,
+    NoTurn,
     Page,
     PolledSettings,
     PolledSource,
@@ -151,8 +152,13 @@ class Feeds(PolledSource):
             raise Unanswered(TOO_SOON)
         await asyncio.sleep(fresh_until - time.time())
         # Taken out, so that after a failure the search starts again from the account's own address.
-        found = _masked(bytes.fromhex(memo.pop("found", "")), account).decode(errors="replace")
-        reply, feed = await self._read(found or account, memo)
+        found = memo.pop("found", "")
+        address = _masked(bytes.fromhex(found), account).decode(errors="replace") or account
+        try:
+            reply, feed = await self._read(address, memo)
+        except NoTurn:
+            memo["found"] = found
+            raise
         self._claim(account, place := digest(reply.url).hex())
         page = await asyncio.to_thread(_page_of, account, feed, present()) if feed else Page()
         if feed:

@@ -69,6 +69,10 @@ class Unanswered(Exception):
         self.profile = profile  # if the request showed it all the same
 
 
+class NoTurn(Unanswered):
+    """A request that was never made, as its site may not be asked yet."""
+
+
 class Listed(NamedTuple):
     """One item of a page."""
 

@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 import httpx
 import msgspec
 
-from pipeline.connectors.polled import PolledSettings, Unanswered, digest
+from pipeline.connectors.polled import NoTurn, PolledSettings, Unanswered, digest
 from pipeline.connectors.remote import BUSY, LONGEST_REQUEST, BackOff, StateFile, wait_asked
 from pipeline.connectors.source import SourceContext
 from policy_state.listener import DAY
@@ -150,9 +150,9 @@ class Web:
         async with site.turn:
             pause = self._pauses.sites.get(digest(name).hex(), _Pause(0, ""))
             if pause.until > deadline or pause.until > time.time() + LONGEST_REQUEST:
-                raise Unanswered(f"not asked, as {pause.cause}")
+                raise NoTurn(f"not asked, as {pause.cause}")
             if (start := max(time.time(), site.free_at, pause.until, self.not_before)) > deadline:
-                raise Unanswered("not asked, as its site had no turn left in the window")
+                raise NoTurn("not asked, as its site had no turn left in the window")
             await asyncio.sleep(start - time.time())
             try:
                 yield

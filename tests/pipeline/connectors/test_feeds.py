@@ -139,6 +139,19 @@ def test_a_feed_is_left_alone_for_as_long_as_it_asks(ttl, headers, hours, site, 
         assert not asker.ask(feed).failures
 
 
+def test_a_move_is_remembered_while_its_site_may_not_be_asked(site, asker):
+    site.serve("/new", rss([item("a")]))
+    moved = site.serve("/old", (301, b"", {"Location": "/new"}))
+    with asker.started(FEEDS):
+        asker.ask(moved)
+        asker.ask(site.serve("/busy", (429, b"", {"Retry-After": str(3 * HOUR)})))
+        assert asker.ask(moved).failures[moved].startswith("not asked")
+        asker.clock.next_hour(3)
+        site.requests.clear()
+        assert asker.ask(moved).failures == {}
+    assert [route for route, *_ in site.requests] == ["/new"]
+
+
 def test_sites_moves_and_failures(site, asker):
     site.serve("/blog/rss", (200, rss([item("a")]), {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}))
     site.serve("/new", rss([item("b")]))

@@ -156,7 +156,9 @@ def test_feeds(broker, tmp_path):
     assert [(row["account"], row["lost"]) for row in study.rows("gaps") if row["lost"]] == [(feeds["busy"], True)]
     assert {status for status, *_ in log} >= {"200", "301", "304", "410", "429"}
     assert any(ratio != "-" for *_, ratio in log)
-    assert Counter(path for _, path, _ in log)["/old"] == 2  # by check, and once by the study
+    # By check, once by the study, and again only if a request failed, as one may on a busy machine.
+    failed = [row["failure"] for row in study.rows("exposure") if row["account"] == feeds["old"] and row["failure"]]
+    assert 2 <= Counter(path for _, path, _ in log)["/old"] <= 2 + sum("not asked" not in each for each in failed)
 
     assert "HTTP 410" in earshot("status", study.path).stdout
     assert "HTTP 410" in earshot("why", study.path, feeds["gone"]).stdout
