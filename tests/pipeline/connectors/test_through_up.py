@@ -141,6 +141,7 @@ def test_bluesky(broker, tmp_path):
             deleted = [network.create(account, text="flood, in error") for account in accounts]
             for uri in deleted:
                 network.delete(uri)
+            deleted_at = now()
             for host in network.hosts:
                 host.drop()
             study.wait_until_well()
@@ -177,7 +178,9 @@ def test_bluesky(broker, tmp_path):
     assert study.gaps("cursor had expired")[-1].end >= network.oldest
     assert study.gaps("HTTP 429")[0].start <= refused_at + 5000
     assert {row["id"] for row in rows_of(study.run, "deletions")} & set(deleted)
-    assert not {row["id"] for row in rows_of(study.run, "posts")} & set(deleted)
+    # The set may change between a post and its deletion, and a filtered stream tells only of those still followed.
+    kept = {row["author"] for row in rows_of(study.run, "posts") if row["id"] in deleted}
+    assert not kept & set(study.watched_at(deleted_at))
     assert all(0 < len(each.dids) <= K or each.collections == [GATE] for each in network.subscriptions())
 
 
