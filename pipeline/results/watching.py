@@ -24,10 +24,10 @@ from pipeline.results.lookup import Opened
 from pipeline.results.snapshot import Snapshot
 from pipeline.results.status import Followed, FollowSet
 from pipeline.store.erasure import without_forgotten
+from pipeline.store.names import unforgotten
 from pipeline.store.orders import forgotten_in, read_orders
 from pipeline.store.tables import TABLES, conform
 from pipeline.store.upgrade import topic_under
-from policy_state.accounts import hash_texts
 from policy_state.errors import EarshotError
 from transforms.blocks import Classification, classify_posts
 from transforms.classify.words import one_line
@@ -75,8 +75,7 @@ def follow_set_of(opened: Opened) -> FollowSet:
                     window, accounts = control.newest.window, control.newest.accounts
         except EarshotError as error:
             _log.warning("Showing the last stored set, since the current one is out of reach: %s", error)
-    profiles, forgotten = opened.profiles, forgotten_in(opened.run.path)
-    kept = [each for each, key in zip(accounts, hash_texts(accounts).tolist(), strict=True) if key not in forgotten]
+    profiles, kept = opened.profiles, unforgotten(accounts, forgotten_in(opened.run.path))
     about = profiles.of(pa.array(kept, pa.string())).select(["account", "handle", "name", "url"]).to_pylist()
     return FollowSet(
         None if window is None else opened.start_of(window),

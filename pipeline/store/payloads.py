@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.store.names import SHORTEST_UNMARKED
+from transforms.parse.platforms.mastodon import full_name
 from transforms.posts import TEXTS
 
 NO_HANDLE = "handle.invalid"  # Bluesky's for every account that has none
@@ -31,7 +32,6 @@ _ADDRESS = [re.compile(rf'"{key}"\s*:\s*"([^"]+)') for key in ("did", "collectio
 _OWN_ID = re.compile(
     r'\s*\{(?:\s*"data"\s*:\s*\{)?[^{]*?"(?:id|uri)"\s*:\s*"?([\w.:%~/-]+)'
 )  # before any object within
-_SERVER = re.compile(r"https?://([^/]+)")
 _ESCAPE = re.compile(r"\\[nrt]")
 
 
@@ -101,9 +101,7 @@ def _author(post: dict[str, Any]) -> str | None:
     """As the run names it. On Mastodon that is name@server, since each server has its own numbers."""
     author = _first(post, _AUTHORS)
     if isinstance(author, dict) and isinstance(name := author.get("acct"), str):
-        server = _SERVER.match(str(author.get("url") or _first(post, ("uri", "url"))))
-        if "@" in name or server:
-            return (name if "@" in name or not server else f"{name}@{server[1]}").lower()
+        return full_name(name, str(author.get("url") or _first(post, ("uri", "url")))) or _id(author)
     return _id(author)
 
 

@@ -26,6 +26,14 @@ _TAG = re.compile(r"<[^<>]*>")
 _LINK = re.compile(r"""<a href="([^"<>]+)"[^<>]*>(?!\s*[#@])""")  # mentions and hashtags are links too
 
 
+def full_name(acct: str, url: str) -> str | None:
+    """An account as name@server. A server leaves its own name out of `acct`, so then `url` must give it."""
+    if "@" in acct:
+        return acct.lower()
+    server = _SERVER.match(url)
+    return server and f"{acct}@{server[1]}".lower()
+
+
 class _Account(msgspec.Struct, gc=False):
     id: Id = None
     acct: str | None = None  # without the server, if that is the one that was read
@@ -38,10 +46,7 @@ class _Account(msgspec.Struct, gc=False):
 
     def address(self, fallback_url: str | None = None) -> str | None:
         """name@server; None for a record that was stripped of the server."""
-        if not self.acct or "@" in self.acct:
-            return self.acct and self.acct.lower()
-        server = _SERVER.match(self.url or fallback_url or "")
-        return server and f"{self.acct}@{server[1]}".lower()
+        return self.acct and full_name(self.acct, self.url or fallback_url or "")
 
 
 class _Part(msgspec.Struct, gc=False):
